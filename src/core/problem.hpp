@@ -1,0 +1,143 @@
+// One validated attention call. Every front end produces this, and every kernel reads only this.
+#pragma once
+
+#include "core/formats.hpp"
+
+namespace rapt::core {
+
+// Strides count elements, and may be zero or negative. The outer axis is the sequence of a dense
+// tensor and the page of a pool; a packed tensor has none, and an outer stride of 0.
+struct View {
+  void* data = nullptr;
+  int64_t outer_stride = 0;
+  int64_t head_stride = 0;
+  int64_t token_stride = 0;
+  int64_t dim_stride = 0;
+  Element element = Element::f32;
+
+  RAPT_SHARED int64_t offset(int64_t outer, int64_t head, int64_t token) const {
+    return outer * outer_stride + head * head_stride + token * token_stride;
+  }
+};
+
+// How stored elements become values.
+enum class Scaling : uint8_t {
+  none,
+  per_head,          // float32 factors at (sequence, head); strides of 0 share one
+  blocks_of_dims,    // an E8M0 byte for each 32 elements of a row
+  blocks_of_tokens,  // an E8M0 byte for each 32 stored tokens of a column
+};
+
+struct Operand : View {
+  View scales;
+  Scaling scaling = Scaling::none;
+};
+
+// An optional strided vector of int32 or int64, on the problem's device.
+struct Integers {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool wide = false;
+
+  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
+  RAPT_SHARED int64_t operator[](int64_t index) const {
+    return wide ? static_cast<const int64_t*>(data)[index * stride]
+                : static_cast<const int32_t*>(data)[index * stride];
+  }
+};
+
+// Optional float32 values, one for each sequence and query head.
+struct HeadValues {
+  const float* data = nullptr;
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;
+
+  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
+  RAPT_SHARED float at(int64_t sequence, int64_t head) const {
+    return data[sequence * sequence_stride + head * head_stride];
+  }
+};
+
+enum class Storage : uint8_t { dense, packed, paged };
+
+// Where the tokens of the query side, or of the key side, are.
+struct Tokens {
+  Storage storage = Storage::dense;
+  int64_t capacity = 0;  // dense: S; packed: T; paged: the table's width times the page size
+  Integers lens;
+  Integers offsets;  // prefix sums, for packed storage only
+
+  // Whether a sequence's first row is the sum of the lengths before it.
+  RAPT_SHARED bool back_to_back() const { return storage == Storage::packed && !offsets; }
+};
+
+struct PageTable {
+  Integers entries;  // steps along one sequence's pages
+  int64_t sequence_stride = 0;
+  int32_t page_size = 0;
+  int32_t pool_pages = 0;  // with none, the key side's capacity is 0
+};
+
+// Indexed by (sequence, query head, query, key) as a View's four axes; broadcast axes have stride
+// 0.
+struct Mask : View {
+  int32_t queries = kMaxTokens;  // what lies past these extents is hidden
+  int32_t keys = kMaxTokens;
+
+  RAPT_SHARED explicit operator bool() const { return data != nullptr; }
+};
+
+// Offsets are clamped to half of this, so that no sum of positions overflows.
+inline constexpr int64_t kOpenWindow = int64_t{1} << 61;
+
+struct Problem {
+  int32_t batch = 0;
+  int32_t q_heads = 0;
+  int32_t kv_heads = 0;
+  int32_t qk_dim = 0;
+  int32_t v_dim = 0;
+
+  Operand q, k, v;
+  View out;
+  View lse;  // optional; float64 for float64 inputs, else float32
+
+  Tokens queries, keys;
+  Integers kv_starts;
+  PageTable pages;
+
+  // Query i sees keys from p - left to p + right, where p = i + its offset. Causal is right = 0.
+  int64_t left = kOpenWindow;
+  int64_t right = kOpenWindow;
+  Integers q_offsets;  // else q_offset
+  int64_t q_offset = 0;
+  bool bottom_right = true;  // the offset is the key count less the query count, and neither above
+
+  double scale = 1;
+  double softcap = 0;
+  Mask mask;
+  HeadValues alibi_slopes;
+  HeadValues sinks;
+
+  int32_t num_splits = 0;  // 0 chooses from the lengths
+  bool batch_invariant = false;
+
+  RAPT_SHARED int32_t group() const { return q_heads / kv_heads; }
+
+  // Whether every sequence has the same lengths and positions, known without reading device memory.
+  RAPT_SHARED bool uniform() const {
+    return !queries.lens && !queries.offsets && !keys.lens && !keys.offsets && !kv_starts &&
+           !q_offsets;
+  }
+
+  // Whether a score is just a positive multiple of q.k, so that the scale can fold into exp2.
+  RAPT_SHARED bool plain_scores() const {
+    return scale > 0x1p-60 && scale < 0x1p30 && softcap == 0 && !mask && !alibi_slopes;
+  }
+
+  // An upper bound on the query tokens of the whole batch.
+  RAPT_SHARED int64_t query_capacity() const {
+    return queries.storage == Storage::packed ? queries.capacity : queries.capacity * batch;
+  }
+};
+
+}  // namespace rapt::core

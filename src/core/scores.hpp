@@ -1,0 +1,99 @@
+// What happens to a row's scores between the two matmuls, and how the row is finished.
+#pragma once
+
+#include <cmath>
+
+#include "core/sequence.hpp"
+
+namespace rapt::core {
+
+// ALiBi distances are measured from the visible key nearest to the query. The rest of the distance
+// is the same for the whole row, and would only cost the scores their low bits; finish_row adds it.
+RAPT_SHARED int32_t alibi_anchor(const Sequence& sequence, int32_t query) {
+  const Range seen = sequence.seen_by(query);
+  return static_cast<int32_t>(clamp<int64_t>(query + sequence.q_offset, seen.begin, seen.end - 1));
+}
+
+// What the mask adds to a score; -inf hides the key, whatever the score is.
+template <class Real>
+RAPT_SHARED Real mask_bias(const Mask& mask, int64_t offset) {
+  if (mask.element != Element::boolean) return load_real<Real>(mask.data, mask.element, offset);
+  return static_cast<const uint8_t*>(mask.data)[offset] != 0 ? Real{0} : Real{-INFINITY};
+}
+
+// Turns one row's dot products into scores, one at a time. Tuned kernels do the same in vectors.
+template <class Real>
+struct RowScorer {
+  Range seen;
+  int64_t mask_row = 0;
+  int32_t anchor = 0;
+  Real slope = 0;
+
+  RowScorer() = default;
+  RAPT_SHARED RowScorer(const Problem& problem, const Sequence& sequence, int32_t head,
+                        int32_t query)
+      : seen(sequence.seen_by(query)),
+        mask_row(problem.mask.offset(sequence.index, head, query)),
+        anchor(alibi_anchor(sequence, query)),
+        slope(problem.alibi_slopes ? problem.alibi_slopes.at(sequence.index, head) : 0) {}
+
+  RAPT_SHARED Real score(const Problem& problem, Real dot, int64_t key) const {
+    if (!seen.contains(key)) return -INFINITY;
+    Real value = dot * static_cast<Real>(problem.scale);
+    const auto cap = static_cast<Real>(problem.softcap);
+    if (cap != 0) value = cap * std::tanh(value / cap);
+    value -= slope * std::abs(static_cast<Real>(anchor - key));
+    if (!problem.mask) return value;
+    const Real bias = mask_bias<Real>(problem.mask, mask_row + key * problem.mask.dim_stride);
+    return bias == -INFINITY ? bias : value + bias;
+  }
+};
+
+// A softmax over some keys: sum = the sum of exp(score - top). `top` need only be near the largest
+// score. A sum of 0 means no visible key; its top and its weighted values then mean nothing.
+template <class Real>
+struct RowWeight {
+  Real top = 0;
+  Real sum = 0;
+
+  RAPT_SHARED bool empty() const { return sum == 0; }
+
+  // What to multiply this part's sum and weighted values by, to refer them to a top no lower.
+  RAPT_SHARED Real factor_to(Real new_top) const { return empty() ? 0 : std::exp(top - new_top); }
+
+  RAPT_SHARED RowWeight operator+(const RowWeight& other) const {
+    if (empty() || other.empty()) return empty() ? other : *this;
+    const Real high = greater(top, other.top);
+    return {high, sum * factor_to(high) + other.sum * other.factor_to(high)};
+  }
+};
+
+template <class Real>
+struct RowResult {
+  Real factor = 0;  // output = weighted values * factor, or zeros for an empty row
+  Real lse = 0;
+};
+
+// Called once for each row, after its parts are combined, so that the sink counts once.
+template <class Real>
+RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& sequence,
+                                       int32_t head, int32_t query, RowWeight<Real> weight) {
+  const Real sink = problem.sinks ? problem.sinks.at(0, head) : -INFINITY;
+  if (weight.empty()) return {0, sink};
+  if (problem.alibi_slopes) {
+    const int64_t rest = query + sequence.q_offset - alibi_anchor(sequence, query);
+    weight.top -= problem.alibi_slopes.at(sequence.index, head) * std::abs(static_cast<Real>(rest));
+  }
+  if (sink == -INFINITY) return {1 / weight.sum, weight.top + std::log(weight.sum)};
+  const RowWeight<Real> total = weight + RowWeight<Real>{sink, 1};
+  return {weight.factor_to(total.top) / total.sum, total.top + std::log(total.sum)};
+}
+
+template <class Real>
+RAPT_SHARED void store_lse(const Problem& problem, const Sequence& sequence, int32_t head,
+                           int32_t query, Real lse) {
+  if (problem.lse.data != nullptr)
+    static_cast<Real*>(problem.lse.data)[query_offset(problem.lse, sequence, head, query)] = lse;
+}
+
+}  // namespace rapt::core

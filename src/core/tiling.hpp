@@ -1,0 +1,71 @@
+// How a problem is cut into tiles of query rows and keys.
+#pragma once
+
+#include "core/sequence.hpp"
+
+namespace rapt::core {
+
+// A tile's rows hold `heads` query heads of one KV head for each of `tokens` queries, head fastest,
+// so that K and V are read once for all of them. Key tiles start at multiples of `keys`.
+struct Tiling {
+  int32_t heads = 1;
+  int32_t tokens = 1;
+  int32_t keys = 1;
+  int32_t head_groups = 0;  // q_heads / heads
+
+  RAPT_SHARED int32_t rows() const { return heads * tokens; }
+  RAPT_SHARED int32_t query_tiles(const Sequence& sequence) const {
+    return ceil_div(sequence.rows, tokens);
+  }
+  RAPT_SHARED Range queries_of(const Sequence& sequence, int32_t query_tile) const {
+    const int32_t first = query_tile * tokens;
+    return {first, first + lesser(tokens, sequence.rows - first)};
+  }
+  // The key tiles that hold some of `some`, and those that hold nothing else.
+  RAPT_SHARED Range tiles_touching(Range some) const {
+    return some.empty() ? Range{} : Range{some.begin / keys, ceil_div(some.end, keys)};
+  }
+  RAPT_SHARED Range tiles_within(Range some) const {
+    return {ceil_div(some.begin, keys), some.end / keys};
+  }
+};
+
+// Packs as many heads as leaves under a tenth of the rows unused. It looks at no length, so that a
+// sequence is tiled alike in every batch.
+RAPT_SHARED Tiling make_tiling(const Problem& problem, int32_t rows, int32_t keys) {
+  int32_t heads = lesser(problem.group(), rows);
+  while (problem.group() % heads != 0 || rows % heads * 10 >= rows) --heads;
+  return {heads, rows / heads, keys, problem.q_heads / heads};
+}
+
+// Part `part` of `parts` nearly equal runs. The later runs are the longer ones.
+RAPT_SHARED Range part_of(Range whole, int32_t part, int32_t parts) {
+  const int32_t size = whole.size() / parts;
+  const int32_t shorter = parts - whole.size() % parts;
+  const int32_t begin = whole.begin + part * size + greater(part - shorter, 0);
+  return {begin, begin + size + (part >= shorter ? 1 : 0)};
+}
+
+// One tile of query rows over one run of key tiles: the unit that a block or a thread works on.
+struct Work {
+  Sequence sequence;
+  Range queries;
+  Range key_tiles;
+  int32_t first_head = 0;
+  int32_t kv_head = 0;
+  int32_t parts = 1;          // above 1, the rows' results are partial
+  int64_t first_partial = 0;  // the slot of row 0's partial result; row r's is r slots on
+};
+
+RAPT_SHARED Work make_work(const Problem& problem, const Tiling& tiling, const Sequence& sequence,
+                           int32_t query_tile, int32_t head_group) {
+  Work work;
+  work.sequence = sequence;
+  work.queries = tiling.queries_of(sequence, query_tile);
+  work.key_tiles = tiling.tiles_touching(sequence.seen_by_any(work.queries));
+  work.first_head = head_group * tiling.heads;
+  work.kv_head = work.first_head / problem.group();
+  return work;
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,22 @@
+// What the rest of the library sees of the CUDA code. Plain C++: it needs no CUDA header.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace rapt::cuda {
+
+extern const core::Kernel sm80_decode;
+extern const core::Kernel sm90_prefill;
+extern const core::Kernel sm80_prefill;
+extern const core::Kernel cuda_general;
+
+// 0 where there is no driver or no GPU.
+int device_count();
+
+// Throws where there is no such GPU, or this build has no code for it.
+const core::Device& describe_device(int index);
+
+// Waits for the stream, then copies. Only RAPT_CHECK=1 does this.
+void copy_to_host(void* to, const void* from, size_t bytes, const core::Launch& launch);
+
+}  // namespace rapt::cuda

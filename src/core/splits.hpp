@@ -9,7 +9,7 @@ inline constexpr int32_t kMaxSplits = 256;
 
 // A sequence's work before splitting, in steps of one key tile.
 struct Load {
-  int64_t tiles = 0;  // query tiles times head groups
+  int64_t tiles = 0;  // tiles of valid queries times head groups
   int32_t mean_steps = 0;
   int32_t most_steps = 0;
 
@@ -28,7 +28,7 @@ RAPT_SHARED Load load_of(const Sequence& sequence, const Tiling& tiling) {
     total += steps;
     most = greater(most, steps);
   }
-  return {int64_t{tiling.query_tiles(sequence)} * tiling.head_groups, ceil_div(total, 3), most};
+  return {int64_t{tiles} * tiling.head_groups, ceil_div(total, 3), most};
 }
 
 // The automatic choice tries to cut the whole batch into 0 (no split) to kMaxWaves items a worker,

@@ -1,0 +1,7 @@
+#include "cpu/backend.hpp"
+
+namespace rapt::cpu {
+
+std::span<const core::Kernel> kernels() { return {}; }
+
+}  // namespace rapt::cpu

@@ -1,0 +1,81 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS include/rapt/rapt.h version_line REGEX "^#define RAPT_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(rapt VERSION ${version} LANGUAGES C CXX)
+
+option(RAPT_BUILD_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
+option(RAPT_BUILD_TESTS "Build the C++ tests and the examples" OFF)
+option(RAPT_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+set(RAPT_CUDA_ARCHITECTURES "native" CACHE STRING
+    "GPU architectures, such as 80;90a. native: those of the GPUs present. Empty: no CUDA")
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  find_program(RAPT_CCACHE ccache)
+  foreach(language C CXX CUDA)
+    if(RAPT_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+      set(CMAKE_${language}_COMPILER_LAUNCHER ${RAPT_CCACHE})
+    endif()
+  endforeach()
+endif()
+
+# These are properties of each target, which rapt_options cannot hand on.
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Threads REQUIRED)
+add_library(rapt_options INTERFACE)
+target_compile_features(rapt_options INTERFACE cxx_std_20)
+target_include_directories(rapt_options INTERFACE src include)
+target_link_libraries(rapt_options INTERFACE Threads::Threads)
+set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${RAPT_WARNINGS_AS_ERRORS}>:-Werror>)
+target_compile_options(rapt_options INTERFACE "$<$<COMPILE_LANGUAGE:C,CXX>:${warnings}>")
+
+add_subdirectory(src/cpu)
+add_subdirectory(src/api)
+set(RAPT_OBJECTS rapt_api rapt_cpu)
+
+include(cmake/CudaArchitectures.cmake)
+rapt_resolve_cuda_architectures(RAPT_RESOLVED_CUDA_ARCHITECTURES)
+if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
+  message(STATUS "rapt: CUDA code for ${RAPT_RESOLVED_CUDA_ARCHITECTURES}")
+  # src/cuda names the architectures of each of its sources.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+  target_compile_definitions(rapt_options INTERFACE RAPT_WITH_CUDA)
+  add_subdirectory(src/cuda)
+  list(APPEND RAPT_OBJECTS rapt_cuda)
+else()
+  message(STATUS "rapt: no CUDA code (RAPT_CUDA_ARCHITECTURES names the GPUs to build for)")
+endif()
+
+add_library(rapt SHARED)
+add_library(rapt::rapt ALIAS rapt)
+target_link_libraries(rapt PRIVATE ${RAPT_OBJECTS})
+target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+# The CPU's worker threads outlive any dlclose, so their code must too.
+target_link_options(rapt PRIVATE
+  LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:-z,nodelete)
+set_target_properties(rapt PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
+
+if(NOT SKBUILD)
+  include(GNUInstallDirs)
+  install(TARGETS rapt)
+  install(DIRECTORY include/rapt TYPE INCLUDE)
+endif()
+
+if(RAPT_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(RAPT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

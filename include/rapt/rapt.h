@@ -1,0 +1,164 @@
+/* The C ABI of rapt: attention for transformer inference on CPUs and NVIDIA GPUs.
+ *
+ * A struct that begins with `size` may gain fields at its end. Zero it, set `size` to its sizeof,
+ * and fill what you need: zero always means the default. No function throws or aborts, and all may
+ * be called from any thread. docs/api.md gives the meaning of each argument.
+ */
+#ifndef RAPT_RAPT_H_
+#define RAPT_RAPT_H_
+
+/* NOLINTBEGIN(modernize-*): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define RAPT_VERSION "0.1.0"
+#define RAPT_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef int32_t rapt_status;
+enum {
+  RAPT_OK = 0,
+  RAPT_ERROR_VALUE = 1,       /* a bad shape or value; nothing was written */
+  RAPT_ERROR_TYPE = 2,        /* a bad element type; nothing was written */
+  RAPT_ERROR_UNSUPPORTED = 3, /* the forced kernel, or this build, cannot serve the call */
+  RAPT_ERROR_MEMORY = 4,
+  RAPT_ERROR_DEVICE = 5,
+  RAPT_ERROR_INTERNAL = 6
+};
+
+/* DLPack's type code times 256, plus the width in bits. */
+typedef int32_t rapt_dtype;
+enum {
+  RAPT_ABSENT = 0,
+  RAPT_INT32 = 0x020,
+  RAPT_INT64 = 0x040,
+  RAPT_FLOAT16 = 0x210,
+  RAPT_FLOAT32 = 0x220,
+  RAPT_FLOAT64 = 0x240,
+  RAPT_BFLOAT16 = 0x410,
+  RAPT_BOOL = 0x608
+};
+
+typedef int32_t rapt_layout;
+enum { RAPT_BHSD = 0, RAPT_BSHD = 1, RAPT_THD = 2 };
+
+enum { RAPT_CPU = 0, RAPT_CUDA = 1 };
+typedef struct rapt_device {
+  int32_t kind;
+  int32_t index; /* of the GPU */
+} rapt_device;
+
+/* A view of the caller's memory. A zeroed one stands for an argument that is not given. */
+typedef struct rapt_tensor {
+  void* data; /* element (0, 0, ...), aligned to the element's size */
+  rapt_dtype dtype;
+  int32_t ndim;
+  const int64_t* shape;
+  const int64_t* strides; /* in elements, of any sign; NULL for a compact row-major tensor */
+  rapt_device device;
+} rapt_tensor;
+
+/* Where a call runs. A NULL context means all the defaults. */
+typedef struct rapt_context {
+  size_t size;
+  void* stream; /* a cudaStream_t of the tensors' device */
+
+  /* Scratch memory on the tensors' device, with any alignment and any contents. It must last until
+   * the stream has run the call. If it is too small, `allocate` is called once, and the caller
+   * frees what it returned. With neither, a CPU call uses the heap and a GPU call fails. */
+  void* workspace;
+  size_t workspace_bytes;
+  void* (*allocate)(void* allocator, size_t bytes);
+  void* allocator;
+
+  /* The host's thread pool, to use in place of rapt's own. It calls task(argument, i) once for each
+   * i below `count`, on up to `threads` threads, and returns when all have ended. */
+  void (*parallel_for)(void* pool, void (*task)(void* argument, size_t index), void* argument,
+                       size_t count);
+  void* pool;
+  int32_t threads;
+
+  int32_t synchronize; /* nonzero: wait for the stream before returning */
+} rapt_context;
+
+typedef struct rapt_attention_args {
+  size_t size;
+  rapt_tensor q, k, v;
+  rapt_tensor out; /* q's shape with v's last extent, in any of the four float types */
+  rapt_tensor lse; /* optional: (B, Hq, Sq), or (Hq, T) for RAPT_THD */
+
+  rapt_tensor mask, alibi_slopes, sinks;
+  rapt_tensor q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table;
+  rapt_tensor q_offsets; /* q_offset for each sequence */
+
+  rapt_layout layout;
+  int32_t causal;
+  int32_t has_scale, has_window, has_q_offset; /* whether the fields of those names count */
+  int32_t batch_invariant;
+  double scale;
+  double softcap;
+  int64_t window_left, window_right;
+  int64_t q_offset;
+  int64_t num_splits; /* 0 chooses from the lengths */
+  const char* kernel; /* one to force */
+} rapt_attention_args;
+
+typedef struct rapt_explanation {
+  size_t size;
+  const char* kernel;
+  size_t workspace_bytes;
+  /* A line "name: reason" for each faster kernel. It lasts until this thread's next rapt_explain. */
+  const char* declined;
+} rapt_explanation;
+
+typedef struct rapt_merge_args {
+  size_t size;
+  size_t parts;
+  const rapt_tensor* outs; /* `parts` of each */
+  const rapt_tensor* lses;
+  rapt_tensor out, lse;
+  int64_t layout;
+} rapt_merge_args;
+
+typedef struct rapt_append_args {
+  size_t size;
+  rapt_tensor k_cache, v_cache, k, v;
+  rapt_tensor kv_lens, cu_seqlens, page_table;
+  int64_t layout;
+} rapt_append_args;
+
+RAPT_API rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* context);
+
+/* What rapt_attention would do, without running anything or reading any tensor's memory. `out` and
+ * `lse` may have NULL data, and `out` may be left out. */
+RAPT_API rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* explanation);
+
+/* Combines results over disjoint keys. On a GPU it needs rapt_merge_workspace_bytes(parts). */
+RAPT_API rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context);
+RAPT_API size_t rapt_merge_workspace_bytes(size_t parts);
+
+/* Writes new tokens into a cache, after the first kv_lens of each sequence. Needs no workspace. */
+RAPT_API rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context);
+
+/* The kernels that can run on this machine, fastest first on each device; NULL past the last. */
+RAPT_API const char* rapt_kernel_name(size_t index);
+
+/* The size of rapt's own CPU thread pool. 0 restores the default. */
+RAPT_API rapt_status rapt_set_num_threads(int32_t threads);
+RAPT_API int32_t rapt_num_threads(void);
+
+/* Why this thread's latest failed call failed. It lasts until the thread's next failure. */
+RAPT_API const char* rapt_last_error(void);
+
+/* The RAPT_VERSION that the library was built with. */
+RAPT_API const char* rapt_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*) */
+
+#endif /* RAPT_RAPT_H_ */

@@ -1,0 +1,7 @@
+find_package(GTest REQUIRED)
+
+# The tests link the library's objects, so that they can reach its internals as well as its ABI.
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(rapt_tests ${sources})
+target_link_libraries(rapt_tests PRIVATE ${RAPT_OBJECTS} rapt_options GTest::gtest_main)
+add_test(NAME rapt_tests COMMAND rapt_tests)

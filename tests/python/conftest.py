@@ -1,0 +1,57 @@
+"""Runs tests on each device, and decides what happens to GPU tests where there is no GPU."""
+
+import faulthandler
+import functools
+import os
+import sys
+
+import pytest
+import torch
+
+import rapt
+
+GPU_HANG_SECONDS = 60
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+@functools.cache
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "PyTorch finds no CUDA device"
+    if all(name.startswith("cpu_") for name in rapt.kernels()):
+        return "this build of rapt has no kernel for this GPU"
+    return None
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        if os.environ.get("RAPT_REQUIRE_GPU") == "1":
+            pytest.fail(f"RAPT_REQUIRE_GPU=1, but {reason}", pytrace=False)
+        pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def contain_gpu_faults(request):
+    """Ends a process whose GPU hangs or is lost; pytest-xdist then starts a fresh worker."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)
+        pytest.exit("an earlier test lost the CUDA context", returncode=1)
+    faulthandler.dump_traceback_later(GPU_HANG_SECONDS, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,65 @@
+// The GPUs of this machine.
+#include <array>
+#include <mutex>
+
+#include "cuda/backend.hpp"
+#include "cuda/host/runtime.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "describing the GPU");
+  return value;
+}
+
+core::Device read_device(int index) {
+  core::Device device;
+  device.kind = core::DeviceKind::cuda;
+  device.index = index;
+  device.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+                        attribute(cudaDevAttrComputeCapabilityMinor, index);
+  device.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index);
+  device.shared_bytes_per_multiprocessor =
+      attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index);
+  device.l2_bytes = attribute(cudaDevAttrL2CacheSize, index);
+  return device;
+}
+
+// Machine code serves later chips of its generation; the PTX of the oldest target serves the rest,
+// unless that target is one chip's own instruction set.
+bool has_code_for(int architecture) {
+  for (const int built : {RAPT_BUILT_ARCHITECTURES})
+    if (built / 10 == architecture / 10 && built <= architecture) return true;
+  return architecture >= RAPT_PTX_ARCHITECTURE;
+}
+
+}  // namespace
+
+int device_count() {
+  static const int count = [] {
+    int found = 0;
+    if (cudaGetDeviceCount(&found) != cudaSuccess) found = 0;
+    cudaGetLastError();
+    return core::lesser(found, kMaxDevices);
+  }();
+  return count;
+}
+
+const core::Device& describe_device(int index) {
+  if (index < 0 || index >= device_count())
+    throw core::Error(core::Fault::device, "there is no CUDA device " + std::to_string(index) +
+                                               ": found " + std::to_string(device_count()));
+  static std::array<core::Device, kMaxDevices> devices;
+  static std::array<std::once_flag, kMaxDevices> read;
+  std::call_once(read[index], [index] { devices[index] = read_device(index); });
+  const int architecture = devices[index].architecture;
+  if (!has_code_for(architecture))
+    throw core::Error(core::Fault::unsupported,
+                      "this build has no code for sm_" + std::to_string(architecture) +
+                          ": rapt needs sm_80 or later, named in RAPT_CUDA_ARCHITECTURES");
+  return devices[index];
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,71 @@
+// Hopper's barriers, and the tensor copies that complete on them.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/copy.cuh"
+
+namespace rapt::cuda::ptx {
+
+// An mbarrier. Lives in shared memory.
+class Barrier {
+ public:
+  RAPT_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  RAPT_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  RAPT_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Keeps the phase open until this thread's copy_async calls have landed. Is no arrival.
+  RAPT_DEVICE void hold_for_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  RAPT_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  RAPT_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Makes new barriers visible to the copy engine.
+RAPT_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+RAPT_DEVICE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+RAPT_DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+RAPT_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+RAPT_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Barrier& landed, int column,
+                          int head, int token, int outer) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+      "l"(&map), "r"(landed.address()), "r"(column), "r"(head), "r"(token), "r"(outer)
+      : "memory");
+}
+
+}  // namespace rapt::cuda::ptx

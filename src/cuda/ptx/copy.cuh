@@ -1,0 +1,41 @@
+// Moving tiles into and out of shared memory on sm_80 and later.
+#pragma once
+
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda::ptx {
+
+RAPT_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies 16 bytes, or writes zeros without reading.
+RAPT_DEVICE void copy_async(uint32_t to, const void* from, bool read) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(read ? 16 : 0)
+               : "memory");
+}
+
+RAPT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PendingGroups>
+RAPT_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PendingGroups) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements; each lane gives the address of one row.
+RAPT_DEVICE void load_matrices(uint32_t* to, uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+RAPT_DEVICE void load_matrices_transposed(uint32_t* to, uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+}  // namespace rapt::cuda::ptx

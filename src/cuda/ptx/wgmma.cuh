@@ -1,0 +1,97 @@
+// Hopper's asynchronous warpgroup matmul.
+#pragma once
+
+#include "core/formats.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda::ptx {
+
+// A matrix in shared memory: boxes of 128-byte rows with the 128-byte swizzle.
+class Descriptor {
+ public:
+  // `box_bytes` steps from box to box, and matters only to a transposed operand.
+  RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes)
+      : low_(address >> 4 | box_bytes >> 4 << 16) {}
+
+  RAPT_DEVICE uint64_t at(uint32_t byte) const {
+    constexpr uint64_t kEightRowsApart = uint64_t{1024 >> 4} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return kSwizzle128 | kEightRowsApart | (low_ + (byte >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+RAPT_DEVICE void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RAPT_DEVICE void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PendingGroups>
+RAPT_DEVICE void await_matmuls() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PendingGroups) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across a fence or a wait.
+template <int N>
+RAPT_DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (float& x : registers) asm volatile("" : "+f"(x)::"memory");
+}
+
+template <int N>
+RAPT_DEVICE void pin(uint32_t (&registers)[N]) {
+#pragma unroll
+  for (uint32_t& x : registers) asm volatile("" : "+r"(x)::"memory");
+}
+
+// An asm statement must spell out each accumulator register, so each width has its own lists.
+// clang-format off
+#define RAPT_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define RAPT_NAMES_40 RAPT_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define RAPT_NAMES_48 RAPT_NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define RAPT_NAMES_64 RAPT_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define RAPT_NAMES_88 RAPT_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"
+#define RAPT_NAMES_96 RAPT_NAMES_88 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define RAPT_NAMES_128 RAPT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define RAPT_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define RAPT_SUMS_32 RAPT_EIGHT(0), RAPT_EIGHT(8), RAPT_EIGHT(16), RAPT_EIGHT(24)
+#define RAPT_SUMS_40 RAPT_SUMS_32, RAPT_EIGHT(32)
+#define RAPT_SUMS_48 RAPT_SUMS_40, RAPT_EIGHT(40)
+#define RAPT_SUMS_64 RAPT_SUMS_48, RAPT_EIGHT(48), RAPT_EIGHT(56)
+#define RAPT_SUMS_88 RAPT_SUMS_64, RAPT_EIGHT(64), RAPT_EIGHT(72), RAPT_EIGHT(80)
+#define RAPT_SUMS_96 RAPT_SUMS_88, RAPT_EIGHT(88)
+#define RAPT_SUMS_128 RAPT_SUMS_96, RAPT_EIGHT(96), RAPT_EIGHT(104), RAPT_EIGHT(112), RAPT_EIGHT(120)
+
+#define RAPT_WGMMA_OF(type, width, sums, operands, ...)                                        \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #sums ", 0;\n"                            \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type             \
+               " {" RAPT_NAMES_##sums "}, " operands ";}"                                      \
+               : RAPT_SUMS_##sums : "r"(int{add}), __VA_ARGS__)
+#define RAPT_WGMMA(...)                                                                        \
+  if constexpr (E == core::Element::bf16) RAPT_WGMMA_OF("bf16", __VA_ARGS__);                  \
+  else RAPT_WGMMA_OF("f16", __VA_ARGS__)
+
+// d (64 x width) = a (64 x 16) * b, plus d if `add`. a is a descriptor or four registers.
+#define RAPT_DEFINE_WGMMA(width, sums, n1, n2, n3, n4, n5, n6)                                 \
+  template <core::Element E>                                                                   \
+  RAPT_DEVICE void wgmma(float (&d)[sums], uint64_t a, uint64_t b, bool add) {                 \
+    RAPT_WGMMA(width, sums, "%" #n1 ", %" #n2 ", add, 1, 1, 0, 0", "l"(a), "l"(b));            \
+  }                                                                                            \
+  template <core::Element E, bool TransposeB = false>                                          \
+  RAPT_DEVICE void wgmma(float (&d)[sums], const uint32_t* a, uint64_t b, bool add) {          \
+    RAPT_WGMMA(width, sums,                                                                    \
+               "{%" #n1 ",%" #n2 ",%" #n3 ",%" #n4 "}, %" #n5 ", add, 1, 1, %" #n6,            \
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{TransposeB}));      \
+  }
+
+RAPT_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+RAPT_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+RAPT_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+RAPT_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+RAPT_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+RAPT_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+RAPT_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+// clang-format on
+
+}  // namespace rapt::cuda::ptx

@@ -110,7 +110,8 @@ typedef struct rapt_explanation {
   size_t size;
   const char* kernel;
   size_t workspace_bytes;
-  /* A line "name: reason" for each faster kernel. It lasts until this thread's next rapt_explain. */
+  /* A line "name: reason" for each faster kernel. It lasts until this thread's next rapt_explain.
+   */
   const char* declined;
 } rapt_explanation;
 

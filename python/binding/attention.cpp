@@ -1,0 +1,148 @@
+#include <algorithm>
+#include <bit>
+
+#include "functions.hpp"
+#include "runner.hpp"
+#include "scalars.hpp"
+
+namespace rapt::python {
+namespace {
+
+// The arguments of rapt.attention, in the order of its signature.
+struct Given {
+  nb::handle q, k, v, layout, scale, causal, window, q_offset, softcap, mask, alibi_slopes, sinks;
+  nb::handle q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table;
+  nb::handle num_splits, batch_invariant, kernel, return_lse, out, out_dtype;
+};
+
+Given unpack(const nb::tuple& values) {
+  std::array<nb::handle, sizeof(Given) / sizeof(nb::handle)> handles;
+  if (values.size() != handles.size()) raise(PyExc_TypeError, "wrong number of arguments");
+  for (size_t index = 0; index < handles.size(); ++index) handles[index] = values[index];
+  return std::bit_cast<Given>(handles);
+}
+
+void read_window(rapt_attention_args& args, nb::handle window) {
+  if (window.is_none()) return;
+  const Py_ssize_t sides = PySequence_Size(window.ptr());
+  if (sides != 2) {
+    PyErr_Clear();
+    raise(sides < 0 ? PyExc_TypeError : PyExc_ValueError,
+          "window is %.80R; it needs two integers, (left, right)", window.ptr());
+  }
+  args.has_window = 1;
+  args.window_left = read_integer("window's left side", nb::object(window[0]));
+  args.window_right = read_integer("window's right side", nb::object(window[1]));
+}
+
+void read_q_offset(rapt_attention_args& args, Tensors& tensors, nb::handle offset) {
+  if (offset.is_none()) return;
+  if (kind_of(offset).is_tensor() || PySequence_Check(offset.ptr()) != 0) {
+    args.q_offsets = tensors.read("q_offset", offset, Lists::integers);
+  } else {
+    args.has_q_offset = 1;
+    args.q_offset = read_integer("q_offset", offset);
+  }
+}
+
+void read_options(rapt_attention_args& args, const Given& given) {
+  args.layout = read_layout(given.layout);
+  args.causal = read_flag("causal", given.causal) ? 1 : 0;
+  args.batch_invariant = read_flag("batch_invariant", given.batch_invariant) ? 1 : 0;
+  args.has_scale = given.scale.is_none() ? 0 : 1;
+  if (args.has_scale != 0) args.scale = read_real("scale", given.scale);
+  if (!given.softcap.is_none()) args.softcap = read_real("softcap", given.softcap);
+  if (!given.kernel.is_none()) args.kernel = read_text("kernel", given.kernel);
+  if (!given.num_splits.is_none()) {
+    args.num_splits = read_integer("num_splits", given.num_splits);
+    if (args.num_splits < 1)
+      raise(PyExc_ValueError, "num_splits is %R; it needs 1 or more, or None to choose",
+            given.num_splits.ptr());
+  }
+  read_window(args, given.window);
+}
+
+// Where q and v cannot make an output, there is none, and the library says what is wrong with them.
+void outline_results(rapt_attention_args& args, Tensors& tensors, const Given& given) {
+  const rapt_tensor& q = args.q;
+  if (!is_float(q.dtype) || q.ndim < 3 || q.ndim > 4 || args.v.ndim == 0) return;
+  const rapt_dtype dtype = given.out_dtype.is_none()
+                               ? q.dtype
+                               : nb::cast<rapt_dtype>(helpers.float_type_code(given.out_dtype));
+  if (given.out.is_none()) {
+    std::array<int64_t, 4> shape{};
+    std::copy_n(q.shape, q.ndim, shape.begin());
+    shape[q.ndim - 1] = args.v.shape[args.v.ndim - 1];
+    args.out = tensors.outline({shape.data(), static_cast<size_t>(q.ndim)}, dtype);
+  } else {
+    args.out = tensors.write("out", given.out);
+    if (args.out.dtype != dtype && is_float(args.out.dtype))
+      raise(PyExc_TypeError, "out has type %S; it needs %S, %s",
+            helpers.type_name(args.out.dtype).ptr(), helpers.type_name(dtype).ptr(),
+            given.out_dtype.is_none() ? "the type of q, or an out_dtype" : "which out_dtype names");
+  }
+  if (read_flag("return_lse", given.return_lse))
+    args.lse =
+        outline_lse(tensors, q, args.layout, q.dtype == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32);
+}
+
+rapt_attention_args read_args(Tensors& tensors, const Given& given) {
+  rapt_attention_args args{};
+  args.size = sizeof args;
+  args.q = tensors.leader();
+  args.k = tensors.read("k", given.k);
+  args.v = tensors.read("v", given.v);
+  args.mask = tensors.read_optional("mask", given.mask, Lists::mask);
+  args.alibi_slopes = tensors.read_optional("alibi_slopes", given.alibi_slopes, Lists::floats);
+  args.sinks = tensors.read_optional("sinks", given.sinks, Lists::floats);
+  args.q_lens = tensors.read_optional("q_lens", given.q_lens, Lists::integers);
+  args.kv_lens = tensors.read_optional("kv_lens", given.kv_lens, Lists::integers);
+  args.kv_starts = tensors.read_optional("kv_starts", given.kv_starts, Lists::integers);
+  args.cu_seqlens_q = tensors.read_optional("cu_seqlens_q", given.cu_seqlens_q, Lists::integers);
+  args.cu_seqlens_kv = tensors.read_optional("cu_seqlens_kv", given.cu_seqlens_kv, Lists::integers);
+  args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
+  read_q_offset(args, tensors, given.q_offset);
+  read_options(args, given);
+  outline_results(args, tensors, given);
+  return args;
+}
+
+rapt_explanation explain_args(const rapt_attention_args& args) {
+  rapt_explanation explanation{};
+  explanation.size = sizeof explanation;
+  check(rapt_explain(&args, &explanation));
+  return explanation;
+}
+
+nb::object attention(const nb::tuple& values) {
+  const Given given = unpack(values);
+  Tensors tensors("q", given.q);
+  rapt_attention_args args = read_args(tensors, given);
+  nb::handle out = given.out;
+  nb::handle lse;
+  try {
+    if (out.is_none() && args.out.dtype != RAPT_ABSENT) out = tensors.allocate("out", args.out);
+    if (args.lse.dtype != RAPT_ABSENT) lse = tensors.allocate("lse", args.lse);
+  } catch (const nb::python_error&) {
+    explain_args(args);  // if the results' size comes from a bad argument, that is the error
+    throw;
+  }
+  Runner(tensors).run(rapt_attention, args);
+  return lse.is_valid() ? nb::make_tuple(out, lse) : nb::borrow(out);
+}
+
+nb::tuple explain(const nb::tuple& values) {
+  const Given given = unpack(values);
+  Tensors tensors("q", given.q);
+  const rapt_explanation explanation = explain_args(read_args(tensors, given));
+  return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined);
+}
+
+}  // namespace
+
+void define_attention(nb::module_& module) {
+  module.def("attention", attention);
+  module.def("explain", explain);
+}
+
+}  // namespace rapt::python

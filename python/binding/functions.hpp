@@ -1,0 +1,25 @@
+// The functions of rapt._native. python/rapt gives them their defaults and their documentation.
+#pragma once
+
+#include "tensors.hpp"
+
+namespace rapt::python {
+
+void define_attention(nb::module_& module);
+
+// The LSE that goes with an output, or nothing where the output does not fit the layout.
+inline rapt_tensor outline_lse(Tensors& tensors, const rapt_tensor& out, rapt_layout layout,
+                               rapt_dtype dtype) {
+  if (out.ndim != (layout == RAPT_THD ? 3 : 4)) return {};
+  const int64_t* shape = out.shape;
+  if (layout == RAPT_THD) return tensors.outline(std::array{shape[1], shape[0]}, dtype);
+  if (layout == RAPT_BSHD) return tensors.outline(std::array{shape[0], shape[2], shape[1]}, dtype);
+  return tensors.outline({shape, 3}, dtype);
+}
+
+inline bool is_float(rapt_dtype dtype) {
+  return dtype == RAPT_FLOAT64 || dtype == RAPT_FLOAT32 || dtype == RAPT_FLOAT16 ||
+         dtype == RAPT_BFLOAT16;
+}
+
+}  // namespace rapt::python

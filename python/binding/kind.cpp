@@ -1,0 +1,53 @@
+#include "kind.hpp"
+
+#include <unordered_map>
+
+namespace rapt::python {
+namespace {
+
+const dlpack::ExchangeApi* find_exchange_api(nb::handle type) {
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* api =
+      static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  while (api != nullptr && api->major != dlpack::kMajorVersion) api = api->previous;
+  return api != nullptr && api->view != nullptr ? api : nullptr;
+}
+
+nb::handle keep(nb::object object) { return object.release(); }
+
+Kind study(nb::handle type) {
+  Kind kind;
+  kind.framework = keep(helpers.framework_of(type));
+  if (!kind.is_tensor()) return kind;
+  kind.empty = keep(kind.framework.attr("empty"));
+  if (nb::hasattr(type, "is_neg")) kind.is_negated = keep(type.attr("is_neg"));
+  kind.is_numpy = nb::cast<bool>(kind.framework.attr("is_numpy"));
+  kind.is_mutable = nb::cast<bool>(kind.framework.attr("is_mutable"));
+  kind.exchange = kind.is_numpy ? nullptr : find_exchange_api(type);
+  kind.has_stream = kind.exchange != nullptr || nb::cast<bool>(kind.framework.attr("has_stream"));
+  return kind;
+}
+
+}  // namespace
+
+const Kind& kind_of(nb::handle object) {
+  // Guarded by the GIL. It keeps each type alive, so that no other can take its address.
+  static auto* const kinds = new std::unordered_map<PyObject*, Kind>();
+  const nb::handle type = object.type();
+  const auto known = kinds->find(type.ptr());
+  if (known != kinds->end()) return known->second;
+  const Kind kind = study(type);
+  return kinds->try_emplace(type.inc_ref().ptr(), kind).first->second;
+}
+
+void load_helpers() {
+  const nb::module_ frameworks = nb::module_::import_("rapt._frameworks");
+  const nb::module_ dtypes = nb::module_::import_("rapt._dtypes");
+  helpers = {keep(frameworks.attr("framework_of")), keep(frameworks.attr("from_list")),
+             keep(dtypes.attr("numpy_type_code")), keep(dtypes.attr("float_type_code")),
+             keep(dtypes.attr("type_name"))};
+}
+
+}  // namespace rapt::python

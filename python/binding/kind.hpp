@@ -1,0 +1,35 @@
+// What is known about each Python type that has been passed as a tensor.
+#pragma once
+
+#include "dlpack.hpp"
+#include "errors.hpp"
+
+namespace rapt::python {
+
+struct Kind {
+  nb::handle framework;   // a rapt._frameworks.Framework, or None for a type that is no tensor
+  nb::handle empty;       // its method of that name
+  nb::handle is_negated;  // optional: whether a tensor's memory holds the negatives of its values
+  const dlpack::ExchangeApi* exchange = nullptr;
+  bool is_numpy = false;
+  bool is_mutable = false;
+  bool has_stream = false;
+
+  [[nodiscard]] bool is_tensor() const { return !framework.is_none(); }
+};
+
+const Kind& kind_of(nb::handle object);
+
+// Functions of the Python package, found as the module loads and never released.
+struct Helpers {
+  nb::handle framework_of;
+  nb::handle from_list;
+  nb::handle numpy_type_code;
+  nb::handle float_type_code;
+  nb::handle type_name;
+};
+inline Helpers helpers;
+
+void load_helpers();
+
+}  // namespace rapt::python

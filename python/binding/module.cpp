@@ -1,0 +1,34 @@
+#include "functions.hpp"
+#include "scalars.hpp"
+
+namespace rapt::python {
+namespace {
+
+nb::list kernels() {
+  nb::list names;
+  while (const char* name = rapt_kernel_name(names.size())) names.append(name);
+  return names;
+}
+
+void set_num_threads(nb::handle threads) {
+  const int64_t count = read_integer("threads", threads);
+  if (count < 0 || count > INT32_MAX)
+    raise(PyExc_ValueError, "threads is %R; it needs 1 or more, or 0 for the default",
+          threads.ptr());
+  check(rapt_set_num_threads(static_cast<int32_t>(count)));
+}
+
+}  // namespace
+}  // namespace rapt::python
+
+NB_MODULE(_native, module) {
+  using namespace rapt::python;
+  // A daemon thread may still be inside a call when the interpreter exits.
+  nb::set_leak_warnings(false);
+  load_helpers();
+  define_attention(module);
+  module.def("kernels", kernels);
+  module.def("set_num_threads", set_num_threads, nb::arg().none());
+  module.def("num_threads", rapt_num_threads);
+  module.def("version", rapt_version);
+}

@@ -1,0 +1,72 @@
+#include "runner.hpp"
+
+#include <cxxabi.h>
+#include <unistd.h>
+
+namespace rapt::python {
+namespace {
+
+constexpr uint8_t kUnsignedCode = 1;
+constexpr rapt_dtype kBytes = kUnsignedCode << 8 | 8;
+
+}  // namespace
+
+Runner::Runner(Tensors& tensors) : tensors_(tensors) {
+  context_.size = sizeof context_;
+  if (tensors.leader().device.kind != RAPT_CUDA) return;
+  context_.stream = tensors.stream();
+  // A framework that shows no stream cannot be told to wait for ours.
+  context_.synchronize = tensors.kind().has_stream ? 0 : 1;
+  // Its allocator orders reuse by stream, and gives a captured graph memory that it can keep.
+  context_.allocator = this;
+  context_.allocate = [](void* self, size_t bytes) {
+    auto& runner = *static_cast<Runner*>(self);
+    void* memory = runner.allocate_directly(static_cast<int64_t>(bytes));
+    return memory != nullptr ? memory : runner.allocate_in_python(static_cast<int64_t>(bytes));
+  };
+}
+
+Runner::~Runner() {
+  if (workspace_ != nullptr && workspace_->deleter != nullptr) workspace_->deleter(workspace_);
+}
+
+void* Runner::allocate_directly(int64_t bytes) {
+  const dlpack::ExchangeApi* exchange = tensors_.kind().exchange;
+  if (exchange == nullptr) return nullptr;
+  dlpack::Tensor prototype;
+  prototype.device = {dlpack::kCuda, tensors_.leader().device.index};
+  prototype.ndim = 1;
+  prototype.dtype = {kUnsignedCode, 8, 1};
+  prototype.shape = &bytes;
+  // A failure is met again in Python, where it raises the framework's own exception.
+  const auto ignore_error = [](void*, const char*, const char*) {};
+  dlpack::ManagedTensor* allocated = nullptr;
+  if (exchange->allocate(&prototype, &allocated, nullptr, ignore_error) != 0) return nullptr;
+  workspace_ = allocated;
+  return static_cast<char*>(allocated->tensor.data) + allocated->tensor.byte_offset;
+}
+
+void* Runner::allocate_in_python(int64_t bytes) {
+  take_gil();
+  rapt_tensor workspace{};
+  try {
+    workspace = tensors_.outline({&bytes, 1}, kBytes);
+    tensors_.allocate("the workspace", workspace);
+  } catch (const std::exception&) {
+    allocation_error_ = std::current_exception();
+  }
+  thread_ = PyEval_SaveThread();
+  return workspace.data;
+}
+
+void Runner::take_gil() {
+  try {
+    PyEval_RestoreThread(thread_);
+  } catch (const abi::__forced_unwind&) {
+    // An exiting Python before 3.14 ends a daemon thread here. Unwinding would release objects
+    // without the GIL, so the thread sleeps until the process is gone.
+    for (;;) pause();
+  }
+}
+
+}  // namespace rapt::python

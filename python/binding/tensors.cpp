@@ -1,0 +1,205 @@
+#include "tensors.hpp"
+
+#include <algorithm>
+
+namespace rapt::python {
+namespace {
+
+constexpr rapt_dtype kByteSwapped = -1;  // from numpy_type_code
+constexpr int32_t kOtherDevice = -1;
+
+int32_t device_kind(dlpack::Device device) {
+  switch (device.device_type) {
+    case dlpack::kCpu:
+    case dlpack::kPinnedHost: return RAPT_CPU;
+    case dlpack::kCuda:
+    case dlpack::kCudaManaged: return RAPT_CUDA;
+    default: return kOtherDevice;
+  }
+}
+
+bool misaligned(const void* data, int64_t element_bytes) {
+  return element_bytes > 1 && (reinterpret_cast<uintptr_t>(data) & (element_bytes - 1)) != 0;
+}
+
+const Kind& tensor_kind(const char* name, nb::handle object) {
+  const Kind& kind = kind_of(object);
+  if (!kind.is_tensor())
+    raise(PyExc_TypeError,
+          "%s is a %U; it needs a NumPy array, a PyTorch tensor or another object with __dlpack__",
+          name, nb::type_name(object.type()).ptr());
+  return kind;
+}
+
+nb::object as_tuple(const rapt_tensor& tensor) {
+  nb::object shape = nb::steal(PyTuple_New(tensor.ndim));
+  if (!shape.is_valid()) throw nb::python_error();
+  for (int32_t axis = 0; axis < tensor.ndim; ++axis)
+    PyTuple_SetItem(shape.ptr(), axis, nb::int_(tensor.shape[axis]).release().ptr());
+  return shape;
+}
+
+}  // namespace
+
+Tensors::Tensors(const char* name, nb::handle leader)
+    : leader_(leader), kind_(tensor_kind(name, leader)) {
+  if (kind_.exchange == nullptr && !kind_.is_numpy) {
+    const nb::object stream = kind_.framework.attr("stream")(leader);
+    if (!stream.is_none()) stream_ = PyLong_AsVoidPtr(stream.ptr());
+  }
+  leader_tensor_ = read(name, leader);
+  if (kind_.exchange != nullptr && leader_tensor_.device.kind == RAPT_CUDA) {
+    const int32_t index = leader_tensor_.device.index;
+    if (kind_.exchange->current_stream(dlpack::kCuda, index, &stream_.emplace()) != 0)
+      throw nb::python_error();
+  }
+}
+
+rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
+  if (lists != Lists::refused && !kind_of(object).is_tensor()) {
+    const char* meaning = lists == Lists::integers ? "integers"
+                          : lists == Lists::floats ? "floats"
+                                                   : "mask";
+    object = keep(helpers.from_list(name, object, meaning, stream_ ? leader_ : nb::none()));
+  }
+  const Seen seen = see(name, object, tensor_kind(name, object));
+  return seen.needs_copy ? see_copy(name, object) : seen.tensor;
+}
+
+rapt_tensor Tensors::write(const char* name, nb::handle object) {
+  const Kind& kind = tensor_kind(name, object);
+  const Seen seen = see(name, object, kind);
+  if (seen.read_only || !kind.is_mutable)
+    raise(PyExc_ValueError, "%s is read-only; it needs to be writable", name);
+  return seen.needs_copy ? see_copy(name, object, object) : seen.tensor;
+}
+
+rapt_tensor Tensors::outline(std::span<const int64_t> shape, rapt_dtype dtype) {
+  Hold& hold = holds_.emplace_front();
+  std::ranges::copy(shape, hold.shape.begin());
+  const auto rank = static_cast<int32_t>(shape.size());
+  return {nullptr, dtype, rank, hold.shape.data(), nullptr, leader_tensor_.device};
+}
+
+nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
+  const nb::handle object = keep(kind_.empty(leader_, as_tuple(tensor), tensor.dtype));
+  tensor = see(name, object, tensor_kind(name, object)).tensor;
+  return object;
+}
+
+void Tensors::write_back() const {
+  for (const Hold& hold : holds_) {
+    if (hold.original.is_valid()) hold.original[nb::ellipsis()] = hold.owner;
+  }
+}
+
+Tensors::Seen Tensors::see(const char* name, nb::handle object, const Kind& kind) {
+  if (kind.is_numpy) return see_numpy(name, object);
+  Seen seen;
+  try {
+    // Another framework's GPU tensor takes the long way, which orders its stream before ours.
+    if (kind.exchange != nullptr && (kind.exchange == kind_.exchange || !stream_)) {
+      dlpack::Tensor tensor;
+      if (kind.exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
+      seen = see_dlpack(tensor);
+    } else {
+      seen = see_exported(object, kind);
+    }
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    nb::raise_from(error, PyExc_TypeError,
+                   "%s cannot be read through DLPack; it needs to be a strided tensor with memory "
+                   "on the CPU or a CUDA device",
+                   name);
+  }
+  if (seen.tensor.device.kind == kOtherDevice)
+    raise(PyExc_ValueError, "%s is on DLPack device type %d; it needs the CPU or a CUDA device",
+          name, seen.tensor.device.index);
+  // PyTorch negates lazily only in the imaginary part of a conjugate, whose strides are all even.
+  if (kind.is_negated.is_valid() && seen.tensor.strides != nullptr && seen.tensor.ndim > 0 &&
+      seen.tensor.strides[seen.tensor.ndim - 1] != 1)
+    seen.needs_copy = seen.needs_copy || nb::cast<bool>(kind.is_negated(object));
+  return seen;
+}
+
+// The buffer protocol is the one public way to any dtype's memory: DLPack refuses bfloat16 arrays.
+Tensors::Seen Tensors::see_numpy(const char* name, nb::handle object) {
+  static PyObject* const kDtype = PyUnicode_InternFromString("dtype");
+  const nb::object dtype = nb::getattr(object, kDtype);
+  Seen seen;
+  seen.tensor.dtype = nb::cast<rapt_dtype>(helpers.numpy_type_code(dtype));
+  if (seen.tensor.dtype == RAPT_ABSENT)
+    raise(PyExc_TypeError, "%s has type %S; it needs a float, integer or boolean type", name,
+          dtype.ptr());
+
+  Hold& hold = holds_.emplace_front();
+  const Py_buffer& buffer = hold.buffer;
+  if (PyObject_GetBuffer(object.ptr(), &hold.buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  seen.tensor.data = buffer.buf;
+  seen.tensor.ndim = buffer.ndim;
+  seen.tensor.shape = buffer.shape;
+  seen.read_only = buffer.readonly != 0;
+  if (buffer.ndim > kMaxRank) return seen;  // the library refuses it by its shape
+
+  seen.tensor.strides = hold.strides.data();
+  seen.needs_copy = seen.tensor.dtype == kByteSwapped || misaligned(buffer.buf, buffer.itemsize);
+  for (int32_t axis = 0; axis < buffer.ndim; ++axis) {
+    hold.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    if (buffer.shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0)
+      seen.needs_copy = true;
+  }
+  return seen;
+}
+
+// The capsule is kept rather than consumed, so that it frees the tensor itself.
+Tensors::Seen Tensors::see_exported(nb::handle object, const Kind& kind) {
+  const nb::object stream = stream_ ? nb::steal(PyLong_FromVoidPtr(*stream_)) : nb::none();
+  PyObject* capsule = keep(kind.framework.attr("export")(object, stream)).ptr();
+  if (PyCapsule_IsValid(capsule, "dltensor") != 0)
+    return see_dlpack(*static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
+
+  const auto* managed =
+      static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
+  if (managed == nullptr) throw nb::python_error();
+  if (managed->major != dlpack::kMajorVersion)
+    raise(PyExc_BufferError, "got DLPack version %u", managed->major);
+  Seen seen = see_dlpack(managed->tensor);
+  seen.read_only = (managed->flags & dlpack::kReadOnly) != 0;
+  return seen;
+}
+
+Tensors::Seen Tensors::see_dlpack(const dlpack::Tensor& tensor) {
+  if (tensor.dtype.lanes != 1) raise(PyExc_BufferError, "its elements are vectors");
+  const int32_t kind = device_kind(tensor.device);
+  Seen seen{{static_cast<char*>(tensor.data) + tensor.byte_offset,
+             tensor.dtype.code << 8 | tensor.dtype.bits,
+             tensor.ndim,
+             tensor.shape,
+             nullptr,
+             {kind, kind == kOtherDevice ? tensor.device.device_type : tensor.device.device_id}}};
+  if (tensor.ndim > kMaxRank) return seen;  // the library refuses it by its shape
+
+  // Copied, since another thread may reshape the tensor in place while the GIL is released.
+  Hold& hold = holds_.emplace_front();
+  std::copy_n(tensor.shape, tensor.ndim, hold.shape.begin());
+  seen.tensor.shape = hold.shape.data();
+  if (tensor.strides != nullptr) {
+    std::copy_n(tensor.strides, tensor.ndim, hold.strides.begin());
+    seen.tensor.strides = hold.strides.data();
+  }
+  seen.needs_copy = misaligned(seen.tensor.data, tensor.dtype.bits / 8);
+  return seen;
+}
+
+rapt_tensor Tensors::see_copy(const char* name, nb::handle object, nb::handle original) {
+  const nb::handle copy = keep(kind_of(object).framework.attr("plain_copy")(object), original);
+  return see(name, copy, tensor_kind(name, copy)).tensor;
+}
+
+nb::handle Tensors::keep(nb::object object, nb::handle original) {
+  Hold& hold = holds_.emplace_front();
+  hold.original = original;
+  return hold.owner = std::move(object);
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,83 @@
+// Python objects seen as rapt_tensors.
+#pragma once
+
+#include <array>
+#include <forward_list>
+#include <memory_resource>
+#include <optional>
+#include <span>
+
+#include "kind.hpp"
+
+namespace rapt::python {
+
+// What a Python list stands for in place of a tensor.
+enum class Lists : uint8_t { refused, integers, floats, mask };
+
+// The tensors of one call. Every rapt_tensor that it gives lasts as long as it does.
+class Tensors {
+ public:
+  // `leader` decides the device, the stream and the kind of the results.
+  Tensors(const char* name, nb::handle leader);
+
+  [[nodiscard]] const Kind& kind() const { return kind_; }
+  [[nodiscard]] const rapt_tensor& leader() const { return leader_tensor_; }
+  [[nodiscard]] void* stream() const { return stream_.value_or(nullptr); }
+
+  rapt_tensor read(const char* name, nb::handle object, Lists lists = Lists::refused);
+  rapt_tensor read_optional(const char* name, nb::handle object, Lists lists) {
+    return object.is_none() ? rapt_tensor{} : read(name, object, lists);
+  }
+  rapt_tensor write(const char* name, nb::handle object);
+
+  // A compact tensor on the leader's device, with no memory yet.
+  rapt_tensor outline(std::span<const int64_t> shape, rapt_dtype dtype);
+  // Gives an outline its memory, and returns the object that owns it.
+  nb::handle allocate(const char* name, rapt_tensor& tensor);
+
+  // Updates the tensors that had to be written through a copy.
+  void write_back() const;
+
+ private:
+  static constexpr int32_t kMaxRank = 4;
+
+  // What keeps one description valid.
+  struct Hold {
+    Hold() = default;
+    Hold(const Hold&) = delete;
+    ~Hold() {
+      if (buffer.obj != nullptr) PyBuffer_Release(&buffer);
+    }
+
+    std::array<int64_t, kMaxRank> shape{};
+    std::array<int64_t, kMaxRank> strides{};
+    Py_buffer buffer{};
+    nb::object owner;
+    nb::handle original;  // what `owner` is a copy of, if that must be updated
+  };
+
+  struct Seen {
+    rapt_tensor tensor{};
+    bool read_only = false;
+    bool needs_copy = false;  // misaligned, byte-swapped or lazily negated
+  };
+
+  Seen see(const char* name, nb::handle object, const Kind& kind);
+  Seen see_numpy(const char* name, nb::handle object);
+  Seen see_exported(nb::handle object, const Kind& kind);
+  Seen see_dlpack(const dlpack::Tensor& tensor);
+  rapt_tensor see_copy(const char* name, nb::handle object, nb::handle original = {});
+  nb::handle keep(nb::object object, nb::handle original = {});
+
+  // Enough for any attention call to need no heap.
+  alignas(Hold) std::array<std::byte, 24 * sizeof(Hold)> storage_;
+  std::pmr::monotonic_buffer_resource arena_{storage_.data(), storage_.size()};
+  std::pmr::forward_list<Hold> holds_{&arena_};
+
+  nb::handle leader_;
+  const Kind& kind_;
+  rapt_tensor leader_tensor_{};
+  std::optional<void*> stream_;  // known once the leader is known to be on a GPU
+};
+
+}  // namespace rapt::python

@@ -1,0 +1,8 @@
+"""Attention for transformer inference, on CPUs and NVIDIA GPUs."""
+
+from rapt import _native
+from rapt._attention import Explanation, attention, explain
+from rapt._machine import kernels, num_threads, set_num_threads
+
+__all__ = ["Explanation", "attention", "explain", "kernels", "num_threads", "set_num_threads"]
+__version__ = _native.version()

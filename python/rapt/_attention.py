@@ -1,0 +1,107 @@
+"""Attention, and the explanation of how a call would run."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from rapt import _native
+
+Tensor: TypeAlias = Any
+"""A NumPy array, a PyTorch tensor or any other object that speaks DLPack."""
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bhsd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: Sequence[int] = (-1, -1),
+    q_offset: int | Tensor | None = None,
+    softcap: float = 0.0,
+    mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_lens: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    page_table: Tensor | None = None,
+    num_splits: int | None = None,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """Computes softmax(scale * q k^T) v. Every option combines with every other.
+
+    Args:
+        q, k, v: Of one float type, with any strides. k and v may have fewer heads than q, and v's
+            head size may differ from q's.
+        layout: "bhsd" for (B, H, S, D), "bshd" for (B, S, H, D), or "thd" for packed (T, H, D).
+        scale: By default 1 / sqrt(D).
+        causal: A query at position p sees the keys up to p.
+        window: (left, right): it sees keys from p - left to p + right. -1 leaves a side open.
+        q_offset: Query i has position i + q_offset; an int or (B,). By default a sequence's last
+            query has the position of its last key.
+        softcap: Scores become softcap * tanh(score / softcap), before any bias. 0 is off.
+        mask: Broadcasts to (B, Hq, Sq, Skv). True attends; a float is added to the score.
+        alibi_slopes: (Hq,) or (B, Hq) float32: adds -slope * abs(p - j) for key j.
+        sinks: (Hq,) float32: one more logit in each row's denominator.
+        q_lens, kv_lens: (B,): the valid tokens of each sequence.
+        kv_starts: (B,): keys before this index are padding.
+        cu_seqlens_q, cu_seqlens_kv: (B + 1,) prefix sums for "thd", where each side needs these,
+            its lengths, or both.
+        page_table: (B, max_pages), with kv_lens. k and v are then pools of pages.
+        num_splits: Cuts the keys into this many parts. By default chosen from the lengths.
+        batch_invariant: A sequence gets the same bits whatever else is in the batch.
+        kernel: Forces one of `kernels()`.
+        return_lse: Also returns the log of each row's denominator, (B, Hq, Sq) or (Hq, T).
+        out: Where to write the result.
+        out_dtype: The result's type, by default q's.
+
+    Returns:
+        The output, of q's kind, device and layout; or (output, lse).
+
+    Raises:
+        ValueError: For a bad shape or value, before anything is written.
+        TypeError: For a bad type, likewise.
+        NotImplementedError: If the forced kernel cannot serve the call.
+    """
+    arguments = (
+        q, k, v, layout, scale, causal, window, q_offset, softcap, mask, alibi_slopes, sinks,
+        q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
+        num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
+    )  # fmt: skip
+    return _native.attention(arguments)
+
+
+_SIGNATURE = inspect.signature(attention)
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """How a call would run. `declined` maps each faster kernel to its reason."""
+
+    kernel: str
+    workspace_bytes: int
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        lines = [f"{self.kernel} runs this call, with {self.workspace_bytes} bytes of workspace"]
+        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        return "\n".join(lines)
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+    """Says what `attention` would do with the same arguments, and runs nothing."""
+    bound = _SIGNATURE.bind(q, k, v, **options)
+    bound.apply_defaults()
+    kernel, workspace_bytes, declined = _native.explain(tuple(bound.arguments.values()))
+    reasons = dict(line.split(": ", 1) for line in declined.splitlines())
+    return Explanation(kernel, workspace_bytes, reasons)

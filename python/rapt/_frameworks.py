@@ -1,0 +1,155 @@
+"""What the binding needs from each array library. None is imported unless the user has it in use."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rapt._dtypes import numpy_type, type_name
+
+Shape = tuple[int, ...]
+
+_DLPACK_VERSION = (1, 0)
+_DLPACK_GPUS = (2, 13)  # CUDA, and CUDA's managed memory
+_DLPACK_DEFAULT_STREAM = 1
+
+
+def _on_gpu(tensor: Any) -> bool:
+    return tensor.__dlpack_device__()[0] in _DLPACK_GPUS
+
+
+class Framework:
+    """Any library that speaks DLPack. Its results are made through the array API standard."""
+
+    is_numpy = False
+    is_mutable = True
+    has_stream = False  # without one, a GPU call waits for its work before it returns
+
+    def stream(self, like: Any) -> int | None:
+        """The CUDA stream for work on this tensor, or None if it is on the CPU."""
+        return 0 if _on_gpu(like) else None
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        """A DLPack capsule, whose memory is ready for work on `stream`."""
+        ordering = {}
+        if stream is not None and _on_gpu(tensor):
+            ordering["stream"] = stream or _DLPACK_DEFAULT_STREAM
+        try:
+            return tensor.__dlpack__(max_version=_DLPACK_VERSION, **ordering)
+        except TypeError:
+            return tensor.__dlpack__(**ordering)
+
+    def empty(self, like: Any, shape: Shape, code: int) -> Any:
+        if not hasattr(like, "__array_namespace__") and not _on_gpu(like):
+            return np.empty(shape, numpy_type(code))
+        namespace = self._namespace(like)
+        return namespace.empty(shape, dtype=getattr(namespace, type_name(code)), device=like.device)
+
+    def to_gpu(self, like: Any, array: np.ndarray) -> Any:
+        return self._namespace(like).asarray(array, device=like.device)
+
+    def plain_copy(self, tensor: Any) -> Any:
+        """A copy that is aligned, in the machine's byte order, and holds its values as they are."""
+        if hasattr(tensor, "__array_namespace__") or _on_gpu(tensor):
+            return self._namespace(tensor).asarray(tensor, copy=True)
+        return np.from_dlpack(tensor).copy()
+
+    @staticmethod
+    def _namespace(like: Any) -> Any:
+        if not hasattr(like, "__array_namespace__"):
+            raise TypeError(
+                f"a {type(like).__name__} has no __array_namespace__ to allocate GPU memory with; "
+                "it needs wrapping, for example by torch.from_dlpack"
+            )
+        return like.__array_namespace__()
+
+
+class NumPy(Framework):
+    is_numpy = True
+
+    def empty(self, like: Any, shape: Shape, code: int) -> Any:
+        return np.empty(shape, numpy_type(code))
+
+    def plain_copy(self, tensor: Any) -> Any:
+        return np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
+
+
+class PyTorch(Framework):
+    has_stream = True
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+
+    def stream(self, like: Any) -> int | None:
+        return self._torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else None
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        if stream == self.stream(tensor):
+            return self._torch.to_dlpack(tensor)
+        return super().export(tensor.detach(), stream)
+
+    def empty(self, like: Any, shape: Shape, code: int) -> Any:
+        dtype = getattr(self._torch, type_name(code))
+        return like.new_empty(shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
+
+    def to_gpu(self, like: Any, array: np.ndarray) -> Any:
+        return self._torch.tensor(array, device=like.device)
+
+    def plain_copy(self, tensor: Any) -> Any:
+        return tensor.detach().resolve_neg().clone()
+
+
+class CuPy(Framework):
+    has_stream = True
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+
+    def stream(self, like: Any) -> int | None:
+        with like.device:
+            return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def empty(self, like: Any, shape: Shape, code: int) -> Any:
+        with like.device:
+            return self._cupy.empty(shape, numpy_type(code))
+
+    def to_gpu(self, like: Any, array: np.ndarray) -> Any:
+        with like.device:
+            return self._cupy.asarray(array)
+
+    def plain_copy(self, tensor: Any) -> Any:
+        return tensor.copy()
+
+
+class Jax(Framework):
+    is_mutable = False
+
+
+def framework_of(kind: type) -> Framework | None:
+    """The framework that a type belongs to, or None if it is no tensor."""
+    if issubclass(kind, np.ndarray):
+        return NumPy()
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        return PyTorch(torch)
+    if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
+        return CuPy(cupy)
+    if not hasattr(kind, "__dlpack__") or issubclass(kind, np.generic):
+        return None
+    return Jax() if kind.__module__.partition(".")[0] in ("jax", "jaxlib") else Framework()
+
+
+def from_list(name: str, values: Any, meaning: str, gpu_tensor: Any) -> Any:
+    """A tensor of a Python list's values, beside `gpu_tensor`, or on the CPU if that is None."""
+    try:
+        array = np.array(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is a ragged list; it needs rows of one length") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} is {values!r:.80}; it needs a tensor or a list of numbers")
+    if meaning == "floats" or (meaning == "mask" and array.dtype.kind == "f"):
+        array = array.astype(np.float32)
+    elif meaning == "integers" and array.size == 0:
+        array = array.astype(np.int64)
+    if gpu_tensor is None:
+        return array
+    return (framework_of(type(gpu_tensor)) or Framework()).to_gpu(gpu_tensor, array)

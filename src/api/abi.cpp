@@ -1,0 +1,116 @@
+// The exported functions. Exceptions end here, as a status and a message.
+#include <cxxabi.h>
+
+#include <array>
+#include <cstdio>
+
+#include "api/attention_call.hpp"
+#include "api/execution.hpp"
+#include "api/kernel_table.hpp"
+#include "api/sized.hpp"
+#include "cpu/backend.hpp"
+
+namespace rapt::api {
+namespace {
+
+// Of a fixed size, so that reporting a lack of memory needs none.
+thread_local std::array<char, 1024> last_error{};
+
+rapt_status report(rapt_status status, const char* message) noexcept {
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
+  return status;
+}
+
+rapt_status status_of(core::Fault fault) {
+  switch (fault) {
+    case core::Fault::value: return RAPT_ERROR_VALUE;
+    case core::Fault::type: return RAPT_ERROR_TYPE;
+    case core::Fault::unsupported: return RAPT_ERROR_UNSUPPORTED;
+    case core::Fault::out_of_memory: return RAPT_ERROR_MEMORY;
+    case core::Fault::device: return RAPT_ERROR_DEVICE;
+  }
+  return RAPT_ERROR_INTERNAL;
+}
+
+template <class Body>
+rapt_status guarded(const Body& body) {
+  try {
+    body();
+    return RAPT_OK;
+  } catch (const core::Error& error) {
+    return report(status_of(error.fault()), error.what());
+  } catch (const std::bad_alloc&) {
+    return report(RAPT_ERROR_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(RAPT_ERROR_INTERNAL, error.what());
+  } catch (const abi::__forced_unwind&) {
+    throw;  // the thread is being ended from inside a callback; stopping that would abort
+  } catch (...) {
+    return report(RAPT_ERROR_INTERNAL, "a callback threw an exception");
+  }
+}
+
+void attend(const rapt_attention_args& args, const rapt_context* context) {
+  const AttentionCall call(args);
+  Execution execution(context, call.device());
+  const core::Launch& launch = execution.launch();
+  call.check_memory(launch);
+  const core::Kernel& kernel = choose_kernel(call.problem(), launch.device, args.kernel);
+  if (!call.has_rows()) return;
+  execution.reserve_workspace(kernel.workspace_bytes(call.problem(), launch.device));
+  kernel.launch(call.problem(), launch);
+  execution.finish(call.problem().out.data);
+}
+
+rapt_explanation explain(const rapt_attention_args& args) {
+  thread_local std::string declined;
+  declined.clear();
+  const AttentionCall call(args);
+  call.check_devices();
+  const core::Device device = describe(call.device());
+  const core::Kernel& kernel = choose_kernel(call.problem(), device, args.kernel, &declined);
+  const size_t bytes = call.has_rows() ? kernel.workspace_bytes(call.problem(), device) : 0;
+  return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str()};
+}
+
+}  // namespace
+}  // namespace rapt::api
+
+using rapt::api::guarded;
+using rapt::api::read_sized;
+
+rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::attend(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* explanation) {
+  return guarded([&] {
+    rapt::api::require_sized(explanation, "explanation");
+    rapt::api::write_sized(explanation, rapt::api::explain(read_sized(args, "args")));
+  });
+}
+
+const char* rapt_kernel_name(size_t index) {
+  const char* name = nullptr;
+  guarded([&] {
+    size_t found = 0;
+    for (const rapt::core::Kernel* kernel : rapt::api::kernel_table()) {
+      if (rapt::api::runs_here(*kernel) && found++ == index) name = kernel->name;
+    }
+  });
+  return name;
+}
+
+rapt_status rapt_set_num_threads(int32_t threads) {
+  return guarded([&] { rapt::cpu::set_num_threads(threads); });
+}
+
+int32_t rapt_num_threads() {
+  int32_t threads = 0;
+  guarded([&] { threads = rapt::cpu::num_threads(); });
+  return threads;
+}
+
+const char* rapt_last_error() { return rapt::api::last_error.data(); }
+
+const char* rapt_version() { return RAPT_VERSION; }

@@ -1,0 +1,271 @@
+#include "api/attention_call.hpp"
+
+#include <cmath>
+
+#include "api/lengths.hpp"
+#include "core/sequence.hpp"
+
+namespace rapt::api {
+namespace {
+
+constexpr const char* kOnlyPacked = "unless layout is \"thd\"";
+
+int64_t window_side(int64_t side, const char* which) {
+  if (side < -1)
+    bad_value("window has a ", which, " side of ", side, "; it needs 0 or more, or -1 for open");
+  return side < 0 ? core::kOpenWindow : core::lesser(side, core::kOpenWindow);
+}
+
+void check_mask_covers(const Tensor& mask, int32_t extent, int64_t longest, const char* side) {
+  if (extent < longest)
+    bad_value(mask.has_shape(), "; it needs a ", side, " extent of 1, or of at least ", longest,
+              " to cover the longest sequence");
+}
+
+}  // namespace
+
+AttentionCall::AttentionCall(const rapt_attention_args& args)
+    : args_(args),
+      layout_(layout_named(args.layout)),
+      q_({"q"}, args.q),
+      k_({"k"}, args.k),
+      v_({"v"}, args.v),
+      out_({"out"}, args.out),
+      lse_({"lse"}, args.lse),
+      mask_({"mask"}, args.mask),
+      alibi_slopes_({"alibi_slopes"}, args.alibi_slopes),
+      sinks_({"sinks"}, args.sinks),
+      q_lens_({"q_lens"}, args.q_lens),
+      kv_lens_({"kv_lens"}, args.kv_lens),
+      kv_starts_({"kv_starts"}, args.kv_starts),
+      cu_seqlens_q_({"cu_seqlens_q"}, args.cu_seqlens_q),
+      cu_seqlens_kv_({"cu_seqlens_kv"}, args.cu_seqlens_kv),
+      page_table_({"page_table"}, args.page_table),
+      q_offsets_({"q_offset"}, args.q_offsets) {
+  for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
+  q_.require_float();
+  for (const Tensor* operand : {&k_, &v_}) operand->require_type(q_.dtype(), ", the type of q");
+  read_queries();
+  read_keys();
+  read_results();
+  read_positions();
+  read_scores();
+  read_mask();
+
+  if (args.num_splits < 0)
+    bad_value("num_splits is ", args.num_splits, "; it needs 1 or more, or 0 to choose");
+  problem_.num_splits = static_cast<int32_t>(core::lesser<int64_t>(args.num_splits, INT32_MAX));
+  problem_.batch_invariant = args.batch_invariant != 0;
+
+  // No heads is no work. Said as no sequences, it spares every kernel a division by zero.
+  if (problem_.q_heads == 0) {
+    problem_.batch = 0;
+    problem_.q_heads = problem_.kv_heads = 1;
+  }
+}
+
+void AttentionCall::read_queries() {
+  query_extents_ = layout_.extents_of(q_);
+  problem_.q_heads = static_cast<int32_t>(query_extents_.heads);
+  problem_.qk_dim = static_cast<int32_t>(query_extents_.dim);
+  static_cast<core::View&>(problem_.q) = layout_.view_of(q_);
+
+  if (!layout_.packed()) {
+    cu_seqlens_q_.require_absent(kOnlyPacked);
+    problem_.batch = static_cast<int32_t>(query_extents_.outer);
+  } else if (cu_seqlens_q_) {
+    problem_.batch = batch_of_prefix_sums(cu_seqlens_q_);
+  } else if (q_lens_) {
+    q_lens_.require_rank(1, "(B,)");
+    problem_.batch = q_lens_.limited_extent(0, "an extent");
+  } else {
+    bad_value("cu_seqlens_q and q_lens are both missing; layout \"thd\" needs one or both");
+  }
+  problem_.queries = {layout_.packed() ? core::Storage::packed : core::Storage::dense,
+                      query_extents_.tokens, per_sequence(q_lens_, problem_.batch),
+                      prefix_sums(cu_seqlens_q_, problem_.batch)};
+}
+
+void AttentionCall::read_keys() {
+  const Layout& layout = page_table_ ? pool_layout(args_.layout) : layout_;
+  Extents extents = layout.extents_of(k_);
+  if (!page_table_) extents.outer = query_extents_.outer;
+  extents.dim = problem_.qk_dim;
+  layout.require(k_, extents);
+  if (extents.heads == 0 ? problem_.q_heads != 0 : problem_.q_heads % extents.heads != 0)
+    bad_value(k_.has_shape(), ", with ", extents.heads,
+              " heads; it needs a number of heads that divides the ", problem_.q_heads, " of q");
+  extents.dim = layout.extents_of(v_).dim;
+  layout.require(v_, extents);
+  problem_.kv_heads = static_cast<int32_t>(extents.heads);
+  problem_.v_dim = static_cast<int32_t>(extents.dim);
+  static_cast<core::View&>(problem_.k) = layout.view_of(k_);
+  static_cast<core::View&>(problem_.v) = layout.view_of(v_);
+
+  if (page_table_) {
+    kv_lens_.require_given(" with page_table");
+    cu_seqlens_kv_.require_absent("with page_table");
+    const PagedCache cache = paged_cache(page_table_, problem_.batch, k_, extents);
+    problem_.keys = cache.tokens;
+    problem_.pages = cache.pages;
+  } else {
+    if (!layout.packed()) cu_seqlens_kv_.require_absent(kOnlyPacked);
+    if (layout.packed() && !cu_seqlens_kv_ && !kv_lens_)
+      bad_value("cu_seqlens_kv and kv_lens are both missing; layout \"thd\" needs one or both");
+    problem_.keys.storage = problem_.queries.storage;
+    problem_.keys.capacity = extents.tokens;
+    problem_.keys.offsets = prefix_sums(cu_seqlens_kv_, problem_.batch);
+  }
+  problem_.keys.lens = per_sequence(kv_lens_, problem_.batch);
+  problem_.kv_starts = per_sequence(kv_starts_, problem_.batch);
+}
+
+void AttentionCall::read_results() {
+  Extents extents = query_extents_;
+  extents.dim = problem_.v_dim;
+  if (out_) {
+    out_.require_float();
+    layout_.require(out_, extents);
+    problem_.out = layout_.view_of(out_);
+  } else {
+    // What is explained without an output is explained for a compact one of q's type.
+    const Shape shape = layout_.shape_of(extents);
+    const rapt_tensor compact{nullptr, q_.dtype(), shape.rank, shape.extents.data(), nullptr, {}};
+    problem_.out = layout_.view_of(Tensor({"out"}, compact));
+  }
+  if (lse_) {
+    lse_.require_type(q_.dtype() == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32);
+    problem_.lse = layout_.lse_view_of(lse_, extents);
+  }
+}
+
+void AttentionCall::read_positions() {
+  if (args_.has_window != 0) {
+    problem_.left = window_side(args_.window_left, "left");
+    problem_.right = window_side(args_.window_right, "right");
+  }
+  if (args_.causal != 0) problem_.right = 0;
+  if (args_.has_q_offset != 0) {
+    q_offsets_.require_absent("as a tensor when has_q_offset is set");
+    problem_.q_offset = args_.q_offset;
+  }
+  if (q_offsets_) {
+    q_offsets_.require_integer();
+    if (q_offsets_.rank() != 0) q_offsets_.require_shape({1, {problem_.batch}}, "(B,)");
+    problem_.q_offsets = q_offsets_.integers();
+  }
+  problem_.bottom_right = args_.has_q_offset == 0 && !q_offsets_;
+}
+
+void AttentionCall::read_scores() {
+  problem_.scale =
+      args_.has_scale != 0 ? args_.scale : 1 / std::sqrt(core::greater(problem_.qk_dim, 1));
+  if (!std::isfinite(problem_.scale))
+    bad_value("scale is ", problem_.scale, "; it needs a finite number");
+  problem_.softcap = args_.softcap;
+  if (!std::isfinite(problem_.softcap) || problem_.softcap < 0)
+    bad_value("softcap is ", problem_.softcap, "; it needs a finite number above 0, or 0 for none");
+
+  if (alibi_slopes_) {
+    alibi_slopes_.require_type(RAPT_FLOAT32);
+    const bool each_sequence = alibi_slopes_.rank() == 2;
+    if (each_sequence) {
+      alibi_slopes_.require_shape({2, {problem_.batch, problem_.q_heads}}, "(Hq,), or (B, Hq)");
+    } else {
+      alibi_slopes_.require_shape({1, {problem_.q_heads}}, "(B, Hq), or (Hq,)");
+    }
+    problem_.alibi_slopes = {static_cast<const float*>(alibi_slopes_.data()),
+                             each_sequence ? alibi_slopes_.stride(0) : 0,
+                             alibi_slopes_.stride(each_sequence ? 1 : 0)};
+  }
+  if (sinks_) {
+    sinks_.require_type(RAPT_FLOAT32);
+    sinks_.require_shape({1, {problem_.q_heads}}, "(Hq,)");
+    problem_.sinks = {static_cast<const float*>(sinks_.data()), 0, sinks_.stride(0)};
+  }
+}
+
+void AttentionCall::read_mask() {
+  if (!mask_) return;
+  if (mask_.dtype() != RAPT_BOOL && mask_.dtype() != RAPT_FLOAT32 && mask_.dtype() != q_.dtype())
+    bad_type("mask has type ", TypeName{mask_.dtype()},
+             "; it needs bool, float32 or the type of q, ", TypeName{q_.dtype()});
+  if (mask_.rank() > kMaxRank)
+    bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv)");
+
+  std::array<int64_t, kMaxRank> extents{1, 1, 1, 1};
+  std::array<int64_t, kMaxRank> strides{};
+  for (int32_t axis = 0; axis < mask_.rank(); ++axis) {
+    extents[axis + kMaxRank - mask_.rank()] = mask_.extent(axis);
+    strides[axis + kMaxRank - mask_.rank()] = mask_.stride(axis);
+  }
+  // Packed and paged inputs have no Sq and Skv to match, only lengths for check_values to compare.
+  const bool dense = problem_.keys.storage == core::Storage::dense;
+  const Shape whole{
+      kMaxRank,
+      {problem_.batch, problem_.q_heads, dense ? problem_.queries.capacity : extents[2],
+       dense ? problem_.keys.capacity : extents[3]}};
+  for (int32_t axis = 0; axis < kMaxRank; ++axis) {
+    if (extents[axis] != 1 && extents[axis] != whole.extents[axis])
+      bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv) = ", whole);
+  }
+
+  const auto covered = [](int64_t extent) {
+    return static_cast<int32_t>(extent == 1 || extent > INT32_MAX ? core::kMaxTokens : extent);
+  };
+  problem_.mask = {{mask_.data(), strides[0], strides[1], strides[2], strides[3], mask_.element()},
+                   covered(extents[2]),
+                   covered(extents[3])};
+}
+
+auto AttentionCall::inputs() const {
+  return std::array{
+      &q_,        &k_,       &v_,         &mask_,         &alibi_slopes_,  &sinks_,
+      &q_lens_,   &kv_lens_, &kv_starts_, &cu_seqlens_q_, &cu_seqlens_kv_, &page_table_,
+      &q_offsets_};
+}
+
+void AttentionCall::check_devices() const {
+  for (const Tensor* input : inputs()) {
+    if (*input) input->require_device_of(q_);
+  }
+  for (const Tensor* result : {&out_, &lse_}) {
+    if (*result) result->require_device_of(q_);
+  }
+}
+
+void AttentionCall::check_memory(const core::Launch& launch) const {
+  out_.require_given();
+  require_usable(q_, inputs(), std::array{&out_, &lse_});
+  if (!problem_.uniform()) check_values(launch);
+}
+
+void AttentionCall::check_values(const core::Launch& launch) const {
+  HostIntegers host(launch);
+  if (!host.readable()) return;
+  core::Problem problem = problem_;
+  problem.queries.lens = host.read(q_lens_);
+  problem.queries.offsets = host.read(cu_seqlens_q_);
+  problem.keys.lens = host.read(kv_lens_);
+  problem.keys.offsets = host.read(cu_seqlens_kv_);
+  problem.kv_starts = host.read(kv_starts_);
+  problem.q_offsets = host.read(q_offsets_);
+  problem.pages.entries = host.read(page_table_);
+
+  const int64_t queries = check_tokens(problem.queries, problem.batch, "q_lens", "cu_seqlens_q");
+  const int64_t keys = check_tokens(problem.keys, problem.batch, "kv_lens", "cu_seqlens_kv");
+  check_mask_covers(mask_, problem.mask.queries, queries, "query");
+  check_mask_covers(mask_, problem.mask.keys, keys, "key");
+  for (int32_t index = 0; kv_starts_ && index < problem.batch; ++index) {
+    if (problem.kv_starts[index] < 0)
+      bad_value(Name{"kv_starts", index}, " is ", problem.kv_starts[index], "; it needs 0 or more");
+  }
+
+  core::TokensBefore before;
+  for (int32_t index = 0; page_table_ && index < problem.batch; ++index) {
+    check_pages(problem.pages, index, core::find_sequence(problem, index, before).keys);
+    before = before + core::tokens_of(problem, index);
+  }
+}
+
+}  // namespace rapt::api

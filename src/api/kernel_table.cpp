@@ -1,0 +1,89 @@
+#include "api/kernel_table.hpp"
+
+#include <cstring>
+#include <vector>
+
+#include "api/errors.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+
+namespace rapt::api {
+namespace {
+
+using Fit = core::Verdict::Fit;
+
+std::vector<const core::Kernel*> list_kernels() {
+  std::vector<const core::Kernel*> table{
+      &cuda::sm80_decode,
+      &cuda::sm90_prefill,
+      &cuda::sm80_prefill,
+      &cuda::cuda_general,
+  };
+  for (const core::Kernel& kernel : cpu::kernels()) table.push_back(&kernel);
+  return table;
+}
+
+core::Verdict verdict_of(const core::Kernel& kernel, const core::Problem& problem,
+                         const core::Device& device) {
+  const bool on_cpu = device.kind == core::DeviceKind::cpu;
+  if (kernel.device != device.kind)
+    return core::Verdict::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
+                                        : "it runs on the CPU, and the tensors are on a GPU");
+  if (!kernel.available(device))
+    return core::Verdict::cannot(on_cpu ? "this CPU lacks its instructions"
+                                        : "this build has no code of it for this GPU");
+  return kernel.judge(problem, device);
+}
+
+const core::Kernel& kernel_named(const char* name) {
+  for (const core::Kernel* kernel : kernel_table()) {
+    if (std::strcmp(kernel->name, name) == 0) return *kernel;
+  }
+  std::string names;
+  for (const core::Kernel* kernel : kernel_table()) {
+    if (runs_here(*kernel)) names.append(names.empty() ? "" : ", ").append(kernel->name);
+  }
+  bad_value("kernel is \"", name, "\"; it needs one of ", names);
+}
+
+}  // namespace
+
+std::span<const core::Kernel* const> kernel_table() {
+  // Never destroyed, since other threads may still be calling in while the process exits.
+  static const auto* const table = new std::vector(list_kernels());
+  return *table;
+}
+
+bool runs_here(const core::Kernel& kernel) {
+  if (kernel.device == core::DeviceKind::cpu) return kernel.available({});
+  for (int index = 0; index < cuda::device_count(); ++index) {
+    try {
+      if (kernel.available(cuda::describe_device(index))) return true;
+    } catch (const core::Error&) {
+      continue;  // this build has no code for that GPU
+    }
+  }
+  return false;
+}
+
+const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
+                                  const char* forced, std::string* declined) {
+  if (forced != nullptr) {
+    const core::Kernel& kernel = kernel_named(forced);
+    const core::Verdict verdict = verdict_of(kernel, problem, device);
+    if (verdict.fit == Fit::cannot)
+      fail(core::Fault::unsupported, "kernel ", forced,
+           " cannot serve this call: ", verdict.reason);
+    return kernel;
+  }
+  for (const core::Kernel* kernel : kernel_table()) {
+    if (kernel->device != device.kind) continue;
+    const core::Verdict verdict = verdict_of(*kernel, problem, device);
+    if (verdict.fit == Fit::takes) return *kernel;
+    if (declined != nullptr)
+      declined->append(kernel->name).append(": ").append(verdict.reason).append("\n");
+  }
+  fail(core::Fault::unsupported, "no kernel of this build can run on the tensors' device");
+}
+
+}  // namespace rapt::api

@@ -1,0 +1,34 @@
+// The CUDA backend of a build that has none. Its kernels keep their names, so that forcing one gets
+// the same answer from every build.
+#ifndef RAPT_WITH_CUDA
+
+#include "api/errors.hpp"
+#include "cuda/backend.hpp"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr core::Kernel unbuilt(const char* name) {
+  return {name, core::DeviceKind::cuda, nullptr, nullptr, nullptr, nullptr};
+}
+
+[[noreturn]] void refuse() {
+  api::fail(core::Fault::unsupported,
+            "the tensors are on a GPU, and this build of rapt has no CUDA code; it needs building "
+            "again with nvcc on PATH, and with RAPT_CUDA_ARCHITECTURES where no GPU is present");
+}
+
+}  // namespace
+
+constinit const core::Kernel sm80_decode = unbuilt("sm80_decode");
+constinit const core::Kernel sm90_prefill = unbuilt("sm90_prefill");
+constinit const core::Kernel sm80_prefill = unbuilt("sm80_prefill");
+constinit const core::Kernel cuda_general = unbuilt("cuda_general");
+
+int device_count() { return 0; }
+const core::Device& describe_device(int) { refuse(); }
+void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
+
+}  // namespace rapt::cuda
+
+#endif

@@ -1,0 +1,1 @@
+"""What the tests share: the float64 reference, a generator of problems, and the checks."""

@@ -1,0 +1,178 @@
+"""Turns a `Case` into the arguments of `rapt.attention`, with NaN in all unused memory."""
+
+import math
+import random
+
+import torch
+
+from harness.memory import amid_nan, restrided
+from harness.reference import heads_first
+
+
+def integers(values, device, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+class Builder:
+    """Token values follow from the seed and the lengths alone, however they are then stored."""
+
+    def __init__(self, case, device):
+        self.case, self.device = case, device
+        self.rng = random.Random(case.seed)
+        self.generator = torch.Generator(device).manual_seed(case.seed)
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape):
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def lengths(self, values):
+        tensor = integers(values, self.device, self.rng.choice([torch.int32, torch.int64]))
+        return restrided(tensor, "every_second") if self.rng.random() < 0.15 else tensor
+
+    def tokens(self):
+        """q, k and v as lists of (heads, length, dim) tensors."""
+        case = self.case
+
+        def draw(heads, lens, dim):
+            values = self.normal(heads, sum(lens), dim)
+            if case.dtype == torch.float64:
+                values = values.double() * (1 + 2**-30)  # fills the bits that float32 lacks
+            return values.to(case.dtype).split(lens, dim=1)
+
+        q = draw(case.heads, case.q_lens, case.dim)
+        k = draw(case.kv_heads, case.kv_lens, case.dim)
+        v = draw(case.kv_heads, case.kv_lens, case.v_dim)
+        if case.trend:
+            edge = case.trend / 2 / (8 * (case.scale or case.dim**-0.5))
+            for queries, keys in zip(q, k, strict=True):
+                queries[..., 0] = 8
+                keys[..., 0] = torch.linspace(-edge, edge, keys.shape[1], device=self.device)
+        for keys, values, start in zip(k, v, case.kv_starts or [], strict=False):
+            keys[:, :start] = values[:, :start] = math.nan
+        return q, k, v
+
+    def blank(self, outer, rows, like, style):
+        heads, _, dim = like.shape
+        shape = (heads, rows, dim) if self.case.layout == "bhsd" else (rows, heads, dim)
+        shape = shape if outer is None else (outer, *shape)
+        return amid_nan(shape, self.case.dtype, self.device, style)
+
+    def side(self, lens, form, spare, operands):
+        """Stores each (sequences, style) densely or packed. Returns tensors, lens, prefix sums."""
+        packed = self.case.layout == "thd"
+        starts = [self.rng.choice([0, 0, 3, 130]) if "cu" in form else 0]
+        for length in lens:
+            gap = self.rng.choice([0, 1, 9, 70]) if form == "cu+lens" else 0
+            starts.append(starts[-1] + length + gap)
+        rows = (starts[-1] if packed else max(lens)) + spare
+        tensors = []
+        for sequences, style in operands:
+            tensors.append(self.blank(None if packed else len(lens), rows, sequences[0], style))
+            view = heads_first(tensors[-1], self.case.layout)
+            for index, sequence in enumerate(sequences):
+                outer, first = (0, starts[index]) if packed else (index, 0)
+                view[outer, :, first : first + lens[index]] = sequence
+        given_lens = self.lengths(lens) if "lens" in form else None
+        return tensors, given_lens, self.lengths(starts) if "cu" in form else None
+
+    def reached_pages(self, index):
+        case = self.case
+        queries, keys = case.q_lens[index], case.kv_lens[index]
+        offset = case.q_offset[index] if isinstance(case.q_offset, list) else case.q_offset
+        offset = keys - queries if offset is None else offset
+        left, right = case.window[0], 0 if case.causal else case.window[1]
+        begin = case.kv_starts[index] if case.kv_starts else 0
+        begin = max(begin, offset - left) if left >= 0 else begin
+        end = min(keys, offset + queries + right) if right >= 0 else keys
+        if queries == 0 or end <= begin:
+            return range(0)
+        return range(begin // case.page_size, math.ceil(end / case.page_size))
+
+    def pools(self, operands):
+        """Stores the reached pages in shuffled pools, whose page 0 stays NaN. Others get -1."""
+        case, size = self.case, self.case.page_size
+        reached = [self.reached_pages(index) for index in range(case.batch)]
+        count = sum(map(len, reached)) + 3
+        free = 1 + torch.randperm(count - 1, generator=self.generator, device=self.device)
+        width = max(math.ceil((max(case.kv_lens) + case.kv_spare) / size), 1)
+        table = torch.full((case.batch, width), -1, dtype=torch.int32, device=self.device)
+        pools = [self.blank(count, size, sequences[0], style) for sequences, style in operands]
+        for index, pages in enumerate(reached):
+            table[index, pages.start : pages.stop], free = free[: len(pages)], free[len(pages) :]
+            first = pages.start * size
+            end = min(pages.stop * size, case.kv_lens[index])
+            key = torch.arange(first, end, device=self.device)
+            page, slot = table[index, key // size].long(), key % size
+            for pool, (sequences, _) in zip(pools, operands, strict=True):
+                view = heads_first(pool, case.layout)
+                view[page, :, slot] = sequences[index][:, first:end].transpose(0, 1)
+        return pools, restrided(table, self.rng.choice(["compact", "odd_rows", "columns"]))
+
+    def visible(self, shape):
+        pattern = self.case.mask_pattern
+        if pattern != "tiles":
+            return self.uniform(*shape) < {"random": 0.7, "sparse": 0.02, "open": 2}[pattern]
+        rows, columns = (self.rng.choice([64, 128, 200, 256]) for _ in "qk")
+        tiles = self.uniform(*shape[:2], shape[2] // rows + 1, shape[3] // columns + 1) < 0.5
+        tiles = tiles.repeat_interleave(min(rows, shape[2]), 2)[:, :, : shape[2]]
+        return tiles.repeat_interleave(min(columns, shape[3]), 3)[..., : shape[3]]
+
+    def mask(self):
+        case = self.case
+        queries, keys = max(case.q_lens), max(case.kv_lens)
+        packed = case.layout == "thd"
+        queries += self.rng.choice([0, 3]) if packed else case.q_spare
+        keys += self.rng.choice([0, 3, 64]) if packed or case.page_size else case.kv_spare
+        extents = zip("bhqk", (case.batch, case.heads, queries, keys), strict=True)
+        shape = [extent if axis in case.mask_axes else 1 for axis, extent in extents]
+        mask = self.visible(shape)
+        if case.mask != "bool":
+            mask = self.normal(*shape).masked_fill(~mask, -math.inf)
+            mask = mask.to(case.dtype if case.mask == "same" else torch.float32)
+            for index in range(case.batch if "b" in case.mask_axes else 0):
+                if "q" in case.mask_axes:
+                    mask[index, :, case.q_lens[index] :] = math.nan
+                if "k" in case.mask_axes:
+                    mask[index, :, :, case.kv_lens[index] :] = math.nan
+        mask = restrided(mask, case.mask_style)
+        while mask.dim() > 1 and len(mask) == 1 and self.rng.random() < 0.6:
+            mask = mask[0]
+        return mask
+
+    def slopes(self):
+        case = self.case
+        # Where a mask may hide all near keys, steep slopes make scores too large for float32's bound.
+        steepest = 8 / max(*case.kv_lens, 16) if case.mask else 0.5
+        shape = (case.batch, case.heads) if case.alibi == "sequence" else (case.heads,)
+        return steepest * 2 ** (-7 * self.uniform(*shape))
+
+    def arguments(self):
+        case = self.case
+        q, k, v = self.tokens()
+        (q,), q_lens, cu_q = self.side(case.q_lens, case.q_form, case.q_spare, [(q, case.q_style)])
+        operands = [(k, case.k_style), (v, case.v_style)]
+        sinks = 3 * self.normal(case.heads) if case.sinks else None
+        slopes = self.slopes() if case.alibi else None
+        table = cu_kv = None
+        if case.page_size:
+            (k, v), table = self.pools(operands)
+            kv_lens = self.lengths(case.kv_lens)
+        else:
+            (k, v), kv_lens, cu_kv = self.side(case.kv_lens, case.kv_form, case.kv_spare, operands)
+        offset = self.lengths(case.q_offset) if isinstance(case.q_offset, list) else case.q_offset
+        return {
+            "q": q, "k": k, "v": v, "layout": case.layout, "scale": case.scale,
+            "causal": case.causal, "window": case.window, "q_offset": offset,
+            "softcap": case.softcap, "mask": self.mask() if case.mask else None,
+            "alibi_slopes": slopes, "sinks": sinks, "q_lens": q_lens, "kv_lens": kv_lens,
+            "kv_starts": self.lengths(case.kv_starts) if case.kv_starts else None,
+            "cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "page_table": table,
+            "num_splits": case.num_splits, "batch_invariant": case.batch_invariant,
+            "out_dtype": case.out_dtype,
+        }  # fmt: skip
+
+
+def build(case, device):
+    return Builder(case, device).arguments()

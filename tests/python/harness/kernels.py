@@ -1,0 +1,65 @@
+"""Which kernels exist and what each must take, as pytest parameters."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import rapt
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    device: str
+    dtypes: tuple = FLOATS
+    tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to 256
+    batch_invariant: bool = True
+
+    @property
+    def decodes(self):
+        return self.name.endswith("_decode")
+
+    def takes(self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False):
+        fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= 256 for dim in dims)
+        return (
+            dtype in self.dtypes
+            and (fits_tensor_cores or not self.tensor_cores)
+            and (self.batch_invariant or not batch_invariant)
+        )
+
+
+def cpu_kernel(name):
+    return Kernel(name, "cpu", (torch.bfloat16,) if "bf16" in name else FLOATS)
+
+
+KERNELS = [
+    *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
+    Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False),
+    Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True),
+    Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True),
+    Kernel("cuda_general", "cuda"),
+]
+
+
+def kernel_named(name):
+    return next(kernel for kernel in KERNELS if kernel.name == name)
+
+
+def marks_of(kernel):
+    if kernel.device == "cpu":
+        return []
+    available = rapt.kernels()
+    other_gpu = "cuda_general" in available and kernel.name not in available
+    return [pytest.mark.gpu, pytest.mark.skipif(other_gpu, reason=f"no {kernel.name} on this GPU")]
+
+
+def on_kernels(device=None, **needs):
+    """Runs a test's `kernel` over all that take a problem with these needs."""
+    chosen = [each for each in KERNELS if each.takes(**needs) and device in (None, each.device)]
+    return pytest.mark.parametrize(
+        "kernel", [pytest.param(each, id=each.name, marks=marks_of(each)) for each in chosen]
+    )

@@ -1,0 +1,99 @@
+"""A captured call stays right when lengths and pages change between replays."""
+
+import itertools
+
+import pytest
+import torch
+from harness.checks import assert_right, attend
+from harness.inputs import integers
+from harness.kernels import on_kernels
+from harness.memory import poison, same_bits
+from harness.simple import EMPTY, assert_rows, normal, ramp
+
+import rapt
+
+STEPS = [
+    ([1, 1, 1, 1], [1, 1, 1, 1]),
+    ([300, 0, 1, 17], [300, 50, 4096, 2100]),
+    ([1, 0, 0, 0], [4095, 0, 0, 0]),
+    ([0, 0, 0, 0], [0, 7, 0, 0]),
+    ([2, 128, 1, 189], [0, 3500, 16, 189]),
+]
+
+
+def capture(kernel, q, k, v, **options):
+    """Returns a function that replays the call into poisoned results."""
+    options |= {"kernel": kernel.name, "return_lse": True}
+    assert rapt.explain(q, k, v, **options).kernel == kernel.name
+    rapt.attention(q, k, v, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out, lse = rapt.attention(q, k, v, **options)
+
+    def replay():
+        poison(out)
+        poison(lse)
+        graph.replay()
+        return out, lse
+
+    return replay
+
+
+def paged_batch(page_size):
+    pages = 4 * 4096 // page_size
+    return {
+        "q": normal("cuda", 320, 8, 128),
+        "k": normal("cuda", pages, page_size, 2, 128, seed=1),
+        "v": normal("cuda", pages, page_size, 2, 128, seed=2),
+        "layout": "thd",
+        "causal": True,
+        "cu_seqlens_q": integers([0, 1, 2, 3, 4], "cuda"),
+        "kv_lens": integers([1] * 4, "cuda"),
+        "page_table": torch.zeros(4, pages // 4, dtype=torch.int32, device="cuda"),
+    }
+
+
+def advance(batch, step):
+    q_lens, kv_lens = STEPS[step]
+    batch["cu_seqlens_q"].copy_(integers([0, *itertools.accumulate(q_lens)], "cuda"))
+    batch["kv_lens"].copy_(integers(kv_lens, "cuda"))
+    pages = torch.randperm(len(batch["k"]), generator=torch.Generator().manual_seed(step))
+    batch["page_table"].copy_(pages.view(4, -1))
+
+
+@on_kernels("cuda")
+def test_no_stale_schedule(kernel):
+    q, k, v = ramp("cuda", 1, 2048, batch=4)
+    lens = integers([1, 1, 1, 1], "cuda")
+    replay = capture(kernel, q, k, v, kv_lens=lens)
+    assert_rows(replay(), [1, 1, 1, 1])
+    lens.copy_(integers([2047, 0, 129, 1], "cuda"))
+    assert_rows(replay(), [1024, EMPTY, 65, 1])
+
+
+@on_kernels("cuda")
+@pytest.mark.parametrize(("page_size", "num_splits"), [(16, None), (256, None), (1, 4)])
+def test_replay_with_other_lengths_and_pages(kernel, page_size, num_splits):
+    batch = paged_batch(page_size)
+    replay = capture(kernel, **batch, num_splits=num_splits)
+    for step in range(len(STEPS)):
+        advance(batch, step)
+        assert_right(*replay(), **batch)
+
+
+@on_kernels("cuda", batch_invariant=True)
+def test_replay_gives_the_bits_of_each_sequence_alone(kernel):
+    batch = paged_batch(16) | {"batch_invariant": True, "out_dtype": torch.float32}
+    replay = capture(kernel, **batch)
+    for step in (1, 4):
+        advance(batch, step)
+        out, _ = replay()
+        sums = batch["cu_seqlens_q"].tolist()
+        for index, (first, end) in enumerate(itertools.pairwise(sums)):
+            alone = batch | {
+                "q": batch["q"][first:end],
+                "cu_seqlens_q": integers([0, end - first], "cuda"),
+                "kv_lens": batch["kv_lens"][index : index + 1],
+                "page_table": batch["page_table"][index : index + 1],
+            }
+            assert same_bits(attend(kernel, **alone)[0], out[first:end]), (step, index)

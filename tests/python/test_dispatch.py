@@ -1,0 +1,82 @@
+"""Which kernel a call gets by default, and that a forced kernel refuses what it cannot serve."""
+
+import pytest
+import torch
+from harness.cases import Case
+from harness.inputs import build
+from harness.kernels import KERNELS, on_kernels
+
+import rapt
+
+DECODE = {"q_lens": [1, 1], "kv_lens": [900, 300], "q_form": "full", "group": 4}
+PREFILL = {"q_lens": [300, 300], "kv_lens": [300, 300], "q_form": "full", "group": 4}
+PACKED = {"layout": "thd", "q_form": "cu"}
+OPTIONS = [
+    {},
+    {"dtype": torch.bfloat16, "dim": 192, "v_dim": 128, "causal": True},
+    {"dim": 72, "v_dim": 72, "window": (64, 0), "sinks": True},
+    {"mask": "bool", "softcap": 30.0, "alibi": "head"},
+    PACKED,
+    PACKED | {"page_size": 1},
+]
+
+
+def chosen(device, **fields):
+    return rapt.explain(**build(Case(**fields), device)).kernel
+
+
+def gpu_prefill():
+    return "sm90_prefill" if torch.cuda.get_device_capability() == (9, 0) else "sm80_prefill"
+
+
+def widest_cpu_kernel(suffix, options):
+    dtype = options.get("dtype", torch.float16)
+    names = [each.name for each in KERNELS if each.device == "cpu" and each.takes(dtype=dtype)]
+    builds = ("avx512bf16", "avx512", "avx2", "portable")
+    return next(name for build in builds if (name := f"cpu_{build}_{suffix}") in names)
+
+
+def test_every_kernel_is_known_to_the_tests():
+    assert set(rapt.kernels()) <= {kernel.name for kernel in KERNELS}
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))
+def test_decode_and_prefill_get_their_tuned_kernels(device, options):
+    decode = "sm80_decode" if device == "cuda" else widest_cpu_kernel("decode", options)
+    prefill = gpu_prefill() if device == "cuda" else widest_cpu_kernel("prefill", options)
+    assert chosen(device, **DECODE | options) == decode
+    assert chosen(device, **PREFILL | options) == prefill
+
+
+@pytest.mark.gpu
+def test_batch_invariant_decode_goes_to_the_prefill_kernel():
+    assert chosen("cuda", **DECODE, batch_invariant=True) == gpu_prefill()
+
+
+UNTUNED = [
+    {"dtype": torch.float32},
+    {"dtype": torch.float64},
+    {"dim": 46},
+    {"v_dim": 264},
+    {"k_style": "shifted"},
+    {"v_style": "every_second"},
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", UNTUNED, ids=str)
+def test_the_general_gpu_kernel_takes_the_rest(options):
+    assert chosen("cuda", **DECODE | options) == "cuda_general"
+    assert chosen("cuda", **PREFILL | options) == "cuda_general"
+
+
+@on_kernels()
+def test_a_forced_kernel_takes_a_call_or_refuses_it(kernel):
+    for options in [*UNTUNED, {"batch_invariant": True}]:
+        case = Case(**DECODE | options)
+        arguments = build(case, kernel.device) | {"kernel": kernel.name}
+        if kernel.takes(**case.needs):
+            assert rapt.explain(**arguments).kernel == kernel.name
+        else:
+            with pytest.raises(NotImplementedError, match=kernel.name):
+                rapt.attention(**arguments)

@@ -1,0 +1,171 @@
+"""Garbage, strides, sizes and lengths that have broken attention libraries, on every kernel."""
+
+import math
+
+import pytest
+import torch
+from harness.cases import Case
+from harness.checks import assert_right, attend, check
+from harness.inputs import build, integers
+from harness.kernels import on_kernels
+from harness.memory import UNALIGNED_STYLES, Guarded, is_poison, restrided, same_bits
+from harness.simple import assert_rows, normal, packed_ramp, ramp
+
+import rapt
+
+INT32_MAX = 2**31 - 1
+
+
+@on_kernels()
+@pytest.mark.parametrize("paged", [False, True])
+def test_garbage_past_the_length(kernel, paged):
+    q, k, v = ramp(kernel.device, 1, 128, batch=2)
+    for tensor in (k, v):
+        tensor[0, :, 1:] = tensor[1, :, 33:] = math.nan
+    table = None
+    if paged:
+        k, v = k.view(16, 1, 16, 64), v.view(16, 1, 16, 64)
+        table = torch.arange(16, dtype=torch.int32, device=kernel.device).view(2, 8)
+    lens = integers([1, 33], kernel.device)
+    assert_rows(attend(kernel, q, k, v, kv_lens=lens, page_table=table), [1, 17])
+
+
+@on_kernels()
+def test_garbage_next_door(kernel):
+    q, k, v = packed_ramp(kernel.device, [256], [256])
+    q[5:] = k[5:] = v[5:] = math.nan
+    lens = integers([5, 70], kernel.device)
+    out, lse = attend(kernel, q, k, v, layout="thd", q_lens=lens, kv_lens=lens)
+    assert_rows((out[:5], lse[:, :5]), [3] * 5)
+    assert is_poison(out[75:]).all()
+
+
+@on_kernels()
+def test_offsets_past_32_bits(kernel):
+    pool = torch.empty(131073, 8, 16, 128, dtype=torch.float16, device=kernel.device)
+    pool[:2] = pool[131071:] = normal(kernel.device, 2, 8, 16, 128)
+    q, lens = normal(kernel.device, 1, 8, 1, 128, seed=1), integers([32], kernel.device)
+    near, far = (integers([[page, page + 1]], kernel.device) for page in (0, 131071))
+    want, _ = check(kernel, q, pool, pool, kv_lens=lens, page_table=near)
+    assert same_bits(attend(kernel, q, pool, pool, kv_lens=lens, page_table=far)[0], want)
+
+
+@on_kernels()
+@pytest.mark.parametrize("shape", [(65537, 1, 1, 8), (1, 65537, 1, 8), (70000, 1, 8)], ids=str)
+def test_grid_limits(kernel, shape):
+    q, k, v = (normal(kernel.device, *shape, seed=seed) for seed in range(3))
+    options = {}
+    if len(shape) == 3:
+        prefix_sums = torch.arange(70001, device=kernel.device)
+        options = {"layout": "thd", "cu_seqlens_q": prefix_sums, "kv_lens": prefix_sums.diff()}
+    out, _ = attend(kernel, q, k, v, **options)
+    torch.testing.assert_close(out, v, rtol=1e-3, atol=1e-7)
+
+
+@on_kernels(aligned=False)
+@pytest.mark.parametrize("style", UNALIGNED_STYLES)
+def test_strides_and_alignment_change_no_bit(kernel, style):
+    compact = [normal(kernel.device, 2, 2, 37, 64, seed=seed) for seed in range(3)]
+    want, _ = check(kernel, *compact, causal=True)
+    for moved in range(3):
+        tensors = [restrided(x, style) if i == moved else x for i, x in enumerate(compact)]
+        assert same_bits(attend(kernel, *tensors, causal=True, out_style=style)[0], want)
+
+
+@pytest.mark.parametrize("style", UNALIGNED_STYLES)
+@pytest.mark.parametrize("operand", ["q", "k", "v"])
+def test_default_dispatch_takes_any_strides(device, style, operand):
+    check(None, **build(Case([1, 37], [90, 37], **{f"{operand}_style": style}), device))
+
+
+@on_kernels()
+def test_slices_of_a_fused_projection(kernel):
+    q, k, v = normal(kernel.device, 2, 150, 12, 64).split([8, 2, 2], dim=2)
+    check(kernel, q, k, v, layout="bshd", causal=True)
+
+
+@on_kernels()
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_broadcast_operands(kernel, axis):
+    q, k, v = (normal(kernel.device, 2, 2, 150, 64, seed=seed) for seed in range(3))
+    check(kernel, q, k.narrow(axis, 0, 1).expand_as(k), v)
+    check(kernel, q.narrow(axis, 0, 1).expand_as(q), k, v.narrow(axis, 0, 1).expand_as(v))
+
+
+@on_kernels()
+@pytest.mark.parametrize("group", [1, 5, 6, 7, 24])
+def test_odd_sizes(kernel, group):
+    for dim in (1, 46, 72, 80, 96, 136, 512):
+        case = Case([1, 33], [200, 77], kv_heads=2, group=group, dim=dim, v_dim=dim, causal=True)
+        check(kernel if kernel.takes(**case.needs) else None, **build(case, kernel.device))
+
+
+@on_kernels()
+@pytest.mark.parametrize("seed", range(3))
+def test_mask_that_blanks_whole_tiles_of_ragged_splits(kernel, seed):
+    lens = [1, 700, 0, 130]
+    case = Case(
+        lens, lens, layout="thd", num_splits=4, mask="bool", mask_pattern="tiles", seed=seed
+    )
+    check(kernel, **build(case, kernel.device))
+
+
+@on_kernels("cpu")
+@pytest.mark.parametrize("name", ["q_lens", "kv_lens"])
+@pytest.mark.parametrize("length", [-1, 17, INT32_MAX])
+def test_bad_lengths_raise_on_the_cpu_before_any_write(kernel, name, length):
+    q, k, v = ramp("cpu", 16, 16, batch=2)
+    out = Guarded(q.shape, q.dtype, "cpu")
+    with pytest.raises(ValueError, match=name):
+        lens = {name: integers([16, length], "cpu")}
+        rapt.attention(q, k, v, **lens, out=out.tensor, kernel=kernel.name)
+    assert is_poison(out.tensor).all() and not out.broken_guards()
+
+
+def amid_nan_inputs(*shape):
+    """Finite q, k and v, so that a NaN in a result means a read outside them."""
+    return [restrided(normal("cuda", *shape, seed=seed), "compact") for seed in range(3)]
+
+
+@on_kernels("cuda")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_bad_lengths_are_clamped_on_the_gpu(kernel, dtype):
+    q, k, v = amid_nan_inputs(4, 2, 16, 64)
+    limits = torch.iinfo(dtype)
+    bad = {
+        "q_lens": integers([17, limits.max, -1, 16], "cuda", dtype),
+        "kv_lens": integers([-1, 17, limits.min, limits.max], "cuda", dtype),
+        "kv_starts": integers([limits.max, limits.min, 3, -1], "cuda", dtype),
+    }
+    out, lse = attend(kernel, q, k, v, **bad, causal=True)
+    clamped = {name: lens.clamp(0, 16) for name, lens in bad.items()}
+    assert_right(out, lse, q, k, v, **clamped, causal=True)
+
+
+@on_kernels("cuda")
+@pytest.mark.parametrize("num_splits", [None, 3])
+@pytest.mark.parametrize(
+    "sums", [[0, 250, 20, 301], [-7, 5, INT32_MAX, -INT32_MAX], [0, 300, 0, 300]], ids=str
+)
+def test_bad_prefix_sums_stay_inside_the_buffers(kernel, sums, num_splits):
+    q, k, v = amid_nan_inputs(300, 2, 64)
+    sums = integers(sums, "cuda")
+    for lengths in (
+        {"cu_seqlens_q": sums, "cu_seqlens_kv": sums},
+        {"cu_seqlens_q": sums, "q_lens": sums[1:], "kv_lens": sums[1:]},
+    ):
+        out, _ = attend(kernel, q, k, v, layout="thd", num_splits=num_splits, **lengths)
+        assert (out.isfinite() | is_poison(out)).all()
+
+
+@on_kernels("cuda")
+@pytest.mark.parametrize("page_size", [1, 16, 128])
+def test_bad_page_numbers_are_clamped_on_the_gpu(kernel, page_size):
+    _, k, v = amid_nan_inputs(6, 2, page_size, 64)
+    q = normal("cuda", 2, 4, 3, 64, seed=9)
+    table = integers([[0, -1, 6, 2], [INT32_MAX, -INT32_MAX, 5, 1000]], "cuda")
+    lens = integers([4 * page_size, INT32_MAX], "cuda")
+    out, lse = attend(kernel, q, k, v, page_table=table, kv_lens=lens)
+    assert_right(
+        out, lse, q, k, v, page_table=table.clamp(0, 5), kv_lens=lens.clamp(0, 4 * page_size)
+    )

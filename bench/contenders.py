@@ -1,0 +1,120 @@
+"""rapt and the peers that take PyTorch tensors, each as a list of ready calls."""
+
+import importlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import rapt
+from bench.rows import Options
+from bench.workload import Workload
+
+
+class DeclinedError(Exception):
+    """A peer does not offer this case."""
+
+
+@dataclass
+class Contender:
+    calls: list[Callable[[], Any]]  # one for each input set
+    causal: bool
+    as_out: Callable[[Any], torch.Tensor] = lambda result: result  # into the workload's layout
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered round the calls
+    kernel: str | None = None
+
+
+def rapt_contender(work: Workload, variant: Options) -> Contender:
+    options = work.options | variant
+    first = work.sets[0]
+    return Contender(
+        [partial(rapt.attention, each.q, each.k, each.v, **options) for each in work.sets],
+        work.row.causal,
+        kernel=rapt.explain(first.q, first.k, first.v, **options).kernel,
+    )
+
+
+def exact_tensors(work: Workload) -> list[list[torch.Tensor]]:
+    """Head-major q, k and v of each set, cut to the valid keys, for peers that take no lengths."""
+    if not work.row.uniform:
+        raise DeclinedError("needs a dense batch of equal lengths")
+    keys = work.row.kv_lens[0]
+    return [
+        [work.head_major(each.q), *(work.head_major(x)[:, :, :keys] for x in (each.k, each.v))]
+        for each in work.sets
+    ]
+
+
+def top_left_causal(work: Workload) -> bool:
+    """Peers that anchor causality at the top left run a chunk over a cache unmasked."""
+    return work.row.causal and work.row.q_lens == work.row.kv_lens
+
+
+@contextmanager
+def only_backend(backend: SDPBackend) -> Iterator[None]:
+    with warnings.catch_warnings(), sdpa_kernel(backend):
+        warnings.simplefilter("ignore")  # a refusal warns once for every other backend
+        yield
+
+
+def sdpa_contender(work: Workload, backend: SDPBackend | None = None) -> Contender:
+    row, causal = work.row, top_left_causal(work)
+    if backend == SDPBackend.FLASH_ATTENTION and (row.mask or row.dim != row.v_dim):
+        raise DeclinedError("takes no mask, and one head size")
+    attend = partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        attn_mask=None if work.mask is None else work.mask[None, None],
+        is_causal=causal,
+        enable_gqa=row.heads != row.kv_heads,
+    )
+    return Contender(
+        [partial(attend, *tensors) for tensors in exact_tensors(work)],
+        causal,
+        as_out=work.head_major,
+        context=nullcontext if backend is None else partial(only_backend, backend),
+    )
+
+
+def import_fa3() -> ModuleType:
+    for name in ("flash_attn_interface", "flash_attn_3.flash_attn_interface", "fa3_fwd_interface"):
+        try:
+            return importlib.import_module(name)
+        except ImportError:
+            continue
+    raise DeclinedError("not installed")
+
+
+def fa3_contender(work: Workload) -> Contender:
+    fa3, row, options = import_fa3(), work.row, work.options
+    if row.mask:
+        raise DeclinedError("takes no mask")
+    packed_queries = {"cu_seqlens_q": options.get("cu_seqlens_q"), "max_seqlen_q": max(row.q_lens)}
+    if "kv_lens" in options:
+        attend = partial(
+            fa3.flash_attn_with_kvcache,
+            cache_seqlens=options["kv_lens"],
+            page_table=work.page_table,
+            **(packed_queries if row.packed else {}),
+        )
+    elif row.packed:
+        attend = partial(
+            fa3.flash_attn_varlen_func,
+            cu_seqlens_k=options["cu_seqlens_kv"],
+            max_seqlen_k=max(row.kv_lens),
+            **packed_queries,
+        )
+    else:
+        attend = partial(fa3.flash_attn_func)
+    # A split count of 0 lets it choose.
+    attend = partial(attend, causal=row.causal, num_splits=0)
+    return Contender(
+        [partial(attend, each.q, each.k, each.v) for each in work.sets],
+        row.causal,
+        as_out=lambda result: result[0] if isinstance(result, tuple) else result,
+    )

@@ -1,0 +1,126 @@
+"""Checks and times one row. A contender that fails is recorded, and the others go on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from torch.nn.attention import SDPBackend
+
+from bench import onnx_runtime, timing
+from bench.ceilings import Ceilings
+from bench.contenders import (
+    Contender,
+    DeclinedError,
+    fa3_contender,
+    rapt_contender,
+    sdpa_contender,
+)
+from bench.rows import CpuTarget, Row
+from bench.verify import BOUNDS, relative_error
+from bench.workload import Workload
+
+Maker = Callable[[Workload], Contender]
+
+PEERS: dict[str, dict[str, Maker]] = {
+    "cuda": {
+        "cudnn": partial(sdpa_contender, backend=SDPBackend.CUDNN_ATTENTION),
+        "flash": partial(sdpa_contender, backend=SDPBackend.FLASH_ATTENTION),
+        "fa3": fa3_contender,
+    },
+    "cpu": {
+        "torch": sdpa_contender,
+        "ort": onnx_runtime.attention_contender,
+        "ort-gqa": onnx_runtime.group_query_contender,
+        "ort-mha": onnx_runtime.multi_head_contender,
+    },
+}
+
+# Peers do not promise rapt's bounds; they need only show that they compute the same thing.
+PEER_ALLOWANCE = 10
+
+
+@dataclass
+class Entry:
+    peer: bool
+    kernel: str | None = None
+    error: float | None = None
+    seconds: float | None = None
+    declined: str | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Result:
+    row: str
+    entries: dict[str, Entry]
+    flops: int = 0
+    bytes: int = 0
+    host_time: bool = False
+    ceiling_seconds: float | None = None
+    target_us: float | None = None
+    cpu_target: CpuTarget | None = None
+
+    @property
+    def failed(self) -> bool:
+        return any(entry.failure and not entry.peer for entry in self.entries.values())
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
+
+
+def checked_timer(work: Workload, contender: Contender, entry: Entry) -> timing.Timer:
+    entry.kernel = contender.kernel
+    with contender.context():
+        out = contender.as_out(contender.calls[0]())
+        entry.error = relative_error(work, out, contender.causal)
+        bound = BOUNDS[work.row.dtype] * (PEER_ALLOWANCE if entry.peer else 1)
+        if not entry.error <= bound:
+            raise ArithmeticError(f"relative error {entry.error:.2e} is over {bound:.0e}")
+        if work.device == "cpu":
+            return timing.cpu_timer(contender.calls)
+        if not work.row.host_time:
+            rough_seconds = max(work.flops / 6e14, work.bytes / 3e12)
+            return timing.graph_timer(contender.calls, rough_seconds)
+    submit = timing.host_timer(contender.calls)
+
+    def timer() -> float:
+        with contender.context():
+            return submit()
+
+    return timer
+
+
+def measure(
+    row: Row, device: str, peers: list[str], rounds: int, ceilings: Ceilings | None
+) -> Result:
+    work = Workload(row, device)
+    makers: dict[str, Maker] = {}
+    for variant in ({}, *row.variants):
+        label = ",".join(f"{name}={value}" for name, value in variant.items())
+        makers[label or "rapt"] = partial(rapt_contender, variant=variant)
+    makers |= {name: PEERS[device][name] for name in peers}
+
+    entries = {name: Entry(peer=name in peers) for name in makers}
+    timers = {}
+    for name, make in makers.items():
+        try:
+            timers[name] = checked_timer(work, make(work), entries[name])
+        except DeclinedError as reason:
+            entries[name].declined = str(reason)
+        except Exception as error:
+            entries[name].failure = first_line(error)
+    for name, seconds in timing.race(timers, device, rounds).items():
+        entries[name].seconds = seconds
+
+    has_dots = ceilings is not None and ceilings.bf16_dot_flops > 0
+    return Result(
+        row.name,
+        entries,
+        work.flops,
+        work.bytes,
+        row.host_time,
+        ceiling_seconds=ceilings.seconds(work) if ceilings and not row.host_time else None,
+        target_us=row.target_us,
+        cpu_target=(row.cpu_target_with_bf16_dot if has_dots else None) or row.cpu_target,
+    )

@@ -1,0 +1,143 @@
+"""ONNX Runtime's three attention operators on the CPU, with inputs and outputs bound in place."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from bench.contenders import Contender, DeclinedError, exact_tensors, top_left_causal
+from bench.workload import Workload
+
+Tensors = dict[str, torch.Tensor]
+ONNX_TYPES = {
+    torch.float32: 1, torch.int32: 6, torch.float16: 10, torch.float64: 11, torch.bfloat16: 16
+}  # fmt: skip
+
+
+@dataclass
+class Node:
+    operator: str
+    domain: str
+    attributes: dict[str, int] = field(default_factory=dict)
+
+
+def open_session(node: Node, inputs: Tensors, outputs: Tensors) -> Any:
+    try:
+        helper = importlib.import_module("onnx.helper")
+        runtime = importlib.import_module("onnxruntime")
+    except ImportError as error:
+        raise DeclinedError(f"{error.name} is not installed") from None
+
+    def describe(tensors: Tensors) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, ONNX_TYPES[tensor.dtype], list(tensor.shape))
+            for name, tensor in tensors.items()
+        ]
+
+    operator = helper.make_node(
+        node.operator, list(inputs), list(outputs), domain=node.domain, **node.attributes
+    )
+    model = helper.make_model(
+        helper.make_graph([operator], "attention", describe(inputs), describe(outputs)),
+        opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=10,
+    )
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
+    try:
+        return runtime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+    except runtime.capi.onnxruntime_pybind11_state.NotImplemented:
+        raise DeclinedError("has no kernel for this type") from None
+
+
+def bind(session: Any, inputs: Tensors, outputs: Tensors) -> Callable[[], torch.Tensor]:
+    binding = session.io_binding()
+    for attach, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, tensor in tensors.items():
+            attach(name, "cpu", 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+
+    # The binding holds bare pointers, so the call must keep the tensors alive.
+    def run(tensors: Tensors) -> torch.Tensor:
+        session.run_with_iobinding(binding)
+        return tensors["out"]
+
+    return partial(run, inputs | outputs)
+
+
+def make_contender(
+    work: Workload, node: Node, sets: list[tuple[Tensors, Tensors]], causal: bool
+) -> Contender:
+    if work.row.mask:
+        raise DeclinedError("is not raced with a mask")
+    session = open_session(node, *sets[0])
+
+    def as_out(out: torch.Tensor) -> torch.Tensor:
+        return out if out.dim() == 4 else out.unflatten(2, (work.row.heads, -1)).transpose(1, 2)
+
+    return Contender([bind(session, *tensors) for tensors in sets], causal, as_out)
+
+
+def merge_heads(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.transpose(1, 2).flatten(2).contiguous()
+
+
+def blank_out(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return q.new_empty(*q.shape[:3], v.shape[3])
+
+
+def attention_contender(work: Workload) -> Contender:
+    causal = top_left_causal(work)
+    sets = [
+        ({"q": q, "k": k.contiguous(), "v": v.contiguous()}, {"out": blank_out(q, v)})
+        for q, k, v in exact_tensors(work)
+    ]
+    return make_contender(work, Node("Attention", "", {"is_causal": int(causal)}), sets, causal)
+
+
+def multi_head_contender(work: Workload) -> Contender:
+    row, causal = work.row, top_left_causal(work)
+    if row.heads != row.kv_heads:
+        raise DeclinedError("has no grouped heads")
+    sets = [
+        (
+            {"q": merge_heads(q), "k": k.contiguous(), "v": v.contiguous()},
+            {"out": merge_heads(blank_out(q, v))},
+        )
+        for q, k, v in exact_tensors(work)
+    ]
+    attributes = {"num_heads": row.heads, "unidirectional": int(causal)}
+    return make_contender(
+        work, Node("MultiHeadAttention", "com.microsoft", attributes), sets, causal
+    )
+
+
+def group_query_contender(work: Workload) -> Contender:
+    """Shares one cache between past and present; the newest keys are appended where they lie."""
+    row = work.row
+    if not row.causal or row.dim != row.v_dim:
+        raise DeclinedError("is causal, with one head size")
+    queries, keys = row.q_lens[0], row.kv_lens[0]
+    sets = []
+    for (q, k, v), whole in zip(exact_tensors(work), work.sets, strict=True):
+        k_cache, v_cache = whole.k.clone(), whole.v.clone()
+        inputs = {
+            "q": merge_heads(q),
+            "k": merge_heads(k[:, :, -queries:]),
+            "v": merge_heads(v[:, :, -queries:]),
+            "past_k": k_cache,
+            "past_v": v_cache,
+            "last_key": work.integers([keys - 1] * row.batch),
+            "total_keys": work.integers([keys]),
+        }
+        out = merge_heads(blank_out(q, v))
+        sets.append((inputs, {"out": out, "present_k": k_cache, "present_v": v_cache}))
+    attributes = {"num_heads": row.heads, "kv_num_heads": row.kv_heads}
+    return make_contender(
+        work, Node("GroupQueryAttention", "com.microsoft", attributes), sets, True
+    )

@@ -1,0 +1,59 @@
+"""Results as lines of text."""
+
+from bench.ceilings import Ceilings
+from bench.measure import Result
+
+# Roughly the FLOPs a byte at which arithmetic takes longer than reading.
+BALANCE = {"cuda": 250, "cpu": 5}
+
+
+def rate(per_second: float, unit: str, device: str) -> str:
+    prefix, scale = ("T", 1e12) if device == "cuda" else ("G", 1e9)
+    return f"{per_second / scale:.4g} {prefix}{unit}/s"
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:.{2 if seconds < 1e-5 else 1 if seconds < 1e-3 else 0}f} us"
+
+
+def describe_ceilings(ceilings: Ceilings, device: str) -> str:
+    arithmetic, reads = ("cuBLAS bf16", "torch.sum") if device == "cuda" else ("FMA", "reads")
+    words = [f"{arithmetic} {rate(ceilings.flops, 'FLOP', device)}"]
+    if ceilings.bf16_dot_flops:
+        words.append(f"bf16 dot {rate(ceilings.bf16_dot_flops, 'FLOP', device)}")
+    return f"Ceilings: {', '.join(words)}, {reads} {rate(ceilings.read_bytes, 'B', device)}"
+
+
+def headline(result: Result, seconds: float, device: str) -> list[str]:
+    target = result.cpu_target
+    words = [f"{result.entries['rapt'].kernel:<20} {microseconds(seconds):>10}"]
+    if result.host_time:
+        words.append("on the host")
+    elif result.flops > BALANCE[device] * result.bytes:
+        words.append(rate(result.flops / seconds, "FLOP", device))
+    else:
+        words.append(rate(result.bytes / seconds, "B", device))
+    if result.target_us:
+        words.append(f"{seconds * 1e6 / result.target_us:.2f}x target {result.target_us:g}")
+    if result.ceiling_seconds:
+        wanted = f" (target {target.share:.0%})" if target else ""
+        words.append(f"{result.ceiling_seconds / seconds:.0%} of ceiling{wanted}")
+    if peers := [each.seconds for each in result.entries.values() if each.peer and each.seconds]:
+        wanted = f" (target {target.lead:g}x)" if target else ""
+        words.append(f"lead {min(peers) / seconds:.2f}x{wanted}")
+    return words
+
+
+def describe(result: Result, device: str) -> str:
+    own = result.entries["rapt"].seconds
+    words = headline(result, own, device) if own else []
+    notes = []
+    for name, entry in result.entries.items():
+        if entry.failure:
+            notes.append(f"{name} FAILED: {entry.failure}")
+        elif entry.seconds and entry.peer:
+            words.append(f"{name} {microseconds(entry.seconds)}")
+        elif entry.seconds and name != "rapt":
+            cost = f", {entry.seconds / own:.2f}x the default" if own else ""
+            notes.append(f"{name}: {entry.kernel} {microseconds(entry.seconds)}{cost}")
+    return "\n     ".join([f"{result.row:<4} {' | '.join(words)}", *notes])

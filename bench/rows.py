@@ -1,0 +1,158 @@
+"""The standard workloads and their targets."""
+
+import random
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    lead: float  # over the fastest peer
+    share: float  # of the ceiling
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    q_lens: list[int]
+    kv_lens: list[int]
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    v_dim: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = True
+    capacity: int | None = None  # of a dense cache, whose lengths are then passed as a tensor
+    packed: bool = False
+    page_size: int | None = None
+    mask: Literal["documents", "bias"] | None = None
+    options: Options = field(default_factory=dict)
+    variants: tuple[Options, ...] = ()  # further options, each timed as a contender of its own
+    host_time: bool = False  # time the Python call, and not the work
+    target_us: float | None = None  # on an H100
+    cpu_target: CpuTarget | None = None
+    cpu_target_with_bf16_dot: CpuTarget | None = None
+
+    @property
+    def batch(self) -> int:
+        return len(self.q_lens)
+
+    @property
+    def uniform(self) -> bool:
+        """Whether it is dense with equal lengths, as most peers need."""
+        equal = len(set(self.q_lens)) == len(set(self.kv_lens)) == 1
+        return equal and not self.packed and not self.page_size
+
+
+def geometric(count: int, first: int, last: int) -> list[int]:
+    """Lengths in equal ratios, shuffled."""
+    lens = [round(first * (last / first) ** (index / (count - 1))) for index in range(count)]
+    random.Random(0).shuffle(lens)
+    return lens
+
+
+def prefill(name: str, batch: int, tokens: int, **rest: Any) -> Row:
+    return Row(name, [tokens] * batch, [tokens] * batch, **rest)
+
+
+def decode(name: str, kv_lens: list[int], queries: int = 1, **rest: Any) -> Row:
+    if "page_size" not in rest:
+        rest.setdefault("capacity", max(kv_lens))
+    return Row(name, [queries] * len(kv_lens), kv_lens, **rest)
+
+
+INVARIANT: tuple[Options, ...] = ({"batch_invariant": True},)
+UNSPLIT: tuple[Options, ...] = ({"num_splits": 1},)
+RAGGED_PROMPTS = geometric(32, 32, 4096)
+SHORT_DECODE = decode("D7", [256], capacity=32768, target_us=4.0)
+
+GPU_ROWS = [
+    prefill("P1", 2, 8192, target_us=1450),
+    prefill("P2", 2, 8192, heads=16, kv_heads=16, causal=False, target_us=1450),
+    prefill("P3", 16, 1024, variants=INVARIANT, target_us=235),
+    prefill("P4", 1, 4096, heads=128, kv_heads=128, dim=192, target_us=950),
+    prefill("P5", 1, 8192, heads=64, dim=64, v_dim=64, target_us=950),
+    prefill("P6", 1, 8192, heads=16, dim=256, v_dim=256, target_us=690),
+    Row("S1", [128], [32768], variants=UNSPLIT + INVARIANT, target_us=100),
+    Row("T1", RAGGED_PROMPTS, RAGGED_PROMPTS, packed=True, target_us=810),
+    Row(
+        "T2", [512] + [1] * 64, [4096, *geometric(64, 256, 16384)], packed=True, page_size=16,
+        variants=INVARIANT, target_us=355,
+    ),
+    prefill("M1", 1, 8192, kv_heads=32, causal=False, mask="documents", target_us=400),
+    prefill("M2", 1, 8192, kv_heads=32, causal=False, mask="bias", target_us=2100),
+    decode("D1", [2048], capacity=8192, target_us=6.5),
+    decode("D2", [32768], variants=INVARIANT, target_us=47),
+    decode("D3", [4096] * 32, variants=INVARIANT, target_us=172),
+    decode("D4", geometric(32, 64, 32768), variants=INVARIANT, target_us=242),
+    decode("D5", [8192] * 8, queries=4, heads=64, target_us=91),
+    decode("D6", [4096] * 64, page_size=16, target_us=346),
+    SHORT_DECODE,
+    replace(SHORT_DECODE, name="H1", host_time=True, target_us=12),
+]  # fmt: skip
+
+CPU_ROWS = [
+    prefill("C1", 1, 1024, dtype=torch.float32, cpu_target=CpuTarget(1.6, 0.7)),
+    prefill(
+        "C2", 4, 512, heads=12, kv_heads=12, dim=64, v_dim=64, dtype=torch.float32, causal=False,
+        cpu_target=CpuTarget(1.2, 0.7),
+    ),
+    prefill(
+        "C3", 1, 1024, cpu_target=CpuTarget(1.6, 0.7), cpu_target_with_bf16_dot=CpuTarget(4, 0.55)
+    ),
+    prefill(
+        "C4", 1, 1024, dtype=torch.float16, cpu_target=CpuTarget(2, 0.7),
+        cpu_target_with_bf16_dot=CpuTarget(2.5, 0.7),
+    ),
+    prefill(
+        "C5", 1, 1024, heads=16, kv_heads=16, dim=192, cpu_target=CpuTarget(4, 0.7),
+        cpu_target_with_bf16_dot=CpuTarget(4, 0.55),
+    ),
+    decode(
+        "C6", [4096], capacity=8192, dtype=torch.float32, variants=INVARIANT,
+        cpu_target=CpuTarget(3, 0.75),
+    ),
+    decode("C7", [4096], capacity=8192, dtype=torch.float16, cpu_target=CpuTarget(6, 0.6)),
+    decode("C8", [32768], heads=8, kv_heads=1, variants=INVARIANT, cpu_target=CpuTarget(10, 0.5)),
+]  # fmt: skip
+
+
+def parse_shape(text: str) -> Row:
+    """A row from words such as 'batch=4,sq=1,skv=8192,dtype=float16'."""
+    try:
+        words = dict(word.split("=") for word in text.split(","))
+    except ValueError:
+        raise ValueError(f"a shape is name=value pairs between commas, got {text!r}") from None
+
+    def number(name: str, default: int) -> int:
+        value = words.pop(name, None)
+        if value is not None and not value.isdigit():
+            raise ValueError(f"{name} must be a whole number, got {value!r}")
+        return default if value is None else int(value)
+
+    dtype = words.pop("dtype", "bfloat16")
+    if dtype not in ("bfloat16", "float16", "float32", "float64"):
+        raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype!r}")
+    batch, queries, dim = number("batch", 1), number("sq", 1), number("d", 128)
+    row = Row(
+        text, [queries] * batch, [number("skv", queries)] * batch,
+        heads=number("heads", 32), kv_heads=number("kv_heads", 8), dim=dim, v_dim=number("dv", dim),
+        dtype=getattr(torch, dtype), causal=bool(number("causal", 1)),
+        capacity=number("capacity", 0) or None, page_size=number("page_size", 0) or None,
+    )  # fmt: skip
+    options = {
+        "num_splits": number("num_splits", 0),
+        "batch_invariant": bool(number("batch_invariant", 0)),
+        "kernel": words.pop("kernel", None),
+    }
+    if words:
+        raise ValueError(f"unknown names in the shape: {', '.join(words)}")
+    if min(batch, queries, *row.kv_lens, row.heads, row.kv_heads, row.dim, row.v_dim) < 1:
+        raise ValueError(f"every extent must be at least 1, got {text!r}")
+    if row.capacity and row.capacity < row.kv_lens[0]:
+        raise ValueError(f"capacity must be at least skv, got {row.capacity}")
+    return replace(row, options={name: value for name, value in options.items() if value})

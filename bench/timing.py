@@ -1,0 +1,82 @@
+"""Turns calls into timers, and races timers against each other. All times are seconds a call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+Timer = Callable[[], float]
+
+# On a GPU the rest lets the clocks recover; on a CPU it lets the last contender's pool stop spinning.
+REST_SECONDS = {"cuda": 0.01, "cpu": 0.1}
+LEAST_GRAPH_CALLS = 4
+GRAPH_SECONDS = 1e-3
+CPU_TURN_SECONDS = 0.03
+HOST_CALLS = 200
+
+
+def rotation(calls: Sequence[Call], least: float) -> list[Call]:
+    """Whole passes over the input sets, making at least `least` calls."""
+    return list(calls) * max(1, -int(-least // len(calls)))
+
+
+def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
+    """Short calls get a longer graph, so that the graph's own launch does not count."""
+    least = max(LEAST_GRAPH_CALLS, min(GRAPH_SECONDS / rough_seconds, HOST_CALLS))
+    turn = rotation(calls, least)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()
+        stream.synchronize()
+        graph.capture_begin()
+        try:
+            results = [call() for call in turn]
+        finally:
+            graph.capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timer() -> float:
+        # Keeps the GPU busy while the host submits the graph.
+        torch.cuda._sleep(400_000)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / len(results)
+
+    return timer
+
+
+def wall_timer(turn: Sequence[Call]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        for call in turn:
+            call()
+        return (time.perf_counter() - start) / len(turn)
+
+    return timer
+
+
+def cpu_timer(calls: Sequence[Call]) -> Timer:
+    return wall_timer(rotation(calls, CPU_TURN_SECONDS / wall_timer(calls[:1])()))
+
+
+def host_timer(calls: Sequence[Call]) -> Timer:
+    """Times submitting GPU work; the race's rest lets the queue drain."""
+    return wall_timer(rotation(calls[:1], HOST_CALLS))
+
+
+def race(timers: dict[str, Timer], device: str, rounds: int) -> dict[str, float]:
+    """The median of each timer, taken in turn after one round of warm-up."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds + 1):
+        for name, timer in timers.items():
+            if device == "cuda":
+                torch.cuda.synchronize()
+            time.sleep(REST_SECONDS[device])
+            samples[name].append(timer())
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}

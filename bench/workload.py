@@ -1,0 +1,154 @@
+"""A row's inputs, in enough copies to keep the caches cold, and the work that they stand for."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from bench.rows import Options, Row
+
+DOCUMENT_TOKENS = 1000
+MOST_SETS = 256
+ROTATED_BYTES = {"cuda": 240e6, "cpu": 160e6}
+MOST_ALLOCATED_BYTES = {"cuda": 16e9, "cpu": 4e9}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+
+
+class Workload:
+    """Token-major on a GPU and head-major on a CPU, as models keep them."""
+
+    def __init__(self, row: Row, device: str) -> None:
+        self.row, self.device = row, device
+        self.layout = "thd" if row.packed else "bshd" if device == "cuda" else "bhsd"
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.q_starts = [0, *itertools.accumulate(row.q_lens)]
+        self.kv_starts = [0, *itertools.accumulate(row.kv_lens)]
+        self.mask = self.make_mask()
+        self.page_table = self.make_page_table()
+        self.flops = 2 * self.visible_pairs() * row.heads * (row.dim + row.v_dim)
+        token_bytes = (row.dim + row.v_dim) * row.dtype.itemsize
+        self.bytes = (sum(row.q_lens) * row.heads + sum(row.kv_lens) * row.kv_heads) * token_bytes
+
+        count = self.count_sets(row.kv_heads * token_bytes)
+        queries = [self.make_queries() for _ in range(count)]
+        keys, values = (self.make_caches(count, dim) for dim in (row.dim, row.v_dim))
+        self.sets = [Inputs(*tensors) for tensors in zip(queries, keys, values, strict=True)]
+        self.options = self.make_options()
+
+    def integers(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(
+            shape, generator=self.generator, dtype=self.row.dtype, device=self.device
+        )
+
+    def dense(self, outer: int, tokens: int, heads: int, dim: int) -> torch.Tensor:
+        inner = (heads, tokens) if self.layout == "bhsd" else (tokens, heads)
+        return self.normal(outer, *inner, dim)
+
+    def token_major(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.transpose(1, 2) if self.layout == "bhsd" else tensor
+
+    def head_major(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.token_major(tensor).transpose(1, 2)
+
+    def make_mask(self) -> torch.Tensor | None:
+        tokens = self.row.q_lens[0]
+        if self.row.mask == "bias":
+            return self.normal(tokens, tokens)
+        if self.row.mask == "documents":
+            document = torch.arange(tokens, device=self.device) // DOCUMENT_TOKENS
+            return (document[:, None] == document[None, :]).tril()
+        return None
+
+    def make_page_table(self) -> torch.Tensor | None:
+        if not self.row.page_size:
+            return None
+        counts = [math.ceil(keys / self.row.page_size) for keys in self.row.kv_lens]
+        self.pool_pages = sum(counts)
+        pages = torch.randperm(self.pool_pages, generator=torch.Generator().manual_seed(0))
+        table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
+        return table.to(self.device, torch.int32)
+
+    def visible_pairs(self) -> int:
+        if self.mask is not None and self.mask.dtype == torch.bool:
+            return int(self.mask.sum()) * self.row.batch
+        pairs = 0
+        for queries, keys in zip(self.row.q_lens, self.row.kv_lens, strict=True):
+            seeing = min(queries, keys)
+            causal_pairs = seeing * keys - seeing * (seeing - 1) // 2
+            pairs += causal_pairs if self.row.causal else queries * keys
+        return pairs
+
+    @property
+    def caches_overlap(self) -> bool:
+        """A lone cache's unused tail can hold the next sets' keys, so capacity costs no memory."""
+        return self.layout == "bshd" and self.row.batch == 1 and not self.row.page_size
+
+    def count_sets(self, key_bytes: int) -> int:
+        row = self.row
+        if self.device == "cpu" and max(row.q_lens) > 16:
+            return 1
+        spare = 0 if self.caches_overlap else row.batch * (row.capacity or 0) * key_bytes
+        affordable = int(MOST_ALLOCATED_BYTES[self.device] // max(self.bytes, spare))
+        wanted = math.ceil(ROTATED_BYTES[self.device] / self.bytes)
+        return max(2, min(wanted, affordable, MOST_SETS))
+
+    def make_queries(self) -> torch.Tensor:
+        row = self.row
+        if row.packed:
+            return self.normal(sum(row.q_lens), row.heads, row.dim)
+        return self.dense(row.batch, row.q_lens[0], row.heads, row.dim)
+
+    def make_caches(self, count: int, dim: int) -> list[torch.Tensor]:
+        row = self.row
+        keys = max(row.kv_lens)
+        capacity = row.capacity or keys
+        if row.page_size:
+            shape = (self.pool_pages, row.page_size, row.kv_heads, dim)
+            return [self.dense(*shape) for _ in range(count)]
+        if row.packed:
+            return [self.normal(sum(row.kv_lens), row.kv_heads, dim) for _ in range(count)]
+        if self.caches_overlap:
+            whole = self.dense(1, (count - 1) * keys + capacity, row.kv_heads, dim)
+            return [whole[0, index * keys :][None, :capacity] for index in range(count)]
+        return [self.dense(row.batch, capacity, row.kv_heads, dim) for _ in range(count)]
+
+    def make_options(self) -> Options:
+        row = self.row
+        options: Options = {"layout": self.layout, "causal": row.causal, **row.options}
+        if self.mask is not None:
+            options["mask"] = self.mask
+        if row.packed:
+            options["cu_seqlens_q"] = self.integers(self.q_starts)
+        if row.page_size:
+            options["page_table"] = self.page_table
+        if row.page_size or row.capacity:
+            options["kv_lens"] = self.integers(row.kv_lens)
+        elif row.packed:
+            options["cu_seqlens_kv"] = self.integers(self.kv_starts)
+        return options
+
+    def queries_of(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        """Sequence `index` of q or of a result, as (tokens, heads, dim)."""
+        if self.row.packed:
+            return tensor[self.q_starts[index] : self.q_starts[index + 1]]
+        return self.token_major(tensor)[index]
+
+    def keys_of(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
+        """Sequence `index` of k or v, as (tokens, heads, dim)."""
+        if self.page_table is not None:
+            stored = self.token_major(tensor)[self.page_table[index].long()].flatten(0, 1)
+        elif self.row.packed:
+            stored = tensor[self.kv_starts[index] :]
+        else:
+            stored = self.token_major(tensor)[index]
+        return stored[: self.row.kv_lens[index]]

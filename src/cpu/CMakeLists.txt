@@ -1,10 +1,19 @@
-find_package(Threads REQUIRED)
-
 file(GLOB plain_sources CONFIGURE_DEPENDS *.cpp)
-add_library(rapt_cpu OBJECT ${plain_sources})
-target_link_libraries(rapt_cpu PUBLIC rapt_options Threads::Threads)
+set(builds builds/portable.cpp)
 
-# The pool's threads outlive every call, so their code must never be unloaded.
-if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  target_link_options(rapt_cpu INTERFACE "LINKER:-z,nodelete")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512bf16_flags ${avx512_flags} -mavx512bf16)
+  foreach(isa avx2 avx512 avx512bf16)
+    list(APPEND builds builds/${isa}.cpp)
+    set_property(SOURCE builds/${isa}.cpp PROPERTY COMPILE_OPTIONS ${${isa}_flags})
+  endforeach()
 endif()
+
+# Optimised in every build type: a shared function that was not inlined could reach the linker in
+# a copy that only some CPUs can run.
+set_property(SOURCE ${builds} APPEND PROPERTY COMPILE_OPTIONS -O3 -fno-math-errno)
+
+add_library(rapt_cpu OBJECT ${plain_sources} ${builds})
+target_link_libraries(rapt_cpu PUBLIC rapt_options)

@@ -1,7 +1,95 @@
+// The CPU's part of the kernel table.
 #include "cpu/backend.hpp"
 
-namespace rapt::cpu {
+#include <array>
 
-std::span<const core::Kernel> kernels() { return {}; }
+#include "cpu/launch.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace rapt::cpu {
+namespace {
+
+using core::Device;
+using core::Element;
+using core::Problem;
+using core::Verdict;
+
+// The code for one instruction set.
+struct Build {
+  bool (*available)(const Device&);
+  const Routines* single;
+  const Routines* wide;  // null where the build takes bfloat16 alone
+
+  [[nodiscard]] const Routines& routines(const Problem& problem) const {
+    return problem.q.element == Element::f64 ? *wide : *single;
+  }
+};
+
+constexpr Build kPortable{[](const Device&) { return true; }, &kPortableFloat, &kPortableDouble};
+
+#ifdef __x86_64__
+bool has_f16c() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
+bool has_avx2(const Device& /*unused*/) {
+  // Asked once, because a virtual machine traps each cpuid.
+  static const bool found =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+  return found;
+}
+
+bool has_avx512(const Device& device) {
+  return has_avx2(device) && __builtin_cpu_supports("avx512f") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
+
+bool has_avx512bf16(const Device& device) {
+  return has_avx512(device) && __builtin_cpu_supports("avx512bf16");
+}
+
+constexpr Build kAvx2{has_avx2, &kAvx2Float, &kAvx2Double};
+constexpr Build kAvx512{has_avx512, &kAvx512Float, &kAvx512Double};
+constexpr Build kAvx512Bf16{has_avx512bf16, &kAvx512Pairs, nullptr};
+#endif
+
+template <const Build& kBuild, Phase kPhase>
+constexpr core::Kernel make_kernel(const char* name) {
+  const auto judge = [](const Problem& problem, const Device&) {
+    if (kBuild.wide == nullptr && problem.q.element != Element::bf16)
+      return Verdict::cannot("it takes only bfloat16");
+    if (kPhase == Phase::decode && !suits_decode(problem, kBuild.routines(problem)))
+      return Verdict::defers("a sequence has enough query rows for each KV head to suit prefill");
+    return Verdict{};
+  };
+  // The kernels keep their own scratch memory, whose size depends on the threads they are given.
+  const auto workspace_bytes = [](const Problem&, const Device&) { return size_t{0}; };
+  const auto run = [](const Problem& problem, const core::Launch& how) {
+    launch(problem, kBuild.routines(problem), kPhase, how.threads);
+  };
+  return {name, core::DeviceKind::cpu, kBuild.available, judge, workspace_bytes, run};
+}
+
+constexpr std::array kKernels{
+#ifdef __x86_64__
+    make_kernel<kAvx512Bf16, Phase::decode>("cpu_avx512bf16_decode"),
+    make_kernel<kAvx512Bf16, Phase::prefill>("cpu_avx512bf16_prefill"),
+    make_kernel<kAvx512, Phase::decode>("cpu_avx512_decode"),
+    make_kernel<kAvx512, Phase::prefill>("cpu_avx512_prefill"),
+    make_kernel<kAvx2, Phase::decode>("cpu_avx2_decode"),
+    make_kernel<kAvx2, Phase::prefill>("cpu_avx2_prefill"),
+#endif
+    make_kernel<kPortable, Phase::decode>("cpu_portable_decode"),
+    make_kernel<kPortable, Phase::prefill>("cpu_portable_prefill"),
+};
+
+}  // namespace
+
+std::span<const core::Kernel> kernels() { return kKernels; }
 
 }  // namespace rapt::cpu

@@ -5,3 +5,6 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(rapt_tests ${sources})
 target_link_libraries(rapt_tests PRIVATE ${RAPT_OBJECTS} rapt_options GTest::gtest_main)
 add_test(NAME rapt_tests COMMAND rapt_tests)
+
+# It builds vectors wider than the CPU's, which compile slowly and never cross an ABI.
+set_property(SOURCE cpu_routines_test.cpp PROPERTY COMPILE_OPTIONS -O1 -Wno-psabi)

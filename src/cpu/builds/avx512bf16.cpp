@@ -1,0 +1,8 @@
+#include "cpu/simd/avx512.hpp"
+#include "cpu/tile/attend.hpp"
+
+namespace rapt::cpu {
+
+constinit const Routines kAvx512Pairs = make_routines<Simd<Avx512Bf16, float, true>>();
+
+}  // namespace rapt::cpu

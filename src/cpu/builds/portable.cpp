@@ -1,0 +1,10 @@
+#include "cpu/simd/portable.hpp"
+
+#include "cpu/tile/attend.hpp"
+
+namespace rapt::cpu {
+
+constinit const Routines kPortableFloat = make_routines<Simd<Portable<16, 16>, float>>();
+constinit const Routines kPortableDouble = make_routines<Simd<Portable<16, 16>, double>>();
+
+}  // namespace rapt::cpu

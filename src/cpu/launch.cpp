@@ -1,0 +1,89 @@
+#include "cpu/launch.hpp"
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <utility>
+
+#include "cpu/threads.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+constexpr size_t kPageBytes = 4096;
+
+// Fresh pages cost more than a small call, so a calling thread keeps this much between calls.
+constexpr size_t kMostKeptBytes = size_t{64} << 20;
+
+// Values that a worker must have to combine before it is worth waking.
+constexpr int64_t kCombinedPerWorker = 1 << 16;
+
+// The calling thread's memory, on loan: a host's pool may start another call on this thread.
+class Memory {
+ public:
+  explicit Memory(size_t bytes) : block_(std::exchange(kept, {})) {
+    if (block_.bytes >= bytes) return;
+    block_ = {};
+    bytes = core::round_up(bytes, kPageBytes);
+    block_ = {Pointer(static_cast<std::byte*>(std::aligned_alloc(kPageBytes, bytes))), bytes};
+    if (!block_.data) throw std::bad_alloc();
+  }
+  ~Memory() {
+    if (block_.bytes <= kMostKeptBytes) kept = std::move(block_);
+  }
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  [[nodiscard]] std::byte* data() const { return block_.data.get(); }
+
+ private:
+  struct Free {
+    void operator()(std::byte* data) const { std::free(data); }
+  };
+  using Pointer = std::unique_ptr<std::byte, Free>;
+  struct Block {
+    Pointer data;
+    size_t bytes;
+  };
+  static inline thread_local Block kept;
+  Block block_;
+};
+
+void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
+  const core::Problem& problem = *plan.job.problem;
+  const size_t scratch_bytes = core::round_up(routines.scratch_bytes(plan.job), kPageBytes);
+  const size_t all_scratch = scratch_bytes * static_cast<size_t>(plan.workers);
+  size_t partial_bytes = 0;
+  if (__builtin_mul_overflow(routines.partial_bytes(problem), plan.totals.partials,
+                             &partial_bytes) ||
+      partial_bytes > SIZE_MAX / 2)
+    throw std::bad_alloc();
+  const Memory memory(all_scratch + partial_bytes);
+  plan.job.partials = memory.data() + all_scratch;
+
+  parallel_for(host, plan.workers, plan.totals.items, [&](int64_t item, int worker) {
+    routines.attend(plan.job, plan.work(item),
+                    memory.data() + scratch_bytes * static_cast<size_t>(worker));
+  });
+  if (plan.totals.split_rows == 0) return;
+  const auto combiners = static_cast<int>(core::clamp<int64_t>(
+      plan.totals.partials * problem.v_dim / kCombinedPerWorker, 1, plan.workers));
+  parallel_for(host, combiners, plan.totals.split_rows,
+               [&](int64_t row, int) { routines.combine(plan.job, plan.split_row(row)); });
+}
+
+}  // namespace
+
+void launch(const core::Problem& problem, const Routines& routines, Phase phase,
+            const core::HostThreads& host) {
+  try {
+    run(make_plan(problem, routines, phase, available_threads(host)), routines, host);
+  } catch (const std::bad_alloc&) {
+    throw core::Error(core::Fault::out_of_memory,
+                      problem.num_splits > 1
+                          ? "no memory for the partial results; a lower num_splits needs less"
+                          : "no memory for the CPU kernel's scratch space");
+  }
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,189 @@
+#include "cpu/plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace rapt::cpu {
+namespace {
+
+using core::ceil_div;
+using core::Problem;
+using core::Sequence;
+using core::Tiling;
+
+constexpr int32_t kMaxTileRows = 384;
+
+// How much of the last-level cache the K and V in use may take, for each worker.
+constexpr int64_t kCacheBytesPerWorker = 1 << 20;
+
+// Reading a key costs about as much as this many rows' arithmetic on it.
+constexpr int32_t kRowsPerRead = 6;
+
+// Vector multiply-adds, some 20 microseconds of them, that make waking another thread worthwhile.
+constexpr double kWorkPerWorker = 100'000;
+
+// Calls visit(sequence, copies) for runs of like sequences that make up the batch.
+template <class Visit>
+void for_each_shape(const Problem& problem, Visit visit) {
+  if (problem.uniform()) {
+    if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
+    return;
+  }
+  core::TokensBefore before;
+  for (int32_t index = 0; index < problem.batch; ++index) {
+    visit(core::find_sequence(problem, index, before), 1);
+    before = before + core::tokens_of(problem, index);
+  }
+}
+
+int32_t decode_queries(const Problem& problem, const Routines& routines) {
+  return problem.q_heads > 0 ? routines.decode_rows / problem.group() : 0;
+}
+
+struct Batch {
+  std::vector<core::Run> runs;
+  int32_t most_queries = 0;
+};
+
+Batch find_batch(const Problem& problem) {
+  Batch batch;
+  for_each_shape(problem, [&](const Sequence& sequence, int32_t copies) {
+    if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
+    batch.most_queries = std::max(batch.most_queries, sequence.queries);
+  });
+  return batch;
+}
+
+int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
+                  int threads) {
+  constexpr double kKeysPerRow = 32;  // what starting and finishing a row costs
+  double pairs = 0;
+  for (const core::Run& run : batch.runs) {
+    const Sequence& sequence = run.sequence;
+    const double rows = static_cast<double>(sequence.queries) * problem.group();
+    const double keys = sequence.keys.size();
+    pairs +=
+        run.copies * ((rows + kRowsPerRead) * keys + kKeysPerRow * sequence.rows * problem.group());
+  }
+  const double work =
+      pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
+  return static_cast<int>(std::clamp<double>(work / kWorkPerWorker, 1, threads));
+}
+
+int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
+  int64_t tiles = 0;
+  for (const core::Run& run : batch.runs)
+    tiles += int64_t{run.copies} * ceil_div(run.sequence.queries, tiling.tokens);
+  return tiles * tiling.head_groups;
+}
+
+// Tall tiles stage K and V least often. Under batch_invariant nothing else may have a say.
+Tiling choose_tiling(const Problem& problem, const Routines& routines, const Batch& batch,
+                     int workers) {
+  const int32_t real_bytes = problem.q.element == core::Element::f64 ? 8 : 4;
+  const int32_t row_bytes = std::max(problem.qk_dim + problem.v_dim, 1) * real_bytes;
+  int32_t panels = std::clamp(routines.tile_bytes / row_bytes / routines.panel_rows, 2,
+                              kMaxTileRows / routines.panel_rows);
+  const auto tiling_of_panels = [&] {
+    return core::make_tiling(problem, panels * routines.panel_rows, kTileKeys);
+  };
+  Tiling tiling = tiling_of_panels();
+  if (problem.batch_invariant || batch.most_queries == 0) return tiling;
+
+  // Enough tiles that the workers end together, while they stay tall enough to be efficient.
+  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < int64_t{4} * workers) {
+    panels /= 2;
+    tiling = tiling_of_panels();
+  }
+  // Tiles of like height, in whole vectors, in place of full tiles and a sliver.
+  const int32_t even = ceil_div(batch.most_queries, ceil_div(batch.most_queries, tiling.tokens));
+  const int32_t step = routines.lanes / std::gcd(routines.lanes, tiling.heads);
+  tiling.tokens = std::min(tiling.tokens, core::round_up(even, step));
+  return tiling;
+}
+
+// A run's load in steps of the batch's tallest tile, since a short tile's steps are quicker.
+core::Load load_of(const core::Run& run, const Job& job) {
+  core::Load load = core::load_of(run.sequence, job.tiling);
+  const int32_t rows = std::min(run.sequence.queries, job.tiling.tokens) * job.tiling.heads;
+  const auto scaled = [&](int64_t steps) {
+    return static_cast<int32_t>(
+        ceil_div<int64_t>(steps * (rows + kRowsPerRead), job.tile_rows + kRowsPerRead));
+  };
+  return {load.tiles * run.copies, scaled(load.mean_steps), scaled(load.most_steps)};
+}
+
+void split_and_order(const Problem& problem, Plan& plan) {
+  const Tiling& tiling = plan.job.tiling;
+  int64_t steps = 0;
+  int64_t items = 0;
+  if (plan.workers > 1 && core::splits_follow_batch(problem)) {
+    for (const core::Run& run : plan.runs) steps += load_of(run, plan.job).steps();
+    core::Forecasts forecasts;
+    for (const core::Run& run : plan.runs)
+      forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
+    items = forecasts.best_items(plan.workers);
+  }
+  const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
+  std::vector<std::pair<int32_t, core::Run>> by_length;
+  by_length.reserve(plan.runs.size());
+  for (const core::Run& run : plan.runs) {
+    const core::Load load = load_of(run, plan.job);
+    const int32_t splits = core::splits_of(problem, tiling, run.sequence, load, steps, items);
+    by_length.emplace_back(
+        load.most_steps / splits,
+        core::make_run(problem, tiling, machine, run.sequence, run.copies, splits));
+  }
+  // The longest items go first, so that short ones fill the end.
+  std::sort(by_length.begin(), by_length.end(),
+            [](const auto& a, const auto& b) { return a.first > b.first; });
+  for (size_t index = 0; index < plan.runs.size(); ++index) {
+    core::Run& run = plan.runs[index] = by_length[index].second;
+    run.before = plan.totals;
+    plan.totals = plan.totals + run.counts(tiling);
+  }
+}
+
+}  // namespace
+
+core::Work Plan::work(int64_t item) const {
+  const auto count = static_cast<int32_t>(runs.size());
+  return core::find_work(*job.problem, job.tiling,
+                         core::find_run(runs.data(), count, &core::Counts::items, item), item);
+}
+
+core::SplitRow Plan::split_row(int64_t row) const {
+  const auto count = static_cast<int32_t>(runs.size());
+  return core::find_split_row(
+      job.tiling, core::find_run(runs.data(), count, &core::Counts::split_rows, row), row);
+}
+
+bool suits_decode(const Problem& problem, const Routines& routines) {
+  int32_t most = 0;
+  for_each_shape(
+      problem, [&](const Sequence& sequence, int32_t) { most = std::max(most, sequence.queries); });
+  return most <= decode_queries(problem, routines);
+}
+
+Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
+  Batch batch = find_batch(problem);
+  Plan plan;
+  plan.workers = count_workers(problem, routines, batch, threads);
+  Job& job = plan.job;
+  job.problem = &problem;
+  job.tiling = choose_tiling(problem, routines, batch, plan.workers);
+  job.tile_rows = std::min(batch.most_queries, job.tiling.tokens) * job.tiling.heads;
+  // A prefill hands its short sequences to the decode code. Forced on a batch of nothing else, it
+  // runs its own, unless a sequence's bits must be the same in every batch.
+  job.decode_queries =
+      phase == Phase::decode ? core::kMaxTokens : decode_queries(problem, routines);
+  if (phase == Phase::prefill && batch.most_queries <= job.decode_queries &&
+      !problem.batch_invariant)
+    job.decode_queries = 0;
+  plan.runs = std::move(batch.runs);
+  split_and_order(problem, plan);
+  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.totals.items, 1, plan.workers));
+  return plan;
+}
+
+}  // namespace rapt::cpu

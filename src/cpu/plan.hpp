@@ -1,0 +1,27 @@
+// Cutting a call into items of work for the CPU's threads.
+#pragma once
+
+#include <vector>
+
+#include "cpu/routines.hpp"
+
+namespace rapt::cpu {
+
+enum class Phase : uint8_t { prefill, decode };
+
+struct Plan {
+  Job job;  // with no partials yet
+  int workers = 1;
+  std::vector<core::Run> runs;
+  core::Counts totals;
+
+  [[nodiscard]] core::Work work(int64_t item) const;
+  [[nodiscard]] core::SplitRow split_row(int64_t row) const;
+};
+
+// Whether every sequence has so few rows for each KV head that the decode code is the faster.
+bool suits_decode(const core::Problem& problem, const Routines& routines);
+
+Plan make_plan(const core::Problem& problem, const Routines& routines, Phase phase, int threads);
+
+}  // namespace rapt::cpu

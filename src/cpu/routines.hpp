@@ -1,0 +1,42 @@
+// What the code built for one instruction set and one arithmetic offers to the launcher.
+#pragma once
+
+#include <cstddef>
+
+#include "core/schedule.hpp"
+
+namespace rapt::cpu {
+
+inline constexpr int32_t kCacheLine = 64;
+inline constexpr int32_t kTileKeys = 128;
+
+// All that a worker needs to know of a call.
+struct Job {
+  const core::Problem* problem = nullptr;
+  core::Tiling tiling;
+  int32_t tile_rows = 0;       // the most rows of valid queries in any tile
+  int32_t decode_queries = 0;  // sequences with no more queries than this run the decode code
+  std::byte* partials = nullptr;
+};
+
+struct Routines {
+  int32_t lanes;
+  int32_t panel_rows;   // prefill is fastest on a multiple of this
+  int32_t tile_bytes;   // what a tile's queries and outputs may take of the second-level cache
+  int32_t decode_rows;  // up to this many rows for each KV head, decode is faster than prefill
+  size_t (*scratch_bytes)(const Job&);
+  size_t (*partial_bytes)(const core::Problem&);
+  void (*attend)(const Job&, const core::Work&, std::byte* scratch);
+  void (*combine)(const Job&, const core::SplitRow&);
+};
+
+// Each is defined in builds/, and may run only on a CPU that has its instructions.
+extern const Routines kPortableFloat;
+extern const Routines kPortableDouble;
+extern const Routines kAvx2Float;
+extern const Routines kAvx2Double;
+extern const Routines kAvx512Float;
+extern const Routines kAvx512Double;
+extern const Routines kAvx512Pairs;
+
+}  // namespace rapt::cpu

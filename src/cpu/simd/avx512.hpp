@@ -1,0 +1,54 @@
+// AVX-512 (F, BW, DQ and VL), and its bfloat16 dot products.
+#pragma once
+
+// GCC 12 mistakes the unused operand of its own unmasked intrinsics for an error.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/simd/vectors.hpp"
+
+namespace rapt::cpu {
+
+struct Avx512 {
+  static constexpr int kBytes = 64;
+  static constexpr int kRegisters = 32;
+  using Floats = Vector<float, 16>;
+  using Doubles = Vector<double, 8>;
+
+  RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+  }
+  RAPT_SHARED static Doubles mul_add(Doubles a, Doubles b, Doubles c) {
+    return _mm512_fmadd_pd(a, b, c);
+  }
+  RAPT_SHARED static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+  RAPT_SHARED static Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
+
+  RAPT_SHARED static Floats load_bf16(const void* from) {
+    const __m256i halves = _mm256_loadu_si256(static_cast<const __m256i*>(from));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
+  }
+
+  RAPT_SHARED static Floats load_f16(const void* from) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+  }
+
+  RAPT_SHARED static void store_f16(void* to, Floats value) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to),
+                        _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+#ifdef __AVX512BF16__
+struct Avx512Bf16 : Avx512 {
+  RAPT_SHARED static Floats dot_pairs(Floats a, Floats b, Floats sum) {
+    return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+  }
+};
+#endif
+
+}  // namespace rapt::cpu

@@ -1,0 +1,47 @@
+// The routines of one instruction set and one arithmetic.
+#pragma once
+
+#include "cpu/tile/decode.hpp"
+#include "cpu/tile/prefill.hpp"
+
+namespace rapt::cpu {
+
+template <class S>
+size_t scratch_bytes(const Job& job) {
+  const core::Work none;
+  Arena for_prefill;
+  const Tile<S> tile(job, none, for_prefill);
+  Arena for_decode = for_prefill;
+  const Prefill<S> prefill(tile, for_prefill);
+  const Decode<S> decode(tile, for_decode);
+  return greater(for_prefill.used, for_decode.used);
+}
+
+template <class S>
+void attend(const Job& job, const core::Work& work, std::byte* scratch) {
+  Arena arena{scratch};
+  Tile<S> tile(job, work, arena);
+  if (work.sequence.queries <= job.decode_queries) {
+    Decode<S> decode(tile, arena);
+    tile.run([&](Range keys) { decode.attend(keys); });
+  } else {
+    Prefill<S> prefill(tile, arena);
+    tile.run([&](Range keys) { prefill.attend(keys); });
+  }
+}
+
+template <class S>
+consteval Routines make_routines() {
+  // CPUs with 64-byte vectors have second-level caches of 1 MiB or more; others may have 256 KiB.
+  constexpr int32_t kTileBytes = S::Isa::kBytes == 64 ? 384 << 10 : 192 << 10;
+  return {.lanes = S::kLanes,
+          .panel_rows = kPanelVectors * S::kLanes,
+          .tile_bytes = kTileBytes,
+          .decode_rows = 2 * S::kLanes,
+          .scratch_bytes = scratch_bytes<S>,
+          .partial_bytes = Partial<S>::bytes,
+          .attend = attend<S>,
+          .combine = combine<S>};
+}
+
+}  // namespace rapt::cpu

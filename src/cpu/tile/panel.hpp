@@ -1,0 +1,231 @@
+// One panel of query rows against one block of keys. Rows lie in the lanes and K and V are
+// broadcast, so the softmax has no step across lanes.
+#pragma once
+
+#include "cpu/tile/product.hpp"
+#include "cpu/tile/scores.hpp"
+#include "cpu/tile/tile.hpp"
+
+namespace rapt::cpu {
+
+inline constexpr int kPanelVectors = 3;
+
+// Products run on to a multiple of at most this many keys or dims, into spare scratch.
+inline constexpr int kMostBroadcasts = 8;
+
+// A block of K and V in scratch, as operands.
+template <class S>
+struct StagedBlock {
+  using Real = typename S::Real;
+  Range keys;
+  Real* k;
+  Real* v;
+  int64_t k_stride;
+  int64_t v_stride;
+};
+
+// A panel's running state. Each array is [index][row].
+template <class S>
+struct PanelState {
+  using Real = typename S::Real;
+  Range rows;
+  Real* queries;  // for each dim
+  Real* values;   // for each dim
+  Real* top;
+  Real* sum;
+};
+
+template <class S, int kVectors>
+class Panel {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+  static constexpr int64_t kWidth = int64_t{kVectors} * S::kLanes;
+  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kSumRegisters<S> ? 8 : 4;
+
+ public:
+  // `scores` and `biases` are scratch for a block's keys times the widest panel's rows.
+  Panel(const Tile<S>& tile, const PanelState<S>& state, const StagedBlock<S>& block, Range keys,
+        Real* scores, Real* biases)
+      : tile_(tile),
+        problem_(tile.problem),
+        state_(state),
+        block_(block),
+        keys_(keys),
+        scorers_(tile.scorers + state.rows.begin),
+        scores_(scores),
+        biases_(biases) {}
+
+  void attend(bool masked) {
+    // Pairs of keys are counted from the block's start, so a hidden key may complete either end.
+    const int32_t skipped = keys_.begin - block_.keys.begin;
+    const int32_t lead = skipped % S::kPerLane;
+    const int32_t steps = ceil_div(lead + keys_.size(), S::kPerLane);
+    Real* weights = scores_;
+    scores_ += lead * kWidth;
+
+    score(block_.k + skipped * block_.k_stride);
+    if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
+    if (problem_.alibi_slopes) apply_alibi();
+    if (masked) apply_mask();
+    apply_window();
+    if constexpr (S::kPairs) {
+      fill<S>(weights, lead * kWidth, S::kHidden);
+      fill<S>(scores_ + keys_.size() * kWidth, kWidth, S::kHidden);
+    }
+    Vec rescale[kVectors];
+    softmax(weights, steps, rescale);
+    weigh_values(weights, steps, block_.v + skipped / S::kPerLane * block_.v_stride, rescale);
+  }
+
+ private:
+  RAPT_SHARED static Real* at(Real* array, int64_t index, int vector) {
+    return array + index * kWidth + vector * S::kLanes;
+  }
+
+  [[gnu::noinline]] void score(const Real* k) const {
+    const int64_t stride = block_.k_stride;
+    const int64_t depth = ceil_div(problem_.qk_dim, S::kPerLane);
+    const auto scale = static_cast<Real>(problem_.scale);
+    Real* queries = state_.queries;
+    Real* const end = at(scores_, keys_.size(), 0);
+    for (Real* to = scores_; to < end; to += kBroadcasts * kWidth, k += kBroadcasts * stride)
+      multiply<S, kBroadcasts, kVectors>(
+          depth,
+          [=](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(k[key * stride + dim]); },
+          [=](int64_t dim, int vector)
+              RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
+          [=](int key, int vector, Vec sum)
+              RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); });
+  }
+
+  // A value for each of a vector's rows. Spare lanes repeat the last row.
+  template <class Value>
+  RAPT_SHARED Vec for_rows(int vector, const Value& value) const {
+    Real lanes[S::kLanes];
+    for (int lane = 0; lane < S::kLanes; ++lane)
+      lanes[lane] = value(scorers_[lesser(vector * S::kLanes + lane, state_.rows.size() - 1)]);
+    return S::load(lanes);
+  }
+
+  // Replaces a vector's scores for `some` keys with change(score, the key's place in keys_).
+  template <class Change>
+  RAPT_SHARED void change_scores(int vector, Range some, const Change& change) const {
+    Real* scores = scores_;
+    const int32_t first = some.begin - keys_.begin;
+    Vec place = S::splat(static_cast<Real>(first));
+    for (int32_t key = first, end = first + some.size(); key < end; ++key, place += 1)
+      S::store(at(scores, key, vector), change(S::load(at(scores, key, vector)), place));
+  }
+
+  void apply_alibi() const {
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec slope = for_rows(vector, [](const auto& row) { return row.slope; });
+      const Vec anchor = for_rows(vector, [&](const auto& row) {
+        return static_cast<Real>(int64_t{row.anchor} - keys_.begin);
+      });
+      change_scores(vector, keys_,
+                    [=](Vec score, Vec key) { return add_alibi<S>(score, slope, anchor - key); });
+    }
+  }
+
+  void apply_window() const {
+    const Range common =
+        overlap(keys_, tile_.work.sequence.seen_by_all(tile_.queries_of(state_.rows)));
+    if (common.size() == keys_.size()) return;
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec begin =
+          for_rows(vector, [&](const auto& row) { return place_in<S>(keys_, row.seen.begin); });
+      const Vec end =
+          for_rows(vector, [&](const auto& row) { return place_in<S>(keys_, row.seen.end); });
+      const auto hide = [=](Vec score, Vec key) { return hide_outside<S>(score, key, begin, end); };
+      change_scores(vector, {keys_.begin, common.empty() ? keys_.end : common.begin}, hide);
+      if (!common.empty()) change_scores(vector, {common.end, keys_.end}, hide);
+    }
+  }
+
+  void apply_mask() const {
+    const Real* bias_rows[kWidth];
+    Real* spare = biases_;
+    for (int32_t row = 0; row < kWidth; ++row) {
+      if (row == 0 ||
+          (row < state_.rows.size() && scorers_[row].mask_row != scorers_[row - 1].mask_row)) {
+        load_biases<S>(problem_.mask, scorers_[row].mask_row, keys_, spare);
+        spare += kTileKeys;
+      }
+      bias_rows[row] = spare - kTileKeys;
+    }
+    Real* scores = scores_;
+    const int32_t count = keys_.size();
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Real* const* rows = bias_rows + vector * S::kLanes;
+      const auto add = [=](int32_t key, Vec bias) RAPT_INLINE_LAMBDA {
+        S::store(at(scores, key, vector), add_bias<S>(S::load(at(scores, key, vector)), bias));
+      };
+      if (rows[0] == rows[S::kLanes - 1]) {
+        for (int32_t key = 0; key < count; ++key) add(key, S::splat(rows[0][key]));
+        continue;
+      }
+      for (int32_t key = 0; key < count; key += S::kLanes)
+        transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return S::load(rows[row] + key); },
+                     [=](int column, Vec bias) RAPT_INLINE_LAMBDA { add(key + column, bias); });
+    }
+  }
+
+  // Turns scores into the operands of the second product, in place.
+  [[gnu::noinline]] void softmax(Real* scores, int32_t steps, Vec* rescale) const {
+    Vec top[kVectors];
+    for (int vector = 0; vector < kVectors; ++vector)
+      top[vector] = S::load(at(state_.top, 0, vector));
+    for (int32_t key = 0; key < steps * S::kPerLane; ++key) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kVectors; ++vector)
+        top[vector] = S::max(S::load(at(scores, key, vector)), top[vector]);
+    }
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec high = top[vector];
+      Vec sum{};
+#pragma GCC unroll 2
+      for (int64_t step = 0; step < steps; ++step) {
+        Vec weight = exp_of<S>(S::load(at(scores, step * S::kPerLane, vector)) - high);
+        sum += weight;
+        if constexpr (S::kPairs) {
+          const Vec second = exp_of<S>(S::load(at(scores, step * 2 + 1, vector)) - high);
+          sum += second;
+          weight = S::pair(weight, second);
+        }
+        S::store(at(scores, step, vector), weight);
+      }
+      rescale[vector] = exp_of<S>(S::load(at(state_.top, 0, vector)) - high);
+      S::store(at(state_.top, 0, vector), high);
+      Real* total = at(state_.sum, 0, vector);
+      S::store(total, S::mul_add(S::load(total), rescale[vector], sum));
+    }
+  }
+
+  [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
+                                      const Vec* rescale) const {
+    const int64_t stride = block_.v_stride;
+    Real* const end = at(state_.values, problem_.v_dim, 0);
+    for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts)
+      multiply<S, kBroadcasts, kVectors>(
+          steps,
+          [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
+          [=](int64_t key, int vector)
+              RAPT_INLINE_LAMBDA { return S::load(at(weights, key, vector)); },
+          [=](int dim, int vector, Vec sum) RAPT_INLINE_LAMBDA {
+            S::store(at(to, dim, vector),
+                     S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum));
+          });
+  }
+
+  const Tile<S>& tile_;
+  const core::Problem& problem_;
+  const PanelState<S>& state_;
+  const StagedBlock<S>& block_;
+  Range keys_;
+  const core::RowScorer<Real>* scorers_;
+  Real* scores_;  // [key][row]
+  Real* biases_;
+};
+
+}  // namespace rapt::cpu

@@ -1,0 +1,138 @@
+// A tile of many rows: each block of K and V is staged once, and then serves every panel.
+#pragma once
+
+#include "cpu/tile/panel.hpp"
+
+namespace rapt::cpu {
+
+template <class S>
+class Prefill {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+  static constexpr int32_t kPanelRows = kPanelVectors * S::kLanes;
+  static constexpr int32_t kOverrun = greater(S::kLanes, kMostBroadcasts);
+
+ public:
+  Prefill(const Tile<S>& tile, Arena& arena)
+      : tile_(tile),
+        problem_(tile.problem),
+        vectors_(ceil_div(tile.rows, S::kLanes)),
+        panel_count_(ceil_div(vectors_, kPanelVectors)),
+        depth_(round_up(ceil_div(problem_.qk_dim, S::kPerLane), S::kLanes)),
+        dims_(round_up(problem_.v_dim, kOverrun)) {
+    const int64_t rows = round_up(tile.job.tile_rows, S::kLanes);
+    block_.k_stride = row_stride<Real>(depth_);
+    block_.v_stride = row_stride<Real>(dims_);
+    block_.k = arena.take<Real>((kTileKeys + kOverrun) * block_.k_stride);
+    block_.v = arena.take<Real>((kTileKeys / S::kPerLane + 1) * block_.v_stride);
+    all_ = {{},
+            arena.take<Real>(rows * depth_),
+            arena.take<Real>(rows * dims_),
+            arena.take<Real>(rows),
+            arena.take<Real>(rows)};
+    scores_ = arena.take<Real>((kTileKeys + 2 * kOverrun) * kPanelRows);
+    biases_ = arena.take<Real>(problem_.mask ? kTileKeys * kPanelRows : 0);
+    panels_ = arena.take<PanelState<S>>(rows / S::kLanes);
+    live_ = arena.take<LiveKeys>(rows / S::kLanes);
+  }
+
+  void attend(Range keys) {
+    for (int32_t panel = 0; panel < panel_count_; ++panel) start(panel);
+    while (!keys.empty()) attend_block(take_block(keys, kTileKeys));
+    for (int32_t panel = 0; panel < panel_count_; ++panel) finish(panels_[panel]);
+  }
+
+ private:
+  static int32_t width_of(const PanelState<S>& panel) {
+    return round_up(panel.rows.size(), S::kLanes);
+  }
+
+  void start(int32_t index) {
+    const Range vectors = core::part_of({0, vectors_}, index, panel_count_);
+    const int32_t first = vectors.begin * S::kLanes;
+    const PanelState<S>& panel =
+        panels_[index] = {{first, lesser(vectors.end * S::kLanes, tile_.rows)},
+                          all_.queries + int64_t{first} * depth_,
+                          all_.values + int64_t{first} * dims_,
+                          all_.top + first,
+                          all_.sum + first};
+    const int64_t width = width_of(panel);
+    fill<S>(panel.values, width * dims_, 0);
+    fill<S>(panel.top, width, S::kLowest);
+    fill<S>(panel.sum, width, 0);
+
+    Real* staged = block_.k;
+    const int64_t stride = block_.k_stride;
+    for (int32_t row = 0; row < width; row += S::kLanes) {
+      const int32_t count = lesser(S::kLanes, panel.rows.size() - row);
+      RowCopy<S>{problem_.q, tile_.query_rows + first + row, count, problem_.qk_dim, staged, stride}
+          .as_operands();
+      fill<S>(staged + count * stride, (S::kLanes - count) * stride, 0);
+      transpose_all(staged, stride, S::kLanes, panel.queries + row, width, S::kLanes * width,
+                    depth_);
+    }
+  }
+
+  void attend_block(Range keys) {
+    block_.keys = {};
+    for (int32_t panel = 0; panel < panel_count_; ++panel) {
+      live_[panel] = tile_.live_keys(panels_[panel].rows, keys);
+      block_.keys = hull(block_.keys, live_[panel].keys);
+    }
+    if (block_.keys.empty()) return;
+
+    RowAddress rows[kTileKeys];
+    const int32_t count = block_.keys.size();
+    locate_rows<S>(problem_, tile_.work, problem_.k, block_.keys, rows);
+    RowCopy<S>{problem_.k, rows, count, problem_.qk_dim, block_.k, block_.k_stride}.as_operands();
+    locate_rows<S>(problem_, tile_.work, problem_.v, block_.keys, rows);
+    RowCopy<S>{problem_.v, rows, count, problem_.v_dim, block_.v, block_.v_stride}
+        .as_operands_across_rows();
+
+    for (int32_t panel = 0; panel < panel_count_; ++panel) {
+      const LiveKeys live = live_[panel];
+      if (live.keys.empty()) continue;
+      with_constant<kPanelVectors>(width_of(panels_[panel]) / S::kLanes, [&](auto vectors) {
+        Panel<S, vectors>(tile_, panels_[panel], block_, live.keys, scores_, biases_)
+            .attend(live.masked);
+      });
+    }
+  }
+
+  void finish(const PanelState<S>& panel) const {
+    const int64_t width = width_of(panel);
+    for (int32_t first = 0; first < width; first += S::kLanes) {
+      transpose_all(panel.values + first, width, S::kLanes * width, block_.v, block_.v_stride,
+                    S::kLanes, dims_);
+      for (int32_t row = first; row < lesser(first + S::kLanes, panel.rows.size()); ++row)
+        tile_.deliver(panel.rows.begin + row, {panel.top[row], panel.sum[row]},
+                      block_.v + (row - first) * block_.v_stride);
+    }
+  }
+
+  // Transposes a strip of squares, `length` elements long. Strides part a square's rows, and steps
+  // part the squares.
+  [[gnu::noinline]] static void transpose_all(const Real* from, int64_t from_stride,
+                                              int64_t from_step, Real* to, int64_t to_stride,
+                                              int64_t to_step, int32_t length) {
+    for (int32_t done = 0; done < length; done += S::kLanes, from += from_step, to += to_step)
+      transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return S::load(from + row * from_stride); },
+                   [=](int row, Vec value)
+                       RAPT_INLINE_LAMBDA { S::store(to + row * to_stride, value); });
+  }
+
+  const Tile<S>& tile_;
+  const core::Problem& problem_;
+  int32_t vectors_;
+  int32_t panel_count_;
+  int32_t depth_;  // lanes in a row of q or k, padded
+  int32_t dims_;   // of v, padded
+  StagedBlock<S> block_{};
+  PanelState<S> all_{};
+  Real* scores_;
+  Real* biases_;
+  PanelState<S>* panels_;
+  LiveKeys* live_;
+};
+
+}  // namespace rapt::cpu

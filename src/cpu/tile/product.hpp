@@ -1,0 +1,48 @@
+// The register-blocked inner loop of every matrix product.
+#pragma once
+
+#include "cpu/simd/vectors.hpp"
+
+namespace rapt::cpu {
+
+// The registers that hold sums; the rest hold operands.
+template <class S>
+inline constexpr int kSumRegisters = S::Isa::kRegisters * 3 / 4;
+
+// Adds up left(step, row) * right(step, column) over `depth` steps, and hands each sum to
+// finish(row, column, sum). The shorter side stays in registers while the other streams past it.
+template <class S, int kRows, int kColumns, class Left, class Right, class Finish>
+RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish) {
+  using Vec = typename S::Vec;
+  constexpr bool kHoldsLeft = kRows < kColumns;
+  constexpr int kHeld = kHoldsLeft ? kRows : kColumns;
+  constexpr int kStreamed = kHoldsLeft ? kColumns : kRows;
+  Vec sums[kStreamed][kHeld];
+#pragma GCC unroll 32
+  for (int index = 0; index < kStreamed * kHeld; ++index)
+    sums[index / kHeld][index % kHeld] = Vec{};
+
+#pragma GCC unroll 2
+  for (int64_t step = 0; step < depth; ++step) {
+    Vec held[kHeld];
+#pragma GCC unroll 8
+    for (int near = 0; near < kHeld; ++near)
+      held[near] = kHoldsLeft ? left(step, near) : right(step, near);
+#pragma GCC unroll 8
+    for (int far = 0; far < kStreamed; ++far) {
+      const Vec streamed = kHoldsLeft ? right(step, far) : left(step, far);
+#pragma GCC unroll 8
+      for (int near = 0; near < kHeld; ++near)
+        sums[far][near] = S::add_product(streamed, held[near], sums[far][near]);
+    }
+  }
+
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+    for (int column = 0; column < kColumns; ++column)
+      finish(row, column, kHoldsLeft ? sums[column][row] : sums[row][column]);
+  }
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,336 @@
+// Random problems for the CPU routines, with a float64 reference that shares no code with them.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "core/problem.hpp"
+
+namespace rapt::testing {
+
+using core::Element;
+using core::Storage;
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Starts full of NaN.
+struct Tensor {
+  std::vector<uint8_t> bytes;
+  core::View view;
+
+  Tensor() = default;
+  Tensor(Element element, int64_t outer, int64_t heads, int64_t tokens, int64_t dims,
+         bool token_major = false, int64_t dim_stride = 1) {
+    const int64_t row = dims * dim_stride;
+    bytes.assign(std::max<int64_t>(outer * heads * tokens * row, 1) * core::bytes_of(element),
+                 0xFF);
+    view = {bytes.data(),
+            heads * tokens * row,
+            token_major ? row : tokens * row,
+            token_major ? heads * row : row,
+            dim_stride,
+            element};
+  }
+  Tensor(Tensor&&) = default;
+  Tensor& operator=(Tensor&&) = default;
+
+  [[nodiscard]] double get(int64_t row, int64_t dim) const {
+    return core::load_real<double>(view.data, view.element, row + dim * view.dim_stride);
+  }
+  void set(int64_t row, int64_t dim, double value) const {
+    core::store_real(view.data, view.element, row + dim * view.dim_stride, value);
+  }
+};
+
+struct Lengths {
+  int32_t queries = 1;
+  int32_t keys = 1;
+  int32_t start = 0;
+  uint32_t seed = 0;  // of the sequence's values, wherever it is stored
+};
+
+enum class Masking : uint8_t { none, padding, scattered, blocks, bias };
+
+struct Shape {
+  Element element = Element::f32;
+  Element out = Element::f32;
+  int32_t kv_heads = 1;
+  int32_t group = 1;
+  int32_t qk_dim = 64;
+  int32_t v_dim = 64;
+  std::vector<Lengths> sequences;
+  Storage queries = Storage::dense;
+  Storage keys = Storage::dense;
+  int32_t spare = 0;  // unused tokens after the longest sequence, or between packed ones
+  int32_t page_size = 16;
+  bool token_major = false;
+  int32_t dim_stride = 1;
+  int64_t left = core::kOpenWindow;
+  int64_t right = core::kOpenWindow;
+  bool bottom_right = true;
+  int64_t q_offset = 0;
+  double scale = 0.125;
+  double softcap = 0;
+  Masking masking = Masking::none;
+  bool alibi = false;
+  bool sinks = false;
+  int32_t num_splits = 0;
+  bool batch_invariant = false;
+};
+
+inline Shape random_shape(uint32_t seed, Element element) {
+  std::mt19937 random(seed);
+  const auto between = [&](int32_t low, int32_t high) {
+    return low + static_cast<int32_t>(random() % (high - low + 1));
+  };
+  const auto one_in = [&](int32_t count) { return between(1, count) == 1; };
+  const auto pick = [&]<class T>(std::initializer_list<T> choices) {
+    return choices.begin()[random() % choices.size()];
+  };
+  Shape shape;
+  shape.element = element;
+  shape.out = one_in(4) ? Element::f64 : element;
+  shape.kv_heads = between(1, 2);
+  shape.group = pick({1, 1, 2, 3, 4, 5, 6, 7, 8, 24});
+  shape.qk_dim = pick({0, 1, 7, 16, 32, 46, 64, 80, 96});
+  shape.v_dim = one_in(2) ? shape.qk_dim : pick({0, 1, 9, 32, 48, 72, 128, 240});
+  for (int32_t count = between(1, 3); count > 0; --count) {
+    const int32_t keys = between(0, pick({3, 40, 140, 420}));
+    shape.sequences.push_back({between(0, pick({1, 4, 20, 450 / shape.group})), keys,
+                               one_in(4) ? between(0, keys) : 0, static_cast<uint32_t>(random())});
+  }
+  shape.queries = pick({Storage::dense, Storage::packed});
+  shape.keys = one_in(3) ? Storage::paged : shape.queries;
+  shape.spare = pick({0, 5});
+  shape.page_size = pick({1, 3, 16, 200});
+  shape.token_major = one_in(2);
+  shape.dim_stride = one_in(5) ? 2 : 1;
+  if (one_in(3)) shape.left = between(0, 200);
+  if (one_in(2)) shape.right = one_in(3) ? between(1, 50) : 0;
+  shape.bottom_right = !one_in(3);
+  shape.q_offset = between(-20, 200);
+  shape.scale = pick({1.0, 1.0, 1.0, 0.0, -1.0}) / std::sqrt(std::max(shape.qk_dim, 1));
+  shape.softcap = pick({0.0, 0.0, 0.0, 1.5, 1e4});
+  if (one_in(2)) shape.masking = static_cast<Masking>(between(1, 4));
+  shape.alibi = one_in(4);
+  shape.sinks = one_in(4);
+  shape.num_splits = one_in(3) ? between(1, 5) : 0;
+  shape.batch_invariant = one_in(4);
+  return shape;
+}
+
+// A sequence's outputs by (query, head, dim) and LSEs by (query, head).
+struct Result {
+  std::vector<double> out;
+  std::vector<double> lse;
+};
+
+class Case {
+ public:
+  core::Problem problem;
+
+  explicit Case(Shape shape) : shape_(std::move(shape)) {
+    problem.batch = static_cast<int32_t>(shape_.sequences.size());
+    problem.q_heads = shape_.kv_heads * shape_.group;
+    problem.kv_heads = shape_.kv_heads;
+    problem.qk_dim = shape_.qk_dim;
+    problem.v_dim = shape_.v_dim;
+    problem.left = shape_.left;
+    problem.right = shape_.right;
+    problem.bottom_right = shape_.bottom_right;
+    problem.q_offset = shape_.q_offset;
+    problem.scale = shape_.scale;
+    problem.softcap = shape_.softcap;
+    problem.num_splits = shape_.num_splits;
+    problem.batch_invariant = shape_.batch_invariant;
+    for (int32_t head = 0; head < problem.q_heads; ++head)
+      head_values_.push_back(0.25F / static_cast<float>(head + 1));
+    if (shape_.alibi) problem.alibi_slopes = {head_values_.data(), 0, 1};
+    if (shape_.sinks) problem.sinks = {head_values_.data(), 0, 1};
+    lay_out();
+    for (int32_t index = 0; index < problem.batch; ++index) fill(index);
+  }
+
+  // Rows of a dense tensor's padding are included where `padding` is set.
+  [[nodiscard]] Result actual(int32_t index, bool padding = true) const {
+    Result result;
+    for (int32_t query = 0; query < (padding ? rows_of(index) : q_lens_[index]); ++query) {
+      for (int32_t head = 0; head < problem.q_heads; ++head) {
+        for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
+          result.out.push_back(out_.get(query_row(out_, index, head, query), dim));
+        result.lse.push_back(lse_.get(query_row(lse_, index, head, query), 0));
+      }
+    }
+    return result;
+  }
+
+  [[nodiscard]] Result expected(int32_t index) const {
+    Result result;
+    for (int32_t query = 0; query < rows_of(index); ++query)
+      for (int32_t head = 0; head < problem.q_heads; ++head) append_row(index, head, query, result);
+    return result;
+  }
+
+ private:
+  [[nodiscard]] int32_t rows_of(int32_t index) const {
+    return shape_.queries == Storage::dense ? static_cast<int32_t>(problem.queries.capacity)
+                                            : q_lens_[index];
+  }
+
+  [[nodiscard]] int64_t query_row(const Tensor& tensor, int32_t index, int32_t head,
+                                  int32_t query) const {
+    return shape_.queries == Storage::dense
+               ? tensor.view.offset(index, head, query)
+               : tensor.view.offset(0, head, q_offsets_[index] + query);
+  }
+
+  [[nodiscard]] int64_t key_row(const Tensor& tensor, int32_t index, int32_t head,
+                                int32_t key) const {
+    if (shape_.keys == Storage::dense) return tensor.view.offset(index, head, key);
+    if (shape_.keys == Storage::packed)
+      return tensor.view.offset(0, head, kv_offsets_[index] + key);
+    const int32_t page = table_[index * problem.pages.sequence_stride + key / shape_.page_size];
+    return tensor.view.offset(page, head, key % shape_.page_size);
+  }
+
+  core::Tokens place(Storage storage, const std::vector<int32_t>& lens,
+                     std::vector<int32_t>& offsets) const {
+    offsets = {shape_.spare};
+    for (const int32_t length : lens) offsets.push_back(offsets.back() + length + shape_.spare);
+    if (storage == Storage::packed)
+      return {storage, offsets.back(), {lens.data(), 1}, {offsets.data(), 1}};
+    return {
+        storage, *std::max_element(lens.begin(), lens.end()) + shape_.spare, {lens.data(), 1}, {}};
+  }
+
+  void lay_out() {
+    for (const Lengths& lengths : shape_.sequences) {
+      q_lens_.push_back(lengths.queries);
+      kv_lens_.push_back(lengths.keys);
+      kv_starts_.push_back(lengths.start);
+    }
+    problem.kv_starts = {kv_starts_.data(), 1};
+    problem.queries = place(shape_.queries, q_lens_, q_offsets_);
+    problem.keys = place(shape_.keys, kv_lens_, kv_offsets_);
+    int64_t key_outer = shape_.keys == Storage::dense ? problem.batch : 1;
+    int64_t key_tokens = problem.keys.capacity;
+    if (shape_.keys == Storage::paged) {
+      const int64_t width = key_tokens / shape_.page_size + 1;
+      table_.resize(width * problem.batch);
+      std::iota(table_.begin(), table_.end(), 0);
+      std::shuffle(table_.begin(), table_.end(), std::mt19937(shape_.sequences[0].seed));
+      problem.pages = {
+          {table_.data(), 1}, width, shape_.page_size, static_cast<int32_t>(table_.size())};
+      problem.keys.capacity = width * shape_.page_size;
+      key_outer = problem.pages.pool_pages;
+      key_tokens = shape_.page_size;
+    }
+    const auto make = [&](Tensor& tensor, core::View& view, Element element, bool of_keys,
+                          int32_t dims) {
+      const bool packed = (of_keys ? shape_.keys : shape_.queries) == Storage::packed;
+      tensor = Tensor(element, of_keys ? key_outer : (packed ? 1 : problem.batch),
+                      of_keys ? problem.kv_heads : problem.q_heads,
+                      of_keys ? key_tokens : problem.queries.capacity, dims, shape_.token_major,
+                      shape_.dim_stride);
+      if (packed) tensor.view.outer_stride = 0;
+      view = tensor.view;
+    };
+    make(q_, problem.q, shape_.element, false, shape_.qk_dim);
+    make(k_, problem.k, shape_.element, true, shape_.qk_dim);
+    make(v_, problem.v, shape_.element, true, shape_.v_dim);
+    make(out_, problem.out, shape_.out, false, shape_.v_dim);
+    make(lse_, problem.lse, shape_.element == Element::f64 ? Element::f64 : Element::f32, false, 1);
+    if (shape_.masking == Masking::none) return;
+    const Element bias = shape_.token_major ? shape_.element : Element::f32;
+    mask_ = Tensor(shape_.masking == Masking::bias ? bias : Element::boolean, problem.batch,
+                   problem.q_heads, problem.queries.capacity, problem.keys.capacity, false,
+                   shape_.dim_stride);
+    if (shape_.masking != Masking::bias) mask_.view.head_stride = 0;
+    if (shape_.masking == Masking::padding) mask_.view.token_stride = 0;
+    static_cast<core::View&>(problem.mask) = mask_.view;
+  }
+
+  void fill(int32_t index) {
+    const Lengths lengths = shape_.sequences[index];
+    std::mt19937 random(lengths.seed);
+    std::normal_distribution<double> normal;
+    const auto fill_row = [&](const Tensor& tensor, int64_t row, int32_t dims) {
+      for (int32_t dim = 0; dim < dims; ++dim) tensor.set(row, dim, normal(random));
+    };
+    for (int32_t head = 0; head < problem.kv_heads; ++head) {
+      for (int32_t key = lengths.start; key < lengths.keys; ++key) {
+        fill_row(k_, key_row(k_, index, head, key), shape_.qk_dim);
+        fill_row(v_, key_row(v_, index, head, key), shape_.v_dim);
+      }
+    }
+    for (int32_t head = 0; head < problem.q_heads; ++head) {
+      for (int32_t query = 0; query < lengths.queries; ++query) {
+        fill_row(q_, query_row(q_, index, head, query), shape_.qk_dim);
+        const int64_t row = mask_.view.offset(index, head, query);
+        for (int32_t key = 0; key < lengths.keys && problem.mask; ++key) {
+          bool shown = random() % 4 != 0;
+          if (shape_.masking == Masking::padding) shown = key >= lengths.keys / 3;
+          if (shape_.masking == Masking::blocks) shown = (key / 150 + query / 30) % 2 == 0;
+          if (shape_.masking == Masking::bias) {
+            mask_.set(row, key, shown ? normal(random) : -kInfinity);
+          } else {
+            mask_.bytes[row + int64_t{key} * shape_.dim_stride] = shown ? 1 : 0;
+          }
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] double score(int32_t index, int32_t head, int32_t query, int32_t key) const {
+    const Lengths lengths = shape_.sequences[index];
+    const int64_t position =
+        query + (shape_.bottom_right ? lengths.keys - lengths.queries : shape_.q_offset);
+    if (query >= lengths.queries || key < lengths.start || key < position - shape_.left ||
+        key > position + shape_.right)
+      return -kInfinity;
+    const int64_t q_row = query_row(q_, index, head, query);
+    const int64_t k_row = key_row(k_, index, head / shape_.group, key);
+    double value = 0;
+    for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
+      value += q_.get(q_row, dim) * k_.get(k_row, dim);
+    value *= shape_.scale;
+    if (shape_.softcap != 0) value = shape_.softcap * std::tanh(value / shape_.softcap);
+    if (shape_.alibi) value -= head_values_[head] * std::abs(static_cast<double>(position - key));
+    if (shape_.masking == Masking::none) return value;
+    const int64_t row = mask_.view.offset(index, head, query);
+    if (shape_.masking == Masking::bias) return value + mask_.get(row, key);
+    return mask_.bytes[row + int64_t{key} * shape_.dim_stride] != 0 ? value : -kInfinity;
+  }
+
+  void append_row(int32_t index, int32_t head, int32_t query, Result& result) const {
+    std::vector<double> scores(kv_lens_[index]);
+    for (int32_t key = 0; key < kv_lens_[index]; ++key)
+      scores[key] = score(index, head, query, key);
+    scores.push_back(shape_.sinks ? head_values_[head] : -kInfinity);
+    const double top = *std::max_element(scores.begin(), scores.end());
+    double sum = 0;
+    for (const double value : scores) sum += value == -kInfinity ? 0 : std::exp(value - top);
+    result.lse.push_back(top + std::log(sum));
+    const size_t first = result.out.size();
+    result.out.resize(first + shape_.v_dim);
+    for (int32_t key = 0; key < kv_lens_[index]; ++key) {
+      if (scores[key] == -kInfinity) continue;
+      const double weight = std::exp(scores[key] - top) / sum;
+      const int64_t row = key_row(v_, index, head / shape_.group, key);
+      for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
+        result.out[first + dim] += weight * v_.get(row, dim);
+    }
+  }
+
+  Shape shape_;
+  Tensor q_, k_, v_, out_, lse_, mask_;
+  std::vector<int32_t> q_lens_, kv_lens_, kv_starts_, q_offsets_, kv_offsets_, table_;
+  std::vector<float> head_values_;
+};
+
+}  // namespace rapt::testing

@@ -1,0 +1,179 @@
+// Every set of routines against float64. The portable vectors stand in, at the same width and with
+// the same blocking, for AVX-512 and its bfloat16 pairs, so that any machine tests that logic.
+#include <gtest/gtest.h>
+
+#include <string_view>
+
+#include "cpu/backend.hpp"
+#include "cpu/launch.hpp"
+#include "cpu/simd/portable.hpp"
+#include "cpu/tile/attend.hpp"
+#include "cpu_cases.hpp"
+
+namespace rapt::testing {
+namespace {
+
+using cpu::Phase;
+using LikeAvx512 = cpu::Portable<64, 32>;
+constexpr cpu::Routines kWideFloat = cpu::make_routines<cpu::Simd<LikeAvx512, float>>();
+constexpr cpu::Routines kWidePairs = cpu::make_routines<cpu::Simd<LikeAvx512, float, true>>();
+
+struct Subject {
+  const char* name;
+  const cpu::Routines* routines;
+  std::vector<Element> elements;
+  std::string_view kernel = "cpu_portable_prefill";  // runs on the same machines
+};
+
+void PrintTo(const Subject& subject, std::ostream* stream) { *stream << subject.name; }
+
+std::vector<Subject> subjects() {
+  const std::vector narrow{Element::f32, Element::f16, Element::bf16};
+  return {
+      {"PortableFloat", &cpu::kPortableFloat, narrow},
+      {"PortableDouble", &cpu::kPortableDouble, {Element::f64}},
+      {"WideFloat", &kWideFloat, narrow},
+      {"WidePairs", &kWidePairs, {Element::bf16}},
+#ifdef __x86_64__
+      {"Avx2Float", &cpu::kAvx2Float, narrow, "cpu_avx2_prefill"},
+      {"Avx2Double", &cpu::kAvx2Double, {Element::f64}, "cpu_avx2_prefill"},
+      {"Avx512Float", &cpu::kAvx512Float, narrow, "cpu_avx512_prefill"},
+      {"Avx512Double", &cpu::kAvx512Double, {Element::f64}, "cpu_avx512_prefill"},
+      {"Avx512Pairs", &cpu::kAvx512Pairs, {Element::bf16}, "cpu_avx512bf16_prefill"},
+#endif
+  };
+}
+
+// A host that claims any number of threads, and runs their tasks one after another.
+core::HostThreads pretend_threads(int32_t threads) {
+  const auto run = [](void*, void (*task)(void*, size_t), void* argument, size_t count) {
+    while (count > 0) task(argument, --count);
+  };
+  return {run, nullptr, threads};
+}
+
+double bound_of(Element element) {
+  switch (element) {
+    case Element::f64: return 1e-12;
+    case Element::f32: return 1e-5;
+    case Element::f16: return 1e-3;
+    default: return 5e-3;
+  }
+}
+
+void expect_right(const Case& test) {
+  const Element element = test.problem.q.element;
+  double error = 0;
+  double norm = 0;
+  for (int32_t index = 0; index < test.problem.batch; ++index) {
+    const Result actual = test.actual(index);
+    const Result expected = test.expected(index);
+    for (size_t at = 0; at < expected.out.size(); ++at) {
+      error += std::pow(actual.out[at] - expected.out[at], 2);
+      norm += std::pow(expected.out[at], 2);
+    }
+    const double lse_bound = bound_of(element == Element::f64 ? element : Element::f32);
+    for (size_t at = 0; at < expected.lse.size(); ++at) {
+      if (expected.lse[at] == -kInfinity) {
+        ASSERT_EQ(actual.lse[at], -kInfinity);
+      } else {
+        ASSERT_NEAR(actual.lse[at], expected.lse[at], lse_bound * (1 + std::abs(expected.lse[at])));
+      }
+    }
+  }
+  ASSERT_LE(std::sqrt(error), bound_of(element) * std::sqrt(norm));
+}
+
+class CpuRoutines : public ::testing::TestWithParam<Subject> {
+ protected:
+  void SetUp() override {
+    for (const core::Kernel& kernel : cpu::kernels())
+      if (kernel.name == GetParam().kernel && kernel.available({})) return;
+    GTEST_SKIP() << "this CPU cannot run " << GetParam().kernel;
+  }
+
+  static Element element_for(uint32_t seed) {
+    return GetParam().elements[seed % GetParam().elements.size()];
+  }
+
+  static void run(const Case& test, Phase phase, const core::HostThreads& host = {}) {
+    if (test.problem.queries.capacity > 0)
+      cpu::launch(test.problem, *GetParam().routines, phase, host);
+  }
+
+  // As dispatch would.
+  static Phase phase_for(const Case& test) {
+    return cpu::suits_decode(test.problem, *GetParam().routines) ? Phase::decode : Phase::prefill;
+  }
+};
+
+TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
+  for (uint32_t seed = 0; seed < 500; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Case test(random_shape(seed, element_for(seed)));
+    run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode,
+        seed % 5 < 2 ? pretend_threads(64) : core::HostThreads{});
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, LargestHeadsAgreeWithFloat64) {
+  for (const Phase phase : {Phase::prefill, Phase::decode}) {
+    const Case test({.element = element_for(0),
+                     .out = element_for(0),
+                     .group = 3,
+                     .qk_dim = 1024,
+                     .v_dim = 1024,
+                     .sequences = {{40, 150}},
+                     .right = 0,
+                     .scale = 0.03});
+    run(test, phase);
+    expect_right(test);
+  }
+}
+
+TEST_P(CpuRoutines, LongUnsplitKeysKeepTheirAccuracy) {
+  for (const Phase phase : {Phase::prefill, Phase::decode}) {
+    const Case test({.element = element_for(0),
+                     .out = element_for(0),
+                     .qk_dim = 2,
+                     .v_dim = 4,
+                     .sequences = {{2, 1'000'003}},
+                     .scale = 0.7,
+                     .num_splits = 1});
+    run(test, phase);
+    expect_right(test);
+  }
+}
+
+TEST_P(CpuRoutines, InvariantBitsIgnoreBatchLayoutAndThreads) {
+  for (uint32_t seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape crowded = random_shape(seed, element_for(seed));
+    crowded.batch_invariant = true;
+    if (seed % 4 == 0)
+      crowded.sequences.back() = {1 + static_cast<int32_t>(seed % 7), 2500, 0, seed};
+    Shape alone = crowded;
+    alone.sequences = {crowded.sequences.back()};
+    alone.queries = alone.keys =
+        crowded.queries == Storage::dense ? Storage::packed : Storage::dense;
+    alone.spare = 5 - crowded.spare;
+    alone.dim_stride = 3 - crowded.dim_stride;
+    crowded.sequences.insert(crowded.sequences.begin(), {40, 50});
+
+    const Case one(alone);
+    const Case many(crowded);
+    run(one, phase_for(one), pretend_threads(64));
+    run(many, phase_for(many), pretend_threads(1));
+    const Result first = one.actual(0, false);
+    const Result second = many.actual(many.problem.batch - 1, false);
+    ASSERT_EQ(first.out, second.out);
+    ASSERT_EQ(first.lse, second.lse);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuRoutines, ::testing::ValuesIn(subjects()),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace rapt::testing

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include "functions.hpp"
 #include "runner.hpp"
@@ -14,13 +13,6 @@ struct Given {
   nb::handle q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table;
   nb::handle num_splits, batch_invariant, kernel, return_lse, out, out_dtype;
 };
-
-Given unpack(const nb::tuple& values) {
-  std::array<nb::handle, sizeof(Given) / sizeof(nb::handle)> handles;
-  if (values.size() != handles.size()) raise(PyExc_TypeError, "wrong number of arguments");
-  for (size_t index = 0; index < handles.size(); ++index) handles[index] = values[index];
-  return std::bit_cast<Given>(handles);
-}
 
 void read_window(rapt_attention_args& args, nb::handle window) {
   if (window.is_none()) return;
@@ -115,7 +107,7 @@ rapt_explanation explain_args(const rapt_attention_args& args) {
 }
 
 nb::object attention(const nb::tuple& values) {
-  const Given given = unpack(values);
+  const auto given = unpack<Given>(values);
   Tensors tensors("q", given.q);
   rapt_attention_args args = read_args(tensors, given);
   nb::handle out = given.out;
@@ -132,7 +124,7 @@ nb::object attention(const nb::tuple& values) {
 }
 
 nb::tuple explain(const nb::tuple& values) {
-  const Given given = unpack(values);
+  const auto given = unpack<Given>(values);
   Tensors tensors("q", given.q);
   const rapt_explanation explanation = explain_args(read_args(tensors, given));
   return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined);

@@ -1,11 +1,23 @@
 // The functions of rapt._native. python/rapt gives them their defaults and their documentation.
 #pragma once
 
+#include <bit>
+
 #include "tensors.hpp"
 
 namespace rapt::python {
 
 void define_attention(nb::module_& module);
+void define_serving(nb::module_& module);
+
+// A tuple as a struct that holds only handles: the cheapest way to pass many arguments.
+template <class Handles>
+Handles unpack(const nb::tuple& values) {
+  std::array<nb::handle, sizeof(Handles) / sizeof(nb::handle)> handles;
+  if (values.size() != handles.size()) raise(PyExc_TypeError, "wrong number of arguments");
+  for (size_t index = 0; index < handles.size(); ++index) handles[index] = values[index];
+  return std::bit_cast<Handles>(handles);
+}
 
 // The LSE that goes with an output, or nothing where the output does not fit the layout.
 inline rapt_tensor outline_lse(Tensors& tensors, const rapt_tensor& out, rapt_layout layout,

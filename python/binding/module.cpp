@@ -27,6 +27,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   load_helpers();
   define_attention(module);
+  define_serving(module);
   module.def("kernels", kernels);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("num_threads", rapt_num_threads);

@@ -3,6 +3,16 @@
 from rapt import _native
 from rapt._attention import Explanation, attention, explain
 from rapt._machine import kernels, num_threads, set_num_threads
+from rapt._serving import append, merge
 
-__all__ = ["Explanation", "attention", "explain", "kernels", "num_threads", "set_num_threads"]
+__all__ = [
+    "Explanation",
+    "append",
+    "attention",
+    "explain",
+    "kernels",
+    "merge",
+    "num_threads",
+    "set_num_threads",
+]
 __version__ = _native.version()

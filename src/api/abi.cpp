@@ -4,11 +4,14 @@
 #include <array>
 #include <cstdio>
 
+#include "api/append_call.hpp"
 #include "api/attention_call.hpp"
 #include "api/execution.hpp"
 #include "api/kernel_table.hpp"
+#include "api/merge_call.hpp"
 #include "api/sized.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/merge.hpp"
 
 namespace rapt::api {
 namespace {
@@ -88,6 +91,18 @@ rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* expl
     rapt::api::require_sized(explanation, "explanation");
     rapt::api::write_sized(explanation, rapt::api::explain(read_sized(args, "args")));
   });
+}
+
+rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::merge(read_sized(args, "args"), context); });
+}
+
+size_t rapt_merge_workspace_bytes(size_t parts) {
+  return rapt::api::padded_workspace(rapt::cuda::merge_workspace_bytes(parts));
+}
+
+rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::append(read_sized(args, "args"), context); });
 }
 
 const char* rapt_kernel_name(size_t index) {

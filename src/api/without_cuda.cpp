@@ -3,7 +3,9 @@
 #ifndef RAPT_WITH_CUDA
 
 #include "api/errors.hpp"
+#include "cuda/append.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/merge.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -28,6 +30,8 @@ constinit const core::Kernel cuda_general = unbuilt("cuda_general");
 int device_count() { return 0; }
 const core::Device& describe_device(int) { refuse(); }
 void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
+void merge(const core::Merge&, const core::Launch&) { refuse(); }
+void append(const core::Append&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda
 

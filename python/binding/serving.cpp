@@ -1,0 +1,69 @@
+#include <vector>
+
+#include "functions.hpp"
+#include "runner.hpp"
+#include "scalars.hpp"
+
+namespace rapt::python {
+namespace {
+
+// The lists are the caller's own copies, of one length above 0.
+nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout) {
+  Tensors tensors("outs[0]", outs[0]);
+  std::vector<rapt_tensor> out_parts{tensors.leader()};
+  std::vector<rapt_tensor> lse_parts;
+  for (size_t index = 0; index < outs.size(); ++index) {
+    if (index > 0) out_parts.push_back(tensors.read("a member of outs", outs[index]));
+    lse_parts.push_back(tensors.read("a member of lses", lses[index]));
+  }
+
+  rapt_merge_args args{};
+  args.size = sizeof args;
+  args.parts = out_parts.size();
+  args.outs = out_parts.data();
+  args.lses = lse_parts.data();
+  const rapt_layout order = read_layout(layout);
+  args.layout = order;
+
+  // Where the first part cannot shape the results, the library says what is wrong with it.
+  const rapt_tensor& first = tensors.leader();
+  if (is_float(first.dtype) && is_float(lse_parts[0].dtype))
+    args.lse = outline_lse(tensors, first, order, lse_parts[0].dtype);
+  nb::handle out;
+  nb::handle lse;
+  if (args.lse.dtype != RAPT_ABSENT) {
+    args.out = tensors.outline({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
+    out = tensors.allocate("out", args.out);
+    lse = tensors.allocate("lse", args.lse);
+  }
+  Runner(tensors).run(rapt_merge, args);
+  return nb::make_tuple(out, lse);
+}
+
+void append(const nb::tuple& values) {
+  struct Given {
+    nb::handle k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table;
+  };
+  const auto given = unpack<Given>(values);
+  Tensors tensors("k_cache", given.k_cache);
+  rapt_append_args args{};
+  args.size = sizeof args;
+  args.k_cache = tensors.write("k_cache", given.k_cache);
+  args.v_cache = tensors.write("v_cache", given.v_cache);
+  args.k = tensors.read("k", given.k);
+  args.v = tensors.read("v", given.v);
+  args.kv_lens = tensors.read("kv_lens", given.kv_lens, Lists::integers);
+  args.cu_seqlens = tensors.read_optional("cu_seqlens", given.cu_seqlens, Lists::integers);
+  args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
+  args.layout = read_layout(given.layout);
+  Runner(tensors).run(rapt_append, args);
+}
+
+}  // namespace
+
+void define_serving(nb::module_& module) {
+  module.def("merge", merge, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("append", append);
+}
+
+}  // namespace rapt::python

@@ -1,0 +1,78 @@
+// Appending to a cache: a block copies one token at a time, for all its heads.
+#include "cuda/append.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/kernels/packets.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int64_t kMaxBlocks = 1 << 16;
+
+struct Arguments {
+  core::Append append;
+  bool k_in_packets;
+  bool v_in_packets;
+};
+
+// A Unit is one element, or a packet of neighbouring ones.
+template <class Unit>
+__device__ __forceinline__ void copy_units(const core::Transfer& transfer, const core::Move& move,
+                                           int32_t heads, int32_t element_bytes) {
+  const int32_t width = static_cast<int32_t>(sizeof(Unit)) / element_bytes;
+  const int32_t row_units = transfer.dim / width;
+  for (int64_t unit = threadIdx.x; unit < int64_t{heads} * row_units; unit += kThreads) {
+    const auto head = static_cast<int32_t>(unit / row_units);
+    const int64_t column = unit % row_units * width;
+    const int64_t from =
+        core::key_offset(transfer.from, move.from, head) + column * transfer.from.dim_stride;
+    const int64_t to =
+        core::key_offset(transfer.to, move.to, head) + column * transfer.to.dim_stride;
+    *reinterpret_cast<Unit*>(static_cast<char*>(transfer.to.data) + to * element_bytes) =
+        *reinterpret_cast<const Unit*>(static_cast<const char*>(transfer.from.data) +
+                                       from * element_bytes);
+  }
+}
+
+__device__ __forceinline__ void copy_token(const core::Transfer& transfer, const core::Move& move,
+                                           int32_t heads, bool in_packets) {
+  const int32_t bytes = core::bytes_of(transfer.to.element);
+  if (in_packets) {
+    copy_units<uint4>(transfer, move, heads, bytes);
+  } else if (bytes == 8) {
+    copy_units<uint64_t>(transfer, move, heads, 8);
+  } else if (bytes == 4) {
+    copy_units<uint32_t>(transfer, move, heads, 4);
+  } else {
+    copy_units<uint16_t>(transfer, move, heads, 2);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    append_kernel(const __grid_constant__ Arguments arguments) {
+  const core::Append& append = arguments.append;
+  ptx::await_earlier_kernels();
+  for (int64_t row = blockIdx.x; row < append.rows(); row += gridDim.x) {
+    const core::Move move = core::find_move(append, row);
+    if (!move.valid) continue;
+    copy_token(append.k, move, append.heads, arguments.k_in_packets);
+    copy_token(append.v, move, append.heads, arguments.v_in_packets);
+  }
+}
+
+bool in_packets(const core::Transfer& transfer) {
+  return has_whole_packets(transfer.from, transfer.dim) &&
+         has_whole_packets(transfer.to, transfer.dim);
+}
+
+}  // namespace
+
+void append(const core::Append& append, const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  const Arguments arguments{append, in_packets(append.k), in_packets(append.v)};
+  launch_kernel<append_kernel>({core::lesser(append.rows(), kMaxBlocks), kThreads}, arguments,
+                               launch);
+}
+
+}  // namespace rapt::cuda

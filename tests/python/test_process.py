@@ -1,0 +1,92 @@
+"""rapt as a guest in a Python process: imports, the GIL, threads and exit."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import rapt
+
+
+def run_python(program):
+    """What the program prints, once it has exited cleanly."""
+    path = os.pathsep.join([str(Path(rapt.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    prelude = "import sys, threading\nimport numpy as np\nimport rapt\n"
+    done = subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(program)],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+def test_a_numpy_user_imports_no_other_framework():
+    printed = run_python("""
+        q = np.ones((1, 1, 2, 8), np.float32)
+        rapt.attention(q, q, q, kv_lens=[1], out_dtype="bfloat16")
+        print(sorted({"torch", "jax", "cupy", "transformers"} & sys.modules.keys()))
+    """)
+    assert printed == "[]"
+
+
+def test_other_threads_run_during_a_call():
+    # With so long a switch interval, the watcher can run only while a call has released the GIL.
+    printed = run_python("""
+        q = np.ones((1, 4, 512, 64), np.float32)
+        out = np.empty_like(q)
+        rapt.attention(q, q, q, out=out)
+        sys.setswitchinterval(1000)
+        go, seen, calling = threading.Event(), [], False
+        watcher = threading.Thread(target=lambda: go.wait() and seen.append(calling))
+        watcher.start()
+        calling = True
+        go.set()
+        for _ in range(2000):
+            if not seen:
+                rapt.attention(q, q, q, out=out)
+        calling = False
+        watcher.join()
+        print(seen)
+    """)
+    assert printed == "[True]"
+
+
+def test_exit_while_daemon_threads_are_calling():
+    printed = run_python("""
+        q = np.ones((1, 4, 64, 64), np.float32)
+        started = threading.Barrier(5)
+
+        def call_for_ever():
+            rapt.attention(q, q, q)
+            started.wait()
+            while True:
+                rapt.attention(q, q, q)
+
+        for _ in range(4):
+            threading.Thread(target=call_for_ever, daemon=True).start()
+        started.wait()
+        print("leaving")
+    """)
+    assert printed == "leaving"
+
+
+def test_the_thread_count_can_be_set_and_restored():
+    q = np.random.default_rng(0).standard_normal((2, 4, 200, 32), np.float32)
+    default = rapt.num_threads()
+    results = []
+    try:
+        for threads in (1, 5):
+            rapt.set_num_threads(threads)
+            assert rapt.num_threads() == threads
+            results.append(rapt.attention(q, q, q, causal=True, batch_invariant=True))
+    finally:
+        rapt.set_num_threads(0)
+    assert rapt.num_threads() == default
+    assert np.array_equal(*results)

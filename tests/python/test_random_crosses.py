@@ -1,11 +1,10 @@
 """Seeded random crosses of every option, on every kernel, against float64."""
 
-import contextlib
 import os
 
 import pytest
 from harness.cases import draw_case
-from harness.checks import attend, check
+from harness.checks import attend, check, reported_in_one_line
 from harness.inputs import build
 from harness.kernels import KERNELS, kernel_named, on_kernels
 from harness.memory import same_bits
@@ -13,18 +12,6 @@ from harness.memory import same_bits
 import rapt
 
 SEEDS = range(int(os.environ.get("RAPT_TEST_SEEDS", "150")))
-
-
-@contextlib.contextmanager
-def reported_in_one_line(case):
-    try:
-        yield
-    except (Exception, pytest.fail.Exception) as error:
-        kind = "" if isinstance(error, pytest.fail.Exception) else f"{type(error).__name__}: "
-        message = f"{kind}{str(error).partition(chr(10))[0]} || {case}"
-    else:
-        return
-    pytest.fail(message, pytrace=False)
 
 
 @on_kernels()

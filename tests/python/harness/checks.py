@@ -1,5 +1,6 @@
 """Runs a call with guards and poison in place, and holds it to the contract's bounds."""
 
+import contextlib
 import math
 
 import pytest
@@ -144,3 +145,15 @@ def check(kernel, q, k, v, *, out_style="compact", **options):
     out, lse = attend(kernel, q, k, v, out_style=out_style, **options)
     assert_right(out, lse, q, k, v, **options)
     return out, lse
+
+
+@contextlib.contextmanager
+def reported_in_one_line(case):
+    try:
+        yield
+    except (Exception, pytest.fail.Exception) as error:
+        kind = "" if isinstance(error, pytest.fail.Exception) else f"{type(error).__name__}: "
+        message = f"{kind}{str(error).partition(chr(10))[0]} || {case}"
+    else:
+        return
+    pytest.fail(message, pytrace=False)

@@ -57,9 +57,10 @@ def marks_of(kernel):
     return [pytest.mark.gpu, pytest.mark.skipif(other_gpu, reason=f"no {kernel.name} on this GPU")]
 
 
-def on_kernels(device=None, **needs):
+def on_kernels(device=None, *, tensor_cores=False, **needs):
     """Runs a test's `kernel` over all that take a problem with these needs."""
     chosen = [each for each in KERNELS if each.takes(**needs) and device in (None, each.device)]
+    chosen = [each for each in chosen if each.tensor_cores or not tensor_cores]
     return pytest.mark.parametrize(
         "kernel", [pytest.param(each, id=each.name, marks=marks_of(each)) for each in chosen]
     )

@@ -56,7 +56,7 @@ RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Mac
                                 (problem.qk_dim + problem.v_dim) * bytes_of(problem.k.element);
   const int64_t fitting =
       greater<int64_t>(machine.cache_bytes / greater<int64_t>(kv_head_bytes, 1), 1) *
-      (problem.group() / tiling.heads);
+      ceil_div(problem.group(), tiling.heads);
   const int64_t lanes = int64_t{copies} * tiling.head_groups;
   const int64_t even = ceil_div(lanes, ceil_div(lanes, fitting));
   return {sequence, {}, copies, splits, static_cast<int32_t>(lesser<int64_t>(even, INT32_MAX))};

@@ -12,6 +12,7 @@ using core::Sequence;
 using core::Tiling;
 
 constexpr int32_t kMaxTileRows = 384;
+constexpr int32_t kMaxSpannedRows = 64;
 
 // How much of the last-level cache the K and V in use may take, for each worker.
 constexpr int64_t kCacheBytesPerWorker = 1 << 20;
@@ -102,6 +103,25 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
   return tiling;
 }
 
+// Where a token's KV heads are adjacent, a decode tile spans several, and so reads memory in order.
+// No row's arithmetic changes, except that a mask is surveyed for all of a tile's heads at once.
+Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Tiling tiling) {
+  if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
+      (problem.batch_invariant && problem.mask.head_stride != 0))
+    return tiling;
+  int64_t most_parts = 0;
+  for (const core::Run& run : batch.runs) {
+    const int32_t parts =
+        core::splits_follow_batch(problem) ? run.sequence.keys.size() / (4 * kTileKeys) : 1;
+    most_parts += int64_t{run.copies} * std::max(parts, 1);
+  }
+  const int32_t head_rows = std::max(batch.most_queries, 1) * problem.group();
+  for (int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows / head_rows); heads > 1; --heads)
+    if (problem.kv_heads % heads == 0 && most_parts * (problem.kv_heads / heads) >= workers)
+      return {heads * problem.group(), tiling.tokens, kTileKeys, problem.kv_heads / heads};
+  return tiling;
+}
+
 // A run's load in steps of the batch's tallest tile, since a short tile's steps are quicker.
 core::Load load_of(const core::Run& run, const Job& job) {
   core::Load load = core::load_of(run.sequence, job.tiling);
@@ -172,14 +192,15 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   Job& job = plan.job;
   job.problem = &problem;
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);
+  const bool all_short = batch.most_queries <= decode_queries(problem, routines);
+  if (phase == Phase::decode && all_short)
+    job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
   job.tile_rows = std::min(batch.most_queries, job.tiling.tokens) * job.tiling.heads;
   // A prefill hands its short sequences to the decode code. Forced on a batch of nothing else, it
   // runs its own, unless a sequence's bits must be the same in every batch.
   job.decode_queries =
       phase == Phase::decode ? core::kMaxTokens : decode_queries(problem, routines);
-  if (phase == Phase::prefill && batch.most_queries <= job.decode_queries &&
-      !problem.batch_invariant)
-    job.decode_queries = 0;
+  if (phase == Phase::prefill && all_short && !problem.batch_invariant) job.decode_queries = 0;
   plan.runs = std::move(batch.runs);
   split_and_order(problem, plan);
   plan.workers = static_cast<int>(std::clamp<int64_t>(plan.totals.items, 1, plan.workers));

@@ -6,5 +6,6 @@ add_executable(rapt_tests ${sources})
 target_link_libraries(rapt_tests PRIVATE ${RAPT_OBJECTS} rapt_options GTest::gtest_main)
 add_test(NAME rapt_tests COMMAND rapt_tests)
 
-# It builds vectors wider than the CPU's, which compile slowly and never cross an ABI.
-set_property(SOURCE cpu_routines_test.cpp PROPERTY COMPILE_OPTIONS -O1 -Wno-psabi)
+# Vectors wider than the CPU's take a minute to optimise fully, and never cross an ABI.
+target_sources(rapt_tests PRIVATE cpu_wide_vectors.cpp)
+set_property(SOURCE cpu_wide_vectors.cpp PROPERTY COMPILE_OPTIONS -Og -Wno-psabi)

@@ -95,7 +95,7 @@ inline Shape random_shape(uint32_t seed, Element element) {
   Shape shape;
   shape.element = element;
   shape.out = one_in(4) ? Element::f64 : element;
-  shape.kv_heads = between(1, 2);
+  shape.kv_heads = between(1, 3);
   shape.group = pick({1, 1, 2, 3, 4, 5, 6, 7, 8, 24});
   shape.qk_dim = pick({0, 1, 7, 16, 32, 46, 64, 80, 96});
   shape.v_dim = one_in(2) ? shape.qk_dim : pick({0, 1, 9, 32, 48, 72, 128, 240});

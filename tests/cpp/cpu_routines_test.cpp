@@ -1,22 +1,20 @@
-// Every set of routines against float64. The portable vectors stand in, at the same width and with
-// the same blocking, for AVX-512 and its bfloat16 pairs, so that any machine tests that logic.
+// Every set of routines against float64.
 #include <gtest/gtest.h>
 
 #include <string_view>
 
 #include "cpu/backend.hpp"
 #include "cpu/launch.hpp"
-#include "cpu/simd/portable.hpp"
-#include "cpu/tile/attend.hpp"
 #include "cpu_cases.hpp"
 
 namespace rapt::testing {
+
+extern const cpu::Routines kWideFloat;
+extern const cpu::Routines kWidePairs;
+
 namespace {
 
 using cpu::Phase;
-using LikeAvx512 = cpu::Portable<64, 32>;
-constexpr cpu::Routines kWideFloat = cpu::make_routines<cpu::Simd<LikeAvx512, float>>();
-constexpr cpu::Routines kWidePairs = cpu::make_routines<cpu::Simd<LikeAvx512, float, true>>();
 
 struct Subject {
   const char* name;

@@ -9,12 +9,10 @@ namespace rapt::cpu {
 template <class S>
 size_t scratch_bytes(const Job& job) {
   const core::Work none;
-  Arena for_prefill;
-  const Tile<S> tile(job, none, for_prefill);
-  Arena for_decode = for_prefill;
-  const Prefill<S> prefill(tile, for_prefill);
-  const Decode<S> decode(tile, for_decode);
-  return greater(for_prefill.used, for_decode.used);
+  Arena arena;
+  const Tile<S> tile(job, none, arena);
+  return greater(tile.template scratch_bytes<Prefill<S>>(arena),
+                 tile.template scratch_bytes<Decode<S>>(arena));
 }
 
 template <class S>
@@ -22,11 +20,9 @@ void attend(const Job& job, const core::Work& work, std::byte* scratch) {
   Arena arena{scratch};
   Tile<S> tile(job, work, arena);
   if (work.sequence.queries <= job.decode_queries) {
-    Decode<S> decode(tile, arena);
-    tile.run([&](Range keys) { decode.attend(keys); });
+    tile.template run<Decode<S>>(arena);
   } else {
-    Prefill<S> prefill(tile, arena);
-    tile.run([&](Range keys) { prefill.attend(keys); });
+    tile.template run<Prefill<S>>(arena);
   }
 }
 
@@ -37,7 +33,7 @@ consteval Routines make_routines() {
   return {.lanes = S::kLanes,
           .panel_rows = kPanelVectors * S::kLanes,
           .tile_bytes = kTileBytes,
-          .decode_rows = 2 * S::kLanes,
+          .decode_rows = lesser(3 * S::kLanes, 32),
           .scratch_bytes = scratch_bytes<S>,
           .partial_bytes = Partial<S>::bytes,
           .attend = attend<S>,

@@ -2,6 +2,7 @@
 // broadcast, so the softmax has no step across lanes.
 #pragma once
 
+#include "cpu/tile/prefetch.hpp"
 #include "cpu/tile/product.hpp"
 #include "cpu/tile/scores.hpp"
 #include "cpu/tile/tile.hpp"
@@ -22,6 +23,7 @@ struct StagedBlock {
   Real* v;
   int64_t k_stride;
   int64_t v_stride;
+  RowsAhead* ahead;
 };
 
 // A panel's running state. Each array is [index][row].
@@ -40,9 +42,10 @@ class Panel {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   static constexpr int64_t kWidth = int64_t{kVectors} * S::kLanes;
-  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kSumRegisters<S> ? 8 : 4;
 
  public:
+  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kSumRegisters<S> ? 8 : 4;
+
   // `scores` and `biases` are scratch for a block's keys times the widest panel's rows.
   Panel(const Tile<S>& tile, const PanelState<S>& state, const StagedBlock<S>& block, Range keys,
         Real* scores, Real* biases)
@@ -88,7 +91,8 @@ class Panel {
     const auto scale = static_cast<Real>(problem_.scale);
     Real* queries = state_.queries;
     Real* const end = at(scores_, keys_.size(), 0);
-    for (Real* to = scores_; to < end; to += kBroadcasts * kWidth, k += kBroadcasts * stride)
+    for (Real* to = scores_; to < end; to += kBroadcasts * kWidth, k += kBroadcasts * stride) {
+      block_.ahead->take_turn();
       multiply<S, kBroadcasts, kVectors>(
           depth,
           [=](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(k[key * stride + dim]); },
@@ -96,6 +100,7 @@ class Panel {
               RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
           [=](int key, int vector, Vec sum)
               RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); });
+    }
   }
 
   // A value for each of a vector's rows. Spare lanes repeat the last row.
@@ -206,7 +211,8 @@ class Panel {
                                       const Vec* rescale) const {
     const int64_t stride = block_.v_stride;
     Real* const end = at(state_.values, problem_.v_dim, 0);
-    for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts)
+    for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
+      block_.ahead->take_turn();
       multiply<S, kBroadcasts, kVectors>(
           steps,
           [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
@@ -216,6 +222,7 @@ class Panel {
             S::store(at(to, dim, vector),
                      S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum));
           });
+    }
   }
 
   const Tile<S>& tile_;

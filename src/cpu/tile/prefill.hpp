@@ -13,6 +13,8 @@ class Prefill {
   static constexpr int32_t kOverrun = greater(S::kLanes, kMostBroadcasts);
 
  public:
+  static constexpr int32_t kSegmentKeys = 1 << 16;
+
   Prefill(const Tile<S>& tile, Arena& arena)
       : tile_(tile),
         problem_(tile.problem),
@@ -21,6 +23,7 @@ class Prefill {
         depth_(round_up(ceil_div(problem_.qk_dim, S::kPerLane), S::kLanes)),
         dims_(round_up(problem_.v_dim, kOverrun)) {
     const int64_t rows = round_up(tile.job.tile_rows, S::kLanes);
+    block_.ahead = &ahead_;
     block_.k_stride = row_stride<Real>(depth_);
     block_.v_stride = row_stride<Real>(dims_);
     block_.k = arena.take<Real>((kTileKeys + kOverrun) * block_.k_stride);
@@ -38,7 +41,10 @@ class Prefill {
 
   void attend(Range keys) {
     for (int32_t panel = 0; panel < panel_count_; ++panel) start(panel);
-    while (!keys.empty()) attend_block(take_block(keys, kTileKeys));
+    while (!keys.empty()) {
+      const Range block = take_block(keys, kTileKeys);
+      attend_block(block, keys);
+    }
     for (int32_t panel = 0; panel < panel_count_; ++panel) finish(panels_[panel]);
   }
 
@@ -73,13 +79,26 @@ class Prefill {
     }
   }
 
-  void attend_block(Range keys) {
+  // The next block's rows, unless the mask hides it.
+  void look_ahead(Range later_keys) {
+    const Range next = tile_.live_keys({0, tile_.rows}, take_block(later_keys, kTileKeys)).keys;
+    ahead_.clear();
+    locate_rows<S>(problem_, tile_.work, problem_.k, next,
+                   ahead_.add(problem_.k, problem_.qk_dim, next.size()));
+    locate_rows<S>(problem_, tile_.work, problem_.v, next,
+                   ahead_.add(problem_.v, problem_.v_dim, next.size()));
+    ahead_.spread_over(panel_count_ * (block_.keys.size() + problem_.v_dim) /
+                       Panel<S, kPanelVectors>::kBroadcasts);
+  }
+
+  void attend_block(Range keys, Range later_keys) {
     block_.keys = {};
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       live_[panel] = tile_.live_keys(panels_[panel].rows, keys);
       block_.keys = hull(block_.keys, live_[panel].keys);
     }
     if (block_.keys.empty()) return;
+    look_ahead(later_keys);
 
     RowAddress rows[kTileKeys];
     const int32_t count = block_.keys.size();
@@ -128,6 +147,7 @@ class Prefill {
   int32_t depth_;  // lanes in a row of q or k, padded
   int32_t dims_;   // of v, padded
   StagedBlock<S> block_{};
+  RowsAhead ahead_;
   PanelState<S> all_{};
   Real* scores_;
   Real* biases_;

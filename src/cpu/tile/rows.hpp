@@ -105,6 +105,7 @@ struct RowCopy {
   int32_t dims;
   Real* to;
   int64_t to_stride;
+  int64_t offset = 0;  // bytes from each address to its row
 
   void widen() const {
     with_widening_reader<S>(view.element, [&](auto reader) { copy_with(reader); });
@@ -125,14 +126,16 @@ struct RowCopy {
         Real* low = to + row / 2 * to_stride;
         Real* high = low + to_stride;
         const bool whole = row + 1 < count;
+        const RowAddress first = rows[row] + offset;
+        const RowAddress second = whole ? rows[row + 1] + offset : nullptr;
         if (whole && Halves::reads_in_place(view, dims)) {
           for (int64_t dim = 0; dim < dims; dim += S::kLanes)
-            S::store(low + dim, join(Halves::load(rows[row] + dim * 2),
-                                     Halves::load(rows[row + 1] + dim * 2)));
+            S::store(low + dim,
+                     join(Halves::load(first + dim * 2), Halves::load(second + dim * 2)));
           continue;
         }
-        Halves::stage(rows[row], view.dim_stride, dims, low);
-        if (whole) Halves::stage(rows[row + 1], view.dim_stride, dims, high);
+        Halves::stage(first, view.dim_stride, dims, low);
+        if (whole) Halves::stage(second, view.dim_stride, dims, high);
         for (int32_t dim = 0; dim < dims; dim += S::kLanes)
           S::store(low + dim, join(S::load(low + dim), whole ? S::load(high + dim) : S::splat(0)));
       }
@@ -145,7 +148,8 @@ struct RowCopy {
     const RowCopy local = *this;  // Stores cannot alias a copy.
     const int64_t stride = view.dim_stride;
     for (int32_t row = 0; row < local.count; ++row)
-      AnyReader::stage(local.rows[row], stride, local.dims, local.to + row * local.to_stride);
+      AnyReader::stage(local.rows[row] + local.offset, stride, local.dims,
+                       local.to + row * local.to_stride);
   }
 
   RAPT_SHARED static typename S::Vec join(typename S::Vec low, typename S::Vec high) {

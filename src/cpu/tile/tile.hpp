@@ -21,7 +21,8 @@ class Tile {
   const Job& job;
   const core::Problem& problem;
   const core::Work& work;
-  int32_t rows;  // of valid queries; padding follows them
+  int32_t kv_heads;  // above 1 only in decode
+  int32_t rows;      // of valid queries, by KV head, then query, then head
   core::RowScorer<Real>* scorers;
   RowAddress* query_rows;
 
@@ -29,31 +30,37 @@ class Tile {
       : job(of_job),
         problem(*job.problem),
         work(of_work),
+        kv_heads(ceil_div(job.tiling.heads, problem.group())),
         rows(overlap(work.queries, {0, work.sequence.queries}).size() * job.tiling.heads),
         scorers(arena.take<core::RowScorer<Real>>(job.tile_rows)),
         query_rows(arena.take<RowAddress>(job.tile_rows)),
-        zeros_(arena.take<Real>(problem.v_dim + S::kLanes)),
-        totals_(arena.take<std::byte>(problem.keys.capacity > kSegmentKeys
-                                          ? job.tile_rows *
-                                                static_cast<int64_t>(Partial<S>::bytes(problem))
-                                          : 0)) {}
+        names_(arena.take<RowName>(job.tile_rows)),
+        zeros_(arena.take<Real>(problem.v_dim)) {}
 
-  // Calls attend(keys), which must deliver every valid row, for runs of the item's keys.
-  template <class Attend>
-  void run(const Attend& attend) {
-    for (int32_t row = 0; row < rows; ++row) {
-      scorers[row] = core::RowScorer<Real>(problem, work.sequence, head_of(row), query_of(row));
-      query_rows[row] = address_of(
-          problem.q, core::query_offset(problem.q, work.sequence, head_of(row), query_of(row)));
-    }
+  template <class Code>
+  [[nodiscard]] size_t scratch_bytes(Arena arena) const {
+    take_totals<Code>(arena);
+    const Code code(*this, arena);
+    return arena.used;
+  }
+
+  // Does the item with Code, whose attend(keys) must deliver every valid row. Long runs of keys are
+  // summed a segment at a time, or float32 rounding would grow with the length.
+  template <class Code>
+  void run(Arena arena) {
+    totals_ = take_totals<Code>(arena);
+    Code code(*this, arena);
+    const Range valid = overlap(work.queries, {0, work.sequence.queries});
+    describe_rows(valid);
     Range keys = overlap(work.sequence.seen_by_any(work.queries),
                          {first_key_of(work.key_tiles.begin), first_key_of(work.key_tiles.end)});
     for (last_segment_ = rows == 0; !last_segment_; first_segment_ = false) {
-      last_segment_ = keys.size() <= kSegmentKeys;
-      attend(take_block(keys, kSegmentKeys));
+      last_segment_ = keys.size() <= Code::kSegmentKeys;
+      code.attend(take_block(keys, Code::kSegmentKeys));
     }
-    for (int32_t row = rows; row < work.queries.size() * job.tiling.heads; ++row)
-      write_row<S>(problem, work.sequence, head_of(row), query_of(row), {}, zeros_);
+    for (int32_t query = valid.begin + valid.size(); query < work.queries.end; ++query)
+      for (int32_t head = 0; head < job.tiling.heads; ++head)
+        write_row<S>(problem, work.sequence, work.first_head + head, query, {}, zeros_);
   }
 
   // Takes a row's weight and weighted values, which fill whole vectors and may be overwritten.
@@ -65,15 +72,17 @@ class Tile {
       weight = total.weight();
       values = total.values();
     }
+    const auto [head, query] = names_[row];
     if (work.parts > 1) {
-      Partial<S>(problem, job.partials, work.first_partial + row).set(weight, values);
+      const int32_t slot = (query - work.queries.begin) * job.tiling.heads + head - work.first_head;
+      Partial<S>(problem, job.partials, work.first_partial + slot).set(weight, values);
     } else {
-      write_row<S>(problem, work.sequence, head_of(row), query_of(row), weight, values);
+      write_row<S>(problem, work.sequence, head, query, weight, values);
     }
   }
 
   [[nodiscard]] Range queries_of(Range some_rows) const {
-    return {query_of(some_rows.begin), query_of(some_rows.end - 1) + 1};
+    return {names_[some_rows.begin].query, names_[some_rows.end - 1].query + 1};
   }
 
   // Those of `keys` that some of the rows see, as far as a range can tell.
@@ -83,21 +92,40 @@ class Tile {
   }
 
  private:
-  // Longer runs are summed in segments, or float32 rounding would grow with the length.
-  static constexpr int32_t kSegmentKeys = 1 << 16;
+  struct RowName {
+    int32_t head;
+    int32_t query;
+  };
 
-  [[nodiscard]] int32_t head_of(int32_t row) const {
-    return work.first_head + row % job.tiling.heads;
+  // Room for the sums of earlier segments, if Code can need it.
+  template <class Code>
+  std::byte* take_totals(Arena& arena) const {
+    const int64_t rows_carried = problem.keys.capacity > Code::kSegmentKeys ? job.tile_rows : 0;
+    return arena.take<std::byte>(rows_carried * static_cast<int64_t>(Partial<S>::bytes(problem)));
   }
-  [[nodiscard]] int32_t query_of(int32_t row) const {
-    return work.queries.begin + row / job.tiling.heads;
+
+  void describe_rows(Range queries) {
+    const int32_t sharing = job.tiling.heads / kv_heads;
+    int32_t row = 0;
+    for (int32_t first = work.first_head; row < rows; first += sharing) {
+      for (int32_t query = queries.begin; query < queries.end; ++query) {
+        for (int32_t head = first; head < first + sharing; ++head, ++row) {
+          names_[row] = {head, query};
+          scorers[row] = core::RowScorer<Real>(problem, work.sequence, head, query);
+          query_rows[row] =
+              address_of(problem.q, core::query_offset(problem.q, work.sequence, head, query));
+        }
+      }
+    }
   }
+
   static int32_t first_key_of(int64_t key_tile) {
     return static_cast<int32_t>(lesser<int64_t>(key_tile * kTileKeys, core::kMaxTokens));
   }
 
+  RowName* names_;
   Real* zeros_;
-  std::byte* totals_;
+  std::byte* totals_ = nullptr;
   bool first_segment_ = true;
   bool last_segment_ = true;
 };

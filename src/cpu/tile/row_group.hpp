@@ -1,0 +1,106 @@
+// The two products of decode, with dims in the lanes.
+#pragma once
+
+#include "cpu/tile/arena.hpp"
+#include "cpu/tile/product.hpp"
+#include "cpu/tile/rows.hpp"
+
+namespace rapt::cpu {
+
+// A core reads memory fastest as several sequential streams. So a block of keys is cut into this
+// many runs, and its slots take one key from each run in turn.
+inline constexpr int32_t kStreams = 4;
+inline constexpr int32_t kDecodeKeys = 256;
+
+// The products of a few query rows of one KV head, which share each load of K and V.
+template <class S>
+struct RowGroup {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+  using Wide = Simd<typename S::Isa, Real>;  // weights times values never use pairs
+  static constexpr int kMostRows = S::Isa::kRegisters / 4;
+  static constexpr int32_t kScoredSlots = greater(kStreams, S::kLanes);
+  static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
+
+  // One of the two products. It reads the rows at `offset` bytes from each address.
+  struct Side {
+    void (*multiply)(const Side&, const RowAddress* rows, int64_t offset, Range slots);
+    Real* scores;
+    Real* matrix;  // the queries, or the weighted values
+    int64_t stride;
+    int64_t vectors;
+  };
+  Side k, v;
+
+  // Sets the dot products of a multiple of kScoredSlots slots.
+  template <class AnyReader, int kRows>
+  static void score(const Side& side, const RowAddress* rows, int64_t offset, Range slots) {
+    constexpr int kKeys = kRows * kStreams <= kSumRegisters<S> ? kStreams : kStreams / 2;
+    const Real* queries = side.matrix;
+    const int64_t stride = side.stride;
+    const int64_t depth = side.vectors;
+    for (int32_t slot = slots.begin; slot < slots.end; slot += kScoredSlots) {
+      Vec products[kRows][kScoredSlots];
+#pragma GCC unroll 1
+      for (int64_t first = 0; first < kScoredSlots; first += kKeys, rows += kKeys)
+        multiply<S, kRows, kKeys>(
+            depth,
+            [=](int64_t step, int row)
+                RAPT_INLINE_LAMBDA { return S::load(queries + row * stride + step * S::kLanes); },
+            [=](int64_t step, int key) RAPT_INLINE_LAMBDA {
+              return AnyReader::load(rows[key] + offset + step * AnyReader::kBytes);
+            },
+            [&](int row, int key, Vec sum)
+                RAPT_INLINE_LAMBDA { products[row][first + key] = sum; });
+      Real* scores = side.scores + slot;
+#pragma GCC unroll 1
+      for (int row = 0; row < kRows; ++row)
+        for (int32_t first = 0; first < kScoredSlots; first += S::kLanes)
+          S::store(scores + row * kScoreStride + first, S::sum_each(products[row] + first));
+    }
+  }
+
+  // Adds the weighted values of a multiple of kStreams slots.
+  template <class AnyReader, int kRows>
+  static void weigh(const Side& side, const RowAddress* rows, int64_t offset, Range slots) {
+    const Side local = side;  // Stores cannot alias a copy.
+    for (int32_t slot = slots.begin; slot < slots.end; slot += kStreams, rows += kStreams)
+      add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot);
+  }
+
+ private:
+  // The weights stay in registers, so that each row of V is read from its start to its end.
+  template <class AnyReader, int kRows>
+  RAPT_SHARED static void add_values(const Side& side, const RowAddress* rows, int64_t offset,
+                                     const Real* weights) {
+    Real* values = side.matrix;
+    Vec held[kStreams][kRows];
+    RowAddress from[kStreams];
+#pragma GCC unroll 4
+    for (int key = 0; key < kStreams; ++key) {
+      from[key] = rows[key] + offset;
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row)
+        held[key][row] = S::splat(weights[row * kScoreStride + key]);
+    }
+#pragma GCC unroll 2
+    for (int64_t vector = 0; vector < side.vectors; ++vector) {
+      Vec sums[kRows];
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row)
+        sums[row] = S::load(values + row * side.stride + vector * S::kLanes);
+#pragma GCC unroll 4
+      for (int key = 0; key < kStreams; ++key) {
+        const Vec value = AnyReader::load(from[key] + vector * AnyReader::kBytes);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row)
+          sums[row] = S::mul_add(held[key][row], value, sums[row]);
+      }
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row)
+        S::store(values + row * side.stride + vector * S::kLanes, sums[row]);
+    }
+  }
+};
+
+}  // namespace rapt::cpu

@@ -1,4 +1,4 @@
-"""What the binding needs from each array library. None is imported unless the user has it in use."""
+"""What the binding needs from each array library, none of which rapt imports but NumPy."""
 
 import sys
 from typing import Any

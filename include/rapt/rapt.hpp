@@ -1,0 +1,276 @@
+// The C++20 API of rapt, over its C ABI. docs/api.md gives the meaning of each argument.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rapt/rapt.h"
+
+namespace rapt {
+
+// Thrown by every function here, with one of the RAPT_ERROR_ codes.
+class Error : public std::runtime_error {
+ public:
+  Error(rapt_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  [[nodiscard]] rapt_status status() const { return status_; }
+
+ private:
+  rapt_status status_;
+};
+
+enum class DType : rapt_dtype {
+  float64 = RAPT_FLOAT64,
+  float32 = RAPT_FLOAT32,
+  float16 = RAPT_FLOAT16,
+  bfloat16 = RAPT_BFLOAT16,
+  int32 = RAPT_INT32,
+  int64 = RAPT_INT64,
+  boolean = RAPT_BOOL,
+};
+
+// Specialise this for a 16-bit float type of your own, or give Tensor a DType.
+template <class T>
+inline constexpr std::optional<DType> dtype_of{};
+template <>
+inline constexpr std::optional<DType> dtype_of<double> = DType::float64;
+template <>
+inline constexpr std::optional<DType> dtype_of<float> = DType::float32;
+template <>
+inline constexpr std::optional<DType> dtype_of<int32_t> = DType::int32;
+template <>
+inline constexpr std::optional<DType> dtype_of<int64_t> = DType::int64;
+template <>
+inline constexpr std::optional<DType> dtype_of<bool> = DType::boolean;
+
+enum class Layout : rapt_layout { bhsd = RAPT_BHSD, bshd = RAPT_BSHD, thd = RAPT_THD };
+
+using Device = rapt_device;
+inline constexpr Device cpu_device{RAPT_CPU, 0};
+constexpr Device cuda_device(int32_t index = 0) { return {RAPT_CUDA, index}; }
+
+// A shape, or strides in elements.
+class Extents {
+ public:
+  Extents() = default;
+  Extents(std::initializer_list<int64_t> values) : Extents(std::span<const int64_t>(values)) {}
+  Extents(std::span<const int64_t> values) : size_(values.size()) {
+    if (size_ > values_.size())
+      throw Error(RAPT_ERROR_VALUE,
+                  "a tensor has " + std::to_string(size_) + " axes; it needs at most 4");
+    std::copy(values.begin(), values.end(), values_.begin());
+  }
+
+  [[nodiscard]] size_t size() const { return size_; }
+  [[nodiscard]] const int64_t* data() const { return values_.data(); }
+
+ private:
+  std::array<int64_t, 4> values_{};
+  size_t size_ = 0;
+};
+
+// A view of the caller's memory, compact and on the CPU unless told otherwise. A default-made one
+// stands for an argument that is not given.
+class Tensor {
+ public:
+  Tensor() = default;
+  Tensor(const void* data, DType dtype, Extents shape, Device device = cpu_device)
+      : data_(data), dtype_(static_cast<rapt_dtype>(dtype)), shape_(shape), device_(device) {}
+
+  template <class T>
+  requires(dtype_of<T>.has_value()) Tensor(const T* data, Extents shape, Device device = cpu_device)
+      : Tensor(data, *dtype_of<T>, shape, device) {}
+
+  [[nodiscard]] Tensor with_strides(Extents strides) const {
+    if (strides.size() != shape_.size())
+      throw Error(RAPT_ERROR_VALUE, "a tensor has " + std::to_string(strides.size()) +
+                                        " strides; it needs " + std::to_string(shape_.size()));
+    Tensor strided = *this;
+    strided.strides_ = strides;
+    return strided;
+  }
+
+  // It points into this object.
+  [[nodiscard]] rapt_tensor descriptor() const {
+    return {const_cast<void*>(data_),
+            dtype_,
+            static_cast<int32_t>(shape_.size()),
+            shape_.data(),
+            strides_.size() > 0 ? strides_.data() : nullptr,
+            device_};
+  }
+
+ private:
+  const void* data_ = nullptr;
+  rapt_dtype dtype_ = RAPT_ABSENT;
+  Extents shape_;
+  Extents strides_;
+  Device device_ = cpu_device;
+};
+
+// The stream, workspace and threads of a call: see rapt_context.
+struct Context : rapt_context {
+  Context() : rapt_context{} { size = sizeof(rapt_context); }
+};
+
+struct Window {
+  int64_t left = -1;
+  int64_t right = -1;
+};
+
+// Each member has an initialiser, so that compilers do not warn of those that a caller leaves out.
+struct AttentionOptions {
+  Layout layout = Layout::bhsd;
+  std::optional<double> scale{};
+  bool causal = false;
+  Window window{};
+  std::optional<int64_t> q_offset{};
+  Tensor q_offsets{};
+  double softcap = 0;
+  Tensor mask{};
+  Tensor alibi_slopes{};
+  Tensor sinks{};
+  Tensor q_lens{};
+  Tensor kv_lens{};
+  Tensor kv_starts{};
+  Tensor cu_seqlens_q{};
+  Tensor cu_seqlens_kv{};
+  Tensor page_table{};
+  int64_t num_splits = 0;
+  bool batch_invariant = false;
+  const char* kernel = nullptr;
+  Tensor lse{};  // written, if given
+};
+
+struct AppendOptions {
+  Layout layout = Layout::bhsd;
+  Tensor cu_seqlens{};
+  Tensor page_table{};
+};
+
+struct Explanation {
+  std::string kernel;
+  size_t workspace_bytes = 0;
+  std::string declined;  // a line "name: reason" for each faster kernel
+};
+
+namespace detail {
+
+inline void check(rapt_status status) {
+  if (status != RAPT_OK) throw Error(status, rapt_last_error());
+}
+
+inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, const Tensor& v,
+                                          const Tensor& out, const AttentionOptions& options) {
+  rapt_attention_args args{};
+  args.size = sizeof args;
+  args.q = q.descriptor();
+  args.k = k.descriptor();
+  args.v = v.descriptor();
+  args.out = out.descriptor();
+  args.lse = options.lse.descriptor();
+  args.mask = options.mask.descriptor();
+  args.alibi_slopes = options.alibi_slopes.descriptor();
+  args.sinks = options.sinks.descriptor();
+  args.q_lens = options.q_lens.descriptor();
+  args.kv_lens = options.kv_lens.descriptor();
+  args.kv_starts = options.kv_starts.descriptor();
+  args.cu_seqlens_q = options.cu_seqlens_q.descriptor();
+  args.cu_seqlens_kv = options.cu_seqlens_kv.descriptor();
+  args.page_table = options.page_table.descriptor();
+  args.q_offsets = options.q_offsets.descriptor();
+  args.layout = static_cast<rapt_layout>(options.layout);
+  args.causal = options.causal ? 1 : 0;
+  args.has_scale = options.scale ? 1 : 0;
+  args.has_window = 1;
+  args.has_q_offset = options.q_offset ? 1 : 0;
+  args.batch_invariant = options.batch_invariant ? 1 : 0;
+  args.scale = options.scale.value_or(0);
+  args.softcap = options.softcap;
+  args.window_left = options.window.left;
+  args.window_right = options.window.right;
+  args.q_offset = options.q_offset.value_or(0);
+  args.num_splits = options.num_splits;
+  args.kernel = options.kernel;
+  return args;
+}
+
+inline std::vector<rapt_tensor> descriptors(std::span<const Tensor> tensors) {
+  std::vector<rapt_tensor> result;
+  result.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) result.push_back(tensor.descriptor());
+  return result;
+}
+
+}  // namespace detail
+
+inline void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+                      const AttentionOptions& options = {}, const Context& context = {}) {
+  const rapt_attention_args args = detail::attention_args(q, k, v, out, options);
+  detail::check(rapt_attention(&args, &context));
+}
+
+inline Explanation explain(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const Tensor& out = {}, const AttentionOptions& options = {}) {
+  const rapt_attention_args args = detail::attention_args(q, k, v, out, options);
+  rapt_explanation explanation{};
+  explanation.size = sizeof explanation;
+  detail::check(rapt_explain(&args, &explanation));
+  return {explanation.kernel, explanation.workspace_bytes, explanation.declined};
+}
+
+inline void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Tensor& out,
+                  const Tensor& lse, Layout layout = Layout::bhsd, const Context& context = {}) {
+  if (lses.size() != outs.size())
+    throw Error(RAPT_ERROR_VALUE, "lses has " + std::to_string(lses.size()) +
+                                      " parts; it needs the " + std::to_string(outs.size()) +
+                                      " of outs");
+  const std::vector<rapt_tensor> out_parts = detail::descriptors(outs);
+  const std::vector<rapt_tensor> lse_parts = detail::descriptors(lses);
+  rapt_merge_args args{};
+  args.size = sizeof args;
+  args.parts = outs.size();
+  args.outs = out_parts.data();
+  args.lses = lse_parts.data();
+  args.out = out.descriptor();
+  args.lse = lse.descriptor();
+  args.layout = static_cast<rapt_layout>(layout);
+  detail::check(rapt_merge(&args, &context));
+}
+
+inline size_t merge_workspace_bytes(size_t parts) { return rapt_merge_workspace_bytes(parts); }
+
+inline void append(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
+                   const Tensor& kv_lens, const AppendOptions& options = {},
+                   const Context& context = {}) {
+  rapt_append_args args{};
+  args.size = sizeof args;
+  args.k_cache = k_cache.descriptor();
+  args.v_cache = v_cache.descriptor();
+  args.k = k.descriptor();
+  args.v = v.descriptor();
+  args.kv_lens = kv_lens.descriptor();
+  args.cu_seqlens = options.cu_seqlens.descriptor();
+  args.page_table = options.page_table.descriptor();
+  args.layout = static_cast<rapt_layout>(options.layout);
+  detail::check(rapt_append(&args, &context));
+}
+
+inline std::vector<std::string_view> kernels() {
+  std::vector<std::string_view> names;
+  while (const char* name = rapt_kernel_name(names.size())) names.emplace_back(name);
+  return names;
+}
+
+inline void set_num_threads(int32_t threads) { detail::check(rapt_set_num_threads(threads)); }
+inline int32_t num_threads() { return rapt_num_threads(); }
+inline std::string_view version() { return rapt_version(); }
+
+}  // namespace rapt

@@ -1,0 +1,112 @@
+// Each option of the C++ API reaches the library.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+
+#include "rapt/rapt.hpp"
+
+namespace {
+
+using rapt::Tensor;
+
+// Two queries of zero over four keys, whose values are 1 to 4.
+class CppApi : public testing::Test {
+ protected:
+  void expect_rows(const rapt::AttentionOptions& options, double first, double second) {
+    const bool packed = options.layout == rapt::Layout::thd;
+    const auto tokens = [&](const float* data, int64_t count) {
+      return packed ? Tensor(data, {count, 1, 1}) : Tensor(data, {1, 1, count, 1});
+    };
+    rapt::attention(tokens(q_.data(), 2), tokens(values_.data(), 4), tokens(values_.data(), 4),
+                    tokens(out_.data(), 2), options);
+    EXPECT_NEAR(out_[0], first, 1e-5);
+    EXPECT_NEAR(out_[1], second, 1e-5);
+  }
+
+  static Tensor integer(int64_t value) {
+    static constexpr std::array<int64_t, 5> kNumbers{0, 1, 2, 3, 4};
+    return {kNumbers.data() + value, {1}};
+  }
+
+  std::array<float, 2> q_{};
+  std::array<float, 4> values_{1, 2, 3, 4};
+  std::array<float, 2> out_{};
+};
+
+TEST_F(CppApi, PositionsAndLengths) {
+  expect_rows({}, 2.5, 2.5);
+  expect_rows({.causal = true}, 2, 2.5);
+  expect_rows({.window = {1, 0}}, 2.5, 3.5);
+  expect_rows({.causal = true, .q_offset = 0}, 1, 1.5);
+  expect_rows({.causal = true, .q_offsets = integer(1)}, 1.5, 2);
+  expect_rows({.q_lens = integer(1), .kv_lens = integer(3), .kv_starts = integer(1)}, 2.5, 0);
+  const std::array<int32_t, 3> q_sums{0, 1, 2};
+  const std::array<int32_t, 3> kv_sums{0, 1, 4};
+  expect_rows({.layout = rapt::Layout::thd,
+               .cu_seqlens_q = {q_sums.data(), {3}},
+               .cu_seqlens_kv = {kv_sums.data(), {3}}},
+              1, 3);
+}
+
+TEST_F(CppApi, Scores) {
+  const std::array<bool, 4> mask{true, true, true, false};
+  expect_rows({.mask = Tensor(&mask[3], {4}).with_strides({-1})}, 3, 3);
+  const float steep = 50;
+  expect_rows({.alibi_slopes = {&steep, {1}}}, 3, 4);
+  const float sink = std::log(6.0F);
+  std::array<float, 2> lse{};
+  expect_rows({.sinks = {&sink, {1}}, .lse = {lse.data(), {1, 1, 2}}}, 1, 1);
+  EXPECT_NEAR(lse[1], std::log(10.0), 1e-5);
+  q_ = {1, -1};
+  expect_rows({.scale = -100}, 1, 4);
+  expect_rows({.scale = -100, .softcap = 1}, 2.5, 2.5);
+}
+
+TEST_F(CppApi, MergeWeighsPartsByTheirLses) {
+  const std::array<float, 3> logs{0, -INFINITY, std::log(3.0F)};
+  std::array<Tensor, 3> outs;
+  std::array<Tensor, 3> lses;
+  for (size_t part = 0; part < outs.size(); ++part) {
+    outs[part] = {&values_[part], {1, 1, 1, 1}};
+    lses[part] = {&logs[part], {1, 1, 1}};
+  }
+  const Tensor out(out_.data(), {1, 1, 1, 1});
+  const Tensor lse(&out_[1], {1, 1, 1});
+  rapt::merge(outs, lses, out, lse);
+  EXPECT_NEAR(out_[0], 2.5, 1e-6);
+  EXPECT_NEAR(out_[1], std::log(4.0), 1e-6);
+  EXPECT_THROW(rapt::merge(outs, std::span(lses).first(2), out, lse), rapt::Error);
+}
+
+TEST_F(CppApi, AppendWritesPackedTokens) {
+  const std::array<float, 2> fresh{8, 9};
+  const std::array<int32_t, 2> sums{1, 2};
+  std::array<float, 4> keys{};
+  const Tensor tokens(fresh.data(), {2, 1, 1});
+  rapt::append({keys.data(), {1, 4, 1, 1}}, {values_.data(), {1, 4, 1, 1}}, tokens, tokens,
+               integer(2), {.layout = rapt::Layout::thd, .cu_seqlens = {sums.data(), {2}}});
+  EXPECT_EQ(values_, (std::array<float, 4>{1, 2, 9, 4}));
+}
+
+TEST_F(CppApi, ExplainFollowsAForcedKernel) {
+  const Tensor q(nullptr, rapt::DType::bfloat16, {1, 1, 64, 64});
+  const Tensor kv(nullptr, rapt::DType::bfloat16, {1, 1, 65536, 64});
+  const std::string last(rapt::kernels().back());
+  EXPECT_EQ(rapt::explain(q, kv, kv, {}, {.kernel = last.c_str()}).kernel, last);
+  EXPECT_THROW(rapt::explain(q, kv, kv, {}, {.num_splits = -1}), rapt::Error);
+}
+
+TEST_F(CppApi, ErrorsCarryTheStatusAndTheMessage) {
+  try {
+    expect_rows({.kv_lens = {q_.data(), {1}}}, 0, 0);
+    FAIL() << "float lengths were accepted";
+  } catch (const rapt::Error& error) {
+    EXPECT_EQ(error.status(), RAPT_ERROR_TYPE);
+    EXPECT_STREQ(error.what(), "kv_lens has type float32; it needs int32 or int64");
+  }
+  EXPECT_THROW(Tensor(q_.data(), {1, 1, 1, 1, 2}), rapt::Error);
+  EXPECT_THROW(std::ignore = Tensor(q_.data(), {2}).with_strides({1, 1}), rapt::Error);
+}
+
+}  // namespace

@@ -10,9 +10,6 @@ add_test(NAME rapt_tests COMMAND rapt_tests)
 target_sources(rapt_tests PRIVATE cpu_wide_vectors.cpp)
 set_property(SOURCE cpu_wide_vectors.cpp PROPERTY COMPILE_OPTIONS -Og -Wno-psabi)
 
-# It builds vectors wider than the CPU's, which compile slowly and never cross an ABI.
-set_property(SOURCE cpu_routines_test.cpp PROPERTY COMPILE_OPTIONS -O1 -Wno-psabi)
-
 add_test(NAME exported_symbols
          COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/exported_symbols.sh ${CMAKE_NM}
                  $<TARGET_FILE:rapt> ${PROJECT_SOURCE_DIR}/include/rapt/rapt.h)

@@ -122,13 +122,15 @@ Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Ti
   return tiling;
 }
 
-// A run's load in steps of the batch's tallest tile, since a short tile's steps are quicker.
+// A run's load in steps of equal cost, since a short tile gets through its keys sooner. A step is a
+// fraction of the tallest tile's key tile, to match what starting and finishing an item cost here.
 core::Load load_of(const core::Run& run, const Job& job) {
-  core::Load load = core::load_of(run.sequence, job.tiling);
+  constexpr int32_t kStepsPerKeyTile = 4;
+  const core::Load load = core::load_of(run.sequence, job.tiling);
   const int32_t rows = std::min(run.sequence.queries, job.tiling.tokens) * job.tiling.heads;
   const auto scaled = [&](int64_t steps) {
-    return static_cast<int32_t>(
-        ceil_div<int64_t>(steps * (rows + kRowsPerRead), job.tile_rows + kRowsPerRead));
+    return static_cast<int32_t>(ceil_div<int64_t>(steps * kStepsPerKeyTile * (rows + kRowsPerRead),
+                                                  job.tile_rows + kRowsPerRead));
   };
   return {load.tiles * run.copies, scaled(load.mean_steps), scaled(load.most_steps)};
 }
@@ -149,7 +151,9 @@ void split_and_order(const Problem& problem, Plan& plan) {
   by_length.reserve(plan.runs.size());
   for (const core::Run& run : plan.runs) {
     const core::Load load = load_of(run, plan.job);
-    const int32_t splits = core::splits_of(problem, tiling, run.sequence, load, steps, items);
+    const int32_t key_tiles = tiling.tiles_touching(run.sequence.keys).size();
+    const int32_t splits = std::min(
+        core::splits_of(problem, tiling, run.sequence, load, steps, items), std::max(key_tiles, 1));
     by_length.emplace_back(
         load.most_steps / splits,
         core::make_run(problem, tiling, machine, run.sequence, run.copies, splits));

@@ -1,0 +1,118 @@
+// How evenly a plan shares its work, by counting. No tensor is needed for that.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+#include "cpu/plan.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+struct Batch {
+  const char* name;
+  int32_t q_heads;
+  int32_t kv_heads;
+  std::vector<int32_t> queries;
+  std::vector<int32_t> keys;
+  bool token_major = false;
+
+  [[nodiscard]] core::Problem causal_problem() const {
+    core::Problem problem;
+    problem.batch = static_cast<int32_t>(queries.size());
+    problem.q_heads = q_heads;
+    problem.kv_heads = kv_heads;
+    problem.qk_dim = problem.v_dim = 128;
+    problem.queries = {core::Storage::packed, 1 << 30, {queries.data(), 1}, {}};
+    problem.keys = {core::Storage::packed, 1 << 30, {keys.data(), 1}, {}};
+    problem.k.head_stride = token_major ? 128 : 1 << 30;
+    problem.k.token_stride = token_major ? 128 * kv_heads : 128;
+    problem.right = 0;
+    return problem;
+  }
+};
+
+// Only its blocking matters here, and this is AVX2's.
+Routines blocking() {
+  Routines routines{};
+  routines.lanes = 8;
+  routines.panel_rows = routines.decode_rows = 24;
+  routines.tile_bytes = 192 << 10;
+  return routines;
+}
+
+Plan plan_for(const core::Problem& problem, int threads) {
+  return make_plan(problem, blocking(),
+                   suits_decode(problem, blocking()) ? Phase::decode : Phase::prefill, threads);
+}
+
+// Visible pairs, and a few rows' worth for each key that is read.
+int64_t cost_of(const Plan& plan, const core::Work& work) {
+  const auto in_part = [&](core::Range keys) -> int64_t {
+    return core::Range{std::max(keys.begin, work.key_tiles.begin * kTileKeys),
+                       std::min(keys.end, work.key_tiles.end * kTileKeys)}
+        .size();
+  };
+  const int32_t heads = plan.job.tiling.heads;
+  int64_t cost = 4 * in_part(work.sequence.seen_by_any(work.queries)) *
+                 core::ceil_div(heads, plan.job.problem->group());
+  for (int32_t query = work.queries.begin; query < work.queries.end; ++query)
+    cost += heads * in_part(work.sequence.seen_by(query));
+  return cost;
+}
+
+// The share of the threads' time that is spent working, when each takes the next item as it frees.
+double efficiency(const Plan& plan, int threads) {
+  std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> free_at;
+  for (int worker = 0; worker < plan.workers; ++worker) free_at.push(0);
+  int64_t total = 0;
+  int64_t end = 0;
+  for (int64_t item = 0; item < plan.totals.items; ++item) {
+    const int64_t cost = cost_of(plan, plan.work(item));
+    const int64_t done = free_at.top() + cost;
+    free_at.pop();
+    free_at.push(done);
+    total += cost;
+    end = std::max(end, done);
+  }
+  return static_cast<double>(total) / static_cast<double>(end * threads);
+}
+
+TEST(CpuPlan, KeepsEveryThreadBusy) {
+  const std::vector<int32_t> ragged{70, 9000, 300, 31000, 2000, 64, 5000, 800};
+  const std::vector<Batch> batches{
+      {"a prompt", 32, 8, {1024}, {1024}},
+      {"one head", 1, 1, {8192}, {8192}},
+      {"three heads", 3, 3, {1500}, {1500}},
+      {"a chunk over a long cache", 8, 1, {16}, {65536}},
+      {"decode of one KV head", 8, 1, {1}, {65536}},
+      {"decode of three KV heads", 9, 3, {1}, {30000}},
+      {"token-major decode", 32, 8, {1}, {16384}, true},
+      {"ragged prompts", 8, 2, {33, 4000, 700, 90, 1200}, {33, 4000, 700, 90, 1200}},
+      {"ragged decode", 32, 8, std::vector(8, 1), ragged},
+      {"ragged token-major decode", 32, 8, std::vector(8, 1), ragged, true},
+      {"a chunk among decodes", 8, 2, {1, 200, 1, 1, 1, 1, 1, 1}, ragged},
+  };
+  for (const Batch& batch : batches) {
+    const core::Problem problem = batch.causal_problem();
+    for (const int threads : {2, 3, 8, 24, 64})
+      EXPECT_GT(efficiency(plan_for(problem, threads), threads), 0.8)
+          << batch.name << " on " << threads << " threads";
+  }
+}
+
+TEST(CpuPlan, ATinyCallWakesNobody) {
+  const Batch batch{"tiny", 8, 2, {1}, {64}};
+  const core::Problem problem = batch.causal_problem();
+  EXPECT_EQ(plan_for(problem, 64).workers, 1);
+}
+
+TEST(CpuPlan, ALongPromptKeepsNoPartialResults) {
+  const Batch batch{"long", 32, 8, {16384}, {16384}};
+  const core::Problem problem = batch.causal_problem();
+  EXPECT_EQ(plan_for(problem, 64).totals.partials, 0);
+}
+
+}  // namespace
+}  // namespace rapt::cpu

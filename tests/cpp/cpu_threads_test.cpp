@@ -1,0 +1,106 @@
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <latch>
+#include <thread>
+#include <vector>
+
+#include "cpu/backend.hpp"
+#include "cpu/threads.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+class CpuThreads : public ::testing::Test {
+  void TearDown() override {
+    unsetenv("RAPT_NUM_THREADS");
+    set_num_threads(0);
+  }
+};
+
+// Whether each index ran once, and no worker number was in use twice at a time.
+bool loop_is_exact(int workers, int64_t count) {
+  std::vector<int> visits(count);
+  std::vector<std::atomic<int>> users(workers);
+  std::atomic<bool> shared{false};
+  parallel_for({}, workers, count, [&](int64_t index, int worker) {
+    if (++users.at(worker) > 1) shared = true;
+    ++visits[index];
+    std::this_thread::yield();
+    --users[worker];
+  });
+  return !shared && std::count(visits.begin(), visits.end(), 1) == count;
+}
+
+// Returns only once `workers` threads have been inside the loop together.
+void meet(int workers) {
+  std::latch everyone(workers);
+  parallel_for({}, workers, workers, [&](int64_t, int) { everyone.arrive_and_wait(); });
+}
+
+TEST_F(CpuThreads, EachIndexRunsOnce) {
+  for (const int workers : {1, 2, 7, 64})
+    for (const int count : {0, 1, 5, 300}) EXPECT_TRUE(loop_is_exact(workers, count));
+}
+
+TEST_F(CpuThreads, SleepingHelpersAllWake) {
+  for (const int workers : {2, 64, 3, 17}) {
+    meet(workers);
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    EXPECT_TRUE(loop_is_exact(workers, 100));
+  }
+}
+
+TEST_F(CpuThreads, ManyCallersShareThePool) {
+  std::vector<std::jthread> callers(6);
+  for (std::jthread& caller : callers)
+    caller = std::jthread([] {
+      for (int round = 0; round < 100; ++round) EXPECT_TRUE(loop_is_exact(3, 8));
+    });
+}
+
+TEST_F(CpuThreads, AForkedChildHasItsOwnHelpersAndExits) {
+  meet(3);
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    meet(3);
+    std::exit(7);
+  }
+  int status = 0;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_TRUE(WIFEXITED(status) && WEXITSTATUS(status) == 7) << status;
+}
+
+TEST_F(CpuThreads, TheHostsPoolReplacesOurs) {
+  size_t tasks = 0;
+  const auto run = [](void* pool, void (*task)(void*, size_t), void* argument, size_t count) {
+    *static_cast<size_t*>(pool) = count;
+    for (size_t index = 0; index < count; ++index) task(argument, index);
+  };
+  int64_t sum = 0;
+  parallel_for({run, &tasks, 5}, 100, [&](int64_t index) { sum += index; });
+  EXPECT_EQ(tasks, 5U);
+  EXPECT_EQ(sum, 4950);
+}
+
+TEST_F(CpuThreads, TheCountComesFromTheCallerOrElseTheEnvironment) {
+  setenv("RAPT_NUM_THREADS", "11", 1);
+  set_num_threads(3);
+  EXPECT_EQ(num_threads(), 3);
+  set_num_threads(0);
+  EXPECT_EQ(num_threads(), 11);
+  EXPECT_THROW(set_num_threads(-1), core::Error);
+
+  setenv("RAPT_NUM_THREADS", "many", 1);
+  set_num_threads(0);
+  EXPECT_THROW(num_threads(), core::Error);
+}
+
+}  // namespace
+}  // namespace rapt::cpu

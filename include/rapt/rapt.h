@@ -61,6 +61,10 @@ typedef struct rapt_tensor {
   rapt_device device;
 } rapt_tensor;
 
+/* Whether default dispatch tries the `cudnn` kernel first, or never. The default follows the
+ * environment variable RAPT_CUDNN, which may be "prefer" or "forbid". */
+enum { RAPT_CUDNN_DEFAULT = 0, RAPT_CUDNN_PREFER = 1, RAPT_CUDNN_FORBID = 2 };
+
 /* Where a call runs. A NULL context means all the defaults. */
 typedef struct rapt_context {
   size_t size;
@@ -82,6 +86,7 @@ typedef struct rapt_context {
   int32_t threads;
 
   int32_t synchronize; /* nonzero: wait for the stream before returning */
+  int64_t cudnn;       /* a RAPT_CUDNN_ value */
 } rapt_context;
 
 typedef struct rapt_attention_args {
@@ -136,6 +141,9 @@ RAPT_API rapt_status rapt_attention(const rapt_attention_args* args, const rapt_
 /* What rapt_attention would do, without running anything or reading any tensor's memory. `out` and
  * `lse` may have NULL data, and `out` may be left out. */
 RAPT_API rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* explanation);
+/* The same for a call in `context`, whose `cudnn` can change the kernel and so the workspace. */
+RAPT_API rapt_status rapt_explain_in(const rapt_attention_args* args, const rapt_context* context,
+                                     rapt_explanation* explanation);
 
 /* Combines results over disjoint keys. On a GPU it needs rapt_merge_workspace_bytes(parts). */
 RAPT_API rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context);

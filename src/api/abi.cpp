@@ -58,20 +58,23 @@ void attend(const rapt_attention_args& args, const rapt_context* context) {
   Execution execution(context, call.device());
   const core::Launch& launch = execution.launch();
   call.check_memory(launch);
-  const core::Kernel& kernel = choose_kernel(call.problem(), launch.device, args.kernel);
+  const core::Kernel& kernel =
+      choose_kernel(call.problem(), launch.device, args.kernel, nullptr, execution.cudnn());
   if (!call.has_rows()) return;
   execution.reserve_workspace(kernel.workspace_bytes(call.problem(), launch.device));
   kernel.launch(call.problem(), launch);
   execution.finish(call.problem().out.data);
 }
 
-rapt_explanation explain(const rapt_attention_args& args) {
+rapt_explanation explain(const rapt_attention_args& args, const rapt_context* context) {
   thread_local std::string declined;
   declined.clear();
   const AttentionCall call(args);
   call.check_devices();
-  const core::Device device = describe(call.device());
-  const core::Kernel& kernel = choose_kernel(call.problem(), device, args.kernel, &declined);
+  const Execution execution(context, call.device());
+  const core::Device& device = execution.launch().device;
+  const core::Kernel& kernel =
+      choose_kernel(call.problem(), device, args.kernel, &declined, execution.cudnn());
   const size_t bytes = call.has_rows() ? kernel.workspace_bytes(call.problem(), device) : 0;
   return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str()};
 }
@@ -87,9 +90,14 @@ rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* 
 }
 
 rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* explanation) {
+  return rapt_explain_in(args, nullptr, explanation);
+}
+
+rapt_status rapt_explain_in(const rapt_attention_args* args, const rapt_context* context,
+                            rapt_explanation* explanation) {
   return guarded([&] {
     rapt::api::require_sized(explanation, "explanation");
-    rapt::api::write_sized(explanation, rapt::api::explain(read_sized(args, "args")));
+    rapt::api::write_sized(explanation, rapt::api::explain(read_sized(args, "args"), context));
   });
 }
 

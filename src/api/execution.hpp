@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "api/cudnn_preference.hpp"
 #include "core/kernel.hpp"
 #include "rapt/rapt.h"
 
@@ -19,6 +20,9 @@ class Execution {
 
   [[nodiscard]] const core::Launch& launch() const { return launch_; }
   [[nodiscard]] bool on_cpu() const { return launch_.device.kind == core::DeviceKind::cpu; }
+  [[nodiscard]] CudnnPreference cudnn() const {
+    return cudnn_preference(context_.cudnn, launch_.device);
+  }
 
   void reserve_workspace(size_t bytes);
   // Waits for the stream if the caller asked for that. `written` is some of the call's output.

@@ -67,7 +67,8 @@ bool runs_here(const core::Kernel& kernel) {
 }
 
 const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
-                                  const char* forced, std::string* declined) {
+                                  const char* forced, std::string* declined,
+                                  CudnnPreference /*cudnn*/) {
   if (forced != nullptr) {
     const core::Kernel& kernel = kernel_named(forced);
     const core::Verdict verdict = verdict_of(kernel, problem, device);

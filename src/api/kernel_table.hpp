@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "api/cudnn_preference.hpp"
 #include "core/kernel.hpp"
 
 namespace rapt::api {
@@ -17,6 +18,7 @@ bool runs_here(const core::Kernel& kernel);
 // The kernel named `forced`, or with null the first that takes the problem. Where `declined` is not
 // null, it gets a line "name: reason" for each of the device's kernels that was passed over.
 const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
-                                  const char* forced, std::string* declined = nullptr);
+                                  const char* forced, std::string* declined = nullptr,
+                                  CudnnPreference cudnn = CudnnPreference::none);
 
 }  // namespace rapt::api

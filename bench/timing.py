@@ -10,7 +10,7 @@ import torch
 Call = Callable[[], Any]
 Timer = Callable[[], float]
 
-# On a GPU the rest lets the clocks recover; on a CPU it lets the last contender's pool stop spinning.
+# The rest lets a GPU's clocks recover, and the last contender's CPU threads stop spinning.
 REST_SECONDS = {"cuda": 0.01, "cpu": 0.1}
 LEAST_GRAPH_CALLS = 4
 GRAPH_SECONDS = 1e-3

@@ -143,7 +143,7 @@ class Builder:
 
     def slopes(self):
         case = self.case
-        # Where a mask may hide all near keys, steep slopes make scores too large for float32's bound.
+        # If a mask hides all near keys, steep slopes make scores too large for float32's bound.
         steepest = 8 / max(*case.kv_lens, 16) if case.mask else 0.5
         shape = (case.batch, case.heads) if case.alibi == "sequence" else (case.heads,)
         return steepest * 2 ** (-7 * self.uniform(*shape))

@@ -1,5 +1,6 @@
 """The meaning of `rapt.attention`, in float64, one sequence at a time. It shares no rapt code."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ def locate(tensor, packed, lens, prefix_sums):
     if prefix_sums is None:
         return [(0, sum(lens[:index]), length) for index, length in enumerate(lens)]
     if lens is None:
-        lens = [end - start for start, end in zip(prefix_sums, prefix_sums[1:], strict=False)]
+        lens = [end - start for start, end in itertools.pairwise(prefix_sums)]
     return [(0, start, length) for start, length in zip(prefix_sums, lens, strict=False)]
 
 

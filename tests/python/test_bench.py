@@ -1,0 +1,33 @@
+"""The benchmark runs, counts work rightly, and refuses to time a wrong result."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import rapt
+
+ROOT = Path(__file__).parents[2]
+SHAPE = "batch=2,sq=3,skv=600,page_size=16,dtype=float16"
+
+
+def test_own_shape_is_checked_timed_and_written_as_json(device, tmp_path):
+    path = tmp_path / "results.json"
+    options = ["--device", device, "--quick", "--shape", SHAPE, "--json", path]
+    subprocess.run([sys.executable, "-m", "bench", *options], cwd=ROOT, check=True)
+    (row,) = json.loads(path.read_text())["rows"]
+    entry = row["entries"]["rapt"]
+    assert entry["kernel"] in rapt.kernels() and entry["error"] <= 1e-3 and entry["seconds"] > 0
+    assert row["flops"] == 2 * (598 + 599 + 600) * 32 * 4 * 128
+
+
+def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench.measure import measure
+    from bench.rows import parse_shape
+
+    attention = rapt.attention
+    monkeypatch.setattr(rapt, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
+    result = measure(parse_shape("sq=40,dtype=float32"), "cpu", ["torch"], 1, None)
+    assert result.failed and result.entries["rapt"].seconds is None
+    assert result.entries["torch"].seconds > 0

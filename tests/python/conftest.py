@@ -55,3 +55,16 @@ def contain_gpu_faults(request):
     faulthandler.dump_traceback_later(GPU_HANG_SECONDS, exit=True, file=sys.__stderr__)
     yield
     faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture
+def rapt_calls(monkeypatch):
+    """The options of every call to `rapt.attention`, which still runs."""
+    calls, attention = [], rapt.attention
+
+    def record(q, k, v, **options):
+        calls.append(options)
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(rapt, "attention", record)
+    return calls

@@ -15,8 +15,8 @@ GPU_HANG_SECONDS = 60
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
-    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):
-        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+    # PyTorch's threads spin at barriers, which on a busy machine is many times slower than one.
+    torch.set_num_threads(1)
 
 
 @functools.cache

@@ -38,17 +38,17 @@ enum class DType : rapt_dtype {
 
 // Specialise this for a 16-bit float type of your own, or give Tensor a DType.
 template <class T>
-inline constexpr std::optional<DType> dtype_of{};
+inline constexpr DType dtype_of{RAPT_ABSENT};
 template <>
-inline constexpr std::optional<DType> dtype_of<double> = DType::float64;
+inline constexpr DType dtype_of<double> = DType::float64;
 template <>
-inline constexpr std::optional<DType> dtype_of<float> = DType::float32;
+inline constexpr DType dtype_of<float> = DType::float32;
 template <>
-inline constexpr std::optional<DType> dtype_of<int32_t> = DType::int32;
+inline constexpr DType dtype_of<int32_t> = DType::int32;
 template <>
-inline constexpr std::optional<DType> dtype_of<int64_t> = DType::int64;
+inline constexpr DType dtype_of<int64_t> = DType::int64;
 template <>
-inline constexpr std::optional<DType> dtype_of<bool> = DType::boolean;
+inline constexpr DType dtype_of<bool> = DType::boolean;
 
 enum class Layout : rapt_layout { bhsd = RAPT_BHSD, bshd = RAPT_BSHD, thd = RAPT_THD };
 
@@ -85,8 +85,9 @@ class Tensor {
       : data_(data), dtype_(static_cast<rapt_dtype>(dtype)), shape_(shape), device_(device) {}
 
   template <class T>
-  requires(dtype_of<T>.has_value()) Tensor(const T* data, Extents shape, Device device = cpu_device)
-      : Tensor(data, *dtype_of<T>, shape, device) {}
+  requires(dtype_of<T> != DType{RAPT_ABSENT})
+      Tensor(const T* data, Extents shape, Device device = cpu_device)
+      : Tensor(data, dtype_of<T>, shape, device) {}
 
   [[nodiscard]] Tensor with_strides(Extents strides) const {
     if (strides.size() != shape_.size())

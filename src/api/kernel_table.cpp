@@ -43,7 +43,7 @@ const core::Kernel& kernel_named(const char* name) {
   for (const core::Kernel* kernel : kernel_table()) {
     if (runs_here(*kernel)) names.append(names.empty() ? "" : ", ").append(kernel->name);
   }
-  bad_value("kernel is \"", name, "\"; it needs one of ", names);
+  bad_value("kernel is \"", name, "\"; it needs one of ", names.c_str());
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Every set of routines against float64.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <string_view>
 
 #include "cpu/backend.hpp"
@@ -115,6 +116,48 @@ TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
   }
 }
 
+// Memory full of NaN, with a guard after it.
+class Poisoned {
+ public:
+  explicit Poisoned(size_t bytes) : lines_(bytes / sizeof(Line) + kGuardLines) { refill(); }
+  void refill() { std::memset(lines_.data(), 0xFF, lines_.size() * sizeof(Line)); }
+  std::byte* data() { return reinterpret_cast<std::byte*>(lines_.data()); }
+  [[nodiscard]] bool guard_is_whole() const {
+    return std::all_of(lines_.end() - kGuardLines, lines_.end(), [](const Line& line) {
+      return std::ranges::count(line.bytes, 0xFF) == cpu::kCacheLine;
+    });
+  }
+
+ private:
+  static constexpr int kGuardLines = 64;
+  struct alignas(cpu::kCacheLine) Line {
+    std::array<uint8_t, cpu::kCacheLine> bytes;
+  };
+  std::vector<Line> lines_;
+};
+
+TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
+  const cpu::Routines& routines = *GetParam().routines;
+  for (uint32_t seed = 1000; seed < 1100; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Case test(random_shape(seed, element_for(seed)));
+    cpu::Plan plan =
+        cpu::make_plan(test.problem, routines, seed % 2 == 0 ? Phase::prefill : Phase::decode, 8);
+    Poisoned scratch(routines.scratch_bytes(plan.job));
+    Poisoned partials(routines.partial_bytes(test.problem) * plan.totals.partials);
+    plan.job.partials = partials.data();
+    for (int64_t item = 0; item < plan.totals.items; ++item) {
+      scratch.refill();
+      routines.attend(plan.job, plan.work(item), scratch.data());
+      ASSERT_TRUE(scratch.guard_is_whole());
+    }
+    for (int64_t row = 0; row < plan.totals.split_rows; ++row)
+      routines.combine(plan.job, plan.split_row(row));
+    ASSERT_TRUE(partials.guard_is_whole());
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
 TEST_P(CpuRoutines, LargestHeadsAgreeWithFloat64) {
   for (const Phase phase : {Phase::prefill, Phase::decode}) {
     const Case test({.element = element_for(0),
@@ -167,6 +210,19 @@ TEST_P(CpuRoutines, InvariantBitsIgnoreBatchLayoutAndThreads) {
     const Result second = many.actual(many.problem.batch - 1, false);
     ASSERT_EQ(first.out, second.out);
     ASSERT_EQ(first.lse, second.lse);
+  }
+}
+
+TEST(CpuLaunch, NoMemoryIsAnErrorBeforeAnyTensorIsTouched) {
+  core::Problem problem;  // whose tensors are all null
+  problem.batch = problem.kv_heads = problem.qk_dim = problem.v_dim = 1;
+  problem.queries.capacity = problem.keys.capacity = problem.q_heads = 1 << 25;
+  problem.num_splits = 256;
+  try {
+    cpu::launch(problem, cpu::kPortableFloat, Phase::prefill, {});
+    FAIL() << "nothing was thrown";
+  } catch (const core::Error& error) {
+    EXPECT_EQ(error.fault(), core::Fault::out_of_memory);
   }
 }
 

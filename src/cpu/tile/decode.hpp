@@ -36,6 +36,7 @@ class Decode {
     queries_ = arena.take<Real>(rows * k_stride_);
     values_ = arena.take<Real>(rows * v_stride_);
     scores_ = arena.take<Real>(rows * kScoreStride);
+    places_ = arena.take<Real>(kDecodeKeys);
     states_ = arena.take<RowState>(rows);
     groups_ = arena.take<Group>(rows);
     staged_ = arena.take<Real>(kStepSlots * greater(k_stride_, v_stride_));
@@ -69,13 +70,11 @@ class Decode {
     RowAddress at[kDecodeKeys];
   };
 
+  // Spare slots repeat the last key, and are hidden by a place past the end of `keys`.
   struct Block {
     Range keys;
     bool masked = false;
     Rows k, v;
-    int32_t assigned_keys = 0;  // what the next two were made for
-    Real places[kDecodeKeys];   // of each slot's key in the block
-    int32_t key_of_slot[kDecodeKeys];
   };
 
   void start() {
@@ -94,8 +93,9 @@ class Decode {
 
   [[nodiscard]] Group make_group(Range rows) const {
     Real* scores = scores_ + rows.begin * kScoreStride;
-    Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_},
-                {nullptr, scores, values_ + rows.begin * v_stride_, v_stride_, v_vectors_}};
+    Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_,
+                 static_cast<Real>(problem_.scale)},
+                {nullptr, scores, values_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
       with_operand_reader<S>(k_in_place_ ? problem_.k.element : S::kElement, [&](auto reader) {
         group.k.multiply = Group::template score<decltype(reader), decltype(count)::value>;
@@ -107,6 +107,26 @@ class Decode {
     return group;
   }
 
+  // From the order of keys to the order of slots.
+  template <class T>
+  RAPT_SHARED static void deal(const T* __restrict by_key, T* __restrict by_slot, int32_t slots) {
+    const int64_t run = slots / kStreams;
+    for (int64_t step = 0; step < run; ++step)
+      for (int64_t stream = 0; stream < kStreams; ++stream)
+        by_slot[step * kStreams + stream] = by_key[stream * run + step];
+  }
+
+  // The place of each slot's key in a block.
+  const Real* places_for(int32_t slots) {
+    if (slots != placed_slots_) {
+      Real by_key[kDecodeKeys];
+      for (int32_t key = 0; key < slots; ++key) by_key[key] = static_cast<Real>(key);
+      deal(by_key, places_, slots);
+      placed_slots_ = slots;
+    }
+    return places_;
+  }
+
   // Takes the next block that is not all hidden off `keys`.
   void find_block(Range& keys, Block& block) const {
     LiveKeys live;
@@ -116,19 +136,11 @@ class Decode {
     block.masked = live.masked;
     const int32_t count = live.keys.size();
     const int32_t slots = round_up(count, Group::kScoredSlots);
-    // A spare slot repeats the last key, and its place past the block's end hides it.
-    for (int32_t step = 0; step < slots / kStreams && count != block.assigned_keys; ++step) {
-      for (int32_t stream = 0; stream < kStreams; ++stream) {
-        const int32_t place = stream * (slots / kStreams) + step;
-        block.places[step * kStreams + stream] = static_cast<Real>(place);
-        block.key_of_slot[step * kStreams + stream] = lesser(place, count - 1);
-      }
-    }
-    block.assigned_keys = count;
     const auto locate = [&](const core::View& view, Rows& rows) {
       RowAddress by_key[kDecodeKeys];
       locate_rows<S>(problem_, tile_.work, view, block.keys, by_key);
-      for (int32_t slot = 0; slot < slots; ++slot) rows.at[slot] = by_key[block.key_of_slot[slot]];
+      for (int32_t key = count; key < slots; ++key) by_key[key] = by_key[count - 1];
+      deal(by_key, rows.at, slots);
       rows.slots = slots;
     };
     locate(problem_.k, block.k);
@@ -144,9 +156,12 @@ class Decode {
     const int64_t element_bytes = core::bytes_of(view.element);
     // Heads take turns as often as they can, to follow one another through a token's memory.
     const int32_t step = tile_.kv_heads == 1 ? kStepSlots : kOfK ? Group::kScoredSlots : kStreams;
+    const bool sequential = problem_.keys.storage != core::Storage::paged &&
+                            view.token_stride == int64_t{dims} * tile_.kv_heads;
     for (Range left{0, current.slots}; !left.empty();) {
       const Range slots = take_block(left, step);
-      if (view.dim_stride == 1) prefetch_jumps(current, upcoming, slots, dims * element_bytes);
+      if (view.dim_stride == 1 && (!sequential || left.size() < kLeadSlots))
+        prefetch_jumps(current, upcoming, slots, dims * element_bytes);
       const Group* group = groups_;
       for (int32_t head = 0; head < tile_.kv_heads; ++head) {
         const RowAddress* rows = current.at + slots.begin;
@@ -192,14 +207,12 @@ class Decode {
       S::store(scores + slot, change(S::load(scores + slot), slot));
   }
 
-  void finish_scores(const core::RowScorer<Real>& scorer, const Block& block, Real* scores) const {
+  void finish_scores(const core::RowScorer<Real>& scorer, const Block& block, Real* scores) {
     const Range keys = block.keys;
     const int32_t slots = block.k.slots;
-    const Real* places = block.places;
-    const auto scale = static_cast<Real>(problem_.scale);
-    change_scores(scores, slots, [=](Vec dot, int32_t) { return dot * scale; });
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores, slots);
     if (problem_.alibi_slopes) {
+      const Real* places = places_for(slots);
       const Vec slope = S::splat(scorer.slope);
       const auto anchor = static_cast<Real>(int64_t{scorer.anchor} - keys.begin);
       change_scores(scores, slots, [=](Vec score, int32_t slot) {
@@ -210,12 +223,14 @@ class Decode {
       Real by_key[kDecodeKeys];
       Real by_slot[kDecodeKeys];
       load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      for (int32_t slot = 0; slot < slots; ++slot) by_slot[slot] = by_key[block.key_of_slot[slot]];
+      fill<S>(by_key + keys.size(), slots - keys.size(), 0);
+      deal(by_key, by_slot, slots);
       change_scores(scores, slots, [&](Vec score, int32_t slot) {
         return add_bias<S>(score, S::load(by_slot + slot));
       });
     }
     if (overlap(scorer.seen, keys).size() < slots) {
+      const Real* places = places_for(slots);
       const Vec begin = S::splat(place_in<S>(keys, scorer.seen.begin));
       const Vec end = S::splat(place_in<S>(keys, scorer.seen.end));
       change_scores(scores, slots, [=](Vec score, int32_t slot) {
@@ -224,8 +239,8 @@ class Decode {
     }
   }
 
-  // Turns a row's dot products into weights, and refers its sums to the new top.
-  void softmax(int32_t row, const Block& block) const {
+  // Turns a row's scores into weights, and refers its sums to the new top.
+  void softmax(int32_t row, const Block& block) {
     const int32_t slots = block.k.slots;
     Real* scores = scores_ + row * kScoreStride;
     finish_scores(tile_.scorers[row], block, scores);
@@ -255,6 +270,8 @@ class Decode {
   int64_t v_stride_;
   bool k_in_place_;
   bool v_in_place_;
+  Real* places_;
+  int32_t placed_slots_ = 0;
   Real* queries_;
   Real* values_;
   Real* scores_;  // [row][slot]

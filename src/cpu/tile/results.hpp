@@ -58,11 +58,14 @@ class Partial {
 template <class S>
 void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
                int32_t query, core::RowWeight<typename S::Real> weight, typename S::Real* values) {
-  const auto result = core::finish_row(problem, sequence, head, query, weight);
+  // Asked for twice, so that the logarithm is compiled out of the path that needs no LSE.
+  const auto finish = [&]() RAPT_INLINE_LAMBDA {
+    return core::finish_row(problem, sequence, head, query, weight);
+  };
   if (weight.empty()) fill<S>(values, problem.v_dim, 0);
   store_row<S>(problem.out, core::query_offset(problem.out, sequence, head, query), problem.v_dim,
-               values, result.factor);
-  core::store_lse(problem, sequence, head, query, result.lse);
+               values, finish().factor);
+  if (problem.lse.data != nullptr) core::store_lse(problem, sequence, head, query, finish().lse);
 }
 
 // Adds a split row's parts in their order, and writes it.

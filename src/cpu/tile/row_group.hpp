@@ -29,15 +29,17 @@ struct RowGroup {
     Real* matrix;  // the queries, or the weighted values
     int64_t stride;
     int64_t vectors;
+    Real scale;  // of the scores
   };
   Side k, v;
 
-  // Sets the dot products of a multiple of kScoredSlots slots.
+  // Sets the scaled dot products of a multiple of kScoredSlots slots.
   template <class AnyReader, int kRows>
   static void score(const Side& side, const RowAddress* rows, int64_t offset, Range slots) {
-    constexpr int kKeys = kRows * kStreams <= kSumRegisters<S> ? kStreams : kStreams / 2;
+    constexpr int kKeys = kRows * kStreams < kSumRegisters<S> ? kStreams : kStreams / 2;
     const Real* queries = side.matrix;
     const int64_t stride = side.stride;
+    const Real scale = side.scale;
     const int64_t depth = side.vectors;
     for (int32_t slot = slots.begin; slot < slots.end; slot += kScoredSlots) {
       Vec products[kRows][kScoredSlots];
@@ -56,7 +58,7 @@ struct RowGroup {
 #pragma GCC unroll 1
       for (int row = 0; row < kRows; ++row)
         for (int32_t first = 0; first < kScoredSlots; first += S::kLanes)
-          S::store(scores + row * kScoreStride + first, S::sum_each(products[row] + first));
+          S::store(scores + row * kScoreStride + first, S::sum_each(products[row] + first) * scale);
     }
   }
 

@@ -15,8 +15,8 @@ template <class S, int kRows, int kColumns, class Left, class Right, class Finis
 RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish) {
   using Vec = typename S::Vec;
   constexpr bool kHoldsLeft = kRows < kColumns;
-  constexpr int kHeld = kHoldsLeft ? kRows : kColumns;
-  constexpr int kStreamed = kHoldsLeft ? kColumns : kRows;
+  constexpr int kHeld = lesser(kRows, kColumns);
+  constexpr int kStreamed = greater(kRows, kColumns);
   Vec sums[kStreamed][kHeld];
 #pragma GCC unroll 32
   for (int index = 0; index < kStreamed * kHeld; ++index)

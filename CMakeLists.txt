@@ -55,6 +55,8 @@ if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
 else()
   message(STATUS "rapt: no CUDA code (RAPT_CUDA_ARCHITECTURES names the GPUs to build for)")
 endif()
+add_subdirectory(src/cuda/cudnn)
+list(APPEND RAPT_OBJECTS rapt_cudnn)
 
 add_library(rapt SHARED)
 add_library(rapt::rapt ALIAS rapt)

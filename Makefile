@@ -18,14 +18,14 @@ NATIVE_SOURCES = $(shell find bench examples include python src tests -type f \
 .PHONY: build demo test bench lint format cuda clean
 .NOTPARALLEL:
 
-build: .venv/has-build
+build: .venv/has-build .venv/has-cudnn
 	$(CONFIGURE_BUILD)
 	$(CMAKE) --build $(BUILD) --target _native
 
 demo: build
 	$(RUN) examples/demo.py
 
-test: .venv/has-build .venv/has-test
+test: .venv/has-build .venv/has-cudnn .venv/has-test
 	$(CONFIGURE_BUILD) -DRAPT_BUILD_TESTS=ON
 	$(CMAKE) --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
@@ -49,8 +49,9 @@ format: .venv/has-lint
 	$(BIN)/ruff format
 
 # Compiles the GPU code, which needs nvcc but no GPU, and fails if a tuned kernel spills registers.
-cuda: .venv/has-build
-	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=80;90a" -DRAPT_FAIL_ON_SPILL=ON
+cuda: .venv/has-build .venv/has-cudnn
+	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=80;90a" -DRAPT_FAIL_ON_SPILL=ON \
+	  -DRAPT_REQUIRE_CUDNN=ON
 	$(CMAKE) --build $(BUILD)/cuda --target rapt
 
 clean:
@@ -59,6 +60,11 @@ clean:
 .venv/has-pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+# Only this wheel's C++ headers are used, so its large Python dependencies are left out.
+.venv/has-cudnn: pyproject.toml .venv/has-pip
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --group cudnn
 	touch $@
 
 # One of the dependency groups of pyproject.toml.

@@ -155,6 +155,9 @@ RAPT_API rapt_status rapt_append(const rapt_append_args* args, const rapt_contex
 /* The kernels that can run on this machine, fastest first on each device; NULL past the last. */
 RAPT_API const char* rapt_kernel_name(size_t index);
 
+/* How many plans the `cudnn` kernel has tried to compile in this process. */
+RAPT_API size_t rapt_cudnn_plans_built(void);
+
 /* The size of rapt's own CPU thread pool. 0 restores the default. */
 RAPT_API rapt_status rapt_set_num_threads(int32_t threads);
 RAPT_API int32_t rapt_num_threads(void);

@@ -29,6 +29,7 @@ NB_MODULE(_native, module) {
   define_attention(module);
   define_serving(module);
   module.def("kernels", kernels);
+  module.def("cudnn_plans_built", rapt_cudnn_plans_built);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("num_threads", rapt_num_threads);
   module.def("version", rapt_version);

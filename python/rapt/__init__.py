@@ -2,13 +2,14 @@
 
 from rapt import _native
 from rapt._attention import Explanation, attention, explain
-from rapt._machine import kernels, num_threads, set_num_threads
+from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
 from rapt._serving import append, merge
 
 __all__ = [
     "Explanation",
     "append",
     "attention",
+    "cudnn_plans_built",
     "explain",
     "kernels",
     "merge",

@@ -8,6 +8,11 @@ def kernels() -> list[str]:
     return _native.kernels()
 
 
+def cudnn_plans_built() -> int:
+    """How many plans the `cudnn` kernel has tried to compile in this process."""
+    return _native.cudnn_plans_built()
+
+
 def num_threads() -> int:
     """The threads that a CPU call uses."""
     return _native.num_threads()

@@ -11,6 +11,7 @@
 #include "api/merge_call.hpp"
 #include "api/sized.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/cudnn/entry.hpp"
 #include "cuda/merge.hpp"
 
 namespace rapt::api {
@@ -123,6 +124,8 @@ const char* rapt_kernel_name(size_t index) {
   });
   return name;
 }
+
+size_t rapt_cudnn_plans_built() { return rapt::cuda::cudnn::plans_built(); }
 
 rapt_status rapt_set_num_threads(int32_t threads) {
   return guarded([&] { rapt::cpu::set_num_threads(threads); });

@@ -1,11 +1,14 @@
 #include "api/kernel_table.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
 #include "api/errors.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/cudnn/entry.hpp"
+#include "cuda/cudnn/rules.hpp"
 
 namespace rapt::api {
 namespace {
@@ -14,21 +17,39 @@ using Fit = core::Verdict::Fit;
 
 std::vector<const core::Kernel*> list_kernels() {
   std::vector<const core::Kernel*> table{
-      &cuda::sm80_decode,
-      &cuda::sm90_prefill,
-      &cuda::sm80_prefill,
-      &cuda::cuda_general,
+      &cuda::sm80_decode,   &cuda::sm90_prefill, &cuda::sm80_prefill,
+      &cuda::cudnn::kernel, &cuda::cuda_general,
   };
   for (const core::Kernel& kernel : cpu::kernels()) table.push_back(&kernel);
   return table;
 }
 
+std::vector<const core::Kernel*> list_with_cudnn_first() {
+  std::vector<const core::Kernel*> table = list_kernels();
+  const auto cudnn = std::find(table.begin(), table.end(), &cuda::cudnn::kernel);
+  std::rotate(table.begin(), cudnn, cudnn + 1);
+  return table;
+}
+
+// cuDNN is loaded only for a problem that it is then likely to serve.
+core::Verdict verdict_of_cudnn(const core::Problem& problem, const core::Device& device,
+                               CudnnPreference preference) {
+  if (preference == CudnnPreference::forbid)
+    return core::Verdict::cannot("RAPT_CUDNN or the caller's options forbid it");
+  if (preference == CudnnPreference::none) {
+    const core::Verdict verdict = cuda::cudnn::judge_unasked(problem);
+    if (verdict.fit != Fit::takes) return verdict;
+  }
+  return cuda::cudnn::kernel.judge(problem, device);
+}
+
 core::Verdict verdict_of(const core::Kernel& kernel, const core::Problem& problem,
-                         const core::Device& device) {
+                         const core::Device& device, CudnnPreference cudnn) {
   const bool on_cpu = device.kind == core::DeviceKind::cpu;
   if (kernel.device != device.kind)
     return core::Verdict::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
                                         : "it runs on the CPU, and the tensors are on a GPU");
+  if (&kernel == &cuda::cudnn::kernel) return verdict_of_cudnn(problem, device, cudnn);
   if (!kernel.available(device))
     return core::Verdict::cannot(on_cpu ? "this CPU lacks its instructions"
                                         : "this build has no code of it for this GPU");
@@ -54,6 +75,13 @@ std::span<const core::Kernel* const> kernel_table() {
   return *table;
 }
 
+std::span<const core::Kernel* const> dispatch_order(const core::Device& device,
+                                                    CudnnPreference cudnn) {
+  if (cudnn != CudnnPreference::prefer && !cuda::cudnn::is_sm100(device)) return kernel_table();
+  static const auto* const table = new std::vector(list_with_cudnn_first());
+  return *table;
+}
+
 bool runs_here(const core::Kernel& kernel) {
   if (kernel.device == core::DeviceKind::cpu) return kernel.available({});
   for (int index = 0; index < cuda::device_count(); ++index) {
@@ -68,18 +96,19 @@ bool runs_here(const core::Kernel& kernel) {
 
 const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
                                   const char* forced, std::string* declined,
-                                  CudnnPreference /*cudnn*/) {
+                                  CudnnPreference cudnn) {
   if (forced != nullptr) {
     const core::Kernel& kernel = kernel_named(forced);
-    const core::Verdict verdict = verdict_of(kernel, problem, device);
+    if (cudnn == CudnnPreference::none) cudnn = CudnnPreference::prefer;  // forcing is asking
+    const core::Verdict verdict = verdict_of(kernel, problem, device, cudnn);
     if (verdict.fit == Fit::cannot)
       fail(core::Fault::unsupported, "kernel ", forced,
            " cannot serve this call: ", verdict.reason);
     return kernel;
   }
-  for (const core::Kernel* kernel : kernel_table()) {
+  for (const core::Kernel* kernel : dispatch_order(device, cudnn)) {
     if (kernel->device != device.kind) continue;
-    const core::Verdict verdict = verdict_of(*kernel, problem, device);
+    const core::Verdict verdict = verdict_of(*kernel, problem, device, cudnn);
     if (verdict.fit == Fit::takes) return *kernel;
     if (declined != nullptr)
       declined->append(kernel->name).append(": ").append(verdict.reason).append("\n");

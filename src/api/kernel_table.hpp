@@ -12,6 +12,10 @@ namespace rapt::api {
 // Every kernel, fastest first on each device. The last for a device takes every problem.
 std::span<const core::Kernel* const> kernel_table();
 
+// The table as a call meets it: cuDNN moves to the front on SM100, and where it is preferred.
+std::span<const core::Kernel* const> dispatch_order(const core::Device& device,
+                                                    CudnnPreference cudnn);
+
 // Whether the CPU, or some GPU of this machine, can run it.
 bool runs_here(const core::Kernel& kernel);
 

@@ -5,12 +5,11 @@ import itertools
 import pytest
 import torch
 from harness.checks import assert_right, attend
+from harness.graphs import capture
 from harness.inputs import integers
 from harness.kernels import on_kernels
-from harness.memory import poison, same_bits
+from harness.memory import same_bits
 from harness.simple import EMPTY, assert_rows, normal, ramp
-
-import rapt
 
 STEPS = [
     ([1, 1, 1, 1], [1, 1, 1, 1]),
@@ -19,24 +18,6 @@ STEPS = [
     ([0, 0, 0, 0], [0, 7, 0, 0]),
     ([2, 128, 1, 189], [0, 3500, 16, 189]),
 ]
-
-
-def capture(kernel, q, k, v, **options):
-    """Returns a function that replays the call into poisoned results."""
-    options |= {"kernel": kernel.name, "return_lse": True}
-    assert rapt.explain(q, k, v, **options).kernel == kernel.name
-    rapt.attention(q, k, v, **options)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out, lse = rapt.attention(q, k, v, **options)
-
-    def replay():
-        poison(out)
-        poison(lse)
-        graph.replay()
-        return out, lse
-
-    return replay
 
 
 def paged_batch(page_size):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness.cases import Case
 from harness.inputs import build
-from harness.kernels import KERNELS, on_kernels
+from harness.kernels import CUDNN, KERNELS, on_kernels
 
 import rapt
 
@@ -37,11 +37,13 @@ def widest_cpu_kernel(suffix, options):
 
 
 def test_every_kernel_is_known_to_the_tests():
-    assert set(rapt.kernels()) <= {kernel.name for kernel in KERNELS}
+    assert set(rapt.kernels()) <= {kernel.name for kernel in (*KERNELS, CUDNN)}
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))
-def test_decode_and_prefill_get_their_tuned_kernels(device, options):
+def test_decode_and_prefill_get_their_tuned_kernels(device, options, monkeypatch):
+    if device == "cuda" and torch.cuda.get_device_capability()[0] == 10:
+        monkeypatch.setenv("RAPT_CUDNN", "forbid")  # it comes first there
     decode = "sm80_decode" if device == "cuda" else widest_cpu_kernel("decode", options)
     prefill = gpu_prefill() if device == "cuda" else widest_cpu_kernel("prefill", options)
     assert chosen(device, **DECODE | options) == decode

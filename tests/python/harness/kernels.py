@@ -43,10 +43,12 @@ KERNELS = [
     Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True),
     Kernel("cuda_general", "cuda"),
 ]
+# It declines most options and compiles for each shape, so test_cudnn.py has its tests.
+CUDNN = Kernel("cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False)
 
 
 def kernel_named(name):
-    return next(kernel for kernel in KERNELS if kernel.name == name)
+    return next(kernel for kernel in (*KERNELS, CUDNN) if kernel.name == name)
 
 
 def marks_of(kernel):

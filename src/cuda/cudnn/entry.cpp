@@ -1,0 +1,103 @@
+#include "cuda/cudnn/entry.hpp"
+
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+#include "cuda/cudnn/library.hpp"
+#include "cuda/cudnn/passes.hpp"
+#include "cuda/cudnn/recent_cache.hpp"
+#include "cuda/cudnn/rules.hpp"
+#include "cuda/host/tensor_cores.hpp"
+
+namespace rapt::cuda::cudnn {
+namespace {
+
+using core::Verdict;
+
+constexpr size_t kDefaultPlans = 64;
+
+std::atomic<size_t> builds{0};
+
+size_t plan_limit() {
+  const char* variable = std::getenv("RAPT_CUDNN_PLANS");
+  const std::string_view setting = variable != nullptr ? variable : "";
+  if (setting.empty()) return kDefaultPlans;
+  size_t limit = 0;
+  const char* end = setting.data() + setting.size();
+  if (std::from_chars(setting.data(), end, limit).ptr != end || limit == 0)
+    throw core::Error(core::Fault::value, "RAPT_CUDNN_PLANS is \"" + std::string(setting) +
+                                              "\"; it needs a whole number above 0");
+  return limit;
+}
+
+// Refusals are kept like plans, so that cuDNN is asked once.
+std::shared_ptr<const Plan> plan_for(const PlanKey& key) {
+  // Never destroyed: at exit, CUDA may have shut down first.
+  static auto* const plans = new RecentCache<PlanKey, Plan>(plan_limit);
+  return plans->get(key, [&key] {
+    ++builds;
+    return Plan(key);
+  });
+}
+
+bool available(const core::Device& device) {
+  return is_sm80_or_later(device) && library().fault.empty();
+}
+
+Verdict judge(const core::Problem& problem, const core::Device& device) {
+  for (const Verdict verdict : {judge_for_tensor_cores(problem), judge_options(problem)}) {
+    if (verdict.fit == Verdict::Fit::cannot) return verdict;
+  }
+  if (!has_aligned_rows(problem.out, 16))
+    return Verdict::cannot("it needs contiguous rows of out that start on 16 bytes");
+  if (!library().fault.empty()) return Verdict::cannot(library().fault.c_str());
+  if (problem.queries.capacity == 1 && has_faulty_decode(library().version, device))
+    return Verdict::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
+
+  const auto plan = plan_for(plan_key(problem, device.index));
+  if (plan->refusal().empty()) return {};
+  thread_local std::string reason;  // outlives the plan, which another thread may evict
+  reason = plan->refusal();
+  return Verdict::cannot(reason.c_str());
+}
+
+// A problem with its plan, and its workspace laid out.
+struct Call {
+  Call(const core::Problem& problem, const core::Device& device, void* workspace)
+      : key(plan_key(problem, device.index)), plan(plan_for(key)), arena(workspace) {
+    // The plan that was judged may since have been evicted, and failed to build again.
+    if (!plan->refusal().empty()) throw core::Error(core::Fault::device, plan->refusal());
+    scratch.q_lens = arena.take<int32_t>(problem.batch);
+    scratch.kv_lens = arena.take<int32_t>(problem.batch);
+    scratch.lse = arena.take<float>(problem.query_capacity() * problem.q_heads);
+    scratch.workspace = arena.take<char>(static_cast<int64_t>(plan->workspace_bytes()));
+  }
+
+  PlanKey key;
+  std::shared_ptr<const Plan> plan;
+  Arena arena;
+  Scratch scratch;
+};
+
+size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
+  return Call(problem, device, nullptr).arena.used();
+}
+
+void run(const core::Problem& problem, const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  const Call call(problem, launch.device, launch.workspace);
+  const Pass pass{problem, call.scratch, call.key.band.diagonal};
+  if (call.key.has_lengths) launch_lengths(pass, launch);
+  call.plan->run(problem, call.scratch, launch.stream);
+  launch_finish(pass, launch);
+}
+
+}  // namespace
+
+constinit const core::Kernel kernel{"cudnn", core::DeviceKind::cuda, available,
+                                    judge,   workspace_bytes,        run};
+
+size_t plans_built() { return builds; }
+
+}  // namespace rapt::cuda::cudnn

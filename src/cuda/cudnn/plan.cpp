@@ -1,0 +1,191 @@
+// The only file that includes cuDNN's frontend, which takes long to compile.
+#include "cuda/cudnn/plan.hpp"
+
+#define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
+#include <cudnn_frontend.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "cuda/cudnn/library.hpp"
+#include "cuda/host/runtime.hpp"
+
+// Where the frontend looks up cuDNN's functions.
+void* cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace rapt::cuda::cudnn {
+namespace {
+
+namespace fe = cudnn_frontend;
+
+enum Uid : int64_t { kQ = 1, kK, kV, kOut, kLse, kQLens, kKvLens };
+
+[[noreturn]] void fail(const char* action, std::string cause) {
+  std::replace(cause.begin(), cause.end(), '\n', ' ');
+  throw core::Error(core::Fault::device, "cuDNN " + std::to_string(library().version) +
+                                             " could not " + action + ": " + cause);
+}
+
+void require(fe::error_t status, const char* action) {
+  if (status.is_bad()) fail(action, status.get_message());
+}
+
+void require(cudnnStatus_t status, const char* action) {
+  if (status != CUDNN_STATUS_SUCCESS)
+    fail(action,
+         fe::detail::get_error_string(status) + (" " + fe::detail::get_last_error_string_()));
+}
+
+// Lets this thread allocate and load code, which would otherwise spoil a graph's capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// Neither a handle nor a plan may be in two threads at once.
+struct Handle {
+  std::mutex mutex;
+  cudnnHandle_t raw = nullptr;
+};
+
+// Two for each device, so that no launch waits for another thread's compilation.
+struct Handles {
+  Handle building;
+  Handle running;
+};
+
+Handles& handles_of(int32_t device) {
+  // Never destroyed: at exit, CUDA may have shut down first.
+  static auto* const handles = [] {
+    fe::cudnn_dlhandle = library().handle;
+    return new std::array<Handles, kMaxDevices>;
+  }();
+  return (*handles)[device];
+}
+
+void create_once(Handle& handle) {
+  const std::lock_guard lock(handle.mutex);
+  if (handle.raw != nullptr) return;
+  cudnnHandle_t created = nullptr;
+  require(fe::detail::create_handle(&created), "start");
+  handle.raw = created;
+}
+
+fe::graph::Tensor_attributes& shape(fe::graph::Tensor_attributes& tensor, Uid uid,
+                                    const Axes& axes) {
+  return tensor.set_uid(uid)
+      .set_dim({axes.extents.begin(), axes.extents.end()})
+      .set_stride({axes.strides.begin(), axes.strides.end()});
+}
+
+void describe(fe::graph::Graph& graph, const PlanKey& key) {
+  using fe::DataType_t;
+  const DataType_t type =
+      key.element == core::Element::bf16 ? DataType_t::BFLOAT16 : DataType_t::HALF;
+  graph.set_io_data_type(type)
+      .set_intermediate_data_type(DataType_t::FLOAT)
+      .set_compute_data_type(DataType_t::FLOAT);
+  const auto input = [&graph](const char* name, Uid uid, const Axes& axes, DataType_t its_type) {
+    fe::graph::Tensor_attributes tensor;
+    return graph.tensor(shape(tensor, uid, axes).set_name(name).set_data_type(its_type));
+  };
+  const auto [batch, heads, queries, dim] = key.q.extents;
+
+  fe::graph::SDPA_attributes options;
+  // With the LSE always on, asking for it needs no second plan.
+  options.set_name("attention").set_generate_stats(true).set_attn_scale(key.scale);
+  if (key.band.diagonal != Diagonal::none) {
+    options
+        .set_diagonal_alignment(key.band.diagonal == Diagonal::top_left
+                                    ? fe::DiagonalAlignment_t::TOP_LEFT
+                                    : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
+        .set_diagonal_band_right_bound(0);
+  }
+  if (key.band.width > 0) options.set_diagonal_band_left_bound(static_cast<int>(key.band.width));
+  if (key.has_lengths) {
+    const Axes each_sequence{{batch, 1, 1, 1}, {1, 1, 1, 1}};
+    options.set_padding_mask(true)
+        .set_seq_len_q(input("q_lens", kQLens, each_sequence, DataType_t::INT32))
+        .set_seq_len_kv(input("kv_lens", kKvLens, each_sequence, DataType_t::INT32));
+  }
+
+  const auto [out, lse] = graph.sdpa(input("q", kQ, key.q, type), input("k", kK, key.k, type),
+                                     input("v", kV, key.v, type), options);
+  shape(*out, kOut, key.out).set_output(true);
+  shape(*lse, kLse, {{batch, heads, queries, 1}, {heads * queries, queries, 1, 1}})
+      .set_output(true)
+      .set_data_type(DataType_t::FLOAT);
+}
+
+void compile(fe::graph::Graph& graph, Handle& handle) {
+  const std::lock_guard lock(handle.mutex);
+  require(graph.validate(), "accept the call");
+  require(graph.build_operation_graph(handle.raw), "build a graph");
+  require(graph.create_execution_plans({fe::HeurMode_t::A}), "find an engine");
+  graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC});
+  require(graph.check_support(), "find a deterministic engine");
+  require(graph.build_plans(), "compile a plan");
+}
+
+}  // namespace
+
+struct Plan::Compiled {
+  std::unique_ptr<fe::graph::Graph> graph = std::make_unique<fe::graph::Graph>();
+  Handle* handle = nullptr;
+  bool has_lengths = false;
+
+  // A CUDA graph that captured the plan holds its own reference to the code.
+  ~Compiled() {
+    const RelaxedCapture relaxed;
+    graph.reset();
+  }
+};
+
+Plan::Plan(const PlanKey& key) {
+  try {
+    const RelaxedCapture relaxed;
+    const DeviceGuard guard(key.device);
+    Handles& handles = handles_of(key.device);
+    create_once(handles.building);
+    create_once(handles.running);
+
+    auto compiled = std::make_shared<Compiled>();
+    compiled->handle = &handles.running;
+    compiled->has_lengths = key.has_lengths;
+    describe(*compiled->graph, key);
+    compile(*compiled->graph, handles.building);
+    int64_t bytes = 0;
+    require(compiled->graph->get_workspace_size(bytes), "size its workspace");
+    workspace_bytes_ = static_cast<size_t>(bytes);
+    compiled_ = std::move(compiled);
+  } catch (const core::Error& error) {
+    refusal_ = error.what();
+  } catch (const std::exception& error) {
+    refusal_ = std::string("cuDNN's frontend failed: ") + error.what();
+  }
+}
+
+void Plan::run(const core::Problem& problem, const Scratch& scratch, void* stream) const {
+  std::unordered_map<int64_t, void*> pointers{{kQ, problem.q.data},
+                                              {kK, problem.k.data},
+                                              {kV, problem.v.data},
+                                              {kOut, problem.out.data},
+                                              {kLse, scratch.lse}};
+  if (compiled_->has_lengths)
+    pointers.insert({{kQLens, scratch.q_lens}, {kKvLens, scratch.kv_lens}});
+
+  const RelaxedCapture relaxed;  // a first run may still load code
+  Handle& handle = *compiled_->handle;
+  const std::lock_guard lock(handle.mutex);
+  require(fe::detail::set_stream(handle.raw, static_cast<cudaStream_t>(stream)), "take the stream");
+  require(compiled_->graph->execute(handle.raw, pointers, scratch.workspace), "run a plan");
+}
+
+}  // namespace rapt::cuda::cudnn

@@ -1,0 +1,131 @@
+// Which calls go to cuDNN, and how they are put to it. Plain C++, so that it is tested with no GPU.
+#pragma once
+
+#include <optional>
+
+#include "core/kernel.hpp"
+#include "cuda/cudnn/plan_key.hpp"
+
+namespace rapt::cuda::cudnn {
+
+// A version is 10000 * major + 100 * minor + patch. 9.10.0 and 9.10.1 have faulty attention.
+inline bool is_sound_version(size_t version) {
+  return version >= 90300 && version != 91000 && version != 91001;
+}
+
+// The data-centre Blackwell chips, whose full speed needs instructions that only cuDNN uses.
+inline bool is_sm100(const core::Device& device) { return device.architecture / 10 == 10; }
+
+// These versions give wrong results for one query on Blackwell.
+inline bool has_faulty_decode(size_t version, const core::Device& device) {
+  const bool faulty_version = version >= 91900 && version <= 92500 && version != 92401;
+  return faulty_version && device.architecture >= 100 && device.architecture < 120;
+}
+
+inline bool has_lengths(const core::Problem& problem) {
+  return problem.queries.lens || problem.keys.lens;
+}
+
+// The band of cuDNN's that shows each query the same keys as the problem does, if there is one.
+inline std::optional<Band> find_band(const core::Problem& problem) {
+  const int64_t queries = problem.queries.capacity;
+  const int64_t keys = problem.keys.capacity;
+  if (problem.left == core::kOpenWindow && problem.right == core::kOpenWindow) return Band{};
+  if (problem.q_offsets) return std::nullopt;
+
+  const bool from_end =
+      problem.bottom_right || (!has_lengths(problem) && problem.q_offset == keys - queries);
+  const bool windowed = problem.left < (from_end ? keys : core::kOpenWindow);
+  if (queries == 1) return from_end && !windowed ? std::optional(Band{}) : std::nullopt;
+  if (problem.right != 0) return std::nullopt;
+  if (!from_end) {
+    if (problem.q_offset != 0 || windowed) return std::nullopt;
+    return Band{Diagonal::top_left};
+  }
+  if (queries > keys) return std::nullopt;
+  // The two diagonals of a square are one, and cuDNN serves the first in more versions.
+  const bool square = !has_lengths(problem) && queries == keys;
+  return Band{square ? Diagonal::top_left : Diagonal::bottom_right,
+              windowed ? problem.left + 1 : 0};
+}
+
+// An axis of extent 1 may have any stride. It gets the one that it has in a compact tensor.
+inline Axes axes_of(const core::View& view, int64_t batch, int64_t heads, int64_t tokens,
+                    int64_t dim) {
+  int64_t token = view.token_stride;
+  if (tokens == 1) token = heads > 1 ? heads * view.head_stride : dim;
+  const int64_t head = heads > 1 ? view.head_stride : tokens * token;
+  const int64_t outer = batch > 1 ? view.outer_stride : core::greater(heads * head, tokens * token);
+  return {{batch, heads, tokens, dim}, {outer, head, token, view.dim_stride}};
+}
+
+inline PlanKey plan_key(const core::Problem& problem, int32_t device) {
+  const int64_t queries = problem.queries.capacity;
+  const int64_t keys = problem.keys.capacity;
+  return {device,
+          problem.q.element,
+          has_lengths(problem),
+          find_band(problem).value_or(Band{}),
+          static_cast<float>(problem.scale),
+          axes_of(problem.q, problem.batch, problem.q_heads, queries, problem.qk_dim),
+          axes_of(problem.k, problem.batch, problem.kv_heads, keys, problem.qk_dim),
+          axes_of(problem.v, problem.batch, problem.kv_heads, keys, problem.v_dim),
+          axes_of(problem.out, problem.batch, problem.q_heads, queries, problem.v_dim)};
+}
+
+// Whether rows follow each other forwards, at offsets that fit 32 bits.
+inline bool is_addressable(const Axes& axes) {
+  int64_t span = axes.extents[3];
+  for (int axis = 0; axis < 3; ++axis) {
+    if (axes.strides[axis] < axes.extents[3]) return false;
+    span += (axes.extents[axis] - 1) * axes.strides[axis];
+  }
+  return span <= INT32_MAX;
+}
+
+// Refuses what cuDNN cannot do, or cannot be trusted with. Tensor cores have their own needs too.
+inline core::Verdict judge_options(const core::Problem& problem) {
+  using core::Verdict;
+  constexpr int32_t kGridLimit = 65535;
+  if (problem.queries.storage != core::Storage::dense ||
+      problem.keys.storage != core::Storage::dense || problem.kv_starts)
+    return Verdict::cannot("it needs dense tensors: not packed, paged or padded on the left");
+  if (!problem.plain_scores() || problem.sinks)
+    return Verdict::cannot("it needs a positive scale, and no mask, softcap, ALiBi or sinks");
+  if (problem.batch_invariant || problem.num_splits != 0)
+    return Verdict::cannot("it chooses its own splits, against num_splits and batch_invariant");
+  if (problem.query_capacity() == 0 || problem.keys.capacity < 2)
+    return Verdict::cannot("it needs a query, and room for two keys");
+  if (problem.batch > kGridLimit || problem.q_heads > kGridLimit)
+    return Verdict::cannot("it needs at most 65535 sequences and heads");
+  if (!find_band(problem)) return Verdict::cannot("it has no causal mask or window of this shape");
+  if (problem.out.element != problem.q.element)
+    return Verdict::cannot("it needs out to have the type of q");
+  const PlanKey key = plan_key(problem, 0);
+  for (const Axes* axes : {&key.q, &key.k, &key.v, &key.out}) {
+    if (!is_addressable(*axes))
+      return Verdict::cannot("it needs forward strides, no broadcast and under 2^31 elements");
+  }
+  return {};
+}
+
+// Each new shape costs a compilation. A caller who has not asked for cuDNN pays for one only where
+// the shape will come again, or the call is long.
+inline core::Verdict judge_unasked(const core::Problem& problem) {
+  using core::Verdict;
+  constexpr double kLongCall = 0x1p37;  // multiplications: 4096 tokens in 32 heads of 128
+  if (const Verdict verdict = judge_options(problem); verdict.fit != Verdict::Fit::takes)
+    return verdict;
+  if (problem.queries.capacity == 1) {
+    return problem.keys.lens ? Verdict{}
+                             : Verdict::defers("without kv_lens, each step would compile a plan");
+  }
+  if (problem.keys.lens) return Verdict::defers("NaN past kv_lens would make its prefill slow");
+  const double pairs = static_cast<double>(problem.query_capacity()) * problem.q_heads *
+                       static_cast<double>(problem.keys.capacity);
+  return pairs * (problem.qk_dim + problem.v_dim) >= kLongCall
+             ? Verdict{}
+             : Verdict::defers("the call is too short to repay compiling a plan");
+}
+
+}  // namespace rapt::cuda::cudnn

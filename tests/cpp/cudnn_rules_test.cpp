@@ -1,0 +1,233 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <functional>
+
+#include "api/kernel_table.hpp"
+#include "cuda/cudnn/entry.hpp"
+#include "cuda/cudnn/lengths.hpp"
+#include "cuda/cudnn/rules.hpp"
+#include "rapt/rapt.h"
+
+namespace rapt::cuda::cudnn {
+namespace {
+
+using api::CudnnPreference;
+using core::Problem;
+using Fit = core::Verdict::Fit;
+
+constexpr int64_t kOpen = core::kOpenWindow;
+constexpr int32_t kSomeLength = 1;
+constexpr core::Integers kSomeLengths{&kSomeLength, 0, false};
+
+core::Device gpu(int32_t architecture) { return {core::DeviceKind::cuda, 0, architecture}; }
+
+Problem dense(int64_t queries, int64_t keys) {
+  Problem problem;
+  problem.batch = 2;
+  problem.q_heads = 32;
+  problem.kv_heads = 8;
+  problem.qk_dim = problem.v_dim = 128;
+  problem.queries.capacity = queries;
+  problem.keys.capacity = keys;
+  const auto compact = [](int64_t heads, int64_t tokens) {
+    return core::View{nullptr, heads * tokens * 128, tokens * 128, 128, 1, core::Element::f16};
+  };
+  problem.out = static_cast<core::View&>(problem.q) = compact(32, queries);
+  static_cast<core::View&>(problem.k) = static_cast<core::View&>(problem.v) = compact(8, keys);
+  return problem;
+}
+
+Problem decode() {
+  Problem problem = dense(1, 4096);
+  problem.keys.lens = kSomeLengths;
+  return problem;
+}
+
+TEST(CudnnRules, Versions) {
+  for (const size_t version : {8907, 90201, 91000, 91001}) EXPECT_FALSE(is_sound_version(version));
+  for (const size_t version : {90300, 90900, 91002, 91900}) EXPECT_TRUE(is_sound_version(version));
+  for (const size_t version : {91900, 92400, 92500}) {
+    EXPECT_TRUE(has_faulty_decode(version, gpu(100)));
+    EXPECT_FALSE(has_faulty_decode(version, gpu(90)));
+    EXPECT_FALSE(has_faulty_decode(version, gpu(120)));
+  }
+  for (const size_t version : {91801, 92401, 92501})
+    EXPECT_FALSE(has_faulty_decode(version, gpu(100)));
+}
+
+TEST(CudnnRules, EachRefusalGivesItsReason) {
+  static const float kValue = 0;
+  const std::vector<std::pair<std::function<void(Problem&)>, const char*>> changes{
+      {[](Problem& p) { p.keys.storage = core::Storage::paged; }, "dense"},
+      {[](Problem& p) { p.queries.storage = core::Storage::packed; }, "dense"},
+      {[](Problem& p) { p.kv_starts = kSomeLengths; }, "padded on the left"},
+      {[](Problem& p) { p.scale = 0; }, "positive scale"},
+      {[](Problem& p) { p.softcap = 30; }, "softcap"},
+      {[](Problem& p) { p.mask.data = &p; }, "mask"},
+      {[](Problem& p) { p.alibi_slopes.data = &kValue; }, "ALiBi"},
+      {[](Problem& p) { p.sinks.data = &kValue; }, "sinks"},
+      {[](Problem& p) { p.batch_invariant = true; }, "batch_invariant"},
+      {[](Problem& p) { p.num_splits = 1; }, "num_splits"},
+      {[](Problem& p) { p.batch = 0; }, "a query"},
+      {[](Problem& p) { p.keys.capacity = 1; }, "two keys"},
+      {[](Problem& p) { p.batch = 65536; }, "65535"},
+      {[](Problem& p) { p.left = 7; }, "window"},
+      {[](Problem& p) { p.out.element = core::Element::f32; }, "type of q"},
+      {[](Problem& p) { p.k.outer_stride = 0; }, "broadcast"},
+      {[](Problem& p) { p.v.token_stride = -128; }, "forward strides"},
+      {[](Problem& p) { p.v.outer_stride = int64_t{1} << 31; }, "2^31"},
+  };
+  EXPECT_EQ(judge_options(decode()).fit, Fit::takes);
+  for (const auto& [change, words] : changes) {
+    Problem problem = decode();
+    change(problem);
+    EXPECT_EQ(judge_options(problem).fit, Fit::cannot) << words;
+    EXPECT_EQ(judge_unasked(problem).fit, Fit::cannot) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, judge_options(problem).reason);
+  }
+}
+
+TEST(CudnnRules, UnaskedItCompilesOnlyForACacheOrALongCall) {
+  EXPECT_EQ(judge_unasked(decode()).fit, Fit::takes);
+  EXPECT_EQ(judge_unasked(dense(1, 4096)).fit, Fit::defers);
+  EXPECT_EQ(judge_unasked(dense(512, 512)).fit, Fit::defers);
+  Problem prefill = dense(8192, 8192);
+  EXPECT_EQ(judge_unasked(prefill).fit, Fit::takes);
+  prefill.keys.lens = kSomeLengths;
+  EXPECT_EQ(judge_unasked(prefill).fit, Fit::defers);
+}
+
+TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
+  const PlanKey key = plan_key(decode(), 0);
+  const int64_t other_length = 99;
+  Problem same = decode();
+  same.keys.lens = {&other_length, 0, true};
+  same.right = 0;
+  same.q.token_stride = 0;
+  same.lse.data = &same;
+  EXPECT_EQ(plan_key(same, 0), key);
+
+  EXPECT_NE(plan_key(decode(), 1), key);
+  const std::vector<std::function<void(Problem&)>> changes{
+      [](Problem& p) { p.q.element = core::Element::bf16; },
+      [](Problem& p) { p.keys.lens = {}; },
+      [](Problem& p) { p.keys.capacity = 4000; },
+      [](Problem& p) { p.scale = 2; },
+      [](Problem& p) { p.q.outer_stride *= 2; },
+      [](Problem& p) { p.k.outer_stride *= 2; },
+      [](Problem& p) { p.v.outer_stride *= 2; },
+      [](Problem& p) { p.out.outer_stride *= 2; },
+  };
+  for (const auto& change : changes) {
+    Problem problem = decode();
+    change(problem);
+    EXPECT_NE(plan_key(problem, 0), key);
+  }
+}
+
+// The keys that cuDNN shows a query, by its documentation.
+core::Range seen_in_cudnn(const Band& band, const ToldLengths& told, int32_t query) {
+  if (band.diagonal == Diagonal::none) return {0, told.keys};
+  const int32_t end =
+      query + 1 + (band.diagonal == Diagonal::bottom_right ? told.keys - told.queries : 0);
+  const int32_t begin = band.width > 0 ? end - static_cast<int32_t>(band.width) : 0;
+  return {std::max(begin, 0), std::min(end, told.keys)};
+}
+
+void expect_same_keys(const Problem& problem, const Band& band) {
+  const ToldLengths told = told_lengths(problem, band.diagonal, 0);
+  ASSERT_TRUE(told.queries >= 1 && told.queries <= problem.queries.capacity);
+  ASSERT_TRUE(told.keys >= 1 && told.keys <= problem.keys.capacity);
+  const core::Sequence sequence = core::find_sequence(problem, 0, {});
+  for (int32_t query = 0; query < told.queries; ++query) {
+    const core::Range theirs = seen_in_cudnn(band, told, query);
+    const core::Range ours = sequence.seen_by(query);
+    ASSERT_FALSE(theirs.empty());
+    ASSERT_TRUE(!told.truthful || (theirs.begin == ours.begin && theirs.end == ours.end));
+  }
+}
+
+void expect_same_keys_at_any_length(Problem problem, int& accepted) {
+  constexpr int64_t kNotGiven = -2;
+  for (int64_t queries = kNotGiven; queries <= problem.queries.capacity + 1; ++queries) {
+    for (int64_t keys = kNotGiven; keys <= problem.keys.capacity + 1; ++keys) {
+      problem.queries.lens = {queries != kNotGiven ? &queries : nullptr, 0, true};
+      problem.keys.lens = {keys != kNotGiven ? &keys : nullptr, 0, true};
+      if (const auto band = find_band(problem)) {
+        ++accepted;
+        expect_same_keys(problem, *band);
+      }
+    }
+  }
+}
+
+TEST(CudnnRules, CudnnSeesOurKeysOrItsRowsAreMarkedForRepair) {
+  int accepted = 0;
+  for (int shape = 0; shape < 16; ++shape) {
+    Problem problem = dense(1 + shape / 4, 2 + shape % 4);
+    for (const int64_t left : {int64_t{0}, int64_t{1}, int64_t{3}, int64_t{5}, kOpen}) {
+      for (const int64_t right : {int64_t{0}, int64_t{1}, kOpen}) {
+        for (int64_t offset = -3; offset <= 5; ++offset) {
+          problem.left = left;
+          problem.right = right;
+          problem.bottom_right = offset == -3;
+          problem.q_offset = offset;
+          expect_same_keys_at_any_length(problem, accepted);
+        }
+      }
+    }
+  }
+  EXPECT_GT(accepted, 10000);
+}
+
+TEST(CudnnPlacement, FirstOnSm100OrWhenPreferredAndOtherwiseJustBeforeTheGeneralKernel) {
+  for (const int32_t architecture : {80, 89, 90, 100, 103, 120}) {
+    const auto order = api::dispatch_order(gpu(architecture), CudnnPreference::none);
+    const auto place = std::find(order.begin(), order.end(), &kernel);
+    ASSERT_NE(place, order.end());
+    if (architecture == 100 || architecture == 103) {
+      EXPECT_EQ(place, order.begin());
+    } else {
+      EXPECT_STREQ(place[1]->name, "cuda_general");
+    }
+    const auto preferred = api::dispatch_order(gpu(architecture), CudnnPreference::prefer);
+    EXPECT_EQ(preferred[0], &kernel);
+    EXPECT_TRUE(std::ranges::is_permutation(preferred, order));
+  }
+}
+
+std::string error_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const core::Error& error) {
+    return error.what();
+  }
+  return "";
+}
+
+TEST(CudnnPlacement, ForbiddenItCannotBeForced) {
+  const std::string error = error_of(
+      [] { api::choose_kernel(decode(), gpu(100), "cudnn", nullptr, CudnnPreference::forbid); });
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "forbid", error);
+}
+
+TEST(CudnnPlacement, TheContextOverridesTheEnvironment) {
+  const auto preference = [](const char* variable, int64_t field) {
+    setenv("RAPT_CUDNN", variable, 1);
+    return api::cudnn_preference(field, gpu(90));
+  };
+  EXPECT_EQ(preference("prefer", RAPT_CUDNN_DEFAULT), CudnnPreference::prefer);
+  EXPECT_EQ(preference("forbid", RAPT_CUDNN_DEFAULT), CudnnPreference::forbid);
+  EXPECT_EQ(preference("forbid", RAPT_CUDNN_PREFER), CudnnPreference::prefer);
+  EXPECT_EQ(preference("prefer", RAPT_CUDNN_FORBID), CudnnPreference::forbid);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "RAPT_CUDNN is \"yes\"",
+                      error_of([&] { preference("yes", RAPT_CUDNN_DEFAULT); }));
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "context.cudnn is 3",
+                      error_of([&] { preference("", 3); }));
+  EXPECT_EQ(preference("", RAPT_CUDNN_DEFAULT), CudnnPreference::none);
+}
+
+}  // namespace
+}  // namespace rapt::cuda::cudnn

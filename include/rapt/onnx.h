@@ -5,8 +5,8 @@
  * Each operator has three calls.
  *   _shapes   checks the inputs and attributes, and gives the shape of every output. It ignores the
  *             output fields and reads no tensor's memory.
- *   _explain  says what the run would do. It reads no tensor's memory; outputs may have NULL data,
- *             and the first may be left out.
+ *   _explain  says what the run would do. It reads no tensor but lengths in host memory; outputs
+ *             may have NULL data, and the first may be left out.
  *   the run   writes the outputs that are given. If `kernel` is not NULL, it gets the name of the
  *             attention kernel that served the call, which lasts as long as the process.
  */
@@ -64,7 +64,7 @@ typedef struct rapt_group_query_attention_args {
   rapt_tensor query, key, value; /* without key and value, query is the packed QKV */
   rapt_tensor past_key, past_value, seqlens_k;
   rapt_tensor cos_cache, sin_cache, position_ids, attention_bias, head_sink, query_seqlens;
-  /* All three are needed. A present that is its past's own memory is updated in place. */
+  /* The presents are optional. One that is its past's own memory is updated in place. */
   rapt_tensor output, present_key, present_value;
 
   int64_t total_sequence_length; /* the value of that input, which decides the presents' shape */

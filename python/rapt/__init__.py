@@ -3,6 +3,7 @@
 from rapt import _native
 from rapt._attention import Explanation, attention, explain
 from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
+from rapt._onnx import explain_onnx_attention, onnx_attention
 from rapt._serving import append, merge
 
 __all__ = [
@@ -11,9 +12,11 @@ __all__ = [
     "attention",
     "cudnn_plans_built",
     "explain",
+    "explain_onnx_attention",
     "kernels",
     "merge",
     "num_threads",
+    "onnx_attention",
     "set_num_threads",
 ]
 __version__ = _native.version()

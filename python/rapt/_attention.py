@@ -102,6 +102,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     """Says what `attention` would do with the same arguments, and runs nothing."""
     bound = _SIGNATURE.bind(q, k, v, **options)
     bound.apply_defaults()
-    kernel, workspace_bytes, declined = _native.explain(tuple(bound.arguments.values()))
+    return explanation_of(*_native.explain(tuple(bound.arguments.values())))
+
+
+def explanation_of(kernel: str, workspace_bytes: int, declined: str) -> Explanation:
     reasons = dict(line.split(": ", 1) for line in declined.splitlines())
     return Explanation(kernel, workspace_bytes, reasons)

@@ -9,6 +9,9 @@
 #include "api/execution.hpp"
 #include "api/kernel_table.hpp"
 #include "api/merge_call.hpp"
+#include "api/onnx/attention.hpp"
+#include "api/onnx/calls.hpp"
+#include "api/onnx/group_query_attention.hpp"
 #include "api/sized.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/cudnn/entry.hpp"
@@ -85,6 +88,7 @@ rapt_explanation explain(const rapt_attention_args& args, const rapt_context* co
 
 using rapt::api::guarded;
 using rapt::api::read_sized;
+namespace onnx = rapt::api::onnx;
 
 rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* context) {
   return guarded([&] { rapt::api::attend(read_sized(args, "args"), context); });
@@ -112,6 +116,53 @@ size_t rapt_merge_workspace_bytes(size_t parts) {
 
 rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context) {
   return guarded([&] { rapt::api::append(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_onnx_attention_shapes(const rapt_onnx_attention_args* args,
+                                       rapt_onnx_shapes* shapes) {
+  return guarded([&] {
+    rapt::api::require_sized(shapes, "shapes");
+    rapt::api::write_sized(shapes, onnx::Attention(read_sized(args, "args")).shapes());
+  });
+}
+
+rapt_status rapt_onnx_attention_explain(const rapt_onnx_attention_args* args,
+                                        const rapt_context* context,
+                                        rapt_explanation* explanation) {
+  return guarded([&] {
+    rapt::api::require_sized(explanation, "explanation");
+    rapt::api::write_sized(explanation,
+                           onnx::explain<onnx::Attention>(read_sized(args, "args"), context));
+  });
+}
+
+rapt_status rapt_onnx_attention(const rapt_onnx_attention_args* args, const rapt_context* context,
+                                const char** kernel) {
+  return guarded([&] { onnx::run<onnx::Attention>(read_sized(args, "args"), context, kernel); });
+}
+
+rapt_status rapt_group_query_attention_shapes(const rapt_group_query_attention_args* args,
+                                              rapt_onnx_shapes* shapes) {
+  return guarded([&] {
+    rapt::api::require_sized(shapes, "shapes");
+    rapt::api::write_sized(shapes, onnx::GroupQueryAttention(read_sized(args, "args")).shapes());
+  });
+}
+
+rapt_status rapt_group_query_attention_explain(const rapt_group_query_attention_args* args,
+                                               const rapt_context* context,
+                                               rapt_explanation* explanation) {
+  return guarded([&] {
+    rapt::api::require_sized(explanation, "explanation");
+    rapt::api::write_sized(
+        explanation, onnx::explain<onnx::GroupQueryAttention>(read_sized(args, "args"), context));
+  });
+}
+
+rapt_status rapt_group_query_attention(const rapt_group_query_attention_args* args,
+                                       const rapt_context* context, const char** kernel) {
+  return guarded(
+      [&] { onnx::run<onnx::GroupQueryAttention>(read_sized(args, "args"), context, kernel); });
 }
 
 const char* rapt_kernel_name(size_t index) {

@@ -1,8 +1,7 @@
 #include "api/attention_call.hpp"
 
-#include <cmath>
-
 #include "api/lengths.hpp"
+#include "api/options.hpp"
 #include "core/sequence.hpp"
 
 namespace rapt::api {
@@ -13,7 +12,7 @@ constexpr const char* kOnlyPacked = "unless layout is \"thd\"";
 int64_t window_side(int64_t side, const char* which) {
   if (side < -1)
     bad_value("window has a ", which, " side of ", side, "; it needs 0 or more, or -1 for open");
-  return side < 0 ? core::kOpenWindow : core::lesser(side, core::kOpenWindow);
+  return window_reach(side);
 }
 
 void check_mask_covers(const Tensor& mask, int32_t extent, int64_t longest, const char* side) {
@@ -159,12 +158,8 @@ void AttentionCall::read_positions() {
 
 void AttentionCall::read_scores() {
   problem_.scale =
-      args_.has_scale != 0 ? args_.scale : 1 / std::sqrt(core::greater(problem_.qk_dim, 1));
-  if (!std::isfinite(problem_.scale))
-    bad_value("scale is ", problem_.scale, "; it needs a finite number");
-  problem_.softcap = args_.softcap;
-  if (!std::isfinite(problem_.softcap) || problem_.softcap < 0)
-    bad_value("softcap is ", problem_.softcap, "; it needs a finite number above 0, or 0 for none");
+      args_.has_scale != 0 ? checked_scale(args_.scale) : default_scale(problem_.qk_dim);
+  problem_.softcap = checked_softcap(args_.softcap);
 
   if (alibi_slopes_) {
     alibi_slopes_.require_type(RAPT_FLOAT32);

@@ -6,8 +6,6 @@
 
 namespace rapt::api {
 
-inline constexpr int32_t kMaxHeadSize = 1024;
-
 struct Extents {
   int64_t outer = 1;  // sequences or pages
   int64_t heads = 0;
@@ -28,7 +26,7 @@ struct Layout {
     return {packed() ? 1 : tensor.limited_extent(0, "a first extent"),
             tensor.limited_extent(head_axis, "a head count"),
             packed() ? tensor.extent(token_axis) : tensor.limited_extent(token_axis, "a length"),
-            tensor.limited_extent(rank - 1, "a head size", kMaxHeadSize)};
+            tensor.limited_extent(rank - 1, "a head size", core::kMaxHeadSize)};
   }
 
   [[nodiscard]] Shape shape_of(const Extents& extents) const {

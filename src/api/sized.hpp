@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "api/errors.hpp"
-#include "rapt/rapt.h"
+#include "rapt/onnx.h"
 
 namespace rapt::api {
 
@@ -22,6 +22,12 @@ template <>
 inline constexpr size_t kFirstSize<rapt_merge_args> = 120;
 template <>
 inline constexpr size_t kFirstSize<rapt_append_args> = 296;
+template <>
+inline constexpr size_t kFirstSize<rapt_onnx_shapes> = 168;
+template <>
+inline constexpr size_t kFirstSize<rapt_onnx_attention_args> = 536;
+template <>
+inline constexpr size_t kFirstSize<rapt_group_query_attention_args> = 696;
 
 template <class Struct>
 void require_sized(const Struct* given, const char* name) {

@@ -6,6 +6,7 @@
 #include "cuda/append.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/merge.hpp"
+#include "cuda/steps.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -31,6 +32,9 @@ int device_count() { return 0; }
 const core::Device& describe_device(int) { refuse(); }
 void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
 void merge(const core::Merge&, const core::Launch&) { refuse(); }
+void copy(const core::Copies&, const core::Launch&) { refuse(); }
+void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }
+void store_scores(const core::ScoreMatrix&, const core::Launch&) { refuse(); }
 void append(const core::Append&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda

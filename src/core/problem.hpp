@@ -90,6 +90,8 @@ struct Mask : View {
 // Offsets are clamped to half of this, so that no sum of positions overflows.
 inline constexpr int64_t kOpenWindow = int64_t{1} << 61;
 
+inline constexpr int32_t kMaxHeadSize = 1024;
+
 struct Problem {
   int32_t batch = 0;
   int32_t q_heads = 0;

@@ -12,7 +12,7 @@ set_property(SOURCE cpu_wide_vectors.cpp PROPERTY COMPILE_OPTIONS -Og -Wno-psabi
 
 add_test(NAME exported_symbols
          COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/exported_symbols.sh ${CMAKE_NM}
-                 $<TARGET_FILE:rapt> ${PROJECT_SOURCE_DIR}/include/rapt/rapt.h)
+                 $<TARGET_FILE:rapt> ${PROJECT_SOURCE_DIR}/include/rapt)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_test(NAME cpu_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}

@@ -1,0 +1,39 @@
+// ONNX's tensors seen as heads: (B, H, S, D), or (B, S, H * D) with a head count beside it.
+#pragma once
+
+#include "api/layout.hpp"
+#include "rapt/onnx.h"
+
+namespace rapt::api::onnx {
+
+struct Heads {
+  core::View view;
+  Extents extents;
+
+  // `count` of them, from number `first`.
+  [[nodiscard]] Heads some_heads(int64_t first, int64_t count) const;
+  [[nodiscard]] Heads some_tokens(int64_t first, int64_t count) const;
+};
+
+Heads heads_of(const Tensor& tensor);
+// `count_name` says where `count` comes from.
+Heads heads_of_hidden(const Tensor& tensor, int64_t count, const char* count_name);
+
+// Contiguous, as (B, H, S, D).
+Heads compact_heads(void* data, core::Element element, const Extents& extents);
+
+// Checks that both or neither are given, and that they fit these keys and values.
+void check_past(const Tensor& past_key, const Tensor& past_value, const Heads& k, const Heads& v);
+
+// An output's type, and its shape in the operator's 3-D or 4-D form.
+struct Outline {
+  rapt_dtype dtype;
+  Extents extents;
+  bool hidden = false;
+
+  [[nodiscard]] rapt_onnx_shape shape() const;
+  // Checks an output that was given.
+  [[nodiscard]] Heads heads_of(const Tensor& output) const;
+};
+
+}  // namespace rapt::api::onnx

@@ -1,0 +1,27 @@
+// Storing every score of a dense problem, which only ONNX's qk_matmul_output asks for.
+#pragma once
+
+#include "core/scores.hpp"
+
+namespace rapt::core {
+
+struct ScoreMatrix {
+  Problem problem;
+  View to;               // indexed by (sequence, query head, query, key)
+  bool softmax = false;  // whether to store each row's weights in place of its scores
+};
+
+template <class Real>
+RAPT_SHARED RowWeight<Real> with_score(RowWeight<Real> weight, Real score) {
+  return score == -INFINITY ? weight : weight + RowWeight<Real>{score, 1};
+}
+
+// `row` is an element offset into the matrix; `weight`, the whole row's, counts only for a softmax.
+template <class Real>
+RAPT_SHARED void store_score(const ScoreMatrix& matrix, int64_t row, int64_t key, Real score,
+                             RowWeight<Real> weight) {
+  if (matrix.softmax) score = score == -INFINITY ? 0 : std::exp(score - weight.top) / weight.sum;
+  store_real(matrix.to.data, matrix.to.element, row + key * matrix.to.dim_stride, score);
+}
+
+}  // namespace rapt::core

@@ -107,19 +107,23 @@ RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
   return share_of_splits(load, batch_steps, items);
 }
 
-// An upper bound on the partial results (rows times parts), from the shapes alone.
-inline int64_t most_partials(const Problem& problem, const Tiling& tiling, int32_t workers) {
+// An upper bound on any sequence's parts, from the shapes alone.
+inline int32_t most_splits(const Problem& problem, const Tiling& tiling) {
   const int64_t key_tiles = ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
-  int64_t splits = clamp<int64_t>(key_tiles / 2, 1, kMaxSplits);
-  int64_t limit = int64_t{kMaxWaves} * workers * tiling.rows();
-  if (problem.num_splits > 0) {
-    splits = forced_splits(problem, key_tiles);
-    limit = INT64_MAX;
-  } else if (problem.batch_invariant) {
-    splits = invariant_splits(1, problem.keys.capacity);
-    limit = int64_t{kInvariantQueryParts} * problem.batch * problem.q_heads;
-  }
-  return splits == 1 ? 0 : lesser(limit, problem.query_capacity() * problem.q_heads * splits);
+  if (problem.num_splits > 0) return forced_splits(problem, key_tiles);
+  if (problem.batch_invariant) return invariant_splits(1, problem.keys.capacity);
+  return static_cast<int32_t>(clamp<int64_t>(key_tiles / 2, 1, kMaxSplits));
+}
+
+// The same for the batch's partial results, which are rows times parts.
+inline int64_t most_partials(const Problem& problem, const Tiling& tiling, int32_t workers) {
+  const int32_t splits = most_splits(problem, tiling);
+  if (splits == 1) return 0;
+  const int64_t all = problem.query_capacity() * problem.q_heads * splits;
+  if (problem.num_splits > 0) return all;
+  if (problem.batch_invariant)
+    return lesser(all, int64_t{kInvariantQueryParts} * problem.batch * problem.q_heads);
+  return lesser(all, int64_t{kMaxWaves} * workers * tiling.rows());
 }
 
 }  // namespace rapt::core

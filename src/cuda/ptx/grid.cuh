@@ -17,6 +17,12 @@ RAPT_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
+// Keeps what is computed from `value` where it stands. Hoisted out of a loop, it would hold registers.
+RAPT_DEVICE int unhoisted(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 namespace ptx {
 
 // Waits for the stream's earlier work, and lets the next kernel start up meanwhile.

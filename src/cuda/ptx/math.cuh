@@ -16,6 +16,14 @@ RAPT_DEVICE float tanh(float x) {
   return x;
 }
 
+// score + bias, but -inf wherever the bias is, even if the score is NaN.
+RAPT_DEVICE float add_bias(float score, float bias) {
+  asm("{.reg .pred shown; setp.neu.f32 shown, %0, 0fFF800000; @shown add.rn.f32 %0, %0, %1;}"
+      : "+f"(bias)
+      : "f"(score));
+  return bias;
+}
+
 template <core::Element E>
 RAPT_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;

@@ -11,7 +11,7 @@ class Descriptor {
  public:
   // `box_bytes` steps from box to box, and matters only to a transposed operand.
   RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes)
-      : low_(address >> 4 | box_bytes >> 4 << 16) {}
+      : low_(warp_uniform(address >> 4 | box_bytes >> 4 << 16)) {}
 
   RAPT_DEVICE uint64_t at(uint32_t byte) const {
     constexpr uint64_t kEightRowsApart = uint64_t{1024 >> 4} << 32;
@@ -35,13 +35,13 @@ RAPT_DEVICE void await_matmuls() {
 template <int N>
 RAPT_DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
-  for (float& x : registers) asm volatile("" : "+f"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i]));
 }
 
 template <int N>
 RAPT_DEVICE void pin(uint32_t (&registers)[N]) {
 #pragma unroll
-  for (uint32_t& x : registers) asm volatile("" : "+r"(x)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i]));
 }
 
 // An asm statement must spell out each accumulator register, so each width has its own lists.

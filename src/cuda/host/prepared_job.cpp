@@ -1,0 +1,112 @@
+#include "cuda/host/prepared_job.hpp"
+
+#include <chrono>
+#include <numbers>
+
+namespace rapt::cuda {
+namespace {
+
+using core::ceil_div;
+using core::lesser;
+
+// Differs from call to call and from process to process, and looks like no ordinary data.
+uint64_t random_word() {
+  static std::atomic<uint64_t> state{
+      static_cast<uint64_t>(std::chrono::system_clock::now().time_since_epoch().count())};
+  uint64_t word = state.fetch_add(0x9E3779B97F4A7C15, std::memory_order_relaxed);
+  for (int round = 0; round < 2; ++round) word = (word ^ word >> 32) * 0xD6E8FEB86659FD93;
+  return word ^ word >> 32;
+}
+
+int64_t most_query_tiles(const core::Problem& problem, const core::Tiling& tiling) {
+  const int64_t capacity = problem.queries.capacity;
+  if (problem.queries.storage == core::Storage::packed)
+    return lesser(capacity, capacity / tiling.tokens + problem.batch);
+  return ceil_div<int64_t>(capacity, tiling.tokens) * problem.batch;
+}
+
+}  // namespace
+
+bool has_aligned_rows(const core::View& view, int bytes) {
+  const auto strides = static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
+  const uint64_t bits = reinterpret_cast<uintptr_t>(view.data) | strides * bytes_of(view.element);
+  return view.dim_stride == 1 && bits % bytes == 0;
+}
+
+PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tiling, void* workspace)
+    : arena(workspace) {
+  job.problem = problem;
+  job.tiling = tiling;
+  job.scale = static_cast<float>(problem.softcap != 0 ? problem.scale / problem.softcap : problem.scale);
+  job.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
+  job.softcap = static_cast<float>(problem.softcap);
+  job.heads_reciprocal = 65536 / tiling.heads + 1;
+  job.aligned_out = has_aligned_rows(problem.out, 16);
+  if (problem.mask) reserve_summary();
+}
+
+void PreparedJob::reserve_summary() {
+  const core::Problem& problem = job.problem;
+  const core::Mask& mask = problem.mask;
+  const auto extent = [](int64_t stride, int64_t tiles) { return stride != 0 ? tiles : lesser<int64_t>(tiles, 1); };
+  const int64_t queries = lesser<int64_t>(mask.queries, problem.queries.capacity);
+  const int64_t keys = lesser<int64_t>(mask.keys, problem.keys.capacity);
+  summary_ = {extent(mask.outer_stride, problem.batch), extent(mask.head_stride, job.tiling.head_groups),
+              extent(mask.token_stride, ceil_div<int64_t>(queries, job.tiling.tokens)),
+              extent(mask.dim_stride, ceil_div<int64_t>(keys, job.tiling.keys))};
+  int64_t size = 1;
+  const auto next_stride = [&size](int64_t count) {
+    const int64_t stride = count > 1 ? size : 0;
+    size *= count;
+    return stride;
+  };
+  job.summary.key_tile_stride = static_cast<int32_t>(next_stride(summary_.key_tiles));
+  job.summary.query_tile_stride = next_stride(summary_.query_tiles);
+  job.summary.head_group_stride = next_stride(summary_.head_groups);
+  job.summary.sequence_stride = next_stride(summary_.sequences);
+  job.summary.kinds = arena.take<uint8_t>(size);
+  job.aligned_mask = has_aligned_rows(mask, 2 * bytes_of(mask.element));
+}
+
+void PreparedJob::schedule(const core::Device& device, int workers) {
+  const core::Problem& problem = job.problem;
+  // Each half of the L2 keeps its own copy of what its multiprocessors read.
+  plan_.machine = {workers, device.l2_bytes / 3};
+  if (problem.uniform()) {
+    Schedule& schedule = job.schedule;
+    schedule.only = core::plan_uniform(problem, job.tiling, plan_.machine);
+    schedule.only_total = schedule.only.counts(job.tiling);
+    most_items_ = schedule.only_total.items;
+    most_split_rows_ = schedule.only_total.split_rows;
+    likely_parts_ = schedule.only.splits;
+    plan_.partial_slots = schedule.only_total.partials;
+  } else {
+    job.schedule.run_count = problem.batch;
+    job.schedule.runs = arena.take<core::Run>(int64_t{problem.batch} + 1);
+    if (problem.batch > kPlanThreads) plan_.entries = arena.take<PlanEntry>(problem.batch);
+    plan_.partial_slots = core::most_partials(problem, job.tiling, workers);
+    most_split_rows_ = lesser(plan_.partial_slots / 2, problem.query_capacity() * problem.q_heads);
+    likely_parts_ = core::most_splits(problem, job.tiling);
+    const int64_t tiles = most_query_tiles(problem, job.tiling) * job.tiling.head_groups;
+    most_items_ = tiles * likely_parts_;
+    if (core::splits_follow_batch(problem)) {
+      most_items_ = lesser(most_items_, tiles + int64_t{core::kMaxWaves} * workers);
+      likely_parts_ = static_cast<int>(lesser<int64_t>(likely_parts_, ceil_div<int64_t>(workers, tiles)));
+    }
+  }
+  // The order of the combine's additions follows from this number.
+  if (problem.batch_invariant) likely_parts_ = 1;
+  reserve_partials(plan_.partial_slots);
+}
+
+void PreparedJob::reserve_partials(int64_t slots) {
+  const int64_t real = job.problem.q.element == core::Element::f64 ? 8 : 4;
+  job.partials.weights = arena.take<char>(slots * 2 * real);
+  job.partials.values = arena.take<char>(slots * 4 * fours_in_row(job) * real);
+}
+
+void PreparedJob::reserve_counters(int count) {
+  job.counters = {arena.take<CounterWord>(count), random_word()};
+}
+
+}  // namespace rapt::cuda

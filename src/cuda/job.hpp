@@ -1,0 +1,96 @@
+// What the host hands to the attention kernels.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "core/scores.hpp"
+
+namespace rapt::cuda {
+
+// One byte for each tile of the mask, written by the scan kernel. Broadcast axes have stride 0.
+struct MaskSummary {
+  static constexpr uint8_t kShows = 1;   // some key is visible
+  static constexpr uint8_t kAlters = 2;  // some score is changed or hidden
+
+  uint8_t* kinds = nullptr;
+  int64_t sequence_stride = 0;
+  int64_t head_group_stride = 0;
+  int64_t query_tile_stride = 0;
+  int32_t key_tile_stride = 0;
+};
+
+// The results of parts of rows: RowWeight and v_dim weighted values a slot, in the sums' type.
+struct Partials {
+  void* weights = nullptr;
+  void* values = nullptr;
+};
+
+using CounterWord = unsigned long long;  // the type that atomics take
+
+// Counters in workspace that nobody has cleared. See tile/counter.cuh.
+struct Counters {
+  CounterWord* words = nullptr;
+  uint64_t zero = 0;
+};
+
+// A uniform problem's one run comes from the host. Otherwise the planning kernel writes a run for
+// each sequence, and after them one whose `before` holds the totals.
+struct Schedule {
+  core::Run only;
+  core::Counts only_total;
+  core::Run* runs = nullptr;
+  int32_t run_count = 0;
+
+  RAPT_SHARED int64_t total(int64_t core::Counts::*counter) const {
+    return runs != nullptr ? runs[run_count].before.*counter : only_total.*counter;
+  }
+  RAPT_SHARED const core::Run& run_of(int64_t core::Counts::*counter, int64_t index) const {
+    return runs != nullptr ? core::find_run(runs, run_count, counter, index) : only;
+  }
+};
+
+struct Job {
+  core::Problem problem;
+  core::Tiling tiling;
+  Schedule schedule;
+  MaskSummary summary;
+  Partials partials;
+  Counters counters;
+  float scale = 0;       // of a dot product, into softcap's tanh if there is one
+  float scale_log2 = 0;  // of a dot product, into exp2
+  float softcap = 0;
+  int32_t heads_reciprocal = 0;  // row * this >> 16 = row / tiling.heads
+  bool aligned_out = false;      // rows of out are contiguous and start on 16 bytes
+  bool aligned_mask = false;     // rows of the mask are contiguous and start on an even element
+
+  RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::items); }
+
+  template <class Index = int64_t>
+  RAPT_SHARED core::Work work(int64_t item) const {
+    return core::find_work<Index>(problem, tiling, schedule.run_of(&core::Counts::items, item),
+                                  item);
+  }
+};
+
+// A slot's values are padded to whole fours. There is always one, whose thread writes the LSE.
+RAPT_SHARED int32_t fours_in_row(const Job& job) { return core::greater((job.problem.v_dim + 3) / 4, 1); }
+
+// A row of a tile. One that does not exist lies past the work's queries.
+struct Row {
+  int32_t head = 0;
+  int32_t query = 0;
+  bool exists = false;
+};
+
+RAPT_SHARED Row find_row(const Job& job, const core::Work& work, int32_t row) {
+  const int32_t token = row * job.heads_reciprocal >> 16;
+  const bool exists = token < work.queries.end - work.queries.begin;
+  return {work.first_head + row - token * job.tiling.heads,
+          work.queries.begin + (exists ? token : 0), exists};
+}
+
+// The work's queries that may see keys.
+RAPT_SHARED core::Range live_queries(const core::Work& work) {
+  return {work.queries.begin, core::lesser(work.queries.end, work.sequence.queries)};
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,41 @@
+// Finishes the rows that a schedule split.
+#include "cuda/host/prepared_job.hpp"
+#include "cuda/tile/combine.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Arguments {
+  Job job;
+  int32_t ways;
+};
+
+template <class Real>
+__global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Arguments arguments) {
+  const auto& [job, ways] = arguments;
+  ptx::await_earlier_kernels();
+  const int fours = fours_in_row(job);
+  const int64_t total = job.schedule.total(&core::Counts::split_rows) * fours;
+  const uint32_t stride = gridDim.x * kThreads / ways;
+  for (int64_t index = (blockIdx.x * kThreads + threadIdx.x) / ways; index < total; index += stride) {
+    const int64_t row = index / fours;
+    const core::Run& run = job.schedule.run_of(&core::Counts::split_rows, row);
+    combine_four<Real>(job, core::find_split_row(job.tiling, run, row), static_cast<int>(index - row * fours), ways);
+  }
+}
+
+}  // namespace
+
+void launch_combine(const Job& job, int64_t most_rows, int likely_parts, const core::Launch& launch) {
+  const Arguments arguments{job, combine_ways(likely_parts)};
+  const int64_t threads = most_rows * fours_in_row(job) * arguments.ways;
+  const Grid grid{core::lesser<int64_t>(core::ceil_div<int64_t>(threads, kThreads), 4 * launch.device.multiprocessors), kThreads};
+  if (job.problem.q.element == core::Element::f64)
+    launch_kernel<combine<double>>(grid, arguments, launch);
+  else
+    launch_kernel<combine<float>>(grid, arguments, launch);
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,173 @@
+// The Hopper prefill's producer warpgroup: a warp that takes work and loads Q, one for K, one for V.
+#pragma once
+
+#include "cuda/kernels/sm90_pipeline.cuh"
+#include "cuda/tile/counter.cuh"
+
+namespace rapt::cuda::sm90 {
+
+template <Design D>
+RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared,
+                              Position<D.query_stages> at, const core::Work& work) {
+  using Tile = typename Shared<D>::QueryTile;
+  shared.queries.await_free(at);
+  if (lane_id() != 0) return;
+  const bool packed = arguments.job.problem.queries.storage == core::Storage::packed;
+  ptx::Barrier& landed = shared.queries.full(at);
+  landed.arrive_expecting(arguments.job.tiling.rows() * 128 * Tile::kBoxes);
+#pragma unroll
+  for (int box = 0; box < Tile::kBoxes; ++box)
+    ptx::load_box(ptx::shared_address(shared.query_tiles[at.slot()]) + box * Tile::kBoxBytes,
+                  arguments.q, landed, 64 * box, work.first_head,
+                  static_cast<int>(work.sequence.first_query_row) + work.queries.begin,
+                  packed ? 0 : work.sequence.index);
+}
+
+// Drops the hidden tiles at the top of an item's keys. Returns what kind of item is left.
+template <bool General>
+RAPT_DEVICE ItemKind trim(const Job& job, Item& item) {
+  const KeyWalk<General> walk(job, item.work);
+  const int top = walk.below(job, item.work.key_tiles.end);
+  __syncwarp();
+  if (General && lane_id() == 0) item.work.key_tiles.end = top + 1;
+  return walk.holds(top) ? ItemKind::attends : ItemKind::sees_nothing;
+}
+
+// A block's first item is its own number. It draws each later one only when it is about to need it:
+// drawing early would hand long items to blocks that are still busy.
+template <bool General, Design D>
+RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
+  const Job& job = arguments.job;
+  const auto total = static_cast<uint32_t>(job.items());
+  Position<Shared<D>::kItems> at;
+  Position<D.query_stages> query_at;
+  uint32_t taken = 0;
+  for (uint32_t number = blockIdx.x;; at = at.next(), ++taken) {
+    shared.item_ring.await_free(at);
+    Item& item = shared.items[at.slot()];
+    ItemKind kind = ItemKind::end;
+    if (number < total) {
+      if (lane_id() == 0) item.work = job.work<uint32_t>(number);
+      __syncwarp();
+      kind = trim<General>(job, item);
+    }
+    if (lane_id() == 0) {
+      item.kind = kind;
+      shared.item_ring.full(at).arrive();
+    }
+    if (kind == ItemKind::end) return;
+    if (kind == ItemKind::attends) {
+      load_queries(arguments, shared, query_at, item.work);
+      query_at = query_at.next();
+    }
+    number = total;
+    if (total <= gridDim.x) continue;
+    const Counter drawn(job.counters, 0, total);
+    if (taken == 0 && lane_id() == 0) drawn.join();
+    shared.item_wanted.wait(taken % 2);
+    if (lane_id() == 0) number = gridDim.x + drawn.take();
+    number = warp_uniform(number);
+  }
+}
+
+// TMA cannot leave rows out. That is harmless where they are only hidden scores, or lie past the
+// tensor; but 0 times a stray NaN in V is NaN, and a page out of reach must not be read.
+template <bool IsKeys, int Keys>
+RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& sequence, int tile) {
+  const core::Tokens& keys = arguments.job.problem.keys;
+  if (IsKeys && keys.storage != core::Storage::paged) return true;
+  const bool ends_with_tensor =
+      keys.storage == core::Storage::dense && sequence.keys.end == keys.capacity;
+  return arguments.box_keys > 0 && tile * Keys >= sequence.keys.begin &&
+         (sequence.keys.end - tile * Keys >= Keys || ends_with_tensor);
+}
+
+// `claim` waits for the buffer. The page table is read before that, off the critical path.
+template <class Tile, class Claim>
+RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
+                            ptx::Barrier& landed, const core::Work& work, int tile, Claim claim) {
+  const int row = lane_id() * arguments.box_keys;
+  core::KeyPlace place;
+  if (row < Tile::kRows)
+    place = core::find_key(arguments.job.problem, work.sequence, tile * Tile::kRows + row);
+  claim();
+  if (lane_id() == 0) landed.arrive_expecting(Tile::kBytes);
+  __syncwarp();
+  if (row >= Tile::kRows) return;
+#pragma unroll
+  for (int box = 0; box < Tile::kBoxes; ++box)
+    ptx::load_box(to.address + box * Tile::kBoxBytes + row * 128, map, landed, 64 * box,
+                  work.kv_head, static_cast<int>(place.token), place.outer);
+}
+
+template <class Tile>
+RAPT_DEVICE void load_rows(const Job& job, const core::View& view, int dim, Tile to,
+                           ptx::Barrier& landed, const core::Work& work, int tile) {
+  constexpr int kAtOnce = Tile::kRows % 32 == 0 ? 32 : 16;
+  const uint32_t key = uint32_t(tile) * Tile::kRows + lane_id() % kAtOnce;
+#pragma unroll 1
+  for (int row = 0; row < Tile::kRows; row += kAtOnce)
+    to.template copy_rows<kAtOnce, 2>(row, KeyRow(job, work, key + row).in(view, work), dim);
+  landed.hold_for_copies();
+  __syncwarp();
+  if (lane_id() == 0) landed.arrive();
+}
+
+template <bool IsKeys, bool General, Design D>
+RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Position<D.stages>& at,
+                           const core::Work& work) {
+  using Tile = SharedTile<D.keys, IsKeys ? D.qk_dim : D.v_dim>;
+  const Job& job = arguments.job;
+  auto& ring = IsKeys ? shared.keys : shared.values;
+  const KeyWalk<General> walk(job, work);
+  bool asked = !IsKeys;
+  for (int tile = work.key_tiles.end - 1; walk.holds(tile); at = at.next()) {
+    const int next = walk.below(job, tile);
+    if (!asked && !walk.holds(next - 1)) {
+      if (lane_id() == 0) shared.item_wanted.arrive();
+      asked = true;
+    }
+    const Step step = Step::of(tile, walk.needs(job, tile), !walk.holds(next));
+    const auto claim = [&] {
+      ring.await_free(at);
+      if (IsKeys && lane_id() == 0) shared.steps[at.slot()] = step;
+    };
+    const Tile to{ptx::shared_address(IsKeys ? shared.key_tiles[0] : shared.value_tiles[0]) +
+                  at.slot() * Tile::kBytes};
+    if (fits_boxes<IsKeys, D.keys>(arguments, work.sequence, tile)) {
+      load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile, claim);
+    } else {
+      claim();
+      load_rows(job, IsKeys ? job.problem.k : job.problem.v,
+                IsKeys ? job.problem.qk_dim : job.problem.v_dim, to, ring.full(at), work, tile);
+    }
+    __syncwarp();
+    tile = next;
+  }
+}
+
+template <bool IsKeys, bool General, Design D>
+RAPT_DEVICE void load_tiles(const Arguments& arguments, Shared<D>& shared) {
+  Position<D.stages> at;
+  for (Position<Shared<D>::kItems> item_at;; item_at = item_at.next()) {
+    const Item& item = shared.await_item(item_at);
+    if (item.kind == ItemKind::end) return;
+    if (item.kind == ItemKind::attends)
+      load_work<IsKeys, General>(arguments, shared, at, item.work);
+    else if (IsKeys && lane_id() == 0)
+      shared.item_wanted.arrive();
+    shared.release_item(item_at);
+  }
+}
+
+template <bool General, Design D>
+RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp) {
+  if (warp == 0) take_work<General>(arguments, shared);
+  if (warp == 1) load_tiles<true, General>(arguments, shared);
+  if (warp == 2) load_tiles<false, General>(arguments, shared);
+  // A thread's copies must not outlive it.
+  ptx::commit_copies();
+  ptx::await_copies<0>();
+}
+
+}  // namespace rapt::cuda::sm90

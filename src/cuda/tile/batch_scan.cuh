@@ -1,0 +1,36 @@
+// A block reading a whole batch's lengths, a run of sequences to each thread.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "core/sequence.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda {
+
+template <int Threads>
+RAPT_DEVICE core::Range sequences_of_thread(int32_t batch) {
+  const int64_t each = core::ceil_div(batch, Threads);
+  const int64_t begin = core::lesser<int64_t>(threadIdx.x * each, batch);
+  return {static_cast<int32_t>(begin), static_cast<int32_t>(core::lesser<int64_t>(begin + each, batch))};
+}
+
+// The sum over all earlier threads. A kernel may call this once for each type.
+template <int Threads, class T>
+RAPT_DEVICE T scan_block(T mine, T& total) {
+  using Scan = cub::BlockScan<T, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage storage;
+  Scan(storage).ExclusiveScan(mine, mine, T{}, [](T a, T b) { return a + b; }, total);
+  return mine;
+}
+
+// For the first of the thread's sequences. The whole block calls this.
+template <int Threads>
+RAPT_DEVICE core::TokensBefore tokens_before(const core::Problem& problem, core::Range mine) {
+  if (!problem.queries.back_to_back() && !problem.keys.back_to_back()) return {};
+  core::TokensBefore tokens, total;
+  for (int index = mine.begin; index < mine.end; ++index) tokens = tokens + core::tokens_of(problem, index);
+  return scan_block<Threads>(tokens, total);
+}
+
+}  // namespace rapt::cuda

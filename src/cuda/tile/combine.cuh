@@ -1,0 +1,124 @@
+// Adding up the parts of split rows, four columns to a thread.
+#pragma once
+
+#include "cuda/job.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda {
+
+// A part's weight and four of its weighted values, which are zeros if it is empty.
+template <class Real>
+struct Piece {
+  core::RowWeight<Real> weight;
+  Real values[4] = {};
+
+  template <int Count>
+  static RAPT_DEVICE Piece sum(const Piece (&pieces)[Count]) {
+    Piece total{{-INFINITY, 0}};
+#pragma unroll
+    for (int n = 0; n < Count; ++n)
+      if (!pieces[n].weight.empty()) total.weight.top = fmax(total.weight.top, pieces[n].weight.top);
+#pragma unroll
+    for (int n = 0; n < Count; ++n) {
+      const Piece& piece = pieces[n];
+      const Real factor = piece.weight.factor_to(total.weight.top);
+      total.weight.sum += piece.weight.sum * factor;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.values[i] += piece.values[i] * factor;
+    }
+    return total;
+  }
+};
+
+template <class Real>
+struct alignas(16) Four {
+  Real values[4];
+};
+
+template <class Real>
+RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four, const Piece<Real>& piece) {
+  if (four == 0) static_cast<core::RowWeight<Real>*>(job.partials.weights)[slot] = piece.weight;
+  static_cast<Four<Real>*>(job.partials.values)[slot * fours_in_row(job) + four] = {
+      {piece.values[0], piece.values[1], piece.values[2], piece.values[3]}};
+}
+
+// Past the L1, which does not see what other blocks of the same launch wrote.
+RAPT_DEVICE Piece<float> load_partial(const float* weight, const float* values) {
+  const float2 pair = __ldcg(reinterpret_cast<const float2*>(weight));
+  const float4 four = __ldcg(reinterpret_cast<const float4*>(values));
+  return {{pair.x, pair.y}, {four.x, four.y, four.z, four.w}};
+}
+
+RAPT_DEVICE Piece<double> load_partial(const double* weight, const double* values) {
+  return {{__ldcg(weight), __ldcg(weight + 1)},
+          {__ldcg(values), __ldcg(values + 1), __ldcg(values + 2), __ldcg(values + 3)}};
+}
+
+template <class Real>
+RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
+                                int four, const Piece<Real>& piece) {
+  const core::View& out = job.problem.out;
+  const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
+  if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
+  const int64_t row = core::query_offset(out, sequence, head, query);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (4 * four + i < job.problem.v_dim)
+      core::store_real<Real>(out.data, out.element, row + (4 * four + i) * out.dim_stride,
+                             piece.values[i] * result.factor);
+}
+
+// Stores four columns of a work's row: to its partial slot, or finished.
+template <class Real>
+RAPT_DEVICE void store_piece(const Job& job, const core::Work& work, int tile_row, int four,
+                             Piece<Real> piece) {
+  const Row row = find_row(job, work, tile_row);
+  if (!row.exists) return;
+  if (piece.weight.empty() || row.query >= work.sequence.queries) piece = {};
+  if (core::is_partial(work, row.query))
+    store_partial(job, work.first_partial + tile_row, four, piece);
+  else
+    store_finished(job, work.sequence, row.head, row.query, four, piece);
+}
+
+// The loads that one thread has in flight.
+inline constexpr int kPartsAtOnce = 8;
+
+// How many neighbouring lanes should share the parts of four columns.
+RAPT_SHARED int combine_ways(int64_t parts) {
+  int ways = 1;
+  while (ways < 16 && ways * kPartsAtOnce < parts) ways *= 2;
+  return ways;
+}
+
+// `ways` neighbouring lanes call this together. The order of the additions is fixed.
+template <class Real, int AtOnce = kPartsAtOnce>
+RAPT_DEVICE void combine_four(const Job& job, const core::SplitRow& row, int four, int ways) {
+  const int way = lane_id() & (ways - 1);
+  const auto* weights = static_cast<const Real*>(job.partials.weights);
+  const auto* values = static_cast<const Real*>(job.partials.values) + 4 * four;
+  Piece<Real> total;
+  for (int first = way; first < row.parts; first += AtOnce * ways) {
+    Piece<Real> pieces[AtOnce + 1] = {total};
+#pragma unroll
+    for (int i = 0; i < AtOnce; ++i) {
+      const int part = first + i * ways;
+      const int64_t slot = row.first_partial + part * row.part_stride;
+      if (part < row.parts)
+        pieces[i + 1] = load_partial(weights + 2 * slot, values + slot * 4 * fours_in_row(job));
+    }
+    total = Piece<Real>::sum(pieces);
+  }
+  const uint32_t group = ((1U << ways) - 1) << (lane_id() - way);
+  for (int distance = 1; distance < ways; distance *= 2) {
+    const auto theirs = [&](Real value) { return __shfl_xor_sync(group, value, distance); };
+    const Real* mine = total.values;
+    total =
+        Piece<Real>::sum({total,
+                          {{theirs(total.weight.top), theirs(total.weight.sum)},
+                           {theirs(mine[0]), theirs(mine[1]), theirs(mine[2]), theirs(mine[3])}}});
+  }
+  if (way == 0) store_finished(job, row.sequence, row.head, row.query, four, total);
+}
+
+}  // namespace rapt::cuda

@@ -1,0 +1,65 @@
+// A work's key tiles from last to first, less those that the mask hides.
+#pragma once
+
+#include "cuda/job.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda {
+
+// What a key tile needs beyond its matmuls.
+struct TileNeeds {
+  bool edge = false;  // some row does not see all of its keys
+  bool mask = false;
+};
+
+// Whole warps call these. Without MayMask, the mask costs no instruction.
+template <bool MayMask>
+class KeyWalk {
+ public:
+  RAPT_DEVICE KeyWalk(const Job& job, const core::Work& work)
+      : kinds_(nullptr), begin_(work.key_tiles.begin), clear_begin_(0), clear_end_(0) {
+    if (work.key_tiles.empty()) return;
+    const core::Range clear =
+        job.tiling.tiles_within(work.sequence.seen_by_all(live_queries(work)));
+    clear_begin_ = clear.begin;
+    clear_end_ = clear.end;
+    const MaskSummary& summary = job.summary;
+    if (MayMask && summary.kinds != nullptr)
+      kinds_ = summary.kinds + work.sequence.index * summary.sequence_stride +
+               work.first_head / job.tiling.heads * summary.head_group_stride +
+               work.queries.begin / job.tiling.tokens * summary.query_tile_stride;
+  }
+
+  RAPT_DEVICE bool holds(int tile) const { return tile >= begin_; }
+
+  // The nearest shown tile below `tile`, or one that the walk does not hold.
+  RAPT_DEVICE int below(const Job& job, int tile) const {
+    if (!masked()) return tile - 1;
+    for (; tile > begin_; tile -= 32) {
+      const int mine = tile - 1 - lane_id();
+      const uint32_t shown =
+          __ballot_sync(kWholeWarp, holds(mine) && (kind(job, mine) & MaskSummary::kShows) != 0);
+      if (shown != 0) return tile - __ffs(static_cast<int>(shown));
+    }
+    return begin_ - 1;
+  }
+
+  RAPT_DEVICE TileNeeds needs(const Job& job, int tile) const {
+    return {tile < clear_begin_ || tile >= clear_end_,
+            masked() && (kind(job, tile) & MaskSummary::kAlters) != 0};
+  }
+
+ private:
+  RAPT_DEVICE bool masked() const { return MayMask && kinds_ != nullptr; }
+
+  RAPT_DEVICE uint8_t kind(const Job& job, int tile) const {
+    return kinds_[tile * job.summary.key_tile_stride];
+  }
+
+  const uint8_t* kinds_;
+  int begin_;
+  int clear_begin_;
+  int clear_end_;
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,23 @@
+// The schedule as plain blocks follow it. The GPU starts them in order, so the longest go first.
+#pragma once
+
+#include "cuda/job.hpp"
+#include "cuda/ptx/grid.cuh"
+
+namespace rapt::cuda {
+
+// The work stays in shared memory, where it takes no registers from the main loop.
+template <class Body>
+RAPT_DEVICE void for_each_work(const Job& job, Body body) {
+  __shared__ __align__(8) char memory[sizeof(core::Work)];
+  auto& work = reinterpret_cast<core::Work&>(memory);
+  ptx::await_earlier_kernels();
+  for (int64_t item = blockIdx.x; item < job.items(); item += gridDim.x) {
+    if (threadIdx.x == 0) work = job.work(item);
+    __syncthreads();
+    body(work);
+    __syncthreads();
+  }
+}
+
+}  // namespace rapt::cuda

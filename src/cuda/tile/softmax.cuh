@@ -1,0 +1,126 @@
+// The running softmax of a warp's 16 rows.
+#pragma once
+
+#include <cfloat>
+
+#include "cuda/tile/scores.cuh"
+
+namespace rapt::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+// A row's reference score moves only when a score passes it by far, so most tiles need neither a
+// shuffle nor a rescale. Each row decides for itself: its bits do not depend on its neighbours.
+template <bool General>
+class Softmax {
+ public:
+  // Turns scores into weights. Returns whether the sums of values must be rescaled first.
+  template <int N>
+  RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
+    const float scale = General ? kLog2E : job.scale_log2;
+    float high[2];
+    float offset[2];
+    bool unusual = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
+      offset[half] = top_[half];
+      unusual |= exponent(high[half], top_[half], scale) > kHeadroom || is_huge(top_[half]);
+    }
+    unusual = __any_sync(kWholeWarp, unusual);
+    if (unusual) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) offset[half] = raise_top(half, high[half], scale);
+      if (is_huge(offset[0]) || is_huge(offset[1])) recentre(scores, offset, scale);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      scores[i] = ptx::exp2(exponent(scores[i], offset[i / 2 % 2], scale));
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      sum_[half] += reduce(scores, half, [](float a, float b) { return a + b; });
+    return unusual;
+  }
+
+  template <int N>
+  RAPT_DEVICE void rescale(float (&sums)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] *= shrink_[i / 2 % 2];
+  }
+
+  RAPT_DEVICE core::RowWeight<float> total(int half) const {
+    float sum = sum_[half] + __shfl_xor_sync(kWholeWarp, sum_[half], 1);
+    sum += __shfl_xor_sync(kWholeWarp, sum, 2);
+    return {General ? top_[half] : top_[half] * kLn2, sum};
+  }
+
+ private:
+  static constexpr float kHeadroom = 7;  // weights stay below 2^8, far inside float16
+
+  // General scores subtract first, since a bias may be the lowest float.
+  static RAPT_DEVICE float exponent(float score, float top, float scale) {
+    return General ? __fmul_rn(score - top, scale) : fmaf(score, scale, -top);
+  }
+
+  // Past this, the rounding of `top` that the fused multiply-add exposes could overflow a weight.
+  static RAPT_DEVICE bool is_huge(float top) { return !General && fabsf(top) > 0x1p20F; }
+
+  // Two chains a row, for the pipeline's sake.
+  template <int N, class Combine>
+  static RAPT_DEVICE float reduce(const float (&values)[N], int half, Combine combine) {
+    float even = values[element_of(half, 0)];
+    float odd = values[element_of(half, 1)];
+#pragma unroll
+    for (int n = 2; n < N / 2; n += 2) {
+      even = combine(even, values[element_of(half, n)]);
+      odd = combine(odd, values[element_of(half, n + 1)]);
+    }
+    return combine(even, odd);
+  }
+
+  RAPT_DEVICE float raise_top(int half, float high, float scale) {
+    high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 1));
+    high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 2));
+    const float old = top_[half];
+    if (exponent(high, old, scale) > kHeadroom)
+      top_[half] = General ? high : __fmul_rn(high, scale);
+    shrink_[half] = ptx::exp2((old - top_[half]) * (General ? kLog2E : 1));
+    sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
+    return top_[half];
+  }
+
+  template <int N>
+  static RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], float scale) {
+    const float inverse = 1 / scale;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!is_huge(offset[half])) continue;
+#pragma unroll
+      for (int n = 0; n < N / 2; ++n) {
+        float& score = scores[element_of(half, n)];
+        score = (__fmul_rn(score, scale) - offset[half]) * inverse;
+      }
+      offset[half] = 0;
+    }
+  }
+
+  float top_[2] = {-FLT_MAX, -FLT_MAX};  // in exp2's units, or the scores' own if General
+  float sum_[2] = {0, 0};                // over this lane's columns
+  float shrink_[2] = {1, 1};
+};
+
+// Weights as the A operand of the second matmul, four registers for each 16 keys.
+template <core::Element E, int N>
+RAPT_DEVICE void pack_weights(uint32_t (&packed)[N / 2], const float (&weights)[N]) {
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) packed[i] = ptx::pack<E>(weights[2 * i], weights[2 * i + 1]);
+}
+
+template <class T, int N>
+RAPT_DEVICE void clear(T (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) registers[i] = 0;
+}
+
+}  // namespace rapt::cuda

@@ -1,6 +1,6 @@
 """Attention for transformer inference, on CPUs and NVIDIA GPUs."""
 
-from rapt import _native
+from rapt import _native, ort
 from rapt._attention import Explanation, attention, explain
 from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
 from rapt._onnx import explain_onnx_attention, onnx_attention
@@ -17,6 +17,7 @@ __all__ = [
     "merge",
     "num_threads",
     "onnx_attention",
+    "ort",
     "set_num_threads",
 ]
 __version__ = _native.version()

@@ -1,0 +1,7 @@
+"""rapt inside ONNX Runtime."""
+
+from rapt.ort._plugin import PROVIDER, library_path
+from rapt.ort._rewrite import rewrite
+from rapt.ort._session import session
+
+__all__ = ["PROVIDER", "library_path", "rewrite", "session"]

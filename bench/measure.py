@@ -30,6 +30,7 @@ PEERS: dict[str, dict[str, Maker]] = {
     "cpu": {
         "torch": sdpa_contender,
         "ort": onnx_runtime.attention_contender,
+        "ort-cache": partial(onnx_runtime.model_contender, with_plugin=False),
         "ort-gqa": onnx_runtime.group_query_contender,
         "ort-mha": onnx_runtime.multi_head_contender,
     },
@@ -99,6 +100,8 @@ def measure(
     for variant in ({}, *row.variants):
         label = ",".join(f"{name}={value}" for name, value in variant.items())
         makers[label or "rapt"] = partial(rapt_contender, variant=variant)
+    if "ort" in peers:
+        makers["plugin"] = partial(onnx_runtime.model_contender, with_plugin=True)
     makers |= {name: PEERS[device][name] for name in peers}
 
     entries = {name: Entry(peer=name in peers) for name in makers}

@@ -1,4 +1,4 @@
-"""ONNX Runtime's three attention operators on the CPU, with inputs and outputs bound in place."""
+"""ONNX Runtime's attention on the CPU, and rapt's plugin, with all tensors bound in place."""
 
 import importlib
 from collections.abc import Callable
@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+import rapt
 from bench.contenders import Contender, DeclinedError, exact_tensors, top_left_causal
 from bench.workload import Workload
 
 Tensors = dict[str, torch.Tensor]
 ONNX_TYPES = {
-    torch.float32: 1, torch.int32: 6, torch.float16: 10, torch.float64: 11, torch.bfloat16: 16
+    torch.float32: 1, torch.int32: 6, torch.int64: 7, torch.float16: 10, torch.float64: 11,
+    torch.bfloat16: 16,
 }  # fmt: skip
 
 
@@ -22,6 +24,8 @@ class Node:
     operator: str
     domain: str
     attributes: dict[str, int] = field(default_factory=dict)
+    inputs: list[str] | None = None  # where some are left out
+    provider_options: dict[str, str] | None = None  # of rapt's plugin; None runs without it
 
 
 def open_session(node: Node, inputs: Tensors, outputs: Tensors) -> Any:
@@ -37,17 +41,22 @@ def open_session(node: Node, inputs: Tensors, outputs: Tensors) -> Any:
             for name, tensor in tensors.items()
         ]
 
+    names = node.inputs or list(inputs)
     operator = helper.make_node(
-        node.operator, list(inputs), list(outputs), domain=node.domain, **node.attributes
+        node.operator, names, list(outputs), domain=node.domain, **node.attributes
     )
     model = helper.make_model(
         helper.make_graph([operator], "attention", describe(inputs), describe(outputs)),
-        opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
+        opset_imports=[helper.make_opsetid("", 24), helper.make_opsetid("com.microsoft", 1)],
         ir_version=10,
     )
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4
+    if node.provider_options is not None:
+        return rapt.ort.session(
+            model.SerializeToString(), options=options, provider_options=node.provider_options
+        )
     try:
         return runtime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
@@ -98,6 +107,27 @@ def attention_contender(work: Workload) -> Contender:
         for q, k, v in exact_tensors(work)
     ]
     return make_contender(work, Node("Attention", "", {"is_causal": int(causal)}), sets, causal)
+
+
+def model_contender(work: Workload, with_plugin: bool) -> Contender:
+    """The row as an Attention node. A cache is passed whole, with `nonpad_kv_seqlen`."""
+    row = work.row
+    if row.packed or row.page_size or set(row.options) - {"kernel"}:
+        raise DeclinedError("has no such option")
+    node = Node("Attention", "", provider_options=row.options if with_plugin else None)
+    lengths = {}
+    if row.capacity or row.q_lens != row.kv_lens:
+        lengths = {"lengths": torch.tensor(row.kv_lens)}
+        node.inputs = ["q", "k", "v", "", "", "", "lengths"]
+    elif not with_plugin:
+        raise DeclinedError("is the same as ort where there is no cache")
+    # A lone query sees every key, and older releases would anchor it at the top left.
+    node.attributes["is_causal"] = int(row.causal and max(row.q_lens) > 1)
+    sets = [
+        ({"q": each.q, "k": each.k, "v": each.v} | lengths, {"out": blank_out(each.q, each.v)})
+        for each in work.sets
+    ]
+    return make_contender(work, node, sets, row.causal)
 
 
 def multi_head_contender(work: Workload) -> Contender:

@@ -44,6 +44,18 @@ def headline(result: Result, seconds: float, device: str) -> list[str]:
     return words
 
 
+def describe_plugin(result: Result, seconds: float) -> str:
+    words = [f"as an ONNX model, with the plugin: {microseconds(seconds)}"]
+    times = {name: entry.seconds for name, entry in result.entries.items() if entry.seconds}
+    if "rapt" in times:
+        words.append(f"{times['rapt'] / seconds:.0%} of the direct call's speed (target 90%)")
+    without = result.entries.get("ort-cache")
+    has_no_cache = without is not None and without.declined is not None
+    if plain := times.get("ort" if has_no_cache else "ort-cache"):
+        words.append(f"{plain / seconds:.2f}x the speed without it")
+    return ", ".join(words)
+
+
 def describe(result: Result, device: str) -> str:
     own = result.entries["rapt"].seconds
     words = headline(result, own, device) if own else []
@@ -53,6 +65,8 @@ def describe(result: Result, device: str) -> str:
             notes.append(f"{name} FAILED: {entry.failure}")
         elif entry.seconds and entry.peer:
             words.append(f"{name} {microseconds(entry.seconds)}")
+        elif entry.seconds and name == "plugin":
+            notes.append(describe_plugin(result, entry.seconds))
         elif entry.seconds and name != "rapt":
             cost = f", {entry.seconds / own:.2f}x the default" if own else ""
             notes.append(f"{name}: {entry.kernel} {microseconds(entry.seconds)}{cost}")

@@ -31,3 +31,15 @@ def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
     result = measure(parse_shape("sq=40,dtype=float32"), "cpu", ["torch"], 1, None)
     assert result.failed and result.entries["rapt"].seconds is None
     assert result.entries["torch"].seconds > 0
+
+
+def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench import measure, report, rows
+
+    row = rows.parse_shape("sq=1,skv=2000,capacity=2500,dtype=float32")
+    result = measure.measure(row, "cpu", ["ort", "ort-cache"], 1, None)
+    plugin, without = result.entries["plugin"], result.entries["ort-cache"]
+    assert plugin.error <= 1e-5 and not plugin.peer and without.peer
+    speedup = f"{without.seconds / plugin.seconds:.2f}x the speed without it"
+    assert speedup in report.describe(result, "cpu")

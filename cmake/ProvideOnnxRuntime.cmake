@@ -19,6 +19,7 @@ function(rapt_provide_ort_headers)
   find_program(RAPT_CONDA NAMES micromamba mamba conda HINTS $ENV{MAMBA_ROOT_PREFIX}/bin)
   if(NOT RAPT_ORT_INCLUDE_DIR AND RAPT_CONDA)
     message(STATUS "rapt: getting ONNX Runtime's headers with ${RAPT_CONDA}")
+    file(REMOVE_RECURSE ${folder}/conda)  # what an interrupted attempt left
     execute_process(COMMAND ${RAPT_CONDA} create --yes --quiet --no-deps --prefix ${folder}/conda
                             --override-channels --channel conda-forge "onnxruntime-cpp=1.24.*=*cpu"
                     TIMEOUT 600 OUTPUT_QUIET)

@@ -32,7 +32,9 @@ class Factory : public OrtEpFactory {
     CreateEp = [](OrtEpFactory* self, const OrtHardwareDevice* const* hardware,
                   const OrtKeyValuePairs* const*, size_t count, const OrtSessionOptions*,
                   const OrtLogger* logger, OrtEp** provider) noexcept {
-      return status_of([&] { *provider = new Provider(of(self).chosen(hardware, count), logger); });
+      return status_of([&] {
+        *provider = std::make_unique<Provider>(of(self).chosen(hardware, count), logger).release();
+      });
     };
     ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept {
       delete static_cast<Provider*>(provider);

@@ -34,7 +34,9 @@ struct SyncStream : OrtSyncStreamImpl {
       return static_cast<SyncStream*>(self)->stream.handle;
     };
     CreateNotification = [](OrtSyncStreamImpl* self, OrtSyncNotificationImpl** made) noexcept {
-      return status_of([&] { *made = new Notification(static_cast<SyncStream*>(self)->stream); });
+      return status_of([&] {
+        *made = std::make_unique<Notification>(static_cast<SyncStream*>(self)->stream).release();
+      });
     };
     Flush = [](OrtSyncStreamImpl* self) noexcept {
       return status_of([&] { synchronize(static_cast<SyncStream*>(self)->stream); });

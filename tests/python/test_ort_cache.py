@@ -64,6 +64,31 @@ def test_the_example_reports_what_it_found(target, capsys):
     assert float(difference.split()[-1]) <= 1e-3
 
 
+@on_targets
+def test_a_cache_that_grows_through_past_and_present(target):
+    """Every run needs memory of a new size."""
+    q, k, v = (normal(seed, np.float16, 1, 4, 120, 64) for seed in range(3))
+    names = ["y", "present_k", "present_v"]
+    node = helper.make_node("Attention", [*"qkv", "", "past_k", "past_v"], names, is_causal=1)
+    step = {"q": q, "k": k, "v": v, "past_k": k, "past_v": v}
+    model = without_shapes(make_model([node], step, dict.fromkeys(names, q)))
+    rows, past_k, past_v = [], k[:, :, :0], v[:, :, :0]
+    with Profiled(model, target, cudnn="forbid") as profiled:
+        for index in range(0, 120, 2):
+            step = {name: x[:, :, index : index + 2] for name, x in (("q", q), ("k", k), ("v", v))}
+            y, past_k, past_v = profiled.run(step | {"past_k": past_k, "past_v": past_v})
+            rows.append(y)
+    assert profiled.on_rapt() == ["Attention"] * 60
+    assert np.array_equal(past_k, k) and np.array_equal(past_v, v)
+    assert_close(np.concatenate(rows, axis=2), attention64(q, k, v, causal=True))
+
+
+def without_shapes(model):
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    return model
+
+
 def scatter_model(feeds, **attributes):
     node = helper.make_node("TensorScatter", list(feeds), ["present"], **attributes)
     return make_model([node], feeds, {"present": feeds["past"]})
@@ -142,9 +167,7 @@ def test_a_gpu_drops_tokens_outside_the_cache(target, start, rows):
 def test_tensor_scatter_names_a_bad_shape(target, name, shape, message):
     feeds = ones_into_zeros([0, 0])
     feeds[name] = np.zeros(shape, feeds[name].dtype)
-    model = scatter_model(feeds)
-    for value in model.graph.input:  # or ONNX Runtime would find the fault first
-        value.type.tensor_type.ClearField("shape")
+    model = without_shapes(scatter_model(feeds))  # or ONNX Runtime would find the fault first
     with pytest.raises(Exception, match=message):
         run_on_rapt(model, feeds, target)
 

@@ -1,4 +1,4 @@
-"""GroupQueryAttention through the plugin, against ONNX Runtime's own float32 kernel."""
+"""GroupQueryAttention through the plugin, against float64 and ONNX Runtime's own float32 kernel."""
 
 import random
 
@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import torch
+from harness import onnx_reference
 from harness.sessions import (
     Profiled,
     assert_close,
@@ -115,6 +117,15 @@ class Case:
             for name, array in self.feeds.items()
         }
 
+    def reference(self):
+        tensors = {
+            name: torch.from_numpy(array.astype(np.float64) if array.dtype == self.dtype else array)
+            for name, array in self.feeds.items()
+        }
+        tensors["total_sequence_length"] = self.total
+        expected, *caches = onnx_reference.group_query_attention(**tensors, **self.attributes)
+        return [each.numpy() for each in (expected.out.transpose(1, 2).flatten(2), *caches)]
+
     def valid_parts(self, outputs):
         """What a padded prompt gives past a sequence's end is not defined."""
         output, *caches = outputs
@@ -151,7 +162,7 @@ def check(seed, target):
     case = Case(seed)
     widened = case.widened_feeds()
     theirs = without_rapt(case.model(widened))
-    want = run_in_place(theirs, "cpu", widened) if case.shared else run(theirs, widened)
+    by_runtime = run_in_place(theirs, "cpu", widened) if case.shared else run(theirs, widened)
 
     model = case.model(case.feeds).SerializeToString()
     if seed % 5 == 0:
@@ -163,9 +174,10 @@ def check(seed, target):
             got = ours.run(case.feeds)
     note = f"|| seed {seed}: {case}"
     assert ours.placed == [(OPERATOR, rapt.ort.PROVIDER)], note
-    assert [each.shape for each in got] == [each.shape for each in want], note
-    for name, *pair in zip(OUTPUTS, case.valid_parts(got), case.valid_parts(want), strict=True):
-        assert_close(*pair, note=f"in {name} {note}")
+    for oracle, want in (("float64", case.reference()), ("ONNX Runtime", by_runtime)):
+        assert [each.shape for each in got] == [each.shape for each in want], note
+        for name, *pair in zip(OUTPUTS, case.valid_parts(got), case.valid_parts(want), strict=True):
+            assert_close(*pair, note=f"in {name}, against {oracle} {note}")
 
 
 @on_targets

@@ -161,10 +161,10 @@ def attention64(q, k, v, **options):
     return torch.stack([each.out for each in reference(*tensors, **options)]).numpy()
 
 
-def assert_close(got, want, allowance=1, note=""):
+def assert_close(got, want, note=""):
     """Within the bound of `got`'s type."""
     assert got.shape == want.shape, f"shape {got.shape}, not {want.shape} {note}"
-    bound = allowance * BOUNDS[getattr(torch, got.dtype.name)]
+    bound = BOUNDS[getattr(torch, got.dtype.name)]
     want = want.astype(np.float64)
     difference = np.abs(got.astype(np.float64) - want)
     error, size = np.linalg.norm(difference), np.linalg.norm(want)

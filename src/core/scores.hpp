@@ -74,6 +74,12 @@ struct RowResult {
   Real lse = 0;
 };
 
+// For a row that sees a key, and has neither a sink nor ALiBi.
+template <class Real>
+RAPT_SHARED RowResult<Real> finish_bare(RowWeight<Real> weight) {
+  return {1 / weight.sum, weight.top + std::log(weight.sum)};
+}
+
 // Called once for each row, after its parts are combined, so that the sink counts once.
 template <class Real>
 RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& sequence,
@@ -84,7 +90,7 @@ RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& s
     const int64_t rest = query + sequence.q_offset - alibi_anchor(sequence, query);
     weight.top -= problem.alibi_slopes.at(sequence.index, head) * std::abs(static_cast<Real>(rest));
   }
-  if (sink == -INFINITY) return {1 / weight.sum, weight.top + std::log(weight.sum)};
+  if (sink == -INFINITY) return finish_bare(weight);
   const RowWeight<Real> total = weight + RowWeight<Real>{sink, 1};
   return {weight.factor_to(total.top) / total.sum, total.top + std::log(total.sum)};
 }

@@ -43,6 +43,19 @@ RAPT_SHARED Extent find_extent(const Tokens& tokens, int32_t index, int64_t befo
   return {first, static_cast<int32_t>(length)};
 }
 
+// A sequence's visibility counted from one query and one key, in numbers that cannot overflow. It
+// is exact for kReach queries and keys from there.
+struct Corner {
+  static constexpr int32_t kReach = 1 << 20;
+
+  Range band;
+  Range keys;
+
+  RAPT_SHARED Range seen_by(int32_t query) const {
+    return {greater(query + band.begin, keys.begin), lesser(query + band.end, keys.end)};
+  }
+};
+
 struct Sequence {
   int64_t first_query_row = 0;
   int64_t first_key_row = 0;
@@ -67,6 +80,14 @@ struct Sequence {
 
   RAPT_SHARED Range seen_by(int32_t query) const {
     return query >= queries ? Range{} : between(query, query);
+  }
+
+  RAPT_SHARED Corner corner(int32_t first_query, int32_t first_key) const {
+    const int64_t shift = first_query - first_key;
+    constexpr int64_t kFar = Corner::kReach;
+    return {{static_cast<int32_t>(clamp(band_begin + shift, -kFar, kFar)),
+             static_cast<int32_t>(clamp(band_end + shift, -kFar, kFar))},
+            {keys.begin - first_key, keys.end - first_key}};
   }
 
  private:
@@ -125,7 +146,8 @@ RAPT_SHARED KeyPlace find_key(const Problem& problem, const Sequence& sequence, 
   if (problem.keys.storage == Storage::dense) return {sequence.index, key};
   if (problem.keys.storage == Storage::packed) return {0, sequence.first_key_row + key};
   const PageTable& pages = problem.pages;
-  const int32_t page = key / pages.page_size;
+  const auto page =
+      static_cast<int32_t>(static_cast<uint32_t>(key) / static_cast<uint32_t>(pages.page_size));
   const auto entry =
       clamp<int64_t>(page_entry(pages, sequence.index, page), 0, pages.pool_pages - 1);
   return {static_cast<int32_t>(entry), key - page * pages.page_size};

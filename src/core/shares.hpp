@@ -1,44 +1,59 @@
 // Decode's schedule: every key tile of the batch in one line, cut into equal shares.
 //
 // A team of blocks takes one share. Its members read neighbouring heads of the same tokens at the
-// same time, which suits DRAM. A lane is one query tile of the heads that a team covers at once, and
-// a cell is one key tile of a lane.
+// same time, which suits DRAM. A lane is one query tile of the heads that a team covers at once,
+// and a cell is one key tile of a lane.
+//
+// One GPU thread runs this while the rest wait, so it counts in 32 bits and avoids divisions.
 #pragma once
+
+#include <bit>
+#include <numeric>
 
 #include "core/tiling.hpp"
 
 namespace rapt::core {
 
 struct Teams {
-  int32_t count = 1;
-  int32_t members = 1;      // divides the tiling's head groups
-  int32_t least_share = 1;  // fewer cells than this do not repay a combine
+  uint32_t count = 0;
+  uint32_t member_bits = 0;  // a team has 2^member_bits blocks, which divides the head groups
+
+  RAPT_SHARED uint32_t members() const { return 1U << member_bits; }
+  RAPT_SHARED uint32_t blocks() const { return count << member_bits; }
 };
 
-struct Cells {
-  int64_t count = 0;
-  int32_t longest_lane = 0;
+// Slots for partial results that a launch may use.
+inline int64_t share_slots(const Tiling& tiling, const Teams& teams) {
+  return int64_t{2} * teams.blocks() * tiling.rows();
+}
 
-  RAPT_SHARED Cells operator+(const Cells& other) const {
-    return {count + other.count, greater(longest_lane, other.longest_lane)};
-  }
+// `query_tiles` is the batch's likely total. Memory is the bound, so a few idle blocks cost less
+// than the cuts that teams out of step with equal lanes would add.
+inline Teams form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
+                        uint32_t blocks) {
+  constexpr int32_t kMostMembers = 8;
+  const auto members = static_cast<uint32_t>(std::gcd(tiling.head_groups, kMostMembers));
+  const auto bits = static_cast<uint32_t>(std::bit_width(lesser(members, blocks)) - 1);
+  const int64_t lanes = query_tiles * (tiling.head_groups >> bits);
+  const int64_t most =
+      lesser<int64_t>(blocks >> bits, lanes * greater<int64_t>(most_lane_cells, 1));
+  const int64_t in_step =
+      lanes > most ? ceil_div(lanes, ceil_div(lanes, most)) : most / lanes * lanes;
+  return {static_cast<uint32_t>(in_step * 8 >= most * 7 ? in_step : most), bits};
+}
+
+struct Cells {
+  uint32_t query_tiles = 0;
+  uint32_t in_lane = 0;
+  uint32_t count = 0;
 };
 
 // A sequence without keys still has a cell in each lane, so that someone writes its zeros.
 RAPT_SHARED Cells cells_of(const Sequence& sequence, const Tiling& tiling, const Teams& teams) {
-  const int32_t each = greater(tiling.tiles_touching(sequence.keys).size(), 1);
-  const int64_t lanes = int64_t{tiling.query_tiles(sequence)} * (tiling.head_groups / teams.members);
-  return {lanes * each, each};
-}
-
-// Cells in a share. Memory is the bound, so where lanes are equal a few idle teams cost less than
-// the cuts that a share out of step with them would add.
-RAPT_SHARED int64_t share_of(const Cells& batch, const Teams& teams) {
-  const int64_t share = greater<int64_t>(ceil_div<int64_t>(batch.count, teams.count), teams.least_share);
-  const int64_t lane = batch.longest_lane;
-  if (lane == 0 || batch.count % lane != 0) return share;
-  const int64_t in_step = share >= lane ? round_up(share, lane) : lane / (lane / share);
-  return in_step >= share && (in_step - share) * 4 <= share ? in_step : share;
+  const uint32_t tiles =
+      sequence.rows <= tiling.tokens ? lesser(sequence.rows, 1) : tiling.query_tiles(sequence);
+  const uint32_t in_lane = greater(tiling.tiles_touching(sequence.keys).size(), 1);
+  return {tiles, in_lane, tiles * (tiling.head_groups >> teams.member_bits) * in_lane};
 }
 
 // The piece of a lane that lies in one share.
@@ -46,64 +61,78 @@ struct Segment {
   Work work;
   int32_t part = 0;
   int32_t first_block = 0;  // which has part 0; no other cut lane starts in that block
-  int64_t first_slot = 0;   // of part 0's partial results; each part has tiling.rows() slots
+  int32_t first_slot = 0;   // of part 0's partial results; each part has tiling.rows() slots
 };
-
-// Slots for partial results that a launch may use.
-RAPT_SHARED int64_t share_slots(const Tiling& tiling, const Teams& teams) {
-  return int64_t{2} * teams.count * teams.members * tiling.rows();
-}
 
 // Walks through one block's share.
 struct ShareCursor {
-  int64_t share = 1;
-  int64_t cell = 0;
-  int64_t end = 0;
-  int64_t sequence_cell = 0;  // where sequence `index` starts
+  Sequence sequence;
   TokensBefore before;
-  int32_t index = 0;
+  Cells cells;
+  uint32_t sequence_cell = 0;  // where `sequence` starts
+  uint32_t share = 1;
+  uint32_t cell = 0;
+  uint32_t end = 0;
+
+  RAPT_SHARED void take_share(uint32_t batch_cells, const Teams& teams, uint32_t block) {
+    // Past this many parts, a combine takes longer than a second cell does.
+    constexpr uint32_t kMostSingleCells = 16;
+    share = greater(ceil_div(batch_cells, teams.count), batch_cells > kMostSingleCells ? 2U : 1U);
+    cell = (block >> teams.member_bits) * share;
+    end = lesser(cell + share, batch_cells);
+  }
 
   RAPT_SHARED bool done() const { return cell >= end; }
 
   RAPT_SHARED Segment next(const Problem& problem, const Tiling& tiling, const Teams& teams,
-                           int32_t block) {
-    Sequence sequence;
-    Cells cells;
-    for (;; ++index) {
-      sequence = find_sequence(problem, index, before);
-      cells = cells_of(sequence, tiling, teams);
-      if (cell < sequence_cell + cells.count) break;
+                           uint32_t block) {
+    while (cell - sequence_cell >= cells.count) {
+      // Only overlapping sequences, under bad prefix sums, can overflow the count and get here.
+      if (sequence.index + 1 == problem.batch) return cell = end, Segment{};
       sequence_cell += cells.count;
-      before = before + tokens_of(problem, index);
+      before = before + tokens_of(problem, sequence.index);
+      sequence = find_sequence(problem, sequence.index + 1, before);
+      cells = cells_of(sequence, tiling, teams);
     }
-    const int64_t lane = (cell - sequence_cell) / cells.longest_lane;
-    const int64_t lane_begin = sequence_cell + lane * cells.longest_lane;
-    const int64_t lane_end = lane_begin + cells.longest_lane;
-    const int32_t tiles = tiling.query_tiles(sequence);
-    const int32_t member = block % teams.members;
+    uint32_t lane = 0;
+    uint32_t query_tile = 0;
+    uint32_t head_team = 0;
+    if (cell - sequence_cell >= cells.in_lane) {
+      lane = (cell - sequence_cell) / cells.in_lane;
+      query_tile = lane % cells.query_tiles;
+      head_team = lane / cells.query_tiles;
+    }
+    const uint32_t lane_begin = sequence_cell + lane * cells.in_lane;
+    const uint32_t lane_end = lane_begin + cells.in_lane;
+    const uint32_t member = block & (teams.members() - 1);
+    const uint32_t stop = lesser(end, lane_end);
 
     Segment segment;
     Work& work = segment.work;
-    work = make_work(problem, tiling, sequence, static_cast<int32_t>(lane % tiles),
-                     static_cast<int32_t>(lane / tiles) * teams.members + member);
-    const int64_t tile_of_cell_0 = tiling.tiles_touching(sequence.keys).begin - lane_begin;
-    const int64_t stop = lesser(end, lane_end);
-    work.key_tiles = {greater(work.key_tiles.begin, static_cast<int32_t>(tile_of_cell_0 + cell)),
-                      lesser(work.key_tiles.end, static_cast<int32_t>(tile_of_cell_0 + stop))};
+    work = make_work(problem, tiling, sequence, static_cast<int32_t>(query_tile),
+                     static_cast<int32_t>((head_team << teams.member_bits) + member));
+    const bool whole = cell == lane_begin && stop == lane_end;
+    if (!whole) {
+      const uint32_t tile_of_cell_0 = tiling.tiles_touching(sequence.keys).begin - lane_begin;
+      work.key_tiles = {greater(work.key_tiles.begin, static_cast<int32_t>(tile_of_cell_0 + cell)),
+                        lesser(work.key_tiles.end, static_cast<int32_t>(tile_of_cell_0 + stop))};
+      // A lane cut in n starts n - 1 teams or more before the next, so slots 2 * team + part are
+      // its own.
+      const uint32_t first_team = lane_begin / share;
+      work.parts = static_cast<int32_t>((lane_end - 1) / share - first_team + 1);
+      segment.part = static_cast<int32_t>((block >> teams.member_bits) - first_team);
+      segment.first_block = static_cast<int32_t>((first_team << teams.member_bits) + member);
+      segment.first_slot =
+          static_cast<int32_t>(2 * (member * teams.count + first_team)) * tiling.rows();
+      work.first_partial = segment.first_slot + segment.part * tiling.rows();
+    }
     cell = stop;
-
-    // A lane cut in n starts n - 1 teams or more before the next, so slots 2 * team + part are its own.
-    const auto first_team = static_cast<int32_t>(lane_begin / share);
-    work.parts = static_cast<int32_t>((lane_end - 1) / share) - first_team + 1;
-    segment.part = block / teams.members - first_team;
-    segment.first_block = first_team * teams.members + member;
-    segment.first_slot = int64_t{2} * (member * teams.count + first_team) * tiling.rows();
-    work.first_partial = segment.first_slot + int64_t{segment.part} * tiling.rows();
     return segment;
   }
 };
 
-// All of a KV head's query heads where they fit in `most_rows`, with as many queries as there can be.
+// All of a KV head's query heads where they fit in `most_rows`, with as many queries as there can
+// be.
 inline Tiling make_decode_tiling(const Problem& problem, int32_t most_queries, int32_t most_rows,
                                  int32_t keys) {
   int32_t heads = lesser(problem.group(), most_rows);

@@ -5,8 +5,9 @@
 
 namespace rapt::core {
 
-// A tile's rows hold `heads` query heads of one KV head for each of `tokens` queries, head fastest,
-// so that K and V are read once for all of them. Key tiles start at multiples of `keys`.
+// A tile's rows hold `heads` query heads for each of `tokens` queries, head fastest, so that K and
+// V are read once for all of them. The heads share one KV head, except in the CPU's decode, whose
+// tile may span several. Key tiles start at multiples of `keys`.
 struct Tiling {
   int32_t heads = 1;
   int32_t tokens = 1;
@@ -21,9 +22,12 @@ struct Tiling {
     const int32_t first = query_tile * tokens;
     return {first, first + lesser(tokens, sequence.rows - first)};
   }
+  RAPT_SHARED int32_t tile_of(int32_t key) const {
+    return static_cast<int32_t>(static_cast<uint32_t>(key) / static_cast<uint32_t>(keys));
+  }
   // The key tiles that hold some of `some`, and those that hold nothing else.
   RAPT_SHARED Range tiles_touching(Range some) const {
-    return some.empty() ? Range{} : Range{some.begin / keys, ceil_div(some.end, keys)};
+    return some.empty() ? Range{} : Range{tile_of(some.begin), tile_of(some.end - 1) + 1};
   }
   RAPT_SHARED Range tiles_within(Range some) const {
     return {ceil_div(some.begin, keys), some.end / keys};
@@ -64,7 +68,8 @@ RAPT_SHARED Work make_work(const Problem& problem, const Tiling& tiling, const S
   work.queries = tiling.queries_of(sequence, query_tile);
   work.key_tiles = tiling.tiles_touching(sequence.seen_by_any(work.queries));
   work.first_head = head_group * tiling.heads;
-  work.kv_head = work.first_head / problem.group();
+  work.kv_head =
+      tiling.head_groups == problem.kv_heads ? head_group : work.first_head / problem.group();
   return work;
 }
 

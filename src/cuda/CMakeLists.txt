@@ -37,8 +37,8 @@ foreach(source IN LISTS sources)
   if(source MATCHES "/sm90_")
     set(options -gencode=arch=compute_90a,code=sm_90a)
   endif()
-  # The tuned kernels have 16-bit inputs, which approximate division and logarithms cannot hurt.
-  if(source MATCHES "/sm[0-9]+_")
+  # Approximate division and logarithms hurt neither 16-bit results nor a forecast.
+  if(source MATCHES "/(sm[0-9]+_|plan)")
     list(APPEND options --use_fast_math -Xptxas=--warn-on-spills)
     if(RAPT_FAIL_ON_SPILL)
       list(APPEND options -Xptxas=--warning-as-error)

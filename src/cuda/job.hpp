@@ -59,8 +59,10 @@ struct Job {
   float scale_log2 = 0;  // of a dot product, into exp2
   float softcap = 0;
   int32_t heads_reciprocal = 0;  // row * this >> 16 = row / tiling.heads
-  bool aligned_out = false;      // rows of out are contiguous and start on 16 bytes
-  bool aligned_mask = false;     // rows of the mask are contiguous and start on an even element
+  int32_t run_keys = 0;  // a power of 2: so many keys from a multiple of it are equally far apart
+  bool bare_finish = false;   // out is aligned and of q's type, and there is no sink or ALiBi
+  bool aligned_out = false;   // rows of out are contiguous and start on 16 bytes
+  bool aligned_mask = false;  // the mask is not float32, and its rows are contiguous pairs
 
   RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::items); }
 
@@ -71,8 +73,16 @@ struct Job {
   }
 };
 
+// The tiling with its key count as a constant, which turns divisions into shifts.
+template <int Keys>
+RAPT_SHARED core::Tiling tiling_with(const Job& job) {
+  return {job.tiling.heads, job.tiling.tokens, Keys, job.tiling.head_groups};
+}
+
 // A slot's values are padded to whole fours. There is always one, whose thread writes the LSE.
-RAPT_SHARED int32_t fours_in_row(const Job& job) { return core::greater((job.problem.v_dim + 3) / 4, 1); }
+RAPT_SHARED int32_t fours_in_row(const Job& job) {
+  return core::greater((job.problem.v_dim + 3) / 4, 1);
+}
 
 // A row of a tile. One that does not exist lies past the work's queries.
 struct Row {
@@ -81,8 +91,12 @@ struct Row {
   bool exists = false;
 };
 
+RAPT_SHARED int32_t token_of_row(const Job& job, int32_t row) {
+  return row * job.heads_reciprocal >> 16;
+}
+
 RAPT_SHARED Row find_row(const Job& job, const core::Work& work, int32_t row) {
-  const int32_t token = row * job.heads_reciprocal >> 16;
+  const int32_t token = token_of_row(job, row);
   const bool exists = token < work.queries.end - work.queries.begin;
   return {work.first_head + row - token * job.tiling.heads,
           work.queries.begin + (exists ? token : 0), exists};

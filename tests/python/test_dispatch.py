@@ -10,7 +10,8 @@ import rapt
 
 DECODE = {"q_lens": [1, 1], "kv_lens": [900, 300], "q_form": "full", "group": 4}
 PREFILL = {"q_lens": [300, 300], "kv_lens": [300, 300], "q_form": "full", "group": 4}
-PACKED = {"layout": "thd", "q_form": "cu"}
+# With no spare rows: the host knows of a packed batch only its rows and its sequences.
+PACKED = {"layout": "thd", "q_form": "lens"}
 OPTIONS = [
     {},
     {"dtype": torch.bfloat16, "dim": 192, "v_dim": 128, "causal": True},

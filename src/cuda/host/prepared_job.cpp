@@ -28,7 +28,8 @@ int64_t most_query_tiles(const core::Problem& problem, const core::Tiling& tilin
 }  // namespace
 
 bool has_aligned_rows(const core::View& view, int bytes) {
-  const auto strides = static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
+  const auto strides =
+      static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
   const uint64_t bits = reinterpret_cast<uintptr_t>(view.data) | strides * bytes_of(view.element);
   return view.dim_stride == 1 && bits % bytes == 0;
 }
@@ -37,21 +38,29 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
     : arena(workspace) {
   job.problem = problem;
   job.tiling = tiling;
-  job.scale = static_cast<float>(problem.softcap != 0 ? problem.scale / problem.softcap : problem.scale);
+  job.scale =
+      static_cast<float>(problem.softcap != 0 ? problem.scale / problem.softcap : problem.scale);
   job.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
   job.softcap = static_cast<float>(problem.softcap);
   job.heads_reciprocal = 65536 / tiling.heads + 1;
   job.aligned_out = has_aligned_rows(problem.out, 16);
+  job.bare_finish = job.aligned_out && problem.out.element == problem.q.element && !problem.sinks &&
+                    !problem.alibi_slopes;
+  const int32_t page = problem.pages.page_size;
+  job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
   if (problem.mask) reserve_summary();
 }
 
 void PreparedJob::reserve_summary() {
   const core::Problem& problem = job.problem;
   const core::Mask& mask = problem.mask;
-  const auto extent = [](int64_t stride, int64_t tiles) { return stride != 0 ? tiles : lesser<int64_t>(tiles, 1); };
+  const auto extent = [](int64_t stride, int64_t tiles) {
+    return stride != 0 ? tiles : lesser<int64_t>(tiles, 1);
+  };
   const int64_t queries = lesser<int64_t>(mask.queries, problem.queries.capacity);
   const int64_t keys = lesser<int64_t>(mask.keys, problem.keys.capacity);
-  summary_ = {extent(mask.outer_stride, problem.batch), extent(mask.head_stride, job.tiling.head_groups),
+  summary_ = {extent(mask.outer_stride, problem.batch),
+              extent(mask.head_stride, job.tiling.head_groups),
               extent(mask.token_stride, ceil_div<int64_t>(queries, job.tiling.tokens)),
               extent(mask.dim_stride, ceil_div<int64_t>(keys, job.tiling.keys))};
   int64_t size = 1;
@@ -65,7 +74,8 @@ void PreparedJob::reserve_summary() {
   job.summary.head_group_stride = next_stride(summary_.head_groups);
   job.summary.sequence_stride = next_stride(summary_.sequences);
   job.summary.kinds = arena.take<uint8_t>(size);
-  job.aligned_mask = has_aligned_rows(mask, 2 * bytes_of(mask.element));
+  job.aligned_mask =
+      bytes_of(mask.element) <= 2 && has_aligned_rows(mask, 2 * bytes_of(mask.element));
 }
 
 void PreparedJob::schedule(const core::Device& device, int workers) {
@@ -91,7 +101,8 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
     most_items_ = tiles * likely_parts_;
     if (core::splits_follow_batch(problem)) {
       most_items_ = lesser(most_items_, tiles + int64_t{core::kMaxWaves} * workers);
-      likely_parts_ = static_cast<int>(lesser<int64_t>(likely_parts_, ceil_div<int64_t>(workers, tiles)));
+      likely_parts_ =
+          static_cast<int>(lesser<int64_t>(likely_parts_, ceil_div<int64_t>(workers, tiles)));
     }
   }
   // The order of the combine's additions follows from this number.

@@ -54,7 +54,8 @@ struct PlanSettings {
 
 void launch_mask_scan(const Job& job, const SummaryShape& shape, const core::Launch& launch);
 void launch_plan(const Job& job, const PlanSettings& settings, const core::Launch& launch);
-void launch_combine(const Job& job, int64_t most_rows, int likely_parts, const core::Launch& launch);
+void launch_combine(const Job& job, int64_t most_rows, int likely_parts,
+                    const core::Launch& launch);
 
 class PreparedJob {
  public:

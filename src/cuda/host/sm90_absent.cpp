@@ -3,11 +3,13 @@
 
 namespace rapt::cuda {
 
-const core::Kernel sm90_prefill{
-    "sm90_prefill", core::DeviceKind::cuda, [](const core::Device&) { return false; },
-    [](const core::Problem&, const core::Device&) {
-      return core::Verdict::cannot("this build has no sm_90a code");
-    },
-    nullptr, nullptr};
+const core::Kernel sm90_prefill{"sm90_prefill",
+                                core::DeviceKind::cuda,
+                                [](const core::Device&) { return false; },
+                                [](const core::Problem&, const core::Device&) {
+                                  return core::Verdict::cannot("this build has no sm_90a code");
+                                },
+                                nullptr,
+                                nullptr};
 
 }  // namespace rapt::cuda

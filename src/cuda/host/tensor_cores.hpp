@@ -45,19 +45,19 @@ auto with_variant(const core::Problem& problem, Visit visit) {
              : detail::with_scores<core::Element::f16>(problem, visit);
 }
 
-// The table entry of a kernel whose Call<Variant>(problem, device, workspace) lays out the workspace
-// in `prepared` and has run(launch).
+// The table entry of a kernel whose Call<Variant>(problem, device, workspace) lays out the
+// workspace in `prepared` and has run(launch).
 template <template <class> class Call>
 size_t variant_workspace(const core::Problem& problem, const core::Device& device) {
-  return with_variant(problem, [&]<class V>(V) {
-    return Call<V>(problem, device, nullptr).prepared.arena.used();
-  });
+  return with_variant(
+      problem, [&]<class V>(V) { return Call<V>(problem, device, nullptr).prepared.arena.used(); });
 }
 
 template <template <class> class Call>
 void launch_variant(const core::Problem& problem, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
-  with_variant(problem, [&]<class V>(V) { Call<V>(problem, launch.device, launch.workspace).run(launch); });
+  with_variant(problem,
+               [&]<class V>(V) { Call<V>(problem, launch.device, launch.workspace).run(launch); });
 }
 
 // How many blocks share a multiprocessor, which keeps 1 KB for each.

@@ -10,10 +10,11 @@ namespace {
 // Found at first use, so that the library loads where there is no driver.
 auto* find_encoder() {
   void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault,
-                                         nullptr),
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault, nullptr),
         "finding the driver's tensor-map encoder");
-  if (function == nullptr) throw core::Error(core::Fault::device, "the CUDA driver is too old for TMA");
+  if (function == nullptr)
+    throw core::Error(core::Fault::device, "the CUDA driver is too old for TMA");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
@@ -27,20 +28,25 @@ bool has_mappable_strides(const core::View& view) {
 CUtensorMap make_tensor_map(const core::View& view, const MapExtents& extents, int box_heads,
                             int box_tokens) {
   static auto* const encode = find_encoder();
+  const int bytes = bytes_of(view.element);
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const std::array sizes{wide(extents.dim), wide(extents.heads), wide(extents.tokens), wide(extents.outer)};
-  const std::array strides{wide(2 * view.head_stride), wide(2 * view.token_stride), wide(2 * view.outer_stride)};
-  const std::array<cuuint32_t, 4> box{64, static_cast<cuuint32_t>(box_heads),
+  const std::array sizes{wide(extents.dim), wide(extents.heads), wide(extents.tokens),
+                         wide(extents.outer)};
+  const std::array strides{wide(bytes * view.head_stride), wide(bytes * view.token_stride),
+                           wide(bytes * view.outer_stride)};
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(128 / bytes),
+                                      static_cast<cuuint32_t>(box_heads),
                                       static_cast<cuuint32_t>(box_tokens), 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, sizes.data(), strides.data(), box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+             view.data, sizes.data(), strides.data(), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
-    throw core::Error(core::Fault::device,
-                      "describing a tensor to TMA failed with CUDA error " + std::to_string(status));
+    throw core::Error(core::Fault::device, "describing a tensor to TMA failed with CUDA error " +
+                                               std::to_string(status));
   return map;
 }
 

@@ -1,4 +1,4 @@
-// Describing q, k and v to Hopper's copy engine.
+// Describing tensors to Hopper's copy engine.
 #pragma once
 
 #include <cuda.h>
@@ -17,7 +17,8 @@ struct MapExtents {
 // Whether TMA can step through a view whose rows are aligned.
 bool has_mappable_strides(const core::View& view);
 
-// Boxes of 64 columns by `box_heads` by `box_tokens`, swizzled. What lies outside reads as zero.
+// For elements of 1 or 2 bytes. Boxes of 128 bytes by `box_heads` by `box_tokens`, swizzled. What
+// lies outside reads as zero.
 CUtensorMap make_tensor_map(const core::View& view, const MapExtents& extents, int box_heads,
                             int box_tokens);
 

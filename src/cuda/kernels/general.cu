@@ -47,7 +47,11 @@ class Attention {
 
  public:
   RAPT_DEVICE Attention(const Job& job, const core::Work& work, Memory<Real>& memory)
-      : job_(job), work_(work), memory_(memory), first_row_(threadIdx.x / 16 * 4), column_(threadIdx.x % 16),
+      : job_(job),
+        work_(work),
+        memory_(memory),
+        first_row_(threadIdx.x / 16 * 4),
+        column_(threadIdx.x % 16),
         warp_has_rows_(threadIdx.x / 32 * 8 < live_queries(work).size() * job.tiling.heads) {}
 
   RAPT_DEVICE void run() {
@@ -56,7 +60,8 @@ class Attention {
     for (int first = 0; first < 4 * fours_in_row(job_); first += kColumns) {
       core::RowWeight<Real> weights[4];
       Real sums[4][8] = {};
-      for (int tile = walk.below(job_, work_.key_tiles.end); walk.holds(tile); tile = walk.below(job_, tile)) {
+      for (int tile = walk.below(job_, work_.key_tiles.end); walk.holds(tile);
+           tile = walk.below(job_, tile)) {
         __syncthreads();
         if (threadIdx.x < kTile) find_key(threadIdx.x, int64_t{tile} * kTile + threadIdx.x);
         Real dots[4][4] = {};
@@ -79,32 +84,39 @@ class Attention {
           const int four = first / 4 + 16 * half + column_;
           const Real* mine = sums[r] + 4 * half;
           if (four < fours_in_row(job_))
-            store_piece<Real>(job_, work_, first_row_ + r, four, {weights[r], {mine[0], mine[1], mine[2], mine[3]}});
+            store_piece<Real>(job_, work_, first_row_ + r, four,
+                              {weights[r], {mine[0], mine[1], mine[2], mine[3]}});
         }
     }
   }
 
  private:
-  static RAPT_DEVICE Four<Real> four_at(const Real& first) { return reinterpret_cast<const Four<Real>&>(first); }
+  static RAPT_DEVICE Four<Real> four_at(const Real& first) {
+    return reinterpret_cast<const Four<Real>&>(first);
+  }
 
   RAPT_DEVICE void find_query(int tile_row) {
     const Row row = find_row(job_, work_, tile_row);
     const bool live = row.exists && row.query < work_.sequence.queries;
-    memory_.query_rows[tile_row] = live ? core::query_offset(job_.problem.q, work_.sequence, row.head, row.query) : kAbsent;
-    memory_.scorers[tile_row] = live ? core::RowScorer<Real>(job_.problem, work_.sequence, row.head, row.query) : core::RowScorer<Real>();
+    memory_.query_rows[tile_row] =
+        live ? core::query_offset(job_.problem.q, work_.sequence, row.head, row.query) : kAbsent;
+    memory_.scorers[tile_row] =
+        live ? core::RowScorer<Real>(job_.problem, work_.sequence, row.head, row.query)
+             : core::RowScorer<Real>();
   }
 
   RAPT_DEVICE void find_key(int row, int64_t key) {
     memory_.key_rows[row] = memory_.value_rows[row] = kAbsent;
     if (!work_.sequence.keys.contains(key)) return;
-    const core::KeyPlace place = core::find_key(job_.problem, work_.sequence, static_cast<int32_t>(key));
+    const core::KeyPlace place =
+        core::find_key(job_.problem, work_.sequence, static_cast<int32_t>(key));
     memory_.key_rows[row] = core::key_offset(job_.problem.k, place, work_.kv_head);
     memory_.value_rows[row] = core::key_offset(job_.problem.v, place, work_.kv_head);
   }
 
   template <int Width, int Rows, int Pitch>
-  static RAPT_DEVICE void load_slice(Real (&to)[Rows][Pitch], const core::View& view, const int64_t* rows,
-                                     int first_column, int dim) {
+  static RAPT_DEVICE void load_slice(Real (&to)[Rows][Pitch], const core::View& view,
+                                     const int64_t* rows, int first_column, int dim) {
     const int column = threadIdx.x % Width;
     const int64_t offset = (first_column + column) * view.dim_stride;
     constexpr int kAtOnce = kThreads / Width;
@@ -112,10 +124,13 @@ class Attention {
 #pragma unroll
     for (int i = 0; i < Rows / kAtOnce; ++i) {
       const int64_t row = rows[i * kAtOnce + threadIdx.x / Width];
-      loaded[i] = row != kAbsent && first_column + column < dim ? core::load_real<Real>(view.data, E, row + offset) : 0;
+      loaded[i] = row != kAbsent && first_column + column < dim
+                      ? core::load_real<Real>(view.data, E, row + offset)
+                      : 0;
     }
 #pragma unroll
-    for (int i = 0; i < Rows / kAtOnce; ++i) to[i * kAtOnce + threadIdx.x / Width][column] = loaded[i];
+    for (int i = 0; i < Rows / kAtOnce; ++i)
+      to[i * kAtOnce + threadIdx.x / Width][column] = loaded[i];
   }
 
   RAPT_DEVICE void multiply_keys(Real (&dots)[4][4]) {
@@ -147,14 +162,18 @@ class Attention {
     Real top = weight.empty() ? kLowest : weight.top;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      scores[k] = memory_.scorers[row].score(job_.problem, scores[k], int64_t{tile} * kTile + 16 * k + column_);
+      scores[k] = memory_.scorers[row].score(job_.problem, scores[k],
+                                             int64_t{tile} * kTile + 16 * k + column_);
       top = fmax(top, scores[k]);
     }
-    for (int distance = 1; distance < 16; distance *= 2) top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
+    for (int distance = 1; distance < 16; distance *= 2)
+      top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
     Real sum = 0;
 #pragma unroll
-    for (int k = 0; k < 4; ++k) sum += memory_.weights[row][16 * k + column_] = exp(scores[k] - top);
-    for (int distance = 1; distance < 16; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    for (int k = 0; k < 4; ++k)
+      sum += memory_.weights[row][16 * k + column_] = exp(scores[k] - top);
+    for (int distance = 1; distance < 16; distance *= 2)
+      sum += __shfl_xor_sync(kWholeWarp, sum, distance);
     const Real shrink = weight.factor_to(top);
     weight = {top, weight.sum * shrink + sum};
     return shrink;
@@ -163,7 +182,8 @@ class Attention {
   RAPT_DEVICE void multiply_values(Real (&sums)[4][8], int first_column) {
     for (int first = 0; first < kTile; first += kSlice) {
       if (first > 0) __syncthreads();
-      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first, first_column, job_.problem.v_dim);
+      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first, first_column,
+                           job_.problem.v_dim);
       __syncthreads();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -177,7 +197,8 @@ class Attention {
             for (int k = 0; k < 4; ++k) {
               const Four<Real> values = four_at(memory_.values[key + k][64 * half + 4 * column_]);
 #pragma unroll
-              for (int i = 0; i < 4; ++i) sums[r][4 * half + i] += weights.values[k] * values.values[i];
+              for (int i = 0; i < 4; ++i)
+                sums[r][4 * half + i] += weights.values[k] * values.values[i];
             }
           }
       }
@@ -211,7 +232,8 @@ PreparedJob prepare(const core::Problem& problem, const core::Device& device, vo
 
 template <core::Element E>
 void launch_for(const PreparedJob& prepared, const core::Launch& launch) {
-  launch_kernel<general<E>>(prepared.grid(kThreads, sizeof(Memory<SumOf<E>>)), prepared.job, launch);
+  launch_kernel<general<E>>(prepared.grid(kThreads, sizeof(Memory<SumOf<E>>)), prepared.job,
+                            launch);
 }
 
 void launch_general(const core::Problem& problem, const core::Launch& launch) {
@@ -231,7 +253,9 @@ void launch_general(const core::Problem& problem, const core::Launch& launch) {
 }  // namespace
 
 const core::Kernel cuda_general{
-    "cuda_general", core::DeviceKind::cuda, is_sm80_or_later,
+    "cuda_general",
+    core::DeviceKind::cuda,
+    is_sm80_or_later,
     [](const core::Problem&, const core::Device&) { return core::Verdict{}; },
     [](const core::Problem& problem, const core::Device& device) {
       return prepare(problem, device, nullptr).arena.used();

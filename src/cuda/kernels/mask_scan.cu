@@ -38,8 +38,10 @@ RAPT_DEVICE Patch find_patch(const Job& job, const SummaryShape& shape, int64_t 
   };
   return {mask.offset(tile, head, query) + key * mask.dim_stride,
           extent(mask.head_stride, job.tiling.heads, job.tiling.heads),
-          extent(mask.token_stride, job.tiling.tokens, core::lesser<int64_t>(mask.queries, problem.queries.capacity) - query),
-          extent(mask.dim_stride, job.tiling.keys, core::lesser<int64_t>(mask.keys, problem.keys.capacity) - key)};
+          extent(mask.token_stride, job.tiling.tokens,
+                 core::lesser<int64_t>(mask.queries, problem.queries.capacity) - query),
+          extent(mask.dim_stride, job.tiling.keys,
+                 core::lesser<int64_t>(mask.keys, problem.keys.capacity) - key)};
 }
 
 RAPT_DEVICE uint32_t kind_of(bool shows, bool alters) {
@@ -60,7 +62,8 @@ RAPT_DEVICE uint32_t scan_patch(const core::Mask& mask, const Patch& patch, int 
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const uint32_t index = min(start + 32 * i + lane_id(), last);
-        loaded[i] = load(patch.first + mask.offset(0, head, index / pieces) + index % pieces * width * mask.dim_stride);
+        loaded[i] = load(patch.first + mask.offset(0, head, index / pieces) +
+                         index % pieces * width * mask.dim_stride);
       }
 #pragma unroll
       for (const auto& piece : loaded) kind |= classify(piece);
@@ -80,7 +83,10 @@ RAPT_DEVICE uint32_t scan_vectors(const core::Mask& mask, const Patch& patch) {
   using core::Element;
   const int bytes = core::bytes_of(mask.element);
   const bool boolean = mask.element == Element::boolean;
-  const uint32_t all_hidden = boolean ? 0 : mask.element == Element::f32 ? 0xFF800000 : mask.element == Element::f16 ? 0xFC00FC00 : 0xFF80FF80;
+  const uint32_t all_hidden = boolean                        ? 0
+                              : mask.element == Element::f32 ? 0xFF800000
+                              : mask.element == Element::f16 ? 0xFC00FC00
+                                                             : 0xFF80FF80;
   const auto load = [&](int64_t offset) {
     return *reinterpret_cast<const uint4*>(static_cast<const char*>(mask.data) + offset * bytes);
   };
@@ -97,11 +103,13 @@ RAPT_DEVICE uint32_t scan_vectors(const core::Mask& mask, const Patch& patch) {
   });
 }
 
-__global__ __launch_bounds__(32 * kWarps) void scan_mask(const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(32 *
+                             kWarps) void scan_mask(const __grid_constant__ Arguments arguments) {
   const auto& [job, shape, aligned] = arguments;
   const core::Mask& mask = job.problem.mask;
   ptx::await_earlier_kernels();
-  for (int64_t tile = blockIdx.x * kWarps + threadIdx.x / 32; tile < shape.tiles(); tile += gridDim.x * kWarps) {
+  for (int64_t tile = blockIdx.x * kWarps + threadIdx.x / 32; tile < shape.tiles();
+       tile += gridDim.x * kWarps) {
     const Patch patch = find_patch(job, shape, tile);
     const bool whole_vectors = aligned && patch.keys * core::bytes_of(mask.element) % 16 == 0;
     const uint32_t kind = whole_vectors ? scan_vectors(mask, patch) : scan_elements(mask, patch);
@@ -114,7 +122,8 @@ __global__ __launch_bounds__(32 * kWarps) void scan_mask(const __grid_constant__
 void launch_mask_scan(const Job& job, const SummaryShape& shape, const core::Launch& launch) {
   const core::Mask& mask = job.problem.mask;
   const bool aligned = mask.element != core::Element::f64 && has_aligned_rows(mask, 16);
-  const int64_t blocks = core::lesser<int64_t>(core::ceil_div<int64_t>(shape.tiles(), kWarps), 1 << 20);
+  const int64_t blocks =
+      core::lesser<int64_t>(core::ceil_div<int64_t>(shape.tiles(), kWarps), 1 << 20);
   launch_kernel<scan_mask>({blocks, 32 * kWarps}, Arguments{job, shape, aligned}, launch);
 }
 

@@ -30,7 +30,7 @@ core::Verdict judge(const core::Problem& problem, const core::Device&) {
 
 }  // namespace
 
-const core::Kernel sm80_prefill{"sm80_prefill", core::DeviceKind::cuda, is_sm80_or_later, judge,
-                                variant_workspace<Call>, launch_variant<Call>};
+const core::Kernel sm80_prefill{"sm80_prefill", core::DeviceKind::cuda,  is_sm80_or_later,
+                                judge,          variant_workspace<Call>, launch_variant<Call>};
 
 }  // namespace rapt::cuda

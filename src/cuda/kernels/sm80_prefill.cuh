@@ -28,20 +28,25 @@ template <core::Element E, bool General, class Shape>
 RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory) {
   using Stage = typename Shape::Stage;
   constexpr int kWarpRows = 16 * Shape::kBlocks;
-  constexpr int kWarpKeys = Shape::kBlocks * Shape::kVDim > 192 ? 32 : Shape::kKeys;
+  constexpr int kWarpKeys = Shape::kBlocks * Shape::kVDim > 128 ? 32 : Shape::kKeys;
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
   const int first_row = warp * kWarpRows;
   const typename Shape::Queries queries{memory};
   const uint32_t stages = memory + Shape::Queries::kBytes;
   const KeyWalk<General> walk(job, work);
+  const core::Range clear = clear_tiles<Shape::kKeys>(job, work);
+  const auto load = [&](int stage, int tile) {
+    StageLoader<Stage, kWarps>(job, work, unhoisted(warp))
+        .load(job, work, Stage(stages, stage), tile);
+  };
   int tile = walk.below(job, work.key_tiles.end);
   if (walk.holds(tile)) {
     queries.template copy_rows<kWarpRows>(
         first_row, query_row(job, work, first_row + lane_id() % kWarpRows), job.problem.qk_dim);
-    Stage(stages, 0).template load<kWarps>(job, work, tile, warp);
+    load(0, tile);
     ptx::commit_copies();
   }
-  const auto query_fragment = [&](uint32_t (&to)[4], int block, int step) {
+  const auto query_fragment = [&](uint32_t(&to)[4], int block, int step) {
     ptx::load_matrices(to, queries.fragment(first_row + 16 * block, step));
   };
 
@@ -51,7 +56,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
     const int next = walk.below(job, tile);
     ptx::await_copies<0>();
     __syncthreads();
-    if (walk.holds(next)) Stage(stages, stage ^ 1).template load<kWarps>(job, work, next, warp);
+    if (walk.holds(next)) load(stage ^ 1, next);
     ptx::commit_copies();
     const int first_key = tile * Shape::kKeys;
     const int keys = has_rows ? min(work.sequence.keys.end - first_key, Shape::kKeys) : 0;
@@ -59,12 +64,13 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
     for (int key = 0; key < keys; key += kWarpKeys)
       attention.template attend<kWarpKeys>(job, work, first_row, query_fragment,
                                            Stage(stages, stage), key, first_key + key,
-                                           walk.needs(job, tile));
+                                           walk.needs(job, clear, tile));
     tile = next;
   }
 #pragma unroll
   for (int block = 0; block < Shape::kBlocks; ++block)
-    store_rows<E>(attention.sums[block], attention.softmax[block], job, work, first_row + 16 * block);
+    store_rows<E>(attention.sums[block], attention.softmax[block], job, work,
+                  first_row + 16 * block);
 }
 
 template <core::Element E, bool General, class Shape>

@@ -8,9 +8,10 @@
 namespace rapt::cuda::sm90 {
 
 struct Arguments {
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v, mask;
   Job job;
-  int32_t box_keys = 0;  // keys in one box of k and v; 0 where pages are too small for TMA
+  int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
+  bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
 };
 
 struct Design {
@@ -22,13 +23,14 @@ struct Design {
   int query_stages;
   bool queries_in_registers;
   bool chain;  // whether a work's first matmul runs with the last one of the work before
-  int producer_registers;
+  int mask_stages = 0;
 
   RAPT_SHARED constexpr int rows() const { return 64 * groups; }
   RAPT_SHARED constexpr int threads() const { return 128 * (groups + 1); }
+  RAPT_SHARED constexpr int producer_registers() const { return groups == 2 ? 40 : 32; }
   RAPT_SHARED constexpr int consumer_registers() const {
     const int each_at_launch = 65536 / threads() / 8 * 8;
-    return (each_at_launch * (groups + 1) - producer_registers) / groups / 8 * 8;
+    return (each_at_launch * (groups + 1) - producer_registers()) / groups / 8 * 8;
   }
 };
 
@@ -38,6 +40,7 @@ class Position {
  public:
   RAPT_DEVICE uint32_t slot() const { return count_ % Slots; }
   RAPT_DEVICE uint32_t lap() const { return count_ / Slots % 2; }
+  RAPT_DEVICE uint32_t slot_of_two_laps() const { return count_ % (2 * Slots); }
   RAPT_DEVICE Position next() const {
     Position after;
     after.count_ = (Slots & (Slots - 1)) != 0 && count_ == 2 * Slots - 1 ? 0 : count_ + 1;
@@ -96,11 +99,15 @@ struct Shared {
   using QueryTile = SharedTile<64 * D.groups, D.qk_dim>;
   using KeyTile = SharedTile<D.keys, D.qk_dim>;
   using ValueTile = SharedTile<D.keys, D.v_dim>;
+  using MaskTile = SharedTile<64 * D.groups, D.keys>;
   static constexpr int kItems = 4;
+  static constexpr int kMaskSlots = core::greater(D.mask_stages, 1);
 
   char query_tiles[D.query_stages][QueryTile::kBytes];
   char key_tiles[D.stages][KeyTile::kBytes];
   char value_tiles[D.stages][ValueTile::kBytes];
+  char mask_tiles[kMaskSlots][D.mask_stages > 0 ? MaskTile::kBytes : 16];
+  Ring<kMaskSlots> masks;
   Ring<D.query_stages> queries;
   Ring<D.stages> keys;
   Ring<D.stages> values;
@@ -108,12 +115,14 @@ struct Shared {
   ptx::Barrier item_wanted;
   Item items[kItems];
   Step steps[D.stages];
+  alignas(16) core::Corner corners[2 * D.stages];  // read after K's buffer is given back
 
-  RAPT_DEVICE void init() {
+  RAPT_DEVICE void init(int loaders) {
+    masks.init(4 * D.groups);
     queries.init(4 * D.groups);
     keys.init(4 * D.groups);
     values.init(4 * D.groups);
-    item_ring.init(4 * D.groups + 2);
+    item_ring.init(4 * D.groups + loaders);
     item_wanted.init(1);
     ptx::publish_barriers();
   }

@@ -11,12 +11,17 @@ namespace rapt::cuda::sm90 {
 template <core::Element E, bool General, Design D>
 class Consumer {
  public:
-  RAPT_DEVICE Consumer(const Job& job, Shared<D>& shared, int warp)
-      : job_(job), shared_(shared), group_(warp / 4), first_row_(16 * warp) {}
+  RAPT_DEVICE Consumer(const Arguments& arguments, Shared<D>& shared, int warp)
+      : job_(arguments.job),
+        stages_mask_(arguments.stages_mask),
+        shared_(shared),
+        group_(warp / 4),
+        first_row_(16 * warp) {}
 
   RAPT_DEVICE void run() {
     if (group_ == D.groups - 1) pass_turn();
-    for (ItemKind kind; (kind = await_kind(item_at_)) != ItemKind::end; item_at_ = item_at_.next()) {
+    for (ItemKind kind; (kind = await_kind(item_at_)) != ItemKind::end;
+         item_at_ = item_at_.next()) {
       softmax_ = {};
       clear(sums_);
       if (kind == ItemKind::attends) attend();
@@ -28,10 +33,26 @@ class Consumer {
   using Memory = Shared<D>;
   using ItemAt = Position<Memory::kItems>;
 
+  // What the producer has prepared for the current tile, as make_scores asks for it.
+  struct PreparedTile {
+    Consumer& consumer;
+    const core::Work& work;
+    Position<D.stages> at;
+
+    RAPT_DEVICE core::Corner corner() const {
+      return consumer.shared_.corners[at.slot_of_two_laps()];
+    }
+    template <int N>
+    RAPT_DEVICE void apply_mask(float (&)[N], int first_row) const {
+      consumer.apply_mask(work, first_row);
+    }
+  };
+
   // Runs this item, and those that can be chained to it. The last one is left to finish.
   RAPT_DEVICE void attend() {
     take_queries();
-    start_scores(await_keys());
+    await_keys();
+    start_scores();
     ptx::await_matmuls<0>();
     weigh_scores();
     pack_weights<E>(weights_, scores_);
@@ -49,7 +70,7 @@ class Consumer {
       finish(ended, ended_at);
       clear(sums_);
     }
-    start_values(value_tile());
+    start_values();
     ptx::await_matmuls<0>();
     end_values();
   }
@@ -57,14 +78,14 @@ class Consumer {
   // This tile's QK and the last tile's PV go out together; then the next warpgroup has the tensor
   // cores while this one takes the softmax. Returns whether the sums need rescaling.
   RAPT_DEVICE bool step() {
-    const ptx::Descriptor values = value_tile();
-    const ScoreOperands operands = await_keys();
+    await_keys();
     await_turn();
-    start_scores(operands);
-    start_values(values);
+    start_scores();
+    start_values();
     pass_turn();
     ptx::await_matmuls<1>();
     const bool rescale = weigh_scores();
+    // The assembler lifts this wait above most of the exponentials. Holding it below is slower.
     ptx::pin(scores_);
     ptx::await_matmuls<0>();
     end_values();
@@ -101,21 +122,14 @@ class Consumer {
     query_at_ = query_at_.next();
   }
 
-  struct ScoreOperands {
-    ptx::Descriptor queries, keys;
-  };
-
-  RAPT_DEVICE ScoreOperands await_keys() {
-    const ptx::Descriptor keys(ptx::shared_address(shared_.key_tiles[key_at_.slot()]), 16);
-    const ptx::Descriptor queries =
-        D.queries_in_registers ? keys : ptx::Descriptor(query_tile().address + group_ * 64 * 128, 16);
+  RAPT_DEVICE void await_keys() {
     shared_.keys.await_full(key_at_);
     step_ = shared_.steps[key_at_.slot()];
-    return {queries, keys};
   }
 
-  RAPT_DEVICE void start_scores(const ScoreOperands& operands) {
-    const auto& [queries, keys] = operands;
+  RAPT_DEVICE void start_scores() {
+    const ptx::Descriptor queries(query_tile().address + group_ * 64 * 128, 16);
+    const ptx::Descriptor keys(ptx::shared_address(shared_.key_tiles[key_at_.slot()]), 16);
     if constexpr (D.queries_in_registers) ptx::pin(queries_);
     ptx::begin_matmuls();
 #pragma unroll
@@ -127,24 +141,40 @@ class Consumer {
         ptx::wgmma<E>(scores_, queries.at(Memory::QueryTile::step_offset(step)), b, step > 0);
     }
     ptx::commit_matmuls();
-    step_.bits = warp_uniform(step_.bits);
+    step_ = {warp_uniform(step_.bits)};
   }
 
   RAPT_DEVICE bool weigh_scores() {
     ptx::pin(scores_);
+    const core::Work& work = shared_.items[item_at_.slot()].work;
+    const PreparedTile tile{*this, work, key_at_};
     shared_.keys.release(key_at_);
     key_at_ = key_at_.next();
     if (!D.queries_in_registers && step_.last()) release_queries();
-    make_scores<E, General>(scores_, job_, shared_.items[item_at_.slot()].work, first_row_,
-                            step_.tile() * D.keys, step_.needs());
+    make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
+                         tile);
     return softmax_.weigh(scores_, job_);
   }
 
-  RAPT_DEVICE ptx::Descriptor value_tile() const {
-    return {ptx::shared_address(shared_.value_tiles[value_at_.slot()]), Memory::ValueTile::kBoxBytes};
+  RAPT_DEVICE void apply_mask(const core::Work& work, int first_row) {
+    if constexpr (D.mask_stages > 0) {
+      if (stages_mask_) {
+        const typename Memory::MaskTile tile{
+            ptx::shared_address(shared_.mask_tiles[mask_at_.slot()])};
+        shared_.masks.await_full(mask_at_);
+        add_staged_mask<E>(scores_, job_.problem.mask, tile, first_row);
+        __syncwarp();
+        shared_.masks.release(mask_at_);
+        mask_at_ = mask_at_.next();
+        return;
+      }
+    }
+    add_mask<E, D.mask_stages == 0>(scores_, job_, work, first_row, step_.tile() * D.keys);
   }
 
-  RAPT_DEVICE void start_values(ptx::Descriptor values) {
+  RAPT_DEVICE void start_values() {
+    const ptx::Descriptor values(ptx::shared_address(shared_.value_tiles[value_at_.slot()]),
+                                 Memory::ValueTile::kBoxBytes);
     shared_.values.await_full(value_at_);
     ptx::pin(sums_);
     ptx::pin(weights_);
@@ -168,6 +198,7 @@ class Consumer {
   }
 
   const Job& job_;
+  const bool stages_mask_;
   Memory& shared_;
   const int group_;
   const int first_row_;
@@ -175,6 +206,7 @@ class Consumer {
   Position<D.query_stages> query_at_;
   Position<D.stages> key_at_;
   Position<D.stages> value_at_;
+  Position<Memory::kMaskSlots> mask_at_;
   Step step_;
   Softmax<General> softmax_;
   uint32_t queries_[D.qk_dim / 4];
@@ -185,27 +217,27 @@ class Consumer {
 
 // The design comes as a type's member, since nvcc cannot name a kernel that takes a struct value.
 template <core::Element E, bool General, class Choice>
-__global__ __launch_bounds__(Choice::kDesign.threads(), 1) void sm90_prefill(
-    const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(Choice::kDesign.threads(),
+                             1) void sm90_prefill(const __grid_constant__ Arguments arguments) {
   constexpr Design D = Choice::kDesign;
   extern __shared__ __align__(1024) char pipeline[];
   auto& shared = *reinterpret_cast<Shared<D>*>(pipeline);
   static_assert(sizeof(shared) <= 227 * 1024);
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 0) shared.init(arguments.stages_mask ? 3 : 2);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(arguments.q);
     ptx::prefetch_map(arguments.k);
     ptx::prefetch_map(arguments.v);
   }
   __syncthreads();
-  ptx::await_earlier_kernels();
+  ptx::await_earlier_kernels(arguments.job);
   if (warp < 4) {
-    ptx::shrink_registers<D.producer_registers>();
+    ptx::shrink_registers<D.producer_registers()>();
     produce<General>(arguments, shared, warp);
   } else {
     ptx::grow_registers<D.consumer_registers()>();
-    Consumer<E, General, D>(arguments.job, shared, warp - 4).run();
+    Consumer<E, General, D>(arguments, shared, warp - 4).run();
   }
 }
 

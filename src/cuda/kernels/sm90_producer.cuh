@@ -1,4 +1,5 @@
-// The Hopper prefill's producer warpgroup: a warp that takes work and loads Q, one for K, one for V.
+// The Hopper prefill's producer warpgroup: a warp that takes work and loads Q, and one each for K,
+// the mask and V.
 #pragma once
 
 #include "cuda/kernels/sm90_pipeline.cuh"
@@ -120,6 +121,7 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
   const Job& job = arguments.job;
   auto& ring = IsKeys ? shared.keys : shared.values;
   const KeyWalk<General> walk(job, work);
+  const core::Range clear = clear_tiles<D.keys>(job, work);
   bool asked = !IsKeys;
   for (int tile = work.key_tiles.end - 1; walk.holds(tile); at = at.next()) {
     const int next = walk.below(job, tile);
@@ -127,15 +129,20 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
       if (lane_id() == 0) shared.item_wanted.arrive();
       asked = true;
     }
-    const Step step = Step::of(tile, walk.needs(job, tile), !walk.holds(next));
+    const Step step = Step::of(tile, walk.needs(job, clear, tile), !walk.holds(next));
     const auto claim = [&] {
       ring.await_free(at);
-      if (IsKeys && lane_id() == 0) shared.steps[at.slot()] = step;
+      if (!IsKeys || lane_id() != 0) return;
+      shared.steps[at.slot()] = step;
+      if (step.needs().edge)
+        shared.corners[at.slot_of_two_laps()] =
+            work.sequence.corner(work.queries.begin, tile * D.keys);
     };
     const Tile to{ptx::shared_address(IsKeys ? shared.key_tiles[0] : shared.value_tiles[0]) +
                   at.slot() * Tile::kBytes};
     if (fits_boxes<IsKeys, D.keys>(arguments, work.sequence, tile)) {
-      load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile, claim);
+      load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile,
+                 claim);
     } else {
       claim();
       load_rows(job, IsKeys ? job.problem.k : job.problem.v,
@@ -146,25 +153,62 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
   }
 }
 
-template <bool IsKeys, bool General, Design D>
-RAPT_DEVICE void load_tiles(const Arguments& arguments, Shared<D>& shared) {
-  Position<D.stages> at;
-  for (Position<Shared<D>::kItems> item_at;; item_at = item_at.next()) {
-    const Item& item = shared.await_item(item_at);
+template <Design D>
+RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared,
+                           Position<Shared<D>::kMaskSlots>& at, const core::Work& work) {
+  using Tile = typename Shared<D>::MaskTile;
+  const Job& job = arguments.job;
+  static_assert(D.mask_stages == 0 || D.keys <= 128, "booleans must fit one box");
+  const KeyWalk<true> walk(job, work);
+  const int boxes = job.problem.mask.element == core::Element::boolean ? 1 : Tile::kBoxes;
+  for (int tile = work.key_tiles.end - 1; walk.holds(tile); tile = walk.below(job, tile)) {
+    if (!walk.needs(job, {}, tile).mask) continue;
+    shared.masks.await_free(at);
+    if (lane_id() == 0) {
+      ptx::Barrier& landed = shared.masks.full(at);
+      landed.arrive_expecting(job.tiling.rows() * 128 * boxes);
+      for (int box = 0; box < boxes; ++box)
+        ptx::load_box(ptx::shared_address(shared.mask_tiles[at.slot()]) + box * Tile::kBoxBytes,
+                      arguments.mask, landed, tile * D.keys + 64 * box, work.first_head,
+                      work.queries.begin, work.sequence.index);
+    }
+    __syncwarp();
+    at = at.next();
+  }
+}
+
+template <Design D, class Load>
+RAPT_DEVICE void for_each_item(Shared<D>& shared, Load load) {
+  for (Position<Shared<D>::kItems> at;; at = at.next()) {
+    const Item& item = shared.await_item(at);
     if (item.kind == ItemKind::end) return;
-    if (item.kind == ItemKind::attends)
-      load_work<IsKeys, General>(arguments, shared, at, item.work);
-    else if (IsKeys && lane_id() == 0)
-      shared.item_wanted.arrive();
-    shared.release_item(item_at);
+    load(item.work, item.kind == ItemKind::attends);
+    shared.release_item(at);
   }
 }
 
 template <bool General, Design D>
 RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp) {
-  if (warp == 0) take_work<General>(arguments, shared);
-  if (warp == 1) load_tiles<true, General>(arguments, shared);
-  if (warp == 2) load_tiles<false, General>(arguments, shared);
+  Position<D.stages> at;
+  Position<Shared<D>::kMaskSlots> mask_at;
+  if (warp == 0) {
+    take_work<General>(arguments, shared);
+  } else if (warp == 1) {
+    for_each_item(shared, [&](const core::Work& work, bool attends) {
+      if (attends)
+        load_work<true, General>(arguments, shared, at, work);
+      else if (lane_id() == 0)
+        shared.item_wanted.arrive();
+    });
+  } else if (warp == 2) {
+    for_each_item(shared, [&](const core::Work& work, bool attends) {
+      if (attends) load_work<false, General>(arguments, shared, at, work);
+    });
+  } else if (D.mask_stages > 0 && arguments.stages_mask) {
+    for_each_item(shared, [&](const core::Work& work, bool attends) {
+      if (attends) load_mask(arguments, shared, mask_at, work);
+    });
+  }
   // A thread's copies must not outlive it.
   ptx::commit_copies();
   ptx::await_copies<0>();

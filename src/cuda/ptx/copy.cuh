@@ -23,6 +23,19 @@ RAPT_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PendingGroups) : "memory");
 }
 
+RAPT_DEVICE uint32_t load_shared_16(uint32_t address) {
+  uint32_t value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  return value;
+}
+
+RAPT_DEVICE void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(
+          int{wanted}),
+      "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // Four 8x8 matrices of 16-bit elements; each lane gives the address of one row.
 RAPT_DEVICE void load_matrices(uint32_t* to, uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"

@@ -17,10 +17,18 @@ RAPT_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
-// Keeps what is computed from `value` where it stands. Hoisted out of a loop, it would hold registers.
+// Keeps what is computed from `value` where it stands. Hoisted out of a loop, it would hold
+// registers.
 RAPT_DEVICE int unhoisted(int value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+// The block's one T, which nothing has constructed.
+template <class T>
+RAPT_DEVICE T& in_shared_memory() {
+  __shared__ __align__(16) char memory[sizeof(T)];
+  return reinterpret_cast<T&>(memory);
 }
 
 namespace ptx {
@@ -31,6 +39,23 @@ RAPT_DEVICE void await_earlier_kernels() {
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// The same, but first fetches all of the kernel's argument at once. Left to itself, the kernel
+// would miss the constant cache line by line.
+template <class Argument>
+RAPT_DEVICE void await_earlier_kernels(const Argument& argument) {
+  constexpr uint32_t kLine = 64;
+  const uint32_t byte = threadIdx.x * kLine / 4 % sizeof(Argument) / kLine * kLine;
+  const int word = reinterpret_cast<const int*>(&argument)[byte / 4];
+  if (word == INT32_MIN + 1) __nanosleep(0);  // a harmless use, which keeps the load
+  await_earlier_kernels();
+}
+
+RAPT_DEVICE uint64_t increment_in_order(void* word) {
+  uint64_t seen;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(seen) : "l"(word) : "memory");
+  return seen;
 }
 
 template <int Registers>

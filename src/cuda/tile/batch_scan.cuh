@@ -10,9 +10,10 @@ namespace rapt::cuda {
 
 template <int Threads>
 RAPT_DEVICE core::Range sequences_of_thread(int32_t batch) {
-  const int64_t each = core::ceil_div(batch, Threads);
-  const int64_t begin = core::lesser<int64_t>(threadIdx.x * each, batch);
-  return {static_cast<int32_t>(begin), static_cast<int32_t>(core::lesser<int64_t>(begin + each, batch))};
+  const uint32_t each = (static_cast<uint32_t>(batch) + Threads - 1) / Threads;
+  const uint32_t begin = core::lesser<uint32_t>(threadIdx.x * each, batch);
+  return {static_cast<int32_t>(begin),
+          static_cast<int32_t>(core::lesser<uint32_t>(begin + each, batch))};
 }
 
 // The sum over all earlier threads. A kernel may call this once for each type.
@@ -20,7 +21,8 @@ template <int Threads, class T>
 RAPT_DEVICE T scan_block(T mine, T& total) {
   using Scan = cub::BlockScan<T, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
-  Scan(storage).ExclusiveScan(mine, mine, T{}, [](T a, T b) { return a + b; }, total);
+  Scan(storage).ExclusiveScan(
+      mine, mine, T{}, [](T a, T b) { return a + b; }, total);
   return mine;
 }
 
@@ -29,7 +31,9 @@ template <int Threads>
 RAPT_DEVICE core::TokensBefore tokens_before(const core::Problem& problem, core::Range mine) {
   if (!problem.queries.back_to_back() && !problem.keys.back_to_back()) return {};
   core::TokensBefore tokens, total;
-  for (int index = mine.begin; index < mine.end; ++index) tokens = tokens + core::tokens_of(problem, index);
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index)
+    tokens = tokens + core::tokens_of(problem, index);
   return scan_block<Threads>(tokens, total);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/job.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace rapt::cuda {
 
@@ -17,7 +17,8 @@ struct Piece {
     Piece total{{-INFINITY, 0}};
 #pragma unroll
     for (int n = 0; n < Count; ++n)
-      if (!pieces[n].weight.empty()) total.weight.top = fmax(total.weight.top, pieces[n].weight.top);
+      if (!pieces[n].weight.empty())
+        total.weight.top = fmax(total.weight.top, pieces[n].weight.top);
 #pragma unroll
     for (int n = 0; n < Count; ++n) {
       const Piece& piece = pieces[n];
@@ -61,6 +62,16 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
   const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
   if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
   const int64_t row = core::query_offset(out, sequence, head, query);
+  if (core::bytes_of(out.element) == 2 && job.aligned_out && 4 * four + 4 <= job.problem.v_dim) {
+    const auto pack = [&](int i) {
+      const float low = piece.values[i] * result.factor;
+      const float high = piece.values[i + 1] * result.factor;
+      return out.element == core::Element::f16 ? ptx::pack<core::Element::f16>(low, high)
+                                               : ptx::pack<core::Element::bf16>(low, high);
+    };
+    reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + row)[four] = {pack(0), pack(2)};
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     if (4 * four + i < job.problem.v_dim)
@@ -84,32 +95,44 @@ RAPT_DEVICE void store_piece(const Job& job, const core::Work& work, int tile_ro
 // The loads that one thread has in flight.
 inline constexpr int kPartsAtOnce = 8;
 
-// How many neighbouring lanes should share the parts of four columns.
-RAPT_SHARED int combine_ways(int64_t parts) {
-  int ways = 1;
-  while (ways < 16 && ways * kPartsAtOnce < parts) ways *= 2;
-  return ways;
-}
+// Up to 2^this neighbouring lanes share the parts of four columns.
+inline constexpr int kMostWayBits = 4;
+
+// Where a row's parts are.
+struct Slots {
+  int64_t first;
+  int64_t stride;
+  int32_t count;
+};
 
 // `ways` neighbouring lanes call this together. The order of the additions is fixed.
 template <class Real, int AtOnce = kPartsAtOnce>
-RAPT_DEVICE void combine_four(const Job& job, const core::SplitRow& row, int four, int ways) {
+RAPT_DEVICE void combine_four(const Job& job, const core::Sequence& sequence, int head, int query,
+                              const Slots& slots, int four, int ways) {
   const int way = lane_id() & (ways - 1);
-  const auto* weights = static_cast<const Real*>(job.partials.weights);
-  const auto* values = static_cast<const Real*>(job.partials.values) + 4 * four;
+  const int64_t slot = slots.first + way * slots.stride;
+  const int64_t weight_step = 2 * ways * slots.stride;
+  const int64_t value_step = 2 * fours_in_row(job) * weight_step;
+  const auto* weights = static_cast<const Real*>(job.partials.weights) + 2 * slot;
+  const auto* values =
+      static_cast<const Real*>(job.partials.values) + 4 * (slot * fours_in_row(job) + four);
   Piece<Real> total;
-  for (int first = way; first < row.parts; first += AtOnce * ways) {
-    Piece<Real> pieces[AtOnce + 1] = {total};
+  const auto add = [&]<int Count>(int left) {
+    Piece<Real> pieces[Count + 1] = {total};
 #pragma unroll
-    for (int i = 0; i < AtOnce; ++i) {
-      const int part = first + i * ways;
-      const int64_t slot = row.first_partial + part * row.part_stride;
-      if (part < row.parts)
-        pieces[i + 1] = load_partial(weights + 2 * slot, values + slot * 4 * fours_in_row(job));
-    }
+    for (int i = 0; i < Count; ++i, weights += weight_step, values += value_step)
+      if (i * ways < left) pieces[i + 1] = load_partial(weights, values);
     total = Piece<Real>::sum(pieces);
+  };
+  if (slots.count <= 4 * ways) {
+    add.template operator()<4>(slots.count - way);
+  } else {
+#pragma unroll 1
+    for (int left = slots.count - way; left > 0; left -= AtOnce * ways)
+      add.template operator()<AtOnce>(left);
   }
   const uint32_t group = ((1U << ways) - 1) << (lane_id() - way);
+#pragma unroll 1
   for (int distance = 1; distance < ways; distance *= 2) {
     const auto theirs = [&](Real value) { return __shfl_xor_sync(group, value, distance); };
     const Real* mine = total.values;
@@ -118,7 +141,7 @@ RAPT_DEVICE void combine_four(const Job& job, const core::SplitRow& row, int fou
                           {{theirs(total.weight.top), theirs(total.weight.sum)},
                            {theirs(mine[0]), theirs(mine[1]), theirs(mine[2]), theirs(mine[3])}}});
   }
-  if (way == 0) store_finished(job, row.sequence, row.head, row.query, four, total);
+  if (way == 0) store_finished(job, sequence, head, query, four, total);
 }
 
 }  // namespace rapt::cuda

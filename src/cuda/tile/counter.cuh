@@ -22,13 +22,18 @@ class Counter {
     if (seen - zero_ >= limit_) atomicCAS(word_, seen, zero_);
   }
 
-  RAPT_DEVICE uint32_t take() const {
-    const auto count = static_cast<uint32_t>(atomicAdd(word_, 1) - zero_);
+  RAPT_DEVICE uint32_t take() const { return settle(atomicAdd(word_, 1)); }
+
+  // Also publishes what the block has written, and lets it see what earlier takers' blocks wrote.
+  RAPT_DEVICE uint32_t take_in_order() const { return settle(ptx::increment_in_order(word_)); }
+
+ private:
+  RAPT_DEVICE uint32_t settle(CounterWord seen) const {
+    const auto count = static_cast<uint32_t>(seen - zero_);
     if (count == limit_ - 1) *static_cast<volatile CounterWord*>(word_) = ~zero_;
     return count;
   }
 
- private:
   CounterWord* word_;
   uint64_t zero_;
   uint32_t limit_;

@@ -12,17 +12,18 @@ struct TileNeeds {
   bool mask = false;
 };
 
+// The key tiles that every live row sees whole.
+template <int Keys>
+RAPT_DEVICE core::Range clear_tiles(const Job& job, const core::Work& work) {
+  return tiling_with<Keys>(job).tiles_within(work.sequence.seen_by_all(live_queries(work)));
+}
+
 // Whole warps call these. Without MayMask, the mask costs no instruction.
 template <bool MayMask>
 class KeyWalk {
  public:
   RAPT_DEVICE KeyWalk(const Job& job, const core::Work& work)
-      : kinds_(nullptr), begin_(work.key_tiles.begin), clear_begin_(0), clear_end_(0) {
-    if (work.key_tiles.empty()) return;
-    const core::Range clear =
-        job.tiling.tiles_within(work.sequence.seen_by_all(live_queries(work)));
-    clear_begin_ = clear.begin;
-    clear_end_ = clear.end;
+      : kinds_(nullptr), begin_(work.key_tiles.begin) {
     const MaskSummary& summary = job.summary;
     if (MayMask && summary.kinds != nullptr)
       kinds_ = summary.kinds + work.sequence.index * summary.sequence_stride +
@@ -44,8 +45,8 @@ class KeyWalk {
     return begin_ - 1;
   }
 
-  RAPT_DEVICE TileNeeds needs(const Job& job, int tile) const {
-    return {tile < clear_begin_ || tile >= clear_end_,
+  RAPT_DEVICE TileNeeds needs(const Job& job, core::Range clear, int tile) const {
+    return {tile < clear.begin || tile >= clear.end,
             masked() && (kind(job, tile) & MaskSummary::kAlters) != 0};
   }
 
@@ -58,8 +59,6 @@ class KeyWalk {
 
   const uint8_t* kinds_;
   int begin_;
-  int clear_begin_;
-  int clear_end_;
 };
 
 }  // namespace rapt::cuda

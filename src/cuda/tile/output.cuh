@@ -1,23 +1,26 @@
 // Writing a warp's 16 finished rows straight from its accumulators.
 #pragma once
 
+#include "cuda/ptx/copy.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace rapt::cuda {
 namespace detail {
 
 // Lane t of each four starts with piece t of four blocks, and ends with all of block t.
-RAPT_DEVICE void transpose_in_quad(uint32_t (&pieces)[4]) {
+template <int Count>
+RAPT_DEVICE void transpose_in_quads(uint32_t (&pieces)[Count][4]) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
     const bool upper = (lane_id() & bit) != 0;
 #pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if ((low & bit) != 0) continue;
-      const uint32_t got =
-          __shfl_xor_sync(kWholeWarp, upper ? pieces[low] : pieces[low + bit], bit);
-      pieces[low] = upper ? got : pieces[low];
-      pieces[low + bit] = upper ? pieces[low + bit] : got;
+    for (int i = 0; i < 4 * Count; ++i) {
+      if ((i & bit) != 0) continue;
+      uint32_t& low = pieces[i / 4][i % 4];
+      uint32_t& high = pieces[i / 4][i % 4 + bit];
+      const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? low : high, bit);
+      low = upper ? got : low;
+      high = upper ? high : got;
     }
   }
 }
@@ -30,26 +33,21 @@ struct RowScale {
   RAPT_DEVICE float operator()(float sum) const { return empty ? 0 : sum * factor; }
 };
 
-// Each store_* writes `columns` values, which is 0 for a row that is not this path's.
-template <core::Element E, int N>
-RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&sums)[N], int half, RowScale scale,
+// Each store_* writes `columns` values, which is 0 for a row that is not this path's. This one has
+// no branch, so that its shuffles overlap.
+template <core::Element E, int N, class Scale>
+RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&sums)[N], int half, Scale scale,
                               int columns) {
   to += lane_id() % 4 * 8;
   columns -= lane_id() % 4 * 8;
+  uint32_t pieces[N / 16][4];
 #pragma unroll
-  for (int n = 0; n < N / 2; n += 8) {
-    uint32_t pieces[4];
+  for (int i = 0; i < N / 4; ++i)
+    pieces[i / 4][i % 4] = ptx::pack<E>(scale(sums[element_of(half, 2 * i)]),
+                                        scale(sums[element_of(half, 2 * i + 1)]));
+  transpose_in_quads(pieces);
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      pieces[i] = ptx::pack<E>(sums[element_of(half, n + 2 * i)] * scale.factor,
-                               sums[element_of(half, n + 2 * i + 1)] * scale.factor);
-    transpose_in_quad(pieces);
-    if (column_of(n) < columns && !scale.empty)
-      *reinterpret_cast<uint4*>(to + column_of(n)) = {pieces[0], pieces[1], pieces[2], pieces[3]};
-  }
-  if (!scale.empty) return;
-#pragma unroll 1
-  for (int column = 0; column < columns; column += 32) *reinterpret_cast<uint4*>(to + column) = {};
+  for (int i = 0; i < N / 16; ++i) ptx::store_if(32 * i < columns, to + 32 * i, pieces[i]);
 }
 
 template <int N>
@@ -76,6 +74,31 @@ RAPT_DEVICE void store_any(const core::View& out, int64_t row, const float (&sum
   }
 }
 
+// Straight-line code for the usual end of a row: unsplit, not empty, and under job.bare_finish.
+template <core::Element E, int N>
+RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float> (&weights)[2],
+                            const Row (&rows)[2], const Job& job, const core::Work& work) {
+  const core::Problem& problem = job.problem;
+  uint16_t* to[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    to[half] = static_cast<uint16_t*>(problem.out.data) +
+               core::query_offset(problem.out, work.sequence, rows[half].head, rows[half].query);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float factor = core::finish_bare(weights[half]).factor;
+    store_16_bit<E>(
+        to[half], sums, half, [factor](float sum) { return sum * factor; },
+        rows[half].exists ? problem.v_dim : 0);
+  }
+  if (problem.lse.data == nullptr) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    if (rows[half].exists && lane_id() % 4 == 0)
+      core::store_lse(problem, work.sequence, rows[half].head, rows[half].query,
+                      core::finish_bare(weights[half]).lse);
+}
+
 }  // namespace detail
 
 template <core::Element E, bool General, int N>
@@ -84,12 +107,24 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   const core::Problem& problem = job.problem;
   const core::View& out = problem.out;
   first_row = unhoisted(first_row);
+  Row rows[2];
+  core::RowWeight<float> weights[2];
+  bool bare = job.bare_finish & (work.parts == 1);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    rows[half] = find_row(job, work, lane_row(first_row, half));
+    weights[half] = softmax.total(half);
+    if (rows[half].query >= work.sequence.queries) weights[half].sum = 0;
+    bare &= !rows[half].exists | !weights[half].empty();
+  }
+  if (__builtin_expect(__all_sync(kWholeWarp, bare), true))
+    return detail::store_bare<E>(sums, weights, rows, job, work);
+
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int tile_row = lane_row(first_row, half);
-    const Row row = find_row(job, work, tile_row);
-    core::RowWeight<float> weight = softmax.total(half);
-    if (row.query >= work.sequence.queries) weight = {};
+    const Row row = rows[half];
+    const core::RowWeight<float> weight = weights[half];
     const bool leads = row.exists && lane_id() % 4 == 0;
     const bool partial = core::is_partial(work, row.query);
     const int64_t offset = core::query_offset(out, work.sequence, row.head, row.query);

@@ -19,7 +19,7 @@ struct SharedTile {
   uint32_t address;
 
   RAPT_DEVICE uint32_t chunk(int row, int index) const {
-    return address + index / 8 * kBoxBytes + row * 128 + (index % 8 ^ row % 8) * 16;
+    return address + index / 8 * kBoxBytes + row * 128 + (index % 8 ^ row & 7) * 16;
   }
 
   // Where matmul step `step` (16 columns) starts, before the swizzle.
@@ -47,15 +47,32 @@ struct SharedTile {
       const int row = group + lane_id() / 8;
       const auto* from = reinterpret_cast<const char*>(
           __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(lane_row), row));
-      const uint32_t to = address + (first_row + row) * 128 + (piece ^ row % 8) * 16;
+      copy_piece(first_row, row, from + piece * 16, from != nullptr, dim - piece * 8);
+    }
+  }
+
+  // The same for rows `stride` bytes apart. `from` is the lane's piece of row lane / 8, and the
+  // rows outside `wanted` are zeros.
+  template <int Count>
+  RAPT_DEVICE void copy_run(int first_row, const char* from, int64_t stride, core::Range wanted,
+                            int dim) const {
+    const int piece = lane_id() % 8;
 #pragma unroll
-      for (int box = 0; box < kBoxes; ++box)
-        ptx::copy_async(to + box * kBoxBytes, from + piece * 16 + box * 128,
-                        from != nullptr && piece * 8 < dim - box * 64);
+    for (int group = 0; group < Count; group += 4, from += 4 * stride) {
+      const int row = group + lane_id() / 8;
+      copy_piece(first_row, row, from, row >= wanted.begin && row < wanted.end, dim - piece * 8);
     }
   }
 
  private:
+  RAPT_DEVICE void copy_piece(int first_row, int row, const char* from, bool read,
+                              int columns) const {
+    const uint32_t to = address + (first_row + row) * 128 + (lane_id() % 8 ^ row & 7) * 16;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box)
+      ptx::copy_async(to + box * kBoxBytes, from + box * 128, read && box * 64 < columns);
+  }
+
   // `first_row` is a multiple of 8, so it does not enter the swizzle.
   RAPT_DEVICE uint32_t lane_chunk(int first_row, int row, int step, int half) const {
     const int swizzled = (row * 128 + (half ^ row % 8) * 16) ^ step % 4 * 32;
@@ -93,7 +110,7 @@ RAPT_DEVICE const char* query_row(const Job& job, const core::Work& work, int ti
                      core::query_offset(job.problem.q, work.sequence, row.head, row.query));
 }
 
-// K and V tiles of one pipeline stage, which the block's warps fill together.
+// K and V tiles of one pipeline stage.
 template <int Keys, int QkDim, int VDim>
 struct KeyValueStage {
   using KeyTile = SharedTile<Keys, QkDim>;
@@ -105,15 +122,51 @@ struct KeyValueStage {
 
   RAPT_DEVICE KeyValueStage(uint32_t first_stage, int stage)
       : keys{first_stage + stage * kBytes}, values{keys.address + KeyTile::kBytes} {}
+};
 
-  template <int Warps>
-  RAPT_DEVICE void load(const Job& job, const core::Work& work, int tile, int warp) const {
-    constexpr int kEach = Keys / Warps;
-    static_assert(kEach % 8 == 0 && kEach <= 32);
-    const KeyRow row(job, work, uint32_t(tile) * Keys + warp * kEach + lane_id() % kEach);
-    keys.template copy_rows<kEach>(warp * kEach, row.in(job.problem.k, work), job.problem.qk_dim);
-    values.template copy_rows<kEach>(warp * kEach, row.in(job.problem.v, work), job.problem.v_dim);
+// Fills a warp's share of the rows of each stage.
+template <class Stage, int Warps>
+class StageLoader {
+ public:
+  RAPT_DEVICE StageLoader(const Job& job, const core::Work& work, int warp)
+      : keys_(lane_piece(job.problem.k, work)),
+        values_(lane_piece(job.problem.v, work)),
+        first_row_(warp * kEach) {}
+
+  RAPT_DEVICE void load(const Job& job, const core::Work& work, const Stage& stage,
+                        int tile) const {
+    const core::Problem& problem = job.problem;
+    const uint32_t key = uint32_t(tile) * Stage::KeyTile::kRows + first_row_;
+    if (job.run_keys < kEach) {
+      const KeyRow row(job, work, key + lane_id() % kEach);
+      stage.keys.template copy_rows<kEach, 2>(first_row_, row.in(problem.k, work), problem.qk_dim);
+      stage.values.template copy_rows<kEach, 2>(first_row_, row.in(problem.v, work), problem.v_dim);
+      return;
+    }
+    const core::Range readable = work.sequence.keys;
+    const core::Range wanted{static_cast<int>(readable.begin - key),
+                             static_cast<int>(readable.end - key)};
+    core::KeyPlace place;
+    if (wanted.end > 0) place = core::find_key(problem, work.sequence, static_cast<int>(key));
+    stage.keys.template copy_run<kEach>(first_row_,
+                                        keys_ + 2 * core::key_offset(problem.k, place, 0),
+                                        2 * problem.k.token_stride, wanted, problem.qk_dim);
+    stage.values.template copy_run<kEach>(first_row_,
+                                          values_ + 2 * core::key_offset(problem.v, place, 0),
+                                          2 * problem.v.token_stride, wanted, problem.v_dim);
   }
+
+ private:
+  static constexpr int kEach = Stage::KeyTile::kRows / Warps;
+  static_assert(kEach % 8 == 0 && kEach <= 32);
+
+  static RAPT_DEVICE const char* lane_piece(const core::View& view, const core::Work& work) {
+    return row_address(view, view.offset(0, work.kv_head, lane_id() / 8) + lane_id() % 8 * 8);
+  }
+
+  const char* keys_;
+  const char* values_;
+  int first_row_;
 };
 
 }  // namespace rapt::cuda

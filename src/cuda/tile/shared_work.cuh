@@ -9,9 +9,8 @@ namespace rapt::cuda {
 // The work stays in shared memory, where it takes no registers from the main loop.
 template <class Body>
 RAPT_DEVICE void for_each_work(const Job& job, Body body) {
-  __shared__ __align__(8) char memory[sizeof(core::Work)];
-  auto& work = reinterpret_cast<core::Work&>(memory);
-  ptx::await_earlier_kernels();
+  auto& work = in_shared_memory<core::Work>();
+  ptx::await_earlier_kernels(job);
   for (int64_t item = blockIdx.x; item < job.items(); item += gridDim.x) {
     if (threadIdx.x == 0) work = job.work(item);
     __syncthreads();

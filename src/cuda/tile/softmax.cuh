@@ -16,7 +16,7 @@ template <bool General>
 class Softmax {
  public:
   // Turns scores into weights. Returns whether the sums of values must be rescaled first.
-  template <int N>
+  template <bool RoundToHalf = false, int N>
   RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
     const float scale = General ? kLog2E : job.scale_log2;
     float high[2];
@@ -32,11 +32,15 @@ class Softmax {
     if (unusual) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) offset[half] = raise_top(half, high[half], scale);
-      if (is_huge(offset[0]) || is_huge(offset[1])) recentre(scores, offset, scale);
+      if (is_huge(offset[0]) | is_huge(offset[1])) recentre(scores, offset, scale);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i)
       scores[i] = ptx::exp2(exponent(scores[i], offset[i / 2 % 2], scale));
+    if constexpr (RoundToHalf) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] = core::widen_f16(core::round_to_f16(scores[i]));
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       sum_[half] += reduce(scores, half, [](float a, float b) { return a + b; });

@@ -7,7 +7,9 @@
 
 namespace rapt::cuda {
 
-template <core::Element E, bool General, int Blocks, int VDim>
+// With SumRounded the denominator adds up the weights as the matmul gets them, which cancels much
+// of their rounding over a few keys.
+template <core::Element E, bool General, int Blocks, int VDim, bool SumRounded = false>
 struct WarpAttention {
   float sums[Blocks][VDim / 2] = {};
   Softmax<General> softmax[Blocks];
@@ -15,8 +17,9 @@ struct WarpAttention {
   // Takes Keys keys, from row `stage_row` of the stage, the first of them being key `first_key`.
   // queries(to, block, step) gives the A operand for 16 rows and 16 columns of Q.
   template <int Keys, class Stage, class Queries>
-  RAPT_DEVICE void attend(const Job& job, const core::Work& work, int first_row, Queries queries,
-                          const Stage& stage, int stage_row, int first_key, TileNeeds needs) {
+  RAPT_DEVICE void attend(const Job& job, const core::Work& work, int first_row,
+                          const Queries& queries, const Stage& stage, int stage_row, int first_key,
+                          TileNeeds needs) {
     float scores[Blocks][Keys / 2] = {};
 #pragma unroll
     for (int step = 0; step < Stage::KeyTile::kDim / 16; ++step) {
@@ -35,8 +38,10 @@ struct WarpAttention {
     uint32_t weights[Blocks][Keys / 4];
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
-      make_scores<E, General>(scores[block], job, work, first_row + 16 * block, first_key, needs);
-      if (softmax[block].weigh(scores[block], job)) softmax[block].rescale(sums[block]);
+      make_scores<General>(scores[block], job, work, first_row + 16 * block, first_key, needs,
+                           TileFromWork<E>{job, work, first_key});
+      if (softmax[block].template weigh<SumRounded>(scores[block], job))
+        softmax[block].rescale(sums[block]);
       pack_weights<E>(weights[block], scores[block]);
     }
 

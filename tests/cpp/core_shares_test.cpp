@@ -1,0 +1,108 @@
+// Walks every block's share of a decode, and counts what each tile gets.
+#include <gtest/gtest.h>
+
+#include <map>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "core/shares.hpp"
+#include "core_problems.hpp"
+
+namespace rapt::core::test {
+namespace {
+
+std::vector<Segment> segments_of(const Problem& problem, const Tiling& tiling, const Teams& teams,
+                                 uint32_t block) {
+  uint32_t total = 0;
+  for (const Sequence& sequence : sequences_of(problem))
+    total += cells_of(sequence, tiling, teams).count;
+  ShareCursor cursor;
+  cursor.sequence = find_sequence(problem, 0, {});
+  cursor.cells = cells_of(cursor.sequence, tiling, teams);
+  cursor.take_share(total, teams, block);
+  std::vector<Segment> segments;
+  while (!cursor.done()) segments.push_back(cursor.next(problem, tiling, teams, block));
+  return segments;
+}
+
+// A tile of query rows: its sequence, first head and first query.
+using TileName = std::tuple<int32_t, int32_t, int32_t>;
+
+void expect_whole_and_in_order(const std::vector<Segment>& parts, Range wanted,
+                               const Tiling& tiling) {
+  std::vector<int32_t> covered;
+  for (int32_t part = 0; const Segment& segment : parts) {
+    EXPECT_EQ(segment.work.parts, std::ssize(parts));
+    EXPECT_EQ(segment.part, part);
+    EXPECT_EQ(segment.first_block, parts[0].first_block);
+    EXPECT_EQ(segment.work.first_partial, parts[0].first_slot + part * tiling.rows());
+    for (int32_t tile = segment.work.key_tiles.begin; tile < segment.work.key_tiles.end; ++tile)
+      covered.push_back(tile);
+    ++part;
+  }
+  std::vector<int32_t> expected(wanted.size());
+  std::iota(expected.begin(), expected.end(), wanted.begin);
+  EXPECT_EQ(covered, expected);
+}
+
+TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
+  int64_t cut_lanes = 0;
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Problem problem = random_problem(random, 6, 200);
+    problem.kv_heads *= random.pick({1, 4});
+    problem.q_heads = problem.kv_heads * random.pick({1, 3, 8});
+    const Tiling tiling =
+        make_decode_tiling(problem, random.between(1, 6), random.pick({4, 16}), 8);
+    const Teams teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
+    std::map<TileName, std::vector<Segment>> tiles;
+    for (uint32_t block = 0; block < teams.blocks(); ++block)
+      for (const Segment& segment : segments_of(problem, tiling, teams, block)) {
+        const Work& work = segment.work;
+        tiles[{work.sequence.index, work.first_head, work.queries.begin}].push_back(segment);
+      }
+
+    size_t expected_tiles = 0;
+    std::set<int64_t> slots;
+    std::set<int32_t> counters;
+    for (const Sequence& sequence : sequences_of(problem))
+      for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
+        const Work whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
+                                     tile % tiling.head_groups);
+        const auto& parts = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
+        expect_whole_and_in_order(parts, whole.key_tiles, tiling);
+        ++expected_tiles;
+        if (parts.size() == 1) continue;
+        ++cut_lanes;
+        EXPECT_TRUE(counters.insert(parts[0].first_block).second);
+        for (const Segment& segment : parts) {
+          EXPECT_TRUE(slots.insert(segment.work.first_partial).second);
+          EXPECT_LE(segment.work.first_partial + tiling.rows(), share_slots(tiling, teams));
+        }
+      }
+    EXPECT_EQ(tiles.size(), expected_tiles);
+  }
+  EXPECT_GT(cut_lanes, 1000);
+}
+
+TEST(Corner, SeesWhatItsSequenceSees) {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    Random random(seed);
+    const Problem problem = random_problem(random, 12, 30);
+    for (const Sequence& sequence : sequences_of(problem)) {
+      const int32_t first_query = random.between(0, sequence.queries);
+      const int32_t first_key = random.between(0, 30);
+      const Corner corner = sequence.corner(first_query, first_key);
+      for (int32_t query = first_query; query < sequence.queries; ++query)
+        for (int32_t key = first_key; key < 40; ++key)
+          ASSERT_EQ(corner.seen_by(query - first_query).contains(key - first_key),
+                    sequence.seen_by(query).contains(key))
+              << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace rapt::core::test

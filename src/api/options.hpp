@@ -17,7 +17,8 @@ inline double checked_scale(double scale) {
 inline double checked_softcap(double softcap) {
   if (!std::isfinite(softcap) || softcap < 0)
     bad_value("softcap is ", softcap, "; it needs a finite number above 0, or 0 for none");
-  return softcap;
+  // So high a cap changes no score, and dividing by it would underflow float32.
+  return softcap > 0x1p100 ? 0 : softcap;
 }
 
 // A window's side as a Problem has it, where -1 means open.

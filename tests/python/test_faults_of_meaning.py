@@ -137,6 +137,13 @@ def test_window_edge(kernel):
 
 
 @on_kernels()
+@pytest.mark.parametrize("softcap", [1e30, 3.4e38, 1e300])
+def test_a_huge_softcap_changes_nothing(kernel, softcap):
+    q, k, v = (normal(kernel.device, 1, 2, 40, 64, seed=seed) for seed in range(3))
+    check(kernel, q, k, v, softcap=softcap)
+
+
+@on_kernels()
 def test_softcap_comes_before_the_mask(kernel):
     q, k, v = ramp(kernel.device, 1, 2)
     v[0, 0, 1] = 1000

@@ -173,7 +173,7 @@ void Attention::plan(Steps& steps) const {
   const Heads v = gather(steps, past_value_, values_, present_value, lens);
   steps.attend(q, k, v, y);
   steps.problem.scale = args_.has_scale != 0 ? args_.scale : default_scale(steps.problem.qk_dim);
-  steps.problem.softcap = args_.softcap;
+  steps.problem.softcap = checked_softcap(args_.softcap);
 
   if (scores && args_.qk_matmul_output_mode < kBiasedScores) plan_scores(steps, *scores);
   plan_visibility(steps.problem);

@@ -224,7 +224,7 @@ void GroupQueryAttention::plan(Steps& steps) const {
   if (args_.bidirectional == 0) problem.right = 0;
   if (args_.local_window_size > 0) problem.left = window_reach(args_.local_window_size - 1);
   problem.scale = args_.scale != 0 ? args_.scale : default_scale(problem.qk_dim);
-  problem.softcap = args_.softcap;
+  problem.softcap = checked_softcap(args_.softcap);
   if (attention_bias_) steps.mask(attention_bias_);
 }
 

@@ -23,8 +23,8 @@ void read_window(rapt_attention_args& args, nb::handle window) {
           "window is %.80R; it needs two integers, (left, right)", window.ptr());
   }
   args.has_window = 1;
-  args.window_left = read_integer("window's left side", nb::object(window[0]));
-  args.window_right = read_integer("window's right side", nb::object(window[1]));
+  args.window_left = read_integer("window's left side", nb::object(window[nb::int_(0)]));
+  args.window_right = read_integer("window's right side", nb::object(window[nb::int_(1)]));
 }
 
 void read_q_offset(rapt_attention_args& args, Tensors& tensors, nb::handle offset) {

@@ -57,9 +57,10 @@ Tensors::Tensors(const char* name, nb::handle leader)
 
 rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
   if (lists != Lists::refused && !kind_of(object).is_tensor()) {
-    const char* meaning = lists == Lists::integers ? "integers"
-                          : lists == Lists::floats ? "floats"
-                                                   : "mask";
+    const char* meaning = lists == Lists::integers               ? "integers"
+                          : lists == Lists::floats               ? "floats"
+                          : leader_tensor_.dtype == RAPT_FLOAT64 ? "float64 mask"
+                                                                 : "mask";
     object = keep(helpers.from_list(name, object, meaning, stream_ ? leader_ : nb::none()));
   }
   const Seen seen = see(name, object, tensor_kind(name, object));

@@ -142,7 +142,10 @@ def framework_of(kind: type) -> Framework | None:
 
 
 def from_list(name: str, values: Any, meaning: str, gpu_tensor: Any) -> Any:
-    """A tensor of a Python list's values, beside `gpu_tensor`, or on the CPU if that is None."""
+    """A tensor of a Python list's values, beside `gpu_tensor`, or on the CPU if that is None.
+
+    `meaning` is "integers", "floats", "mask", or "float64 mask", whose floats are not narrowed.
+    """
     try:
         array = np.array(values)
     except ValueError as error:

@@ -107,12 +107,20 @@ def test_lists_and_tuples(device):
     assert same_bits(rapt.attention(*operands, **OPTIONS, **tuples), expected)
 
 
+def test_a_list_of_biases_keeps_its_precision_beside_float64(device):
+    biases = [index / 7 for index in range(70)]
+    mask = torch.tensor(biases, dtype=torch.float64, device=device)
+    operands, (expected, _) = clean_call(device, torch.float64, mask=mask)
+    assert same_bits(rapt.attention(*operands, **OPTIONS, mask=biases), expected)
+
+
 def test_scalars_of_other_types(device):
     operands, (expected, _) = clean_call(device, q_offset=7, scale=0.5, window=(9, -1))
     for options in [
         {"q_offset": np.int64(7), "scale": np.float32(0.5), "window": np.array([9, -1])},
         {"q_offset": torch.tensor(7, device=device), "scale": torch.tensor(0.5), "window": [9, 0]},
         {"q_offset": 7, "scale": 0.5, "window": (9, 10**30)},
+        {"q_offset": 7, "scale": 0.5, "window": torch.tensor([9, -1])},
     ]:
         assert same_bits(rapt.attention(*operands, **OPTIONS, **options), expected)
 

@@ -236,6 +236,10 @@ def test_bad_arguments_are_named():
         rapt.ort.session(model.SerializeToString(), options={})
     with pytest.raises(ValueError, match="device is 'tpu'"):
         rapt.ort.session(model.SerializeToString(), device="tpu")
+    with pytest.raises(TypeError, match="provider_options is a list; it needs a dictionary"):
+        rapt.ort.session(model.SerializeToString(), provider_options=[{"threads": 1}])
+    with pytest.raises(TypeError, match=r"provider option threads is 1\.5; it needs"):
+        rapt.ort.session(model.SerializeToString(), provider_options={"threads": 1.5})
 
 
 @on_gpu_targets

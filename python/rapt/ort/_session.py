@@ -1,5 +1,6 @@
 """Opens a session whose attention runs on rapt."""
 
+import operator
 import os
 import re
 from collections.abc import Mapping
@@ -37,9 +38,11 @@ def session(
             f"options is a {type(options).__name__}; it needs an onnxruntime.SessionOptions"
         )
     device = _full_name(device)
+    settings = _settings(options, {} if provider_options is None else provider_options)
     beside_cuda = device != "cpu" and _CUDA_PROVIDER in runtime.get_available_providers()
     _add_plugin(options, device, as_provider=not beside_cuda)
-    _set_provider_options(options, provider_options or {})
+    for name, value in settings.items():
+        _set(options, _OPTION_PREFIX + name, value)
 
     def open_model(source: Model, providers: list[Any] | None = None) -> Any:
         if isinstance(source, bytes) and not isinstance(model, bytes):
@@ -92,7 +95,17 @@ def _add_plugin(options: Any, device: str, as_provider: bool) -> None:
     _set(options, _PREPARED_FOR, device)
 
 
-def _set_provider_options(options: Any, given: Mapping[str, str | int]) -> None:
+def _settings(options: Any, given: Mapping[str, str | int]) -> dict[str, str]:
+    """The provider options as the plugin reads them."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"provider_options is a {type(given).__name__}; it needs a dictionary")
     threads = options.intra_op_num_threads
-    for name, value in {**({"threads": threads} if threads > 0 else {}), **given}.items():
-        _set(options, _OPTION_PREFIX + name, value if isinstance(value, str) else f"{value:d}")
+    settings = {"threads": str(threads)} if threads > 0 else {}
+    for name, value in given.items():
+        try:
+            settings[name] = value if isinstance(value, str) else f"{operator.index(value):d}"
+        except TypeError:
+            raise TypeError(
+                f"the provider option {name} is {value!r}; it needs a string or an integer"
+            ) from None
+    return settings

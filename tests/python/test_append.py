@@ -73,7 +73,7 @@ def dense_view(packed, layout, batch):
     return dense.transpose(1, 2) if layout == "bhsd" else dense
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(500))
 def test_random_crosses(device, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

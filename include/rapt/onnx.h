@@ -24,7 +24,6 @@ extern "C" {
 enum {
   RAPT_INT8 = 0x008,
   RAPT_INT16 = 0x010,
-  RAPT_UINT8 = 0x108,
   RAPT_UINT16 = 0x110,
   RAPT_UINT32 = 0x120,
   RAPT_UINT64 = 0x140

@@ -35,11 +35,15 @@ enum {
   RAPT_ABSENT = 0,
   RAPT_INT32 = 0x020,
   RAPT_INT64 = 0x040,
+  RAPT_UINT8 = 0x108,
   RAPT_FLOAT16 = 0x210,
   RAPT_FLOAT32 = 0x220,
   RAPT_FLOAT64 = 0x240,
   RAPT_BFLOAT16 = 0x410,
-  RAPT_BOOL = 0x608
+  RAPT_BOOL = 0x608,
+  RAPT_FLOAT8_E4M3 = 0xA08,
+  RAPT_FLOAT8_E5M2 = 0xC08,
+  RAPT_FLOAT8_E8M0 = 0xE08
 };
 
 typedef int32_t rapt_layout;
@@ -60,6 +64,16 @@ typedef struct rapt_tensor {
   const int64_t* strides; /* in elements, of any sign; NULL for a compact row-major tensor */
   rapt_device device;
 } rapt_tensor;
+
+enum { RAPT_UNSCALED = 0, RAPT_FP8 = 1, RAPT_MXFP8 = 2 };
+
+/* What turns an 8-bit tensor into values: see docs/quantization.md. Zeroed for any other tensor. */
+typedef struct rapt_scales {
+  /* RAPT_FP8: float32, of shape (), (H,) or (B, H). RAPT_MXFP8: uint8, one for each 32 elements. */
+  rapt_tensor tensor;
+  int32_t format;
+  int32_t axes_after_blocks; /* RAPT_MXFP8: how many axes follow the one that blocks run along */
+} rapt_scales;
 
 /* Whether default dispatch tries the `cudnn` kernel first, or never. The default follows the
  * environment variable RAPT_CUDNN, which may be "prefer" or "forbid". */
@@ -109,6 +123,8 @@ typedef struct rapt_attention_args {
   int64_t q_offset;
   int64_t num_splits; /* 0 chooses from the lengths */
   const char* kernel; /* one to force */
+
+  rapt_scales q_scales, k_scales, v_scales;
 } rapt_attention_args;
 
 typedef struct rapt_explanation {
@@ -134,7 +150,28 @@ typedef struct rapt_append_args {
   rapt_tensor k_cache, v_cache, k, v;
   rapt_tensor kv_lens, cu_seqlens, page_table;
   int64_t layout;
+  rapt_scales k_scales,
+      v_scales; /* of the caches: RAPT_FP8 ones are read, RAPT_MXFP8 ones written */
 } rapt_append_args;
+
+/* How a block's scale becomes a power of two: so that nothing clips, or by OCP's rule. */
+enum { RAPT_ROUND_UP = 0, RAPT_ROUND_FLOOR = 1 };
+
+typedef struct rapt_quantize_args {
+  size_t size;
+  rapt_tensor values; /* in any of the four float types */
+  rapt_tensor data;   /* of the same shape, in e4m3 or e5m2 */
+  rapt_scales scales; /* their shape says what shares a scale */
+  rapt_layout layout; /* matters only to scales of shape (H,) or (B, H) */
+  int32_t rounding;
+} rapt_quantize_args;
+
+typedef struct rapt_tiled_scales_args {
+  size_t size;
+  rapt_scales scales; /* RAPT_MXFP8, of a dense tensor */
+  rapt_tensor tiled;  /* a uint8 vector in cuDNN's F8_128x4 order */
+  int64_t layout;
+} rapt_tiled_scales_args;
 
 RAPT_API rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* context);
 
@@ -151,6 +188,17 @@ RAPT_API size_t rapt_merge_workspace_bytes(size_t parts);
 
 /* Writes new tokens into a cache, after the first kv_lens of each sequence. Needs no workspace. */
 RAPT_API rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context);
+
+/* From `values` to `data` and `scales`, and back. Neither needs a workspace. */
+RAPT_API rapt_status rapt_quantize(const rapt_quantize_args* args, const rapt_context* context);
+RAPT_API rapt_status rapt_dequantize(const rapt_quantize_args* args, const rapt_context* context);
+
+/* From `scales` to `tiled`, and back; and the length that `tiled` needs, which may be left out. */
+RAPT_API rapt_status rapt_export_scales(const rapt_tiled_scales_args* args,
+                                        const rapt_context* context);
+RAPT_API rapt_status rapt_import_scales(const rapt_tiled_scales_args* args,
+                                        const rapt_context* context);
+RAPT_API rapt_status rapt_tiled_scales_bytes(const rapt_tiled_scales_args* args, size_t* bytes);
 
 /* The kernels that can run on this machine, fastest first on each device; NULL past the last. */
 RAPT_API const char* rapt_kernel_name(size_t index);

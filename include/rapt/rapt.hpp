@@ -34,6 +34,9 @@ enum class DType : rapt_dtype {
   int32 = RAPT_INT32,
   int64 = RAPT_INT64,
   boolean = RAPT_BOOL,
+  uint8 = RAPT_UINT8,
+  e4m3 = RAPT_FLOAT8_E4M3,
+  e5m2 = RAPT_FLOAT8_E5M2,
 };
 
 // Specialise this for a 16-bit float type of your own, or give Tensor a DType.
@@ -51,6 +54,9 @@ template <>
 inline constexpr DType dtype_of<bool> = DType::boolean;
 
 enum class Layout : rapt_layout { bhsd = RAPT_BHSD, bshd = RAPT_BSHD, thd = RAPT_THD };
+
+enum class Format : int32_t { fp8 = RAPT_FP8, mxfp8 = RAPT_MXFP8 };
+enum class Rounding : int32_t { up = RAPT_ROUND_UP, floor = RAPT_ROUND_FLOOR };
 
 using Device = rapt_device;
 inline constexpr Device cpu_device{RAPT_CPU, 0};
@@ -82,7 +88,7 @@ class Tensor {
  public:
   Tensor() = default;
   Tensor(const void* data, DType dtype, Extents shape, Device device = cpu_device)
-      : data_(data), dtype_(static_cast<rapt_dtype>(dtype)), shape_(shape), device_(device) {}
+      : view_{data, static_cast<rapt_dtype>(dtype), shape, {}, device} {}
 
   template <class T>
   requires(dtype_of<T> != DType{RAPT_ABSENT})
@@ -90,30 +96,53 @@ class Tensor {
       : Tensor(data, dtype_of<T>, shape, device) {}
 
   [[nodiscard]] Tensor with_strides(Extents strides) const {
-    if (strides.size() != shape_.size())
+    if (strides.size() != view_.shape.size())
       throw Error(RAPT_ERROR_VALUE, "a tensor has " + std::to_string(strides.size()) +
-                                        " strides; it needs " + std::to_string(shape_.size()));
+                                        " strides; it needs " + std::to_string(view_.shape.size()));
     Tensor strided = *this;
-    strided.strides_ = strides;
+    strided.view_.strides = strides;
     return strided;
   }
 
-  // It points into this object.
-  [[nodiscard]] rapt_tensor descriptor() const {
-    return {const_cast<void*>(data_),
-            dtype_,
-            static_cast<int32_t>(shape_.size()),
-            shape_.data(),
-            strides_.size() > 0 ? strides_.data() : nullptr,
-            device_};
+  // This 8-bit tensor as a quantised one. A negative `block_axis` counts from the end.
+  [[nodiscard]] Tensor with_scales(const Tensor& scales, Format format,
+                                   int32_t block_axis = -1) const {
+    Tensor quantized = *this;
+    quantized.scales_ = scales.view_;
+    quantized.format_ = static_cast<int32_t>(format);
+    quantized.axes_after_blocks_ =
+        (block_axis < 0 ? 0 : static_cast<int32_t>(view_.shape.size())) - 1 - block_axis;
+    return quantized;
+  }
+
+  // These point into this object.
+  [[nodiscard]] rapt_tensor descriptor() const { return view_.descriptor(); }
+  [[nodiscard]] rapt_scales scales() const {
+    return {scales_.descriptor(), format_, axes_after_blocks_};
   }
 
  private:
-  const void* data_ = nullptr;
-  rapt_dtype dtype_ = RAPT_ABSENT;
-  Extents shape_;
-  Extents strides_;
-  Device device_ = cpu_device;
+  struct View {
+    const void* data;
+    rapt_dtype dtype;
+    Extents shape;
+    Extents strides;
+    Device device;
+
+    [[nodiscard]] rapt_tensor descriptor() const {
+      return {const_cast<void*>(data),
+              dtype,
+              static_cast<int32_t>(shape.size()),
+              shape.data(),
+              strides.size() > 0 ? strides.data() : nullptr,
+              device};
+    }
+  };
+
+  View view_{};
+  View scales_{};
+  int32_t format_ = RAPT_UNSCALED;
+  int32_t axes_after_blocks_ = 0;
 };
 
 // The stream, workspace and threads of a call: see rapt_context.
@@ -200,6 +229,9 @@ inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, cons
   args.q_offset = options.q_offset.value_or(0);
   args.num_splits = options.num_splits;
   args.kernel = options.kernel;
+  args.q_scales = q.scales();
+  args.k_scales = k.scales();
+  args.v_scales = v.scales();
   return args;
 }
 
@@ -208,6 +240,19 @@ inline std::vector<rapt_tensor> descriptors(std::span<const Tensor> tensors) {
   result.reserve(tensors.size());
   for (const Tensor& tensor : tensors) result.push_back(tensor.descriptor());
   return result;
+}
+
+inline rapt_quantize_args quantize_args(const Tensor& values, const Tensor& quantized,
+                                        Layout layout, Rounding rounding) {
+  return {sizeof(rapt_quantize_args),       values.descriptor(),
+          quantized.descriptor(),           quantized.scales(),
+          static_cast<rapt_layout>(layout), static_cast<int32_t>(rounding)};
+}
+
+inline rapt_tiled_scales_args tiled_scales_args(const Tensor& quantized, const Tensor& tiled,
+                                                Layout layout) {
+  return {sizeof(rapt_tiled_scales_args), quantized.scales(), tiled.descriptor(),
+          static_cast<rapt_layout>(layout)};
 }
 
 }  // namespace detail
@@ -261,7 +306,43 @@ inline void append(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k
   args.cu_seqlens = options.cu_seqlens.descriptor();
   args.page_table = options.page_table.descriptor();
   args.layout = static_cast<rapt_layout>(options.layout);
+  args.k_scales = k_cache.scales();
+  args.v_scales = v_cache.scales();
   detail::check(rapt_append(&args, &context));
+}
+
+// Writes the data and the scales of `quantized`, which comes from Tensor::with_scales.
+inline void quantize(const Tensor& values, const Tensor& quantized, Layout layout = Layout::bhsd,
+                     Rounding rounding = Rounding::up, const Context& context = {}) {
+  const rapt_quantize_args args = detail::quantize_args(values, quantized, layout, rounding);
+  detail::check(rapt_quantize(&args, &context));
+}
+
+inline void dequantize(const Tensor& quantized, const Tensor& values, Layout layout = Layout::bhsd,
+                       const Context& context = {}) {
+  const rapt_quantize_args args = detail::quantize_args(values, quantized, layout, Rounding::up);
+  detail::check(rapt_dequantize(&args, &context));
+}
+
+// The scales of an MXFP8 tensor, to and from a vector in cuDNN's F8_128x4 order.
+inline size_t tiled_scales_bytes(const Tensor& quantized, Layout layout = Layout::bhsd) {
+  const Tensor none;
+  const rapt_tiled_scales_args args = detail::tiled_scales_args(quantized, none, layout);
+  size_t bytes = 0;
+  detail::check(rapt_tiled_scales_bytes(&args, &bytes));
+  return bytes;
+}
+
+inline void export_scales(const Tensor& quantized, const Tensor& tiled,
+                          Layout layout = Layout::bhsd, const Context& context = {}) {
+  const rapt_tiled_scales_args args = detail::tiled_scales_args(quantized, tiled, layout);
+  detail::check(rapt_export_scales(&args, &context));
+}
+
+inline void import_scales(const Tensor& tiled, const Tensor& quantized,
+                          Layout layout = Layout::bhsd, const Context& context = {}) {
+  const rapt_tiled_scales_args args = detail::tiled_scales_args(quantized, tiled, layout);
+  detail::check(rapt_import_scales(&args, &context));
 }
 
 inline std::vector<std::string_view> kernels() {

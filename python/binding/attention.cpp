@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "functions.hpp"
+#include "quantized.hpp"
 #include "runner.hpp"
 #include "scalars.hpp"
 
@@ -57,9 +58,11 @@ void read_options(rapt_attention_args& args, const Given& given) {
 // Where q and v cannot make an output, there is none, and the library says what is wrong with them.
 void outline_results(rapt_attention_args& args, Tensors& tensors, const Given& given) {
   const rapt_tensor& q = args.q;
-  if (!is_float(q.dtype) || q.ndim < 3 || q.ndim > 4 || args.v.ndim == 0) return;
+  const bool quantized = args.q_scales.format != RAPT_UNSCALED;
+  const rapt_dtype usual = quantized ? RAPT_BFLOAT16 : q.dtype;
+  if (!is_float(usual) || q.ndim < 3 || q.ndim > 4 || args.v.ndim == 0) return;
   const rapt_dtype dtype = given.out_dtype.is_none()
-                               ? q.dtype
+                               ? usual
                                : nb::cast<rapt_dtype>(helpers.float_type_code(given.out_dtype));
   if (given.out.is_none()) {
     std::array<int64_t, 4> shape{};
@@ -71,7 +74,9 @@ void outline_results(rapt_attention_args& args, Tensors& tensors, const Given& g
     if (args.out.dtype != dtype && is_float(args.out.dtype))
       raise(PyExc_TypeError, "out has type %S; it needs %S, %s",
             helpers.type_name(args.out.dtype).ptr(), helpers.type_name(dtype).ptr(),
-            given.out_dtype.is_none() ? "the type of q, or an out_dtype" : "which out_dtype names");
+            !given.out_dtype.is_none() ? "which out_dtype names"
+            : quantized                ? "as q is Quantized, or an out_dtype"
+                                       : "the type of q, or an out_dtype");
   }
   if (read_flag("return_lse", given.return_lse))
     args.lse =
@@ -82,8 +87,11 @@ rapt_attention_args read_args(Tensors& tensors, const Given& given) {
   rapt_attention_args args{};
   args.size = sizeof args;
   args.q = tensors.leader();
-  args.k = tensors.read("k", given.k);
-  args.v = tensors.read("v", given.v);
+  args.k = tensors.read("k", data_of(given.k));
+  args.v = tensors.read("v", data_of(given.v));
+  args.q_scales = scales_of(tensors, "q.scale", given.q, args.q);
+  args.k_scales = scales_of(tensors, "k.scale", given.k, args.k);
+  args.v_scales = scales_of(tensors, "v.scale", given.v, args.v);
   args.mask = tensors.read_optional("mask", given.mask, Lists::mask);
   args.alibi_slopes = tensors.read_optional("alibi_slopes", given.alibi_slopes, Lists::floats);
   args.sinks = tensors.read_optional("sinks", given.sinks, Lists::floats);
@@ -108,7 +116,7 @@ rapt_explanation explain_args(const rapt_attention_args& args) {
 
 nb::object attention(const nb::tuple& values) {
   const auto given = unpack<Given>(values);
-  Tensors tensors("q", given.q);
+  Tensors tensors("q", data_of(given.q));
   rapt_attention_args args = read_args(tensors, given);
   nb::handle out = given.out;
   nb::handle lse;
@@ -125,7 +133,7 @@ nb::object attention(const nb::tuple& values) {
 
 nb::tuple explain(const nb::tuple& values) {
   const auto given = unpack<Given>(values);
-  Tensors tensors("q", given.q);
+  Tensors tensors("q", data_of(given.q));
   const rapt_explanation explanation = explain_args(read_args(tensors, given));
   return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined);
 }

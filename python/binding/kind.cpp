@@ -20,7 +20,12 @@ nb::handle keep(nb::object object) { return object.release(); }
 Kind study(nb::handle type) {
   Kind kind;
   kind.framework = keep(helpers.framework_of(type));
-  if (!kind.is_tensor()) return kind;
+  if (!kind.is_tensor()) {
+    // Not among the helpers, because its module needs this one to have loaded.
+    const nb::object quantized = nb::module_::import_("rapt._quantized").attr("Quantized");
+    kind.is_quantized = PyObject_IsSubclass(type.ptr(), quantized.ptr()) == 1;
+    return kind;
+  }
   kind.empty = keep(kind.framework.attr("empty"));
   if (nb::hasattr(type, "is_neg")) kind.is_negated = keep(type.attr("is_neg"));
   kind.is_numpy = nb::cast<bool>(kind.framework.attr("is_numpy"));

@@ -11,6 +11,7 @@ struct Kind {
   nb::handle empty;       // its method of that name
   nb::handle is_negated;  // optional: whether a tensor's memory holds the negatives of its values
   const dlpack::ExchangeApi* exchange = nullptr;
+  bool is_quantized = false;  // a rapt.Quantized, which is no tensor itself
   bool is_numpy = false;
   bool is_mutable = false;
   bool has_stream = false;

@@ -28,6 +28,7 @@ NB_MODULE(_native, module) {
   load_helpers();
   define_attention(module);
   define_onnx(module);
+  define_quantization(module);
   define_serving(module);
   module.def("kernels", kernels);
   module.def("cudnn_plans_built", rapt_cudnn_plans_built);

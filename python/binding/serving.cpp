@@ -1,6 +1,7 @@
 #include <vector>
 
 #include "functions.hpp"
+#include "quantized.hpp"
 #include "runner.hpp"
 #include "scalars.hpp"
 
@@ -45,11 +46,13 @@ void append(const nb::tuple& values) {
     nb::handle k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table;
   };
   const auto given = unpack<Given>(values);
-  Tensors tensors("k_cache", given.k_cache);
+  Tensors tensors("k_cache", data_of(given.k_cache));
   rapt_append_args args{};
   args.size = sizeof args;
-  args.k_cache = tensors.write("k_cache", given.k_cache);
-  args.v_cache = tensors.write("v_cache", given.v_cache);
+  args.k_cache = tensors.write("k_cache", data_of(given.k_cache));
+  args.v_cache = tensors.write("v_cache", data_of(given.v_cache));
+  args.k_scales = scales_of(tensors, "k_cache.scale", given.k_cache, args.k_cache, true);
+  args.v_scales = scales_of(tensors, "v_cache.scale", given.v_cache, args.v_cache, true);
   args.k = tensors.read("k", given.k);
   args.v = tensors.read("v", given.v);
   args.kv_lens = tensors.read("kv_lens", given.kv_lens, Lists::integers);

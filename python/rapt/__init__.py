@@ -4,10 +4,12 @@ from rapt import _native, ort
 from rapt._attention import Explanation, attention, explain
 from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
 from rapt._onnx import explain_onnx_attention, onnx_attention
+from rapt._quantized import Quantized, quantize
 from rapt._serving import append, merge
 
 __all__ = [
     "Explanation",
+    "Quantized",
     "append",
     "attention",
     "cudnn_plans_built",
@@ -18,6 +20,7 @@ __all__ = [
     "num_threads",
     "onnx_attention",
     "ort",
+    "quantize",
     "set_num_threads",
 ]
 __version__ = _native.version()

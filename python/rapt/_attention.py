@@ -41,8 +41,8 @@ def attention(
     """Computes softmax(scale * q k^T) v. Every option combines with every other.
 
     Args:
-        q, k, v: Of one float type, with any strides. k and v may have fewer heads than q, and v's
-            head size may differ from q's.
+        q, k, v: Each `Quantized`, or of one float type, with any strides. k and v may have fewer
+            heads than q, and v's head size may differ from q's.
         layout: "bhsd" for (B, H, S, D), "bshd" for (B, S, H, D), or "thd" for packed (T, H, D).
         scale: By default 1 / sqrt(D).
         causal: A query at position p sees the keys up to p.
@@ -63,7 +63,7 @@ def attention(
         kernel: Forces one of `kernels()`.
         return_lse: Also returns the log of each row's denominator, (B, Hq, Sq) or (Hq, T).
         out: Where to write the result.
-        out_dtype: The result's type, by default q's.
+        out_dtype: The result's type, by default q's, or bfloat16 if q is `Quantized`.
 
     Returns:
         The output, of q's kind, device and layout; or (output, lse).

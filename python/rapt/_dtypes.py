@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 
 _FLOAT_CODES = {"float64": 0x240, "float32": 0x220, "float16": 0x210, "bfloat16": 0x410}
-_NAMES = {code: name for name, code in _FLOAT_CODES.items()} | {0x108: "uint8"}
+_CODES = _FLOAT_CODES | {"float8_e4m3fn": 0xA08, "float8_e5m2": 0xC08, "float8_e8m0fnu": 0xE08}
+_NAMES = {code: name for name, code in _CODES.items()} | {0x108: "uint8"}
 _FAMILIES = {"i": 0x000, "u": 0x100, "c": 0x500, "b": 0x600}
 
 _UNKNOWN = 0
@@ -22,13 +23,13 @@ def type_name(code: int) -> str:
 @functools.cache
 def numpy_type(code: int) -> np.dtype[Any]:
     name = type_name(code)
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @functools.lru_cache(maxsize=64)
 def numpy_type_code(dtype: np.dtype[Any]) -> int:
-    if dtype.name in _FLOAT_CODES:
-        code = _FLOAT_CODES[dtype.name]
+    if dtype.name in _CODES:
+        code = _CODES[dtype.name]
     elif dtype.kind in _FAMILIES and dtype.itemsize <= 16:
         code = _FAMILIES[dtype.kind] + 8 * dtype.itemsize
     else:

@@ -91,9 +91,9 @@ class PyTorch(Framework):
     def empty(self, like: Any, shape: Shape, code: int) -> Any:
         dtype = getattr(self._torch, type_name(code))
         # PyTorch parses loose extents in about half the time of a tuple.
-        if dtype is like.dtype:
+        if dtype is like.dtype and shape:
             return like.new_empty(*shape)
-        return like.new_empty(*shape, dtype=dtype)
+        return like.new_empty(*shape or [()], dtype=dtype)
 
     def to_gpu(self, like: Any, array: np.ndarray) -> Any:
         return self._torch.tensor(array, device=like.device)

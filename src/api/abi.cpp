@@ -12,6 +12,7 @@
 #include "api/onnx/attention.hpp"
 #include "api/onnx/calls.hpp"
 #include "api/onnx/group_query_attention.hpp"
+#include "api/quantize_call.hpp"
 #include "api/sized.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/cudnn/entry.hpp"
@@ -116,6 +117,29 @@ size_t rapt_merge_workspace_bytes(size_t parts) {
 
 rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context) {
   return guarded([&] { rapt::api::append(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_quantize(const rapt_quantize_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::quantize(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_dequantize(const rapt_quantize_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::dequantize(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_export_scales(const rapt_tiled_scales_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::export_scales(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_import_scales(const rapt_tiled_scales_args* args, const rapt_context* context) {
+  return guarded([&] { rapt::api::import_scales(read_sized(args, "args"), context); });
+}
+
+rapt_status rapt_tiled_scales_bytes(const rapt_tiled_scales_args* args, size_t* bytes) {
+  return guarded([&] {
+    if (bytes == nullptr) rapt::api::bad_value("bytes is NULL; it needs a place for the answer");
+    *bytes = rapt::api::tiled_scales_bytes(read_sized(args, "args"));
+  });
 }
 
 rapt_status rapt_onnx_attention_shapes(const rapt_onnx_attention_args* args,

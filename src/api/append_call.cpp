@@ -2,6 +2,7 @@
 
 #include "api/execution.hpp"
 #include "api/lengths.hpp"
+#include "api/scales.hpp"
 #include "cpu/append.hpp"
 #include "cuda/append.hpp"
 
@@ -10,15 +11,17 @@ namespace {
 
 struct Tensors {
   Tensor k_cache, v_cache, k, v, kv_lens, cu_seqlens, page_table;
+  Scales k_scales, v_scales;
 };
 
 core::Append read_problem(const Tensors& given, int64_t layout) {
   const Layout& named = layout_named(layout);
   for (const Tensor* tensor : {&given.k_cache, &given.v_cache, &given.k, &given.v, &given.kv_lens})
     tensor->require_given();
-  given.k_cache.require_float();
-  for (const Tensor* tensor : {&given.v_cache, &given.k, &given.v})
-    tensor->require_type(given.k_cache.dtype(), ", the type of k_cache");
+  require_one_float_type({{&given.k_cache, &given.k_scales},
+                          {&given.v_cache, &given.v_scales},
+                          {&given.k, nullptr},
+                          {&given.v, nullptr}});
   if (named.packed()) {
     given.cu_seqlens.require_given(" with layout \"thd\"");
   } else if (given.k.rank() != kThd.rank) {
@@ -40,14 +43,18 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
   fresh.heads = cache.heads;
   if (!given.page_table) cache.outer = append.batch;
 
-  const auto transfer = [&](const Tensor& from, const Tensor& to) -> core::Transfer {
+  const auto transfer = [&](const Tensor& from, const Tensor& to,
+                            const Scales& scales) -> core::CacheTransfer {
     fresh.dim = cache.dim = cache_layout.extents_of(to).dim;
     cache_layout.require(to, cache);
     fresh_layout.require(from, fresh);
-    return {fresh_layout.view_of(from), cache_layout.view_of(to), static_cast<int32_t>(cache.dim)};
+    return {fresh_layout.view_of(from),
+            scales.operand(to, cache_layout, append.batch,
+                           ": a new token would change the scale of earlier ones"),
+            static_cast<int32_t>(cache.dim)};
   };
-  append.k = transfer(given.k, given.k_cache);
-  append.v = transfer(given.v, given.v_cache);
+  append.k = transfer(given.k, given.k_cache, given.k_scales);
+  append.v = transfer(given.v, given.v_cache, given.v_scales);
 
   append.fresh.storage = given.cu_seqlens ? core::Storage::packed : core::Storage::dense;
   append.fresh.capacity = fresh.tokens;
@@ -90,12 +97,24 @@ void append(const rapt_append_args& args, const rapt_context* context) {
                       {{"v"}, args.v},
                       {{"kv_lens"}, args.kv_lens},
                       {{"cu_seqlens"}, args.cu_seqlens},
-                      {{"page_table"}, args.page_table}};
+                      {{"page_table"}, args.page_table},
+                      {{"k_cache.scale"}, args.k_scales},
+                      {{"v_cache.scale"}, args.v_scales}};
   const core::Append problem = read_problem(given, args.layout);
-  require_usable(
-      given.k_cache,
-      std::array{&given.k, &given.v, &given.kv_lens, &given.cu_seqlens, &given.page_table},
-      std::array{&given.k_cache, &given.v_cache});
+  // The scales of blocks are written, and those of heads are read.
+  static constexpr rapt_tensor kNothing{};
+  const Tensor absent({""}, kNothing);
+  const auto if_read = [&](const Scales& scales) {
+    return scales.blocked() ? &absent : &scales.tensor();
+  };
+  const auto if_written = [&](const Scales& scales) {
+    return scales.blocked() ? &scales.tensor() : &absent;
+  };
+  require_usable(given.k_cache,
+                 std::array{&given.k, &given.v, &given.kv_lens, &given.cu_seqlens,
+                            &given.page_table, if_read(given.k_scales), if_read(given.v_scales)},
+                 std::array{&given.k_cache, &given.v_cache, if_written(given.k_scales),
+                            if_written(given.v_scales)});
 
   const Execution execution(context, given.k_cache.device());
   check_values(problem, given, execution.launch());

@@ -8,6 +8,7 @@ namespace rapt::api {
 namespace {
 
 constexpr const char* kOnlyPacked = "unless layout is \"thd\"";
+constexpr const char* kOnlyValues = ": only v may have them along its tokens";
 
 int64_t window_side(int64_t side, const char* which) {
   if (side < -1)
@@ -40,10 +41,16 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
       cu_seqlens_q_({"cu_seqlens_q"}, args.cu_seqlens_q),
       cu_seqlens_kv_({"cu_seqlens_kv"}, args.cu_seqlens_kv),
       page_table_({"page_table"}, args.page_table),
-      q_offsets_({"q_offset"}, args.q_offsets) {
+      q_offsets_({"q_offset"}, args.q_offsets),
+      q_scales_({"q.scale"}, args.q_scales),
+      k_scales_({"k.scale"}, args.k_scales),
+      v_scales_({"v.scale"}, args.v_scales) {
   for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
-  q_.require_float();
-  for (const Tensor* operand : {&k_, &v_}) operand->require_type(q_.dtype(), ", the type of q");
+  const Tensor* plain =
+      require_one_float_type({{&q_, &q_scales_}, {&k_, &k_scales_}, {&v_, &v_scales_}});
+  if (q_scales_ && plain != nullptr && plain->dtype() == RAPT_FLOAT64)
+    bad_type(plain->name(),
+             " has type float64; beside an 8-bit q it needs float32, float16, bfloat16 or 8 bits");
   read_queries();
   read_keys();
   read_results();
@@ -67,7 +74,6 @@ void AttentionCall::read_queries() {
   query_extents_ = layout_.extents_of(q_);
   problem_.q_heads = static_cast<int32_t>(query_extents_.heads);
   problem_.qk_dim = static_cast<int32_t>(query_extents_.dim);
-  static_cast<core::View&>(problem_.q) = layout_.view_of(q_);
 
   if (!layout_.packed()) {
     cu_seqlens_q_.require_absent(kOnlyPacked);
@@ -80,6 +86,7 @@ void AttentionCall::read_queries() {
   } else {
     bad_value("cu_seqlens_q and q_lens are both missing; layout \"thd\" needs one or both");
   }
+  problem_.q = q_scales_.operand(q_, layout_, problem_.batch, kOnlyValues);
   problem_.queries = {layout_.packed() ? core::Storage::packed : core::Storage::dense,
                       query_extents_.tokens, per_sequence(q_lens_, problem_.batch),
                       prefix_sums(cu_seqlens_q_, problem_.batch)};
@@ -98,8 +105,8 @@ void AttentionCall::read_keys() {
   layout.require(v_, extents);
   problem_.kv_heads = static_cast<int32_t>(extents.heads);
   problem_.v_dim = static_cast<int32_t>(extents.dim);
-  static_cast<core::View&>(problem_.k) = layout.view_of(k_);
-  static_cast<core::View&>(problem_.v) = layout.view_of(v_);
+  problem_.k = k_scales_.operand(k_, layout, problem_.batch, kOnlyValues);
+  problem_.v = v_scales_.operand(v_, layout, problem_.batch, nullptr);
 
   if (page_table_) {
     kv_lens_.require_given(" with page_table");
@@ -129,7 +136,7 @@ void AttentionCall::read_results() {
   } else {
     // What is explained without an output is explained for a compact one of q's type.
     const Shape shape = layout_.shape_of(extents);
-    const rapt_tensor compact{nullptr, q_.dtype(), shape.rank, shape.extents.data(), nullptr, {}};
+    const rapt_tensor compact{nullptr, query_type(), shape.rank, shape.extents.data(), nullptr, {}};
     problem_.out = layout_.view_of(Tensor({"out"}, compact));
   }
   if (lse_) {
@@ -182,9 +189,9 @@ void AttentionCall::read_scores() {
 
 void AttentionCall::read_mask() {
   if (!mask_) return;
-  if (mask_.dtype() != RAPT_BOOL && mask_.dtype() != RAPT_FLOAT32 && mask_.dtype() != q_.dtype())
-    bad_type("mask has type ", TypeName{mask_.dtype()},
-             "; it needs bool, float32 or the type of q, ", TypeName{q_.dtype()});
+  if (mask_.dtype() != RAPT_BOOL && mask_.dtype() != RAPT_FLOAT32 && mask_.dtype() != query_type())
+    bad_type("mask has type ", TypeName{mask_.dtype()}, "; it needs bool, float32 or ",
+             q_scales_ ? "" : "the type of q, ", TypeName{query_type()});
   if (mask_.rank() > kMaxRank)
     bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv)");
 
@@ -214,10 +221,22 @@ void AttentionCall::read_mask() {
 }
 
 auto AttentionCall::inputs() const {
-  return std::array{
-      &q_,        &k_,       &v_,         &mask_,         &alibi_slopes_,  &sinks_,
-      &q_lens_,   &kv_lens_, &kv_starts_, &cu_seqlens_q_, &cu_seqlens_kv_, &page_table_,
-      &q_offsets_};
+  return std::array{&q_,
+                    &k_,
+                    &v_,
+                    &mask_,
+                    &alibi_slopes_,
+                    &sinks_,
+                    &q_lens_,
+                    &kv_lens_,
+                    &kv_starts_,
+                    &cu_seqlens_q_,
+                    &cu_seqlens_kv_,
+                    &page_table_,
+                    &q_offsets_,
+                    &q_scales_.tensor(),
+                    &k_scales_.tensor(),
+                    &v_scales_.tensor()};
 }
 
 void AttentionCall::check_devices() const {

@@ -1,7 +1,7 @@
 // From the arguments of an attention call to a core::Problem.
 #pragma once
 
-#include "api/layout.hpp"
+#include "api/scales.hpp"
 #include "core/kernel.hpp"
 
 namespace rapt::api {
@@ -29,11 +29,14 @@ class AttentionCall {
   void read_mask();
   void check_values(const core::Launch& launch) const;
   [[nodiscard]] auto inputs() const;
+  // The type that a result has by default, and that a mask may have.
+  [[nodiscard]] rapt_dtype query_type() const { return q_scales_ ? RAPT_BFLOAT16 : q_.dtype(); }
 
   const rapt_attention_args& args_;
   const Layout& layout_;
   Tensor q_, k_, v_, out_, lse_, mask_, alibi_slopes_, sinks_;
   Tensor q_lens_, kv_lens_, kv_starts_, cu_seqlens_q_, cu_seqlens_kv_, page_table_, q_offsets_;
+  Scales q_scales_, k_scales_, v_scales_;
   Extents query_extents_;
   core::Problem problem_;
 };

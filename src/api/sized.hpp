@@ -23,6 +23,10 @@ inline constexpr size_t kFirstSize<rapt_merge_args> = 120;
 template <>
 inline constexpr size_t kFirstSize<rapt_append_args> = 296;
 template <>
+inline constexpr size_t kFirstSize<rapt_quantize_args> = 144;
+template <>
+inline constexpr size_t kFirstSize<rapt_tiled_scales_args> = 104;
+template <>
 inline constexpr size_t kFirstSize<rapt_onnx_shapes> = 168;
 template <>
 inline constexpr size_t kFirstSize<rapt_onnx_attention_args> = 536;

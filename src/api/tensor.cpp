@@ -109,6 +109,8 @@ core::Element Tensor::element() const {
     case RAPT_FLOAT64: return core::Element::f64;
     case RAPT_FLOAT16: return core::Element::f16;
     case RAPT_BFLOAT16: return core::Element::bf16;
+    case RAPT_FLOAT8_E4M3: return core::Element::e4m3;
+    case RAPT_FLOAT8_E5M2: return core::Element::e5m2;
     case RAPT_BOOL: return core::Element::boolean;
     default: return core::Element::f32;
   }
@@ -141,11 +143,11 @@ void Tensor::require_device_of(const Tensor& other) const {
               other.name_, ", ", DeviceName{wanted});
 }
 
-void Tensor::require_float() const {
+void Tensor::require_float(const char* or_else) const {
   if (dtype() != RAPT_FLOAT64 && dtype() != RAPT_FLOAT32 && dtype() != RAPT_FLOAT16 &&
       dtype() != RAPT_BFLOAT16)
     bad_type(name_, " has type ", TypeName{dtype()},
-             "; it needs float64, float32, float16 or bfloat16");
+             "; it needs float64, float32, float16 or bfloat16", or_else);
 }
 
 void Tensor::require_integer() const {

@@ -61,7 +61,7 @@ class Tensor {
   void require_absent(const char* why) const;
   void require_memory() const;
   void require_device_of(const Tensor& other) const;
-  void require_float() const;
+  void require_float(const char* or_else = "") const;
   void require_integer() const;
   void require_type(rapt_dtype dtype, const char* why = "") const;
   // `axes` names what is needed, such as "(B, Hq)".

@@ -6,6 +6,7 @@
 #include "cuda/append.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/merge.hpp"
+#include "cuda/quantize.hpp"
 #include "cuda/steps.hpp"
 
 namespace rapt::cuda {
@@ -35,6 +36,9 @@ void merge(const core::Merge&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }
 void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }
 void store_scores(const core::ScoreMatrix&, const core::Launch&) { refuse(); }
+void quantize(const core::Conversion&, const core::Launch&) { refuse(); }
+void dequantize(const core::Conversion&, const core::Launch&) { refuse(); }
+void move_tiled_scales(const core::ScaleTiles&, const core::Launch&) { refuse(); }
 void append(const core::Append&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda

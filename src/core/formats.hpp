@@ -13,7 +13,7 @@
 
 namespace rapt::core {
 
-enum class Element : uint8_t { f64, f32, f16, bf16, e4m3, e5m2, boolean };
+enum class Element : uint8_t { f64, f32, f16, bf16, e4m3, e5m2, boolean, e8m0 };
 
 RAPT_SHARED constexpr int bytes_of(Element element) {
   switch (element) {

@@ -8,7 +8,7 @@ namespace rapt::cpu {
 namespace {
 
 template <int64_t kBytes>
-void copy_token(const core::Transfer& transfer, const core::Move& move, int32_t heads) {
+void copy_token(const core::CacheTransfer& transfer, const core::Move& move, int32_t heads) {
   const int64_t from_step = transfer.from.dim_stride * kBytes;
   const int64_t to_step = transfer.to.dim_stride * kBytes;
   for (int32_t head = 0; head < heads; ++head) {
@@ -28,14 +28,19 @@ void copy_token(const core::Transfer& transfer, const core::Move& move, int32_t 
 }  // namespace
 
 void append(const core::Append& append, const core::Launch& launch) {
-  const int64_t bytes = core::bytes_of(append.k.to.element);
+  const int64_t bytes = core::bytes_of(append.k.from.element);
   const auto copy = bytes == 8 ? copy_token<8> : bytes == 4 ? copy_token<4> : copy_token<2>;
   const int64_t row_bytes = bytes * append.heads * (append.k.dim + append.v.dim);
   for_each_row(launch.threads, append.rows(), row_bytes, [&](int64_t row) {
     const core::Move move = core::find_move(append, row);
     if (!move.valid) return;
-    for (const core::Transfer* transfer : {&append.k, &append.v}) {
-      if (transfer->dim > 0) copy(*transfer, move, append.heads);
+    for (const core::CacheTransfer* transfer : {&append.k, &append.v}) {
+      if (core::is_quantized(transfer->to)) {
+        for (int64_t unit = 0; unit < int64_t{append.heads} * transfer->row_blocks(); ++unit)
+          core::append_block(*transfer, move, unit);
+      } else if (transfer->dim > 0) {
+        copy(*transfer, move, append.heads);
+      }
     }
   });
 }

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/scales.hpp"
 #include "cpu/launch.hpp"
 
 #ifdef __x86_64__
@@ -61,7 +62,8 @@ constexpr Build kAvx512Bf16{has_avx512bf16, &kAvx512Pairs, nullptr};
 template <const Build& kBuild, Phase kPhase>
 constexpr core::Kernel make_kernel(const char* name) {
   const auto judge = [](const Problem& problem, const Device&) {
-    if (kBuild.wide == nullptr && problem.q.element != Element::bf16)
+    if (kBuild.wide == nullptr &&
+        (problem.q.element != Element::bf16 || core::has_quantized_input(problem)))
       return Verdict::cannot("it takes only bfloat16");
     if (kPhase == Phase::decode && !suits_decode(problem, kBuild.routines(problem)))
       return Verdict::defers("a sequence has enough query rows for each KV head to suit prefill");

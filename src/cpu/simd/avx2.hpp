@@ -36,6 +36,11 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   }
 
+  RAPT_SHARED static Vector<uint16_t, 8> load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(
+        Vector<uint16_t, 8>, _mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+  }
+
   RAPT_SHARED static void store_f16(void* to, Floats value) {
     _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
   }

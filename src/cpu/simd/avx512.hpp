@@ -37,6 +37,12 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
   }
 
+  RAPT_SHARED static Vector<uint16_t, 16> load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(
+        Vector<uint16_t, 16>,
+        _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  }
+
   RAPT_SHARED static void store_f16(void* to, Floats value) {
     _mm256_storeu_si256(static_cast<__m256i*>(to),
                         _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

@@ -38,6 +38,10 @@ struct Portable {
     return floats(bits(magnitude) | top_exponent | (halves & 0x8000) << 16);
   }
 
+  RAPT_SHARED static Vector<uint16_t, kLanes> load_signed_bytes(const void* from) {
+    return __builtin_convertvector(read<Vector<int8_t, kLanes>>(from), Vector<uint16_t, kLanes>);
+  }
+
   RAPT_SHARED static void store_f16(void* to, Floats value) {
     for (int lane = 0; lane < kLanes; ++lane)
       write(static_cast<uint16_t*>(to) + lane, core::round_to_f16(value[lane]));

@@ -30,8 +30,8 @@ class Decode {
         v_vectors_(ceil_div(problem_.v_dim, S::kLanes)),
         k_stride_(row_stride<Real>(k_vectors_ * S::kLanes)),
         v_stride_(row_stride<Real>(problem_.v_dim)),
-        k_in_place_(problem_.k.dim_stride == 1 && problem_.qk_dim % (S::kLanes * S::kPerLane) == 0),
-        v_in_place_(problem_.v.dim_stride == 1 && problem_.v_dim % S::kLanes == 0) {
+        k_in_place_(reads_in_place(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
+        v_in_place_(reads_in_place(problem_.v, problem_.v_dim, S::kLanes)) {
     const int64_t rows = tile.job.tile_rows;
     queries_ = arena.take<Real>(rows * k_stride_);
     values_ = arena.take<Real>(rows * v_stride_);
@@ -68,6 +68,7 @@ class Decode {
   struct Rows {
     int32_t slots = 0;
     RowAddress at[kDecodeKeys];
+    int64_t scales[kDecodeKeys];  // only of quantised rows
   };
 
   // Spare slots repeat the last key, and are hidden by a place past the end of `keys`.
@@ -77,9 +78,12 @@ class Decode {
     Rows k, v;
   };
 
+  static bool reads_in_place(const core::Operand& operand, int32_t dims, int32_t per_vector) {
+    return !core::is_quantized(operand) && operand.dim_stride == 1 && dims % per_vector == 0;
+  }
+
   void start() {
-    RowCopy<S>{problem_.q, tile_.query_rows, tile_.rows, problem_.qk_dim, queries_, k_stride_}
-        .as_operands();
+    tile_.stage_queries(0, tile_.rows, queries_, k_stride_);
     fill<S>(values_, tile_.rows * v_stride_, 0);
     for (int32_t row = 0; row < tile_.rows; ++row) states_[row] = {S::splat(S::kLowest), Vec{}};
 
@@ -136,21 +140,29 @@ class Decode {
     block.masked = live.masked;
     const int32_t count = live.keys.size();
     const int32_t slots = round_up(count, Group::kScoredSlots);
-    const auto locate = [&](const core::View& view, Rows& rows) {
+    const auto locate = [&](const core::Operand& view, Rows& rows) {
       RowAddress by_key[kDecodeKeys];
       locate_rows<S>(problem_, tile_.work, view, block.keys, by_key);
       for (int32_t key = count; key < slots; ++key) by_key[key] = by_key[count - 1];
       deal(by_key, rows.at, slots);
       rows.slots = slots;
+      if (core::is_quantized(view)) find_scales(view, block.keys, rows);
     };
     locate(problem_.k, block.k);
     locate(problem_.v, block.v);
   }
 
+  [[gnu::noinline]] void find_scales(const core::Operand& operand, Range keys, Rows& rows) const {
+    int64_t by_key[kDecodeKeys];
+    locate_scales<S>(problem_, tile_.work, operand, keys, by_key);
+    for (int32_t key = keys.size(); key < rows.slots; ++key) by_key[key] = by_key[keys.size() - 1];
+    deal(by_key, rows.scales, rows.slots);
+  }
+
   // Runs every group's product with the block's K, or with its V.
   template <bool kOfK>
   void stream(const Rows& current, const Rows& upcoming) const {
-    const core::View& view = kOfK ? problem_.k : problem_.v;
+    const core::Operand& view = kOfK ? problem_.k : problem_.v;
     const int32_t dims = kOfK ? problem_.qk_dim : problem_.v_dim;
     const int64_t stride = kOfK ? k_stride_ : v_stride_;
     const int64_t element_bytes = core::bytes_of(view.element);
@@ -169,7 +181,12 @@ class Decode {
         RowAddress staged_rows[kStepSlots];
         if (!(kOfK ? k_in_place_ : v_in_place_)) {
           const RowCopy<S> copy{view, rows, slots.size(), dims, staged_, stride, offset};
-          kOfK ? copy.as_operands() : copy.widen();
+          if (core::is_quantized(view)) {
+            Dequantizer<S>::widen(copy, view, current.scales + slots.begin,
+                                  head * view.scales.head_stride);
+          } else {
+            kOfK ? copy.as_operands() : copy.widen();
+          }
           for (int32_t row = 0; row < kStepSlots; ++row)
             staged_rows[row] = reinterpret_cast<RowAddress>(staged_ + row * stride);
           rows = staged_rows;

@@ -71,8 +71,7 @@ class Prefill {
     const int64_t stride = block_.k_stride;
     for (int32_t row = 0; row < width; row += S::kLanes) {
       const int32_t count = lesser(S::kLanes, panel.rows.size() - row);
-      RowCopy<S>{problem_.q, tile_.query_rows + first + row, count, problem_.qk_dim, staged, stride}
-          .as_operands();
+      tile_.stage_queries(first + row, count, staged, stride);
       fill<S>(staged + count * stride, (S::kLanes - count) * stride, 0);
       transpose_all(staged, stride, S::kLanes, panel.queries + row, width, S::kLanes * width,
                     depth_);
@@ -103,10 +102,11 @@ class Prefill {
     RowAddress rows[kTileKeys];
     const int32_t count = block_.keys.size();
     locate_rows<S>(problem_, tile_.work, problem_.k, block_.keys, rows);
-    RowCopy<S>{problem_.k, rows, count, problem_.qk_dim, block_.k, block_.k_stride}.as_operands();
+    const RowCopy<S> k{problem_.k, rows, count, problem_.qk_dim, block_.k, block_.k_stride};
+    core::is_quantized(problem_.k) ? dequantize(k, problem_.k) : k.as_operands();
     locate_rows<S>(problem_, tile_.work, problem_.v, block_.keys, rows);
-    RowCopy<S>{problem_.v, rows, count, problem_.v_dim, block_.v, block_.v_stride}
-        .as_operands_across_rows();
+    const RowCopy<S> v{problem_.v, rows, count, problem_.v_dim, block_.v, block_.v_stride};
+    core::is_quantized(problem_.v) ? dequantize(v, problem_.v) : v.as_operands_across_rows();
 
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       const LiveKeys live = live_[panel];
@@ -116,6 +116,12 @@ class Prefill {
             .attend(live.masked);
       });
     }
+  }
+
+  [[gnu::noinline]] void dequantize(const RowCopy<S>& copy, const core::Operand& operand) const {
+    int64_t scales[kTileKeys];
+    locate_scales<S>(problem_, tile_.work, operand, block_.keys, scales);
+    Dequantizer<S>::widen(copy, operand, scales);
   }
 
   void finish(const PanelState<S>& panel) const {

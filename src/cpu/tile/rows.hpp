@@ -1,4 +1,4 @@
-// Finding, widening and narrowing rows. No other kernel code knows how a tensor is stored.
+// Finding, widening and narrowing rows. Only this and quantized_rows.hpp know how they are stored.
 #pragma once
 
 #include "core/tiling.hpp"
@@ -12,21 +12,30 @@ RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);
 }
 
-// The address of each key's row in `view`, which is k or v.
-template <class S>
-void locate_rows(const core::Problem& problem, const core::Work& work, const core::View& view,
-                 Range keys, RowAddress* rows) {
+// Calls body(first place, count) for each run of `keys` that is stored together.
+template <class Body>
+RAPT_SHARED void for_each_run(const core::Problem& problem, const core::Work& work, Range keys,
+                              const Body& body) {
   const bool paged = problem.keys.storage == core::Storage::paged;
-  const int64_t step = view.token_stride * core::bytes_of(view.element);
   while (!keys.empty()) {
     const core::KeyPlace place = core::find_key(problem, work.sequence, keys.begin);
     const int32_t adjacent =
         paged ? lesser(keys.size(), problem.pages.page_size - static_cast<int32_t>(place.token))
               : keys.size();
-    const RowAddress first = address_of(view, core::key_offset(view, place, work.kv_head));
-    for (int32_t key = 0; key < adjacent; ++key) *rows++ = first + key * step;
+    body(place, adjacent);
     keys.begin += adjacent;
   }
+}
+
+// The address of each key's row in `view`, which is k or v.
+template <class S>
+void locate_rows(const core::Problem& problem, const core::Work& work, const core::View& view,
+                 Range keys, RowAddress* rows) {
+  const int64_t step = view.token_stride * core::bytes_of(view.element);
+  for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINE_LAMBDA {
+    const RowAddress first = address_of(view, core::key_offset(view, place, work.kv_head));
+    for (int32_t key = 0; key < adjacent; ++key) *rows++ = first + key * step;
+  });
 }
 
 // Reads adjacent elements of one type as vectors: widened, or with kAsPairs, as they are.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/tile/mask.hpp"
+#include "cpu/tile/quantized_rows.hpp"
 #include "cpu/tile/results.hpp"
 
 namespace rapt::cpu {
@@ -24,7 +25,6 @@ class Tile {
   int32_t kv_heads;  // above 1 only in decode
   int32_t rows;      // of valid queries, by KV head, then query, then head
   core::RowScorer<Real>* scorers;
-  RowAddress* query_rows;
 
   Tile(const Job& of_job, const core::Work& of_work, Arena& arena)
       : job(of_job),
@@ -33,7 +33,8 @@ class Tile {
         kv_heads(ceil_div(job.tiling.heads, problem.group())),
         rows(overlap(work.queries, {0, work.sequence.queries}).size() * job.tiling.heads),
         scorers(arena.take<core::RowScorer<Real>>(job.tile_rows)),
-        query_rows(arena.take<RowAddress>(job.tile_rows)),
+        query_rows_(arena.take<RowAddress>(job.tile_rows)),
+        query_scales_(arena.take<int64_t>(core::is_quantized(problem.q) ? job.tile_rows : 0)),
         names_(arena.take<RowName>(job.tile_rows)),
         zeros_(arena.take<Real>(problem.v_dim)) {}
 
@@ -81,6 +82,14 @@ class Tile {
     }
   }
 
+  // Copies some rows' queries to scratch rows `stride` apart, as operands of q.k.
+  RAPT_SHARED void stage_queries(int32_t first, int32_t count, Real* to, int64_t stride) const {
+    const RowCopy<S> copy{problem.q, query_rows_ + first, count, problem.qk_dim, to, stride};
+    if (core::is_quantized(problem.q))
+      return Dequantizer<S>::widen(copy, problem.q, query_scales_ + first);
+    copy.as_operands();
+  }
+
   [[nodiscard]] Range queries_of(Range some_rows) const {
     return {names_[some_rows.begin].query, names_[some_rows.end - 1].query + 1};
   }
@@ -112,8 +121,10 @@ class Tile {
         for (int32_t head = first; head < first + sharing; ++head, ++row) {
           names_[row] = {head, query};
           scorers[row] = core::RowScorer<Real>(problem, work.sequence, head, query);
-          query_rows[row] =
+          query_rows_[row] =
               address_of(problem.q, core::query_offset(problem.q, work.sequence, head, query));
+          if (core::is_quantized(problem.q))
+            query_scales_[row] = core::query_scale_offset(problem.q, work.sequence, head, query);
         }
       }
     }
@@ -123,6 +134,8 @@ class Tile {
     return static_cast<int32_t>(lesser<int64_t>(key_tile * kTileKeys, core::kMaxTokens));
   }
 
+  RowAddress* query_rows_;
+  int64_t* query_scales_;
   RowName* names_;
   Real* zeros_;
   std::byte* totals_ = nullptr;

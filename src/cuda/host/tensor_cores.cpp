@@ -2,11 +2,14 @@
 
 #include <cstdlib>
 
+#include "core/scales.hpp"
+
 namespace rapt::cuda {
 
 core::Verdict judge_for_tensor_cores(const core::Problem& problem) {
   using core::Element;
   using core::Verdict;
+  if (core::has_quantized_input(problem)) return Verdict::cannot("it takes no 8-bit inputs");
   const Element element = problem.q.element;
   if ((element != Element::f16 && element != Element::bf16) || problem.k.element != element ||
       problem.v.element != element)

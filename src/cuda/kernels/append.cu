@@ -1,4 +1,4 @@
-// Appending to a cache: a block copies one token at a time, for all its heads.
+// Appending to a cache: a block copies or quantises one token at a time, for all its heads.
 #include "cuda/append.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/kernels/packets.cuh"
@@ -18,8 +18,9 @@ struct Arguments {
 
 // A Unit is one element, or a packet of neighbouring ones.
 template <class Unit>
-__device__ __forceinline__ void copy_units(const core::Transfer& transfer, const core::Move& move,
-                                           int32_t heads, int32_t element_bytes) {
+__device__ __forceinline__ void copy_units(const core::CacheTransfer& transfer,
+                                           const core::Move& move, int32_t heads,
+                                           int32_t element_bytes) {
   const int32_t width = static_cast<int32_t>(sizeof(Unit)) / element_bytes;
   const int32_t row_units = transfer.dim / width;
   for (int64_t unit = threadIdx.x; unit < int64_t{heads} * row_units; unit += kThreads) {
@@ -35,10 +36,15 @@ __device__ __forceinline__ void copy_units(const core::Transfer& transfer, const
   }
 }
 
-__device__ __forceinline__ void copy_token(const core::Transfer& transfer, const core::Move& move,
-                                           int32_t heads, bool in_packets) {
+template <bool Quantizes>
+__device__ __forceinline__ void copy_token(const core::CacheTransfer& transfer,
+                                           const core::Move& move, int32_t heads, bool in_packets) {
   const int32_t bytes = core::bytes_of(transfer.to.element);
-  if (in_packets) {
+  if (Quantizes && core::is_quantized(transfer.to)) {
+    for (int64_t unit = threadIdx.x; unit < int64_t{heads} * transfer.row_blocks();
+         unit += kThreads)
+      core::append_block(transfer, move, unit);
+  } else if (in_packets) {
     copy_units<uint4>(transfer, move, heads, bytes);
   } else if (bytes == 8) {
     copy_units<uint64_t>(transfer, move, heads, 8);
@@ -49,6 +55,8 @@ __device__ __forceinline__ void copy_token(const core::Transfer& transfer, const
   }
 }
 
+// Quantising needs more registers than copying, so it has a kernel of its own.
+template <bool Quantizes>
 __global__ void __launch_bounds__(kThreads)
     append_kernel(const __grid_constant__ Arguments arguments) {
   const core::Append& append = arguments.append;
@@ -56,12 +64,12 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t row = blockIdx.x; row < append.rows(); row += gridDim.x) {
     const core::Move move = core::find_move(append, row);
     if (!move.valid) continue;
-    copy_token(append.k, move, append.heads, arguments.k_in_packets);
-    copy_token(append.v, move, append.heads, arguments.v_in_packets);
+    copy_token<Quantizes>(append.k, move, append.heads, arguments.k_in_packets);
+    copy_token<Quantizes>(append.v, move, append.heads, arguments.v_in_packets);
   }
 }
 
-bool in_packets(const core::Transfer& transfer) {
+bool in_packets(const core::CacheTransfer& transfer) {
   return has_whole_packets(transfer.from, transfer.dim) &&
          has_whole_packets(transfer.to, transfer.dim);
 }
@@ -71,8 +79,10 @@ bool in_packets(const core::Transfer& transfer) {
 void append(const core::Append& append, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const Arguments arguments{append, in_packets(append.k), in_packets(append.v)};
-  launch_kernel<append_kernel>({core::lesser(append.rows(), kMaxBlocks), kThreads}, arguments,
-                               launch);
+  const Grid grid{core::lesser(append.rows(), kMaxBlocks), kThreads};
+  if (core::is_quantized(append.k.to) || core::is_quantized(append.v.to))
+    return launch_kernel<append_kernel<true>>(grid, arguments, launch);
+  launch_kernel<append_kernel<false>>(grid, arguments, launch);
 }
 
 }  // namespace rapt::cuda

@@ -5,6 +5,7 @@
 // over the keys.
 #include <limits>
 
+#include "core/scales.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/host/tensor_cores.hpp"
 #include "cuda/tile/combine.cuh"
@@ -38,9 +39,13 @@ struct Memory {
   int64_t query_rows[kTile];
   int64_t key_rows[kTile];
   int64_t value_rows[kTile];
+  int64_t query_scales[kTile];  // these three only where some input is quantised
+  int64_t key_scales[kTile];
+  int64_t value_scales[kTile];
 };
 
-template <core::Element E>
+// With Scaled, some input is quantised: each has its own element type, and E sets only the sums'.
+template <core::Element E, bool Scaled>
 class Attention {
   using Real = SumOf<E>;
   static constexpr Real kLowest = std::numeric_limits<Real>::lowest();
@@ -100,6 +105,9 @@ class Attention {
     const bool live = row.exists && row.query < work_.sequence.queries;
     memory_.query_rows[tile_row] =
         live ? core::query_offset(job_.problem.q, work_.sequence, row.head, row.query) : kAbsent;
+    if (Scaled && live)
+      memory_.query_scales[tile_row] =
+          core::query_scale_offset(job_.problem.q, work_.sequence, row.head, row.query);
     memory_.scorers[tile_row] =
         live ? core::RowScorer<Real>(job_.problem, work_.sequence, row.head, row.query)
              : core::RowScorer<Real>();
@@ -112,20 +120,36 @@ class Attention {
         core::find_key(job_.problem, work_.sequence, static_cast<int32_t>(key));
     memory_.key_rows[row] = core::key_offset(job_.problem.k, place, work_.kv_head);
     memory_.value_rows[row] = core::key_offset(job_.problem.v, place, work_.kv_head);
+    if constexpr (Scaled) {
+      const int32_t sequence = work_.sequence.index;
+      memory_.key_scales[row] =
+          core::scale_offset(job_.problem.k, sequence, place.outer, work_.kv_head, place.token);
+      memory_.value_scales[row] =
+          core::scale_offset(job_.problem.v, sequence, place.outer, work_.kv_head, place.token);
+    }
+  }
+
+  static RAPT_DEVICE Real load(const core::Operand& operand, int64_t row, const int64_t& scale_row,
+                               int column) {
+    if (Scaled && core::is_quantized(operand))
+      return core::load_quantized(operand, row, scale_row, column);
+    return core::load_real<Real>(operand.data, Scaled ? operand.element : E,
+                                 row + column * operand.dim_stride);
   }
 
   template <int Width, int Rows, int Pitch>
-  static RAPT_DEVICE void load_slice(Real (&to)[Rows][Pitch], const core::View& view,
-                                     const int64_t* rows, int first_column, int dim) {
+  static RAPT_DEVICE void load_slice(Real (&to)[Rows][Pitch], const core::Operand& operand,
+                                     const int64_t* rows, const int64_t* scale_rows,
+                                     int first_column, int dim) {
     const int column = threadIdx.x % Width;
-    const int64_t offset = (first_column + column) * view.dim_stride;
     constexpr int kAtOnce = kThreads / Width;
     Real loaded[Rows / kAtOnce];
 #pragma unroll
     for (int i = 0; i < Rows / kAtOnce; ++i) {
-      const int64_t row = rows[i * kAtOnce + threadIdx.x / Width];
+      const int index = i * kAtOnce + threadIdx.x / Width;
+      const int64_t row = rows[index];
       loaded[i] = row != kAbsent && first_column + column < dim
-                      ? core::load_real<Real>(view.data, E, row + offset)
+                      ? load(operand, row, scale_rows[index], first_column + column)
                       : 0;
     }
 #pragma unroll
@@ -138,8 +162,10 @@ class Attention {
     auto& [queries, keys] = memory_.operands;
     __syncthreads();
     for (int first = 0; first < problem.qk_dim; first += kSlice) {
-      load_slice<kSlice>(queries, problem.q, memory_.query_rows, first, problem.qk_dim);
-      load_slice<kSlice>(keys, problem.k, memory_.key_rows, first, problem.qk_dim);
+      load_slice<kSlice>(queries, problem.q, memory_.query_rows, memory_.query_scales, first,
+                         problem.qk_dim);
+      load_slice<kSlice>(keys, problem.k, memory_.key_rows, memory_.key_scales, first,
+                         problem.qk_dim);
       __syncthreads();
 #pragma unroll 2
       for (int d = 0; d < (warp_has_rows_ ? kSlice : 0); d += 4)
@@ -182,8 +208,8 @@ class Attention {
   RAPT_DEVICE void multiply_values(Real (&sums)[4][8], int first_column) {
     for (int first = 0; first < kTile; first += kSlice) {
       if (first > 0) __syncthreads();
-      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first, first_column,
-                           job_.problem.v_dim);
+      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first,
+                           memory_.value_scales + first, first_column, job_.problem.v_dim);
       __syncthreads();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -216,11 +242,11 @@ class Attention {
 template <core::Element E>
 constexpr int kResident = E == core::Element::f64 ? 1 : 2;
 
-template <core::Element E>
+template <core::Element E, bool Scaled>
 __global__ __launch_bounds__(kThreads, kResident<E>) void general(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) char slices[];
   for_each_work(job, [&](const core::Work& work) {
-    Attention<E>(job, work, *reinterpret_cast<Memory<SumOf<E>>*>(slices)).run();
+    Attention<E, Scaled>(job, work, *reinterpret_cast<Memory<SumOf<E>>*>(slices)).run();
   });
 }
 
@@ -230,10 +256,10 @@ PreparedJob prepare(const core::Problem& problem, const core::Device& device, vo
   return prepared;
 }
 
-template <core::Element E>
+template <core::Element E, bool Scaled = false>
 void launch_for(const PreparedJob& prepared, const core::Launch& launch) {
-  launch_kernel<general<E>>(prepared.grid(kThreads, sizeof(Memory<SumOf<E>>)), prepared.job,
-                            launch);
+  launch_kernel<general<E, Scaled>>(prepared.grid(kThreads, sizeof(Memory<SumOf<E>>)), prepared.job,
+                                    launch);
 }
 
 void launch_general(const core::Problem& problem, const core::Launch& launch) {
@@ -241,6 +267,9 @@ void launch_general(const core::Problem& problem, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const PreparedJob prepared = prepare(problem, launch.device, launch.workspace);
   prepared.run(launch, [&] {
+    if (core::has_quantized_input(problem))
+      return problem.q.element == Element::f64 ? launch_for<Element::f64, true>(prepared, launch)
+                                               : launch_for<Element::f32, true>(prepared, launch);
     switch (problem.q.element) {
       case Element::f64: return launch_for<Element::f64>(prepared, launch);
       case Element::f32: return launch_for<Element::f32>(prepared, launch);

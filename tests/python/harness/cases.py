@@ -222,7 +222,7 @@ def draw_mask(rng, case):
         case.mask_axes = "qk" if area * case.batch > 4e6 else "bqk"
 
 
-def draw_case(kernel, seed):
+def draw_case(kernel, seed, budget=None):
     """A problem that `kernel` must take. The same kernel name and seed give the same case."""
     rng = random.Random(f"{kernel.name}/{seed}")
     case = Case(*draw_lengths(rng, kernel.decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
@@ -231,7 +231,7 @@ def draw_case(kernel, seed):
     case.group = rng.choice([1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 16, 24, rng.randint(1, 24)])
     draw_storage(rng, case)
     gpu_budget = 3e10 if kernel.tensor_cores else 4e9
-    shrink_to(rng, case, gpu_budget if kernel.device == "cuda" else 3e8)
+    shrink_to(rng, case, budget or (gpu_budget if kernel.device == "cuda" else 3e8))
     draw_visibility(rng, case)
     draw_scores(rng, case)
 

@@ -1,0 +1,126 @@
+"""8-bit tensors made and read by PyTorch and ml_dtypes alone, and a check of attention on them."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import rapt
+from harness.checks import assert_right
+from harness.kernels import KERNELS, marks_of
+from harness.memory import Guarded, poison_next_allocations, restrided
+from harness.reference import heads_first, locate
+
+ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+NUMPY_ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
+TOKEN_AXES = {"bhsd": -2, "bshd": -3, "thd": -3}
+QUANTIZED_KERNELS = [each for each in KERNELS if torch.float32 in each.dtypes]
+
+
+def kernel_params():
+    return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in QUANTIZED_KERNELS]
+
+
+def codes_of(quantized):
+    return quantized.data.view(torch.uint8)
+
+
+def block_tops(x, axis):
+    """The largest finite magnitude of each block; -1 where it has no finite value."""
+    magnitudes = torch.where(x.isfinite(), x.abs(), -1).movedim(axis, -1).double()
+    count = math.ceil(x.shape[axis] / 32)
+    padded = torch.nn.functional.pad(magnitudes, (0, 32 * count - x.shape[axis]), value=-1)
+    return padded.unflatten(-1, (count, 32)).amax(-1).movedim(-1, axis)
+
+
+def block_factors(scale, axis, length):
+    """The float32 factor of each element, from E8M0 bytes."""
+    table = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+    factors = torch.from_numpy(table).to(scale.device)[scale.long()]
+    return factors.repeat_interleave(32, axis).narrow(axis, 0, length)
+
+
+def block_scales(x, element, axis, rounding="up"):
+    top = block_tops(x, axis).cpu().clamp(min=2.0**-200)
+    if rounding == "up":
+        fraction, exponent = torch.frexp(top / LARGEST[element])
+        power = exponent - (fraction == 0.5).int()
+    else:
+        power = torch.frexp(top).exponent - math.frexp(LARGEST[element])[1]
+    return (power + 127).clamp(min=0).to(x.device, torch.uint8)
+
+
+def to_codes(x, factors, element):
+    """Finite values saturate."""
+    x, largest = x.float().cpu(), LARGEST[element]
+    scaled = torch.where(x.isfinite(), (x / factors.cpu()).clamp(-largest, largest), x)
+    with np.errstate(invalid="ignore"):
+        codes = scaled.contiguous().numpy().astype(NUMPY_ELEMENTS[element]).view(np.uint8)
+    return torch.from_numpy(codes).to(factors.device)
+
+
+def stored(codes, element, style):
+    return restrided(codes, style).view(ELEMENTS[element])
+
+
+def owners_of_rows(name, arguments):
+    """(outer, 1, tokens, 1): the sequence of each stored row of q, k or v; and their count."""
+    view = heads_first(arguments[name], arguments["layout"])
+    owners = torch.zeros(view.shape[0], 1, view.shape[2], 1, dtype=torch.long)
+    if name != "q" and arguments["page_table"] is not None:
+        table = arguments["page_table"].cpu().long()
+        for index, pages in enumerate(table):
+            owners[pages[pages >= 0]] = index
+        return owners.to(view.device), len(table)
+    side = "q" if name == "q" else "kv"
+    lengths = arguments[f"{side}_lens"], arguments[f"cu_seqlens_{side}"]
+    places = locate(view, arguments["layout"] == "thd", *lengths)
+    for index, (outer, first, length) in enumerate(places):
+        owners[outer, :, first : first + length] = index
+    return owners.to(view.device), len(places)
+
+
+def by_head(name, arguments, element, rank, style, generator):
+    """One of q, k and v as "fp8" with a scale of `rank` axes, and its values."""
+    x, layout = arguments[name], arguments["layout"]
+    owners, batch = owners_of_rows(name, arguments)
+    heads = heads_first(x, layout).shape[1]
+    scale = 2 ** (-3 - 3 * torch.rand((batch, heads)[2 - rank :], generator=generator)).to(x.device)
+    factors = torch.empty(x.shape, device=x.device)
+    head_numbers = torch.arange(heads, device=x.device)[:, None, None]
+    heads_first(factors, layout)[:] = scale.expand(batch, heads)[owners, head_numbers]
+    if rank == 2:
+        used = heads_first(x, layout).isfinite().any(-1, keepdim=True).any(1, keepdim=True)
+        scale[~torch.isin(torch.arange(batch, device=x.device), owners[used])] = math.nan
+    data = stored(to_codes(x, factors, element), element, style)
+    scale = restrided(scale, style) if rank else scale
+    return rapt.Quantized(data, scale, "fp8"), data.float() * factors
+
+
+def by_block(x, element, axis, style, generator, first_block_shift=0):
+    """x as "mxfp8", and its values. Neighbouring scales differ, and unused ones are NaN."""
+    scale = block_scales(x, element, axis)
+    scale += torch.randint(3, scale.shape, generator=generator, dtype=torch.uint8).to(x.device)
+    data = stored(to_codes(x, block_factors(scale, axis, x.shape[axis]), element), element, style)
+    scale[..., :1] = (scale[..., :1].int() + first_block_shift).clamp(min=0)
+    scale[block_tops(x, axis) < 0] = 255
+    quantized = rapt.Quantized(data, restrided(scale, style), "mxfp8", block_axis=axis)
+    return quantized, data.float() * block_factors(scale, axis, x.shape[axis])
+
+
+def check_quantized(kernel, inputs, values, *, out_style="compact", **options):
+    """Runs attention on `inputs`, and holds it to the reference on their `values`."""
+    q, _, v = values
+    usual = torch.bfloat16 if isinstance(inputs[0], rapt.Quantized) else q.dtype
+    dtype = options.get("out_dtype") or usual
+    guarded = Guarded((*q.shape[:-1], v.shape[-1]), dtype, q.device, out_style)
+    call = dict(options, kernel=kernel.name, return_lse=True, out=guarded.tensor)
+    plan = rapt.explain(*inputs, **call)
+    assert plan.kernel == kernel.name
+    poison_next_allocations(q.device, math.prod(q.shape[:-1]) * 4, plan.workspace_bytes)
+    out, lse = rapt.attention(*inputs, **call)
+    assert not guarded.broken_guards()
+    assert_right(out, lse, *values, **options)

@@ -110,10 +110,12 @@ struct SplitRow {
 };
 
 // Split row number `row` of the schedule, which lies in `run`.
+template <class Index = int64_t>
 RAPT_SHARED SplitRow find_split_row(const Tiling& tiling, const Run& run, int64_t row) {
-  const int64_t stride = run.part_stride(tiling);
-  const int64_t lane = (row - run.before.split_rows) / stride;
-  const int64_t in_lane = row - run.before.split_rows - lane * stride;
+  const auto stride = static_cast<Index>(run.part_stride(tiling));
+  const auto within = static_cast<Index>(row - run.before.split_rows);
+  const Index lane = within / stride;
+  const Index in_lane = within - lane * stride;
   SplitRow found{
       run.sequence,
       static_cast<int32_t>(lane % tiling.head_groups * tiling.heads + in_lane % tiling.heads),

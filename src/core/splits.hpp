@@ -65,9 +65,9 @@ struct Forecast {
 };
 
 RAPT_SHARED Forecast forecast_of(const Load& load, int32_t splits) {
-  constexpr float kItemSteps = 0.5F;     // starting and finishing an item
-  constexpr float kPartialSteps = 1.5F;  // the same, when it writes a partial result
-  constexpr float kCombineSteps = 2;
+  constexpr float kItemSteps = 0.5F;  // starting and finishing an item
+  constexpr float kPartialSteps = 2;  // the same, when it writes a partial result
+  constexpr float kCombineSteps = 4;
   const float overhead = splits > 1 ? kPartialSteps : kItemSteps;
   const auto items = static_cast<float>(load.tiles * splits);
   const float steps = static_cast<float>(load.mean_steps) / static_cast<float>(splits) + overhead;

@@ -11,6 +11,8 @@ from harness.kernels import on_kernels
 from harness.memory import same_bits
 from harness.simple import EMPTY, assert_rows, normal, ramp
 
+import rapt
+
 STEPS = [
     ([1, 1, 1, 1], [1, 1, 1, 1]),
     ([300, 0, 1, 17], [300, 50, 4096, 2100]),
@@ -78,3 +80,19 @@ def test_replay_gives_the_bits_of_each_sequence_alone(kernel):
                 "page_table": batch["page_table"][index : index + 1],
             }
             assert same_bits(attend(kernel, **alone)[0], out[first:end]), (step, index)
+
+
+@pytest.mark.gpu
+def test_decode_sees_lengths_that_the_kernel_before_it_is_still_writing():
+    """Decode starts up beside that kernel, and first reads the old lengths."""
+    q, k, v = ramp("cuda", 1, 1023, batch=4)
+    written = torch.zeros(1, 1, 1, 64, device="cuda")
+    lens = written.view(torch.int32).flatten()[:4]
+    zeros = torch.zeros(1, 1, 1 << 14, 64, device="cuda")
+    ones = torch.ones_like(zeros)
+    for _ in range(5):
+        written.zero_()
+        # One slow block writes 1.0, whose bits are a length that is clamped to the capacity.
+        rapt.attention(zeros[:, :, :1], zeros, ones, num_splits=1, out=written)
+        result = rapt.attention(q, k, v, kv_lens=lens, kernel="sm80_decode", return_lse=True)
+        assert_rows(result, [512] * 4)

@@ -160,10 +160,9 @@ __global__ __launch_bounds__(kThreads,
                              2) void sm80_decode(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char stages[];
   const Job& job = arguments.job;
-  ptx::await_earlier_kernels(arguments);
-  if (arguments.cuts != nullptr && threadIdx.x < 2)
-    arguments.cuts[2 * blockIdx.x + threadIdx.x].work.parts = 1;
-  const Route<Shape::kKeys> route(arguments);
+  ptx::admit_next_kernel();
+  ptx::fetch_argument(arguments);
+  Route<Shape::kKeys> route;
   const core::Segment& segment = route.segment();
   while (route.advance(arguments)) {
     const bool cut = arguments.teams.count > 0 && segment.work.parts > 1;

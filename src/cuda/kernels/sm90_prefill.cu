@@ -25,7 +25,7 @@ constexpr sm90::Design design_for(int qk_dim, int v_dim, bool general) {
     design.keys = qk_dim <= 64 ? 128 : 96;
     design.stages = qk_dim <= 64 ? 4 : 2;
     design.query_stages = 2;
-    design.chain = qk_dim <= 64;
+    design.chain = true;
   } else {
     design.queries_in_registers = design.chain = roomy;
   }

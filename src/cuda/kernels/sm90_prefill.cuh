@@ -230,8 +230,10 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
     ptx::prefetch_map(arguments.k);
     ptx::prefetch_map(arguments.v);
   }
+  ptx::admit_next_kernel();
+  ptx::fetch_argument(arguments.job);
   __syncthreads();
-  ptx::await_earlier_kernels(arguments.job);
+  if (warp != 0) ptx::await_earlier_writes();  // warp 0 first finds its work
   if (warp < 4) {
     ptx::shrink_registers<D.producer_registers()>();
     produce<General>(arguments, shared, warp);

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/sm90_pipeline.cuh"
 #include "cuda/tile/counter.cuh"
+#include "cuda/tile/shared_work.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -39,6 +40,7 @@ RAPT_DEVICE ItemKind trim(const Job& job, Item& item) {
 template <bool General, Design D>
 RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
   const Job& job = arguments.job;
+  await_plan(job);
   const auto total = static_cast<uint32_t>(job.items());
   Position<Shared<D>::kItems> at;
   Position<D.query_stages> query_at;
@@ -50,6 +52,7 @@ RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
     if (number < total) {
       if (lane_id() == 0) item.work = job.work<uint32_t>(number);
       __syncwarp();
+      ptx::await_earlier_writes();
       kind = trim<General>(job, item);
     }
     if (lane_id() == 0) {

@@ -33,23 +33,40 @@ RAPT_DEVICE T& in_shared_memory() {
 
 namespace ptx {
 
-// Waits for the stream's earlier work, and lets the next kernel start up meanwhile.
-RAPT_DEVICE void await_earlier_kernels() {
+// Lets the next kernel start up beside this one.
+RAPT_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns, global memory may be stale and must not be written.
+RAPT_DEVICE void await_earlier_writes() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The same, but first fetches all of the kernel's argument at once. Left to itself, the kernel
-// would miss the constant cache line by line.
+// Fetches all of a kernel's argument at once. Left to itself, the kernel would miss the constant
+// cache line by line.
 template <class Argument>
-RAPT_DEVICE void await_earlier_kernels(const Argument& argument) {
+RAPT_DEVICE void fetch_argument(const Argument& argument) {
   constexpr uint32_t kLine = 64;
   const uint32_t byte = threadIdx.x * kLine / 4 % sizeof(Argument) / kLine * kLine;
   const int word = reinterpret_cast<const int*>(&argument)[byte / 4];
   if (word == INT32_MIN + 1) __nanosleep(0);  // a harmless use, which keeps the load
-  await_earlier_kernels();
+}
+
+// How a kernel starts.
+template <class... Argument>
+RAPT_DEVICE void await_earlier_kernels(const Argument&... argument) {
+  admit_next_kernel();
+  (fetch_argument(argument), ...);
+  await_earlier_writes();
+}
+
+RAPT_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 RAPT_DEVICE uint64_t increment_in_order(void* word) {

@@ -18,10 +18,11 @@ RAPT_DEVICE float tanh(float x) {
 
 // score + bias, but -inf wherever the bias is, even if the score is NaN.
 RAPT_DEVICE float add_bias(float score, float bias) {
-  asm("{.reg .pred shown; setp.neu.f32 shown, %0, 0fFF800000; @shown add.rn.f32 %0, %0, %1;}"
-      : "+f"(bias)
-      : "f"(score));
-  return bias;
+  asm("{.reg .pred hides; setp.eq.f32 hides, %1, 0fFF800000; @hides mov.f32 %0, 0f00000000;"
+      " add.rn.f32 %0, %0, %1;}"
+      : "+f"(score)
+      : "f"(bias));
+  return score;
 }
 
 template <core::Element E>

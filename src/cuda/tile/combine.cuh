@@ -6,11 +6,11 @@
 
 namespace rapt::cuda {
 
-// A part's weight and four of its weighted values, which are zeros if it is empty.
-template <class Real>
+// A part's weight and some fours of its weighted values, which are zeros if it is empty.
+template <class Real, int Fours = 1>
 struct Piece {
   core::RowWeight<Real> weight;
-  Real values[4] = {};
+  Real values[4 * Fours] = {};
 
   template <int Count>
   static RAPT_DEVICE Piece sum(const Piece (&pieces)[Count]) {
@@ -25,7 +25,7 @@ struct Piece {
       const Real factor = piece.weight.factor_to(total.weight.top);
       total.weight.sum += piece.weight.sum * factor;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) total.values[i] += piece.values[i] * factor;
+      for (int i = 0; i < 4 * Fours; ++i) total.values[i] += piece.values[i] * factor;
     }
     return total;
   }
@@ -43,40 +43,60 @@ RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four, const Pie
       {piece.values[0], piece.values[1], piece.values[2], piece.values[3]}};
 }
 
-// Past the L1, which does not see what other blocks of the same launch wrote.
-RAPT_DEVICE Piece<float> load_partial(const float* weight, const float* values) {
-  const float2 pair = __ldcg(reinterpret_cast<const float2*>(weight));
-  const float4 four = __ldcg(reinterpret_cast<const float4*>(values));
-  return {{pair.x, pair.y}, {four.x, four.y, four.z, four.w}};
+// These load past the L1, which does not see what other blocks of the same launch wrote.
+RAPT_DEVICE core::RowWeight<float> load_weight(const float* from) {
+  const float2 pair = __ldcg(reinterpret_cast<const float2*>(from));
+  return {pair.x, pair.y};
 }
 
-RAPT_DEVICE Piece<double> load_partial(const double* weight, const double* values) {
-  return {{__ldcg(weight), __ldcg(weight + 1)},
-          {__ldcg(values), __ldcg(values + 1), __ldcg(values + 2), __ldcg(values + 3)}};
+RAPT_DEVICE core::RowWeight<double> load_weight(const double* from) {
+  return {__ldcg(from), __ldcg(from + 1)};
 }
+
+RAPT_DEVICE void load_four(float* to, const float* from) {
+  const float4 four = __ldcg(reinterpret_cast<const float4*>(from));
+  to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+}
+
+RAPT_DEVICE void load_four(double* to, const double* from) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = __ldcg(from + i);
+}
+
+// A thread with several fours of a row has them this far apart, so that a warp's accesses coalesce.
+inline constexpr int kFoursApart = 8;
 
 template <class Real>
-RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
-                                int four, const Piece<Real>& piece) {
+RAPT_DEVICE void store_four(const Job& job, int64_t row, int four, const Real* values,
+                            Real factor) {
   const core::View& out = job.problem.out;
-  const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
-  if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
-  const int64_t row = core::query_offset(out, sequence, head, query);
   if (core::bytes_of(out.element) == 2 && job.aligned_out && 4 * four + 4 <= job.problem.v_dim) {
     const auto pack = [&](int i) {
-      const float low = piece.values[i] * result.factor;
-      const float high = piece.values[i + 1] * result.factor;
+      const float low = values[i] * factor;
+      const float high = values[i + 1] * factor;
       return out.element == core::Element::f16 ? ptx::pack<core::Element::f16>(low, high)
                                                : ptx::pack<core::Element::bf16>(low, high);
     };
     reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + row)[four] = {pack(0), pack(2)};
     return;
   }
+#pragma unroll 1
+  for (int i = 0; i < min(4, job.problem.v_dim - 4 * four); ++i) {
+    const Real value = i == 0 ? values[0] : i == 1 ? values[1] : i == 2 ? values[2] : values[3];
+    core::store_real<Real>(out.data, out.element, row + (4 * four + i) * out.dim_stride,
+                           value * factor);
+  }
+}
+
+template <class Real, int Fours>
+RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
+                                int four, const Piece<Real, Fours>& piece) {
+  const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
+  if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
+  const int64_t row = core::query_offset(job.problem.out, sequence, head, query);
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    if (4 * four + i < job.problem.v_dim)
-      core::store_real<Real>(out.data, out.element, row + (4 * four + i) * out.dim_stride,
-                             piece.values[i] * result.factor);
+  for (int n = 0; n < Fours; ++n)
+    store_four(job, row, four + n * kFoursApart, piece.values + 4 * n, result.factor);
 }
 
 // Stores four columns of a work's row: to its partial slot, or finished.
@@ -106,9 +126,9 @@ struct Slots {
 };
 
 // `ways` neighbouring lanes call this together. The order of the additions is fixed.
-template <class Real, int AtOnce = kPartsAtOnce>
-RAPT_DEVICE void combine_four(const Job& job, const core::Sequence& sequence, int head, int query,
-                              const Slots& slots, int four, int ways) {
+template <class Real, int AtOnce, int Fours = 1>
+RAPT_DEVICE void combine_fours(const Job& job, const core::Sequence& sequence, int head, int query,
+                               const Slots& slots, int four, int ways) {
   const int way = lane_id() & (ways - 1);
   const int64_t slot = slots.first + way * slots.stride;
   const int64_t weight_step = 2 * ways * slots.stride;
@@ -116,15 +136,22 @@ RAPT_DEVICE void combine_four(const Job& job, const core::Sequence& sequence, in
   const auto* weights = static_cast<const Real*>(job.partials.weights) + 2 * slot;
   const auto* values =
       static_cast<const Real*>(job.partials.values) + 4 * (slot * fours_in_row(job) + four);
-  Piece<Real> total;
+  using Part = Piece<Real, Fours>;
+  Part total;
   const auto add = [&]<int Count>(int left) {
-    Piece<Real> pieces[Count + 1] = {total};
+    Part parts[Count + 1] = {total};
 #pragma unroll
-    for (int i = 0; i < Count; ++i, weights += weight_step, values += value_step)
-      if (i * ways < left) pieces[i + 1] = load_partial(weights, values);
-    total = Piece<Real>::sum(pieces);
+    for (int i = 0; i < Count; ++i, weights += weight_step, values += value_step) {
+      if (i * ways >= left) continue;
+      parts[i + 1].weight = load_weight(weights);
+#pragma unroll
+      for (int n = 0; n < Fours; ++n)
+        if (n == 0 || four + n * kFoursApart < fours_in_row(job))
+          load_four(parts[i + 1].values + 4 * n, values + 4 * n * kFoursApart);
+    }
+    total = Part::sum(parts);
   };
-  if (slots.count <= 4 * ways) {
+  if (AtOnce > 4 && slots.count <= 4 * ways) {
     add.template operator()<4>(slots.count - way);
   } else {
 #pragma unroll 1
@@ -135,11 +162,10 @@ RAPT_DEVICE void combine_four(const Job& job, const core::Sequence& sequence, in
 #pragma unroll 1
   for (int distance = 1; distance < ways; distance *= 2) {
     const auto theirs = [&](Real value) { return __shfl_xor_sync(group, value, distance); };
-    const Real* mine = total.values;
-    total =
-        Piece<Real>::sum({total,
-                          {{theirs(total.weight.top), theirs(total.weight.sum)},
-                           {theirs(mine[0]), theirs(mine[1]), theirs(mine[2]), theirs(mine[3])}}});
+    Part other{{theirs(total.weight.top), theirs(total.weight.sum)}};
+#pragma unroll
+    for (int i = 0; i < 4 * Fours; ++i) other.values[i] = theirs(total.values[i]);
+    total = Part::sum({total, other});
   }
   if (way == 0) store_finished(job, sequence, head, query, four, total);
 }

@@ -60,7 +60,7 @@ RAPT_DEVICE void add_aligned_mask(float (&scores)[N], const core::Mask& mask,
 template <core::Element E, int N>
 RAPT_DEVICE void add_strided_mask(float (&scores)[N], const core::Mask& mask,
                                   const MaskRows& rows) {
-  constexpr int kAtOnce = N % 16 == 0 ? 16 : 8;
+  constexpr int kAtOnce = 8;
 #pragma unroll 1
   for (int first = 0; first < 2 * N; first += 2 * kAtOnce) {
     float done[kAtOnce];

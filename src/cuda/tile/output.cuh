@@ -50,8 +50,8 @@ RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&sums)[N], int half, Sc
   for (int i = 0; i < N / 16; ++i) ptx::store_if(32 * i < columns, to + 32 * i, pieces[i]);
 }
 
-template <int N>
-RAPT_DEVICE void store_floats(float* to, const float (&sums)[N], int half, RowScale scale,
+template <int N, class Scale>
+RAPT_DEVICE void store_floats(float* to, const float (&sums)[N], int half, Scale scale,
                               int columns) {
 #pragma unroll
   for (int n = 0; n < N / 2; n += 2)
@@ -99,6 +99,26 @@ RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float>
                       core::finish_bare(weights[half]).lse);
 }
 
+// Stores a part's weight. Returns where its weighted values go.
+RAPT_DEVICE float* begin_partial(const Job& job, int64_t slot, core::RowWeight<float> weight,
+                                 bool leads) {
+  if (leads) static_cast<core::RowWeight<float>*>(job.partials.weights)[slot] = weight;
+  return static_cast<float*>(job.partials.values) + slot * job.problem.v_dim;
+}
+
+// The usual end of a part, none of whose rows is empty.
+template <int N>
+RAPT_DEVICE void store_full_part(const float (&sums)[N], const core::RowWeight<float> (&weights)[2],
+                                 const Row (&rows)[2], const Job& job, int64_t first_slot) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* to = begin_partial(job, first_slot + lane_row(0, half), weights[half],
+                              rows[half].exists && lane_id() % 4 == 0);
+    store_floats(
+        to, sums, half, [](float sum) { return sum; }, rows[half].exists ? job.problem.v_dim : 0);
+  }
+}
+
 }  // namespace detail
 
 template <core::Element E, bool General, int N>
@@ -109,7 +129,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   first_row = unhoisted(first_row);
   Row rows[2];
   core::RowWeight<float> weights[2];
-  bool bare = job.bare_finish & (work.parts == 1);
+  bool bare = job.bare_finish | (work.parts > 1);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     rows[half] = find_row(job, work, lane_row(first_row, half));
@@ -117,8 +137,11 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     if (rows[half].query >= work.sequence.queries) weights[half].sum = 0;
     bare &= !rows[half].exists | !weights[half].empty();
   }
-  if (__builtin_expect(__all_sync(kWholeWarp, bare), true))
+  if (__all_sync(kWholeWarp, bare)) {
+    if (warp_uniform(work.parts > 1))
+      return detail::store_full_part(sums, weights, rows, job, work.first_partial + first_row);
     return detail::store_bare<E>(sums, weights, rows, job, work);
+  }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -131,9 +154,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     float* floats = static_cast<float*>(out.data) + offset;
     detail::RowScale scale{1, weight.empty()};
     if (partial) {
-      const int64_t slot = work.first_partial + tile_row;
-      if (leads) static_cast<core::RowWeight<float>*>(job.partials.weights)[slot] = weight;
-      floats = static_cast<float*>(job.partials.values) + slot * problem.v_dim;
+      floats = detail::begin_partial(job, work.first_partial + tile_row, weight, leads);
     } else {
       const auto result = core::finish_row(problem, work.sequence, row.head, row.query, weight);
       if (leads) core::store_lse(problem, work.sequence, row.head, row.query, result.lse);

@@ -6,6 +6,11 @@
 
 namespace rapt::cuda {
 
+// A schedule that came from the host can be read while the kernel before still runs.
+RAPT_DEVICE void await_plan(const Job& job) {
+  if (job.schedule.runs != nullptr) ptx::await_earlier_writes();
+}
+
 // The work stays in shared memory, where it takes no registers from the main loop.
 template <class Body>
 RAPT_DEVICE void for_each_work(const Job& job, Body body) {

@@ -25,18 +25,20 @@ class Softmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
-      offset[half] = top_[half];
-      unusual |= exponent(high[half], top_[half], scale) > kHeadroom || is_huge(top_[half]);
+      offset[half] = offset_of(top_[half]);
+      unusual |= fmaf(high[half], scale, -offset[half]) > kHeadroom || is_huge(top_[half]);
     }
     unusual = __any_sync(kWholeWarp, unusual);
     if (unusual) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) offset[half] = raise_top(half, high[half], scale);
-      if (is_huge(offset[0]) | is_huge(offset[1])) recentre(scores, offset, scale);
+      for (int half = 0; half < 2; ++half) {
+        raise_top(half, high[half], scale);
+        offset[half] = offset_of(top_[half]);
+      }
+      if (is_huge(top_[0]) | is_huge(top_[1])) recentre(scores, offset, scale);
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      scores[i] = ptx::exp2(exponent(scores[i], offset[i / 2 % 2], scale));
+    for (int i = 0; i < N; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -offset[i / 2 % 2]));
     if constexpr (RoundToHalf) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = core::widen_f16(core::round_to_f16(scores[i]));
@@ -62,13 +64,11 @@ class Softmax {
  private:
   static constexpr float kHeadroom = 7;  // weights stay below 2^8, far inside float16
 
-  // General scores subtract first, since a bias may be the lowest float.
-  static RAPT_DEVICE float exponent(float score, float top, float scale) {
-    return General ? __fmul_rn(score - top, scale) : fmaf(score, scale, -top);
-  }
+  static RAPT_DEVICE float offset_of(float top) { return General ? __fmul_rn(top, kLog2E) : top; }
 
-  // Past this, the rounding of `top` that the fused multiply-add exposes could overflow a weight.
-  static RAPT_DEVICE bool is_huge(float top) { return !General && fabsf(top) > 0x1p20F; }
+  // The fused multiply-add exposes the offset's rounding, which past this would spoil the weights.
+  // Such a row subtracts its top first: a general one's may be the lowest float.
+  static RAPT_DEVICE bool is_huge(float top) { return fabsf(top) > (General ? 0x1p8F : 0x1p20F); }
 
   // Two chains a row, for the pipeline's sake.
   template <int N, class Combine>
@@ -83,27 +83,27 @@ class Softmax {
     return combine(even, odd);
   }
 
-  RAPT_DEVICE float raise_top(int half, float high, float scale) {
+  RAPT_DEVICE void raise_top(int half, float high, float scale) {
     high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 1));
     high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 2));
     const float old = top_[half];
-    if (exponent(high, old, scale) > kHeadroom)
-      top_[half] = General ? high : __fmul_rn(high, scale);
+    const float excess =
+        General && is_huge(old) ? (high - old) * scale : fmaf(high, scale, -offset_of(old));
+    if (excess > kHeadroom) top_[half] = General ? high : __fmul_rn(high, scale);
     shrink_[half] = ptx::exp2((old - top_[half]) * (General ? kLog2E : 1));
     sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
-    return top_[half];
   }
 
   template <int N>
-  static RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], float scale) {
+  RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], float scale) const {
     const float inverse = 1 / scale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!is_huge(offset[half])) continue;
+      if (!is_huge(top_[half])) continue;
 #pragma unroll
       for (int n = 0; n < N / 2; ++n) {
         float& score = scores[element_of(half, n)];
-        score = (__fmul_rn(score, scale) - offset[half]) * inverse;
+        score = General ? score - top_[half] : (__fmul_rn(score, scale) - top_[half]) * inverse;
       }
       offset[half] = 0;
     }

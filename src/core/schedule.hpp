@@ -5,9 +5,12 @@
 
 namespace rapt::core {
 
+inline constexpr float kCpuCombineSteps = 2;
+
 struct Machine {
   int32_t workers = 1;
-  int64_t cache_bytes = 0;  // how much K and V may be in use at a time
+  int64_t cache_bytes = 0;                 // how much K and V may be in use at a time
+  float combine_steps = kCpuCombineSteps;  // how long a combine takes, in key tiles
 };
 
 // What some sequences add to a schedule.
@@ -150,11 +153,11 @@ struct Forecasts {
   }
 
   // The `items` to give to splits_of.
-  RAPT_SHARED int64_t best_items(int32_t workers) const {
+  RAPT_SHARED int64_t best_items(int32_t workers, float combine_steps = kCpuCombineSteps) const {
     int32_t best = 0;
-    float soonest = by_waves[0].time(workers);
+    float soonest = by_waves[0].time(workers, combine_steps);
     for (int32_t waves = 1; waves <= kMaxWaves; ++waves) {
-      const float time = by_waves[waves].time(workers);
+      const float time = by_waves[waves].time(workers, combine_steps);
       if (time < 0.97F * soonest) best = waves, soonest = time;
     }
     return int64_t{best} * workers;
@@ -174,8 +177,8 @@ inline Run plan_uniform(const Problem& problem, const Tiling& tiling, const Mach
   const Sequence sequence = find_sequence(problem, 0, {});
   Load load = load_of(sequence, tiling);
   load.tiles *= problem.batch;
-  const int64_t items =
-      forecasts_of(load, load.steps(), machine.workers).best_items(machine.workers);
+  const int64_t items = forecasts_of(load, load.steps(), machine.workers)
+                            .best_items(machine.workers, machine.combine_steps);
   return make_run(problem, tiling, machine, sequence, problem.batch,
                   splits_of(problem, tiling, sequence, load, load.steps(), items));
 }

@@ -48,32 +48,30 @@ struct Forecast {
   float total = 0;
   float squares = 0;
   float longest = 0;
-  float combine = 0;
+  float combines = 0;  // 1 if anything is split
 
   RAPT_SHARED Forecast operator+(const Forecast& other) const {
     return {total + other.total, squares + other.squares, greater(longest, other.longest),
-            greater(combine, other.combine)};
+            greater(combines, other.combines)};
   }
 
   // Items are taken to be all of the work-weighted mean size, and to run in whole waves.
-  RAPT_SHARED float time(int32_t workers) const {
+  RAPT_SHARED float time(int32_t workers, float combine_steps) const {
     if (total == 0) return 0;
     const float typical = squares / total;
     const float waves = ceilf(total / typical / static_cast<float>(workers) - 0.001F);
-    return greater(longest, waves * typical) + combine;
+    return greater(longest, waves * typical) + combines * combine_steps;
   }
 };
 
 RAPT_SHARED Forecast forecast_of(const Load& load, int32_t splits) {
-  constexpr float kItemSteps = 0.5F;  // starting and finishing an item
-  constexpr float kPartialSteps = 2;  // the same, when it writes a partial result
-  constexpr float kCombineSteps = 4;
+  constexpr float kItemSteps = 0.5F;     // starting and finishing an item
+  constexpr float kPartialSteps = 1.5F;  // the same, when it writes a partial result
   const float overhead = splits > 1 ? kPartialSteps : kItemSteps;
   const auto items = static_cast<float>(load.tiles * splits);
   const float steps = static_cast<float>(load.mean_steps) / static_cast<float>(splits) + overhead;
   return {items * steps, items * steps * steps,
-          static_cast<float>(ceil_div(load.most_steps, splits)) + overhead,
-          splits > 1 ? kCombineSteps : 0};
+          static_cast<float>(ceil_div(load.most_steps, splits)) + overhead, splits > 1 ? 1.F : 0.F};
 }
 
 // Under batch_invariant the count depends on the sequence alone: long keys are cut, into fewer

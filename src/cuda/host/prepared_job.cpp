@@ -81,7 +81,7 @@ void PreparedJob::reserve_summary() {
 void PreparedJob::schedule(const core::Device& device, int workers) {
   const core::Problem& problem = job.problem;
   // Each half of the L2 keeps its own copy of what its multiprocessors read.
-  plan_.machine = {workers, device.l2_bytes / 3};
+  plan_.machine = {.workers = workers, .cache_bytes = device.l2_bytes / 3, .combine_steps = 4.5F};
   if (problem.uniform()) {
     Schedule& schedule = job.schedule;
     schedule.only = core::plan_uniform(problem, job.tiling, plan_.machine);

@@ -61,7 +61,8 @@ RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, cor
     for (int index = mine.begin; index < mine.end; ++index)
       forecasts =
           forecasts + core::forecasts_of(entries[index].load, steps, settings.machine.workers);
-    items = sum_over_block<Threads>(forecasts).best_items(settings.machine.workers);
+    items = sum_over_block<Threads>(forecasts).best_items(settings.machine.workers,
+                                                          settings.machine.combine_steps);
   }
   core::Counts counts;
 #pragma unroll 1

@@ -20,8 +20,8 @@ class RecentCache {
   std::shared_ptr<const Value> get(const Key& key, const Make& make) {
     const std::shared_ptr<Entry> entry = find_or_insert(key);
     const std::lock_guard lock(entry->making);
-    if (!entry->value) entry->value.emplace(make());
-    return {entry, &*entry->value};
+    std::optional<Value>& value = entry->value;
+    return {entry, value ? &*value : &value.emplace(make())};
   }
 
  private:

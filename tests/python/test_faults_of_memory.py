@@ -169,3 +169,19 @@ def test_bad_page_numbers_are_clamped_on_the_gpu(kernel, page_size):
     assert_right(
         out, lse, q, k, v, page_table=table.clamp(0, 5), kv_lens=lens.clamp(0, 4 * page_size)
     )
+
+
+@on_kernels()
+@pytest.mark.parametrize("queries", [1, 200])
+def test_tiles_that_a_mask_hides_are_skipped(kernel, queries):
+    """A hidden value that met a weight of 0 in a matmul would give NaN."""
+    q, k, v = ramp(kernel.device, queries, 2048)
+    hidden = slice(512, 1536)
+    v[:, :, hidden] = math.nan
+    mask = torch.ones(2048, dtype=torch.bool, device=kernel.device)
+    mask[hidden] = False
+    k, v = k.view(128, 1, 16, 64), v.view(128, 1, 16, 64)
+    table = torch.arange(128, dtype=torch.int32, device=kernel.device)[None]
+    lens = integers([2048], kernel.device)
+    result = attend(kernel, q, k, v, mask=mask, kv_lens=lens, page_table=table)
+    assert_rows(result, [1024.5] * queries)

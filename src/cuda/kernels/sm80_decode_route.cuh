@@ -78,7 +78,7 @@ RAPT_DEVICE void prefetch_keys(const core::Problem& problem, const core::Work& w
 template <int Keys>
 class Route {
  public:
-  // Finding the first segment takes a third of a short call. A usual decode does it while the
+  // Finding the first segment is much of a short call. A usual decode does it while the
   // kernel before still runs, and again only if that kernel then changes a length.
   RAPT_DEVICE bool advance(const Arguments& arguments) {
     const core::Problem& problem = arguments.job.problem;

@@ -114,6 +114,7 @@ struct Shared {
   Ring<kItems> item_ring;
   ptx::Barrier item_wanted;
   Item items[kItems];
+  const char* row_lists[2][D.keys];  // for V and for K, where TMA cannot load a tile
   Step steps[D.stages];
   alignas(16) core::Corner corners[2 * D.stages];  // read after K's buffer is given back
 

@@ -104,14 +104,40 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
                   work.kv_head, static_cast<int>(place.token), place.outer);
 }
 
-template <class Tile>
-RAPT_DEVICE void load_rows(const Job& job, const core::View& view, int dim, Tile to,
-                           ptx::Barrier& landed, const core::Work& work, int tile) {
-  constexpr int kAtOnce = Tile::kRows % 32 == 0 ? 32 : 16;
-  const uint32_t key = uint32_t(tile) * Tile::kRows + lane_id() % kAtOnce;
+// Lists where each row of a tile is, or null for one that must not be read. There is no branch
+// between the rows, so that all their page-table reads are in flight together.
+template <int Keys>
+RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& problem,
+                           const core::View& view, const core::Work& work, int tile) {
+  constexpr int kEach = (Keys + 31) / 32;
+  const core::Range readable = work.sequence.keys;
+  const auto list = [&]<int Count>(int first_row) {
+    core::KeyPlace places[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int key =
+          core::clamp(tile * Keys + first_row + 32 * i, readable.begin, readable.end - 1);
+      places[i] = core::find_key(problem, work.sequence, key);
+    }
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int row = first_row + 32 * i;
+      const char* address = row_address(view, core::key_offset(view, places[i], work.kv_head));
+      if (row < Keys) rows[row] = readable.contains(tile * Keys + row) ? address : nullptr;
+    }
+  };
+  if (problem.keys.storage == core::Storage::paged && !problem.pages.entries.wide) {
+    list.template operator()<kEach>(lane_id());
+  } else {
 #pragma unroll 1
-  for (int row = 0; row < Tile::kRows; row += kAtOnce)
-    to.template copy_rows<kAtOnce, 2>(row, KeyRow(job, work, key + row).in(view, work), dim);
+    for (int row = lane_id(); row < Keys; row += 32) list.template operator()<1>(row);
+  }
+  __syncwarp();
+}
+
+template <class Tile>
+RAPT_DEVICE void load_rows(const char* const* rows, int dim, Tile to, ptx::Barrier& landed) {
+  to.copy_listed(rows, dim);
   landed.hold_for_copies();
   __syncwarp();
   if (lane_id() == 0) landed.arrive();
@@ -147,9 +173,10 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
       load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile,
                  claim);
     } else {
+      auto& rows = shared.row_lists[IsKeys];
+      list_rows(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work, tile);
       claim();
-      load_rows(job, IsKeys ? job.problem.k : job.problem.v,
-                IsKeys ? job.problem.qk_dim : job.problem.v_dim, to, ring.full(at), work, tile);
+      load_rows(rows, IsKeys ? job.problem.qk_dim : job.problem.v_dim, to, ring.full(at));
     }
     __syncwarp();
     tile = next;

@@ -64,6 +64,21 @@ struct SharedTile {
     }
   }
 
+  // The same for the whole tile, from a list of its rows' addresses.
+  RAPT_DEVICE void copy_listed(const char* const* rows, int dim) const {
+    const int piece = lane_id() % 8;
+#pragma unroll 1
+    for (int first = 0; first < Rows; first += 16) {
+      const char* from[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) from[i] = rows[first + 4 * i + lane_id() / 8];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        copy_piece(first, 4 * i + lane_id() / 8, from[i] + piece * 16, from[i] != nullptr,
+                   dim - piece * 8);
+    }
+  }
+
  private:
   RAPT_DEVICE void copy_piece(int first_row, int row, const char* from, bool read,
                               int columns) const {

@@ -27,13 +27,6 @@ int64_t most_query_tiles(const core::Problem& problem, const core::Tiling& tilin
 
 }  // namespace
 
-bool has_aligned_rows(const core::View& view, int bytes) {
-  const auto strides =
-      static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
-  const uint64_t bits = reinterpret_cast<uintptr_t>(view.data) | strides * bytes_of(view.element);
-  return view.dim_stride == 1 && bits % bytes == 0;
-}
-
 PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tiling, void* workspace)
     : arena(workspace) {
   job.problem = problem;

@@ -1,6 +1,7 @@
 // A job with its workspace laid out, and the small kernels that run around an attention kernel.
 #pragma once
 
+#include "cuda/host/alignment.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/job.hpp"
 
@@ -94,8 +95,5 @@ class PreparedJob {
   int64_t most_split_rows_ = 0;
   int likely_parts_ = 1;
 };
-
-// Whether rows are contiguous and each starts on a multiple of `bytes`.
-bool has_aligned_rows(const core::View& view, int bytes);
 
 }  // namespace rapt::cuda

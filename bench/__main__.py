@@ -15,7 +15,7 @@ from bench.rows import CPU_ROWS, GPU_ROWS, Row, parse_shape
 
 SHAPE_HELP = """your own shape in place of the rows, such as batch=4,sq=1,skv=8192; may be repeated.
 Names: batch, sq, skv, heads, kv_heads, d, dv, dtype, causal, capacity, page_size, num_splits,
-batch_invariant, kernel"""
+batch_invariant, kernel; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens)"""
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -13,8 +13,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
-from bench.rows import Options
-from bench.workload import Workload
+from bench.rows import FP8, Options
+from bench.workload import Inputs, Workload
 
 
 class DeclinedError(Exception):
@@ -42,6 +42,8 @@ def rapt_contender(work: Workload, variant: Options) -> Contender:
 
 def exact_tensors(work: Workload) -> list[list[torch.Tensor]]:
     """Head-major q, k and v of each set, cut to the valid keys, for peers that take no lengths."""
+    if work.row.quantized:
+        raise DeclinedError("takes no 8-bit inputs")
     if not work.row.uniform:
         raise DeclinedError("needs a dense batch of equal lengths")
     keys = work.row.kv_lens[0]
@@ -90,10 +92,22 @@ def import_fa3() -> ModuleType:
     raise DeclinedError("not installed")
 
 
+def fa3_call(attend: Callable[..., Any], work: Workload, inputs: Inputs) -> Callable[[], Any]:
+    if not work.row.quantized:
+        return partial(attend, inputs.q, inputs.k, inputs.v)
+    scales = {
+        f"{name}_descale": x.scale.expand(work.row.batch, work.row.kv_heads).contiguous()
+        for name, x in vars(inputs).items()
+    }
+    return partial(attend, inputs.q.data, inputs.k.data, inputs.v.data, **scales)
+
+
 def fa3_contender(work: Workload) -> Contender:
     fa3, row, options = import_fa3(), work.row, work.options
     if row.mask:
         raise DeclinedError("takes no mask")
+    if row.quantized and row.formats != FP8:
+        raise DeclinedError("takes 8 bits only as FP8 e4m3 in all of q, k and v")
     packed_queries = {"cu_seqlens_q": options.get("cu_seqlens_q"), "max_seqlen_q": max(row.q_lens)}
     if "kv_lens" in options:
         attend = partial(
@@ -114,7 +128,7 @@ def fa3_contender(work: Workload) -> Contender:
     # A split count of 0 lets it choose.
     attend = partial(attend, causal=row.causal, num_splits=0)
     return Contender(
-        [partial(attend, each.q, each.k, each.v) for each in work.sets],
+        [fa3_call(attend, work, each) for each in work.sets],
         row.causal,
         as_out=lambda result: result[0] if isinstance(result, tuple) else result,
     )

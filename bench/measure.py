@@ -16,7 +16,7 @@ from bench.contenders import (
     sdpa_contender,
 )
 from bench.rows import CpuTarget, Row
-from bench.verify import BOUNDS, relative_error
+from bench.verify import bound_of, relative_error
 from bench.workload import Workload
 
 Maker = Callable[[Workload], Contender]
@@ -75,7 +75,7 @@ def checked_timer(work: Workload, contender: Contender, entry: Entry) -> timing.
     with contender.context():
         out = contender.as_out(contender.calls[0]())
         entry.error = relative_error(work, out, contender.causal)
-        bound = BOUNDS[work.row.dtype] * (PEER_ALLOWANCE if entry.peer else 1)
+        bound = bound_of(work.row) * (PEER_ALLOWANCE if entry.peer else 1)
         if not entry.error <= bound:
             raise ArithmeticError(f"relative error {entry.error:.2e} is over {bound:.0e}")
         if work.device == "cpu":

@@ -112,7 +112,7 @@ def attention_contender(work: Workload) -> Contender:
 def model_contender(work: Workload, with_plugin: bool) -> Contender:
     """The row as an Attention node. A cache is passed whole, with `nonpad_kv_seqlen`."""
     row = work.row
-    if row.packed or row.page_size or set(row.options) - {"kernel"}:
+    if row.packed or row.page_size or row.quantized or set(row.options) - {"kernel"}:
         raise DeclinedError("has no such option")
     node = Node("Attention", "", provider_options=row.options if with_plugin else None)
     lengths = {}

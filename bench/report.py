@@ -19,6 +19,8 @@ def microseconds(seconds: float) -> str:
 def describe_ceilings(ceilings: Ceilings, device: str) -> str:
     arithmetic, reads = ("cuBLAS bf16", "torch.sum") if device == "cuda" else ("FMA", "reads")
     words = [f"{arithmetic} {rate(ceilings.flops, 'FLOP', device)}"]
+    if ceilings.fp8_flops:
+        words.append(f"FP8 {rate(ceilings.fp8_flops, 'FLOP', device)}")
     if ceilings.bf16_dot_flops:
         words.append(f"bf16 dot {rate(ceilings.bf16_dot_flops, 'FLOP', device)}")
     return f"Ceilings: {', '.join(words)}, {reads} {rate(ceilings.read_bytes, 'B', device)}"

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch
 
+from bench.formats import FORMATS, Formats
+
 Options = dict[str, Any]
 
 
@@ -25,6 +27,7 @@ class Row:
     dim: int = 128
     v_dim: int = 128
     dtype: torch.dtype = torch.bfloat16
+    formats: Formats = field(default_factory=Formats)
     causal: bool = True
     capacity: int | None = None  # of a dense cache, whose lengths are then passed as a tensor
     packed: bool = False
@@ -40,6 +43,10 @@ class Row:
     @property
     def batch(self) -> int:
         return len(self.q_lens)
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.formats.q or self.formats.kv)
 
     @property
     def uniform(self) -> bool:
@@ -67,6 +74,8 @@ def decode(name: str, kv_lens: list[int], queries: int = 1, **rest: Any) -> Row:
 
 INVARIANT: tuple[Options, ...] = ({"batch_invariant": True},)
 UNSPLIT: tuple[Options, ...] = ({"num_splits": 1},)
+FP8 = Formats("fp8", "fp8")
+MXFP8 = Formats("mxfp8", "mxfp8", v_along_tokens=True)
 RAGGED_PROMPTS = geometric(32, 32, 4096)
 SHORT_DECODE = decode("D7", [256], capacity=32768, target_us=4.0)
 
@@ -92,6 +101,11 @@ GPU_ROWS = [
     decode("D5", [8192] * 8, queries=4, heads=64, target_us=91),
     decode("D6", [4096] * 64, page_size=16, target_us=346),
     SHORT_DECODE,
+    prefill("Q1", 2, 8192, formats=FP8, target_us=1080),
+    prefill("Q2", 1, 4096, heads=128, kv_heads=128, dim=192, formats=FP8, target_us=690),
+    decode("Q3", [4096] * 32, formats=FP8, target_us=91),
+    prefill("X1", 1, 4096, heads=128, kv_heads=128, dim=192, formats=MXFP8, target_us=900),
+    decode("X2", [4096] * 32, formats=Formats(kv="mxfp8"), target_us=96),
     replace(SHORT_DECODE, name="H1", host_time=True, target_us=12),
 ]  # fmt: skip
 
@@ -134,6 +148,20 @@ def parse_shape(text: str) -> Row:
             raise ValueError(f"{name} must be a whole number, got {value!r}")
         return default if value is None else int(value)
 
+    def choice(name: str, allowed: tuple[str, ...]) -> str | None:
+        value = words.pop(name, None)
+        if value is not None and value not in allowed:
+            raise ValueError(f"{name} must be {' or '.join(allowed)}, got {value!r}")
+        return value
+
+    formats = Formats(
+        choice("q", FORMATS),
+        choice("kv", FORMATS),
+        choice("element", ("e4m3", "e5m2")) or "e4m3",
+        choice("v_blocks", ("dv", "tokens")) == "tokens",
+    )
+    if formats.v_along_tokens and formats.kv != "mxfp8":
+        raise ValueError("v_blocks=tokens needs kv=mxfp8")
     dtype = words.pop("dtype", "bfloat16")
     if dtype not in ("bfloat16", "float16", "float32", "float64"):
         raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype!r}")
@@ -141,7 +169,7 @@ def parse_shape(text: str) -> Row:
     row = Row(
         text, [queries] * batch, [number("skv", queries)] * batch,
         heads=number("heads", 32), kv_heads=number("kv_heads", 8), dim=dim, v_dim=number("dv", dim),
-        dtype=getattr(torch, dtype), causal=bool(number("causal", 1)),
+        dtype=getattr(torch, dtype), formats=formats, causal=bool(number("causal", 1)),
         capacity=number("capacity", 0) or None, page_size=number("page_size", 0) or None,
     )  # fmt: skip
     options = {

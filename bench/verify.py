@@ -5,9 +5,16 @@ import random
 
 import torch
 
+from bench.rows import Row
 from bench.workload import Workload
 
 BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
+EIGHT_BIT_BOUND = 4e-2
+
+
+def bound_of(row: Row) -> float:
+    """A query that is not quantised keeps its own bound over an 8-bit cache."""
+    return EIGHT_BIT_BOUND if row.formats.q else BOUNDS[row.dtype]
 
 
 def sample(count: int, extra: int) -> list[int]:
@@ -16,7 +23,7 @@ def sample(count: int, extra: int) -> list[int]:
 
 
 def exact_rows(work: Workload, index: int, rows: list[int], causal: bool) -> torch.Tensor:
-    row, inputs = work.row, work.sets[0]
+    row, inputs = work.row, work.first_values
     q = work.queries_of(inputs.q, index)[rows].double().unflatten(1, (row.kv_heads, -1))
     k, v = (work.keys_of(tensor, index).double() for tensor in (inputs.k, inputs.v))
     scores = torch.einsum("qhgd,khd->hgqk", q, k) / math.sqrt(row.dim)

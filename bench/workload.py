@@ -3,9 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
+from bench.formats import row_bytes, values_of
 from bench.rows import Options, Row
 
 DOCUMENT_TOKENS = 1000
@@ -16,9 +19,11 @@ MOST_ALLOCATED_BYTES = {"cuda": 16e9, "cpu": 4e9}
 
 @dataclass(frozen=True)
 class Inputs:
-    q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
+    """Each is a tensor or a rapt.Quantized."""
+
+    q: Any
+    k: Any
+    v: Any
 
 
 class Workload:
@@ -33,14 +38,25 @@ class Workload:
         self.mask = self.make_mask()
         self.page_table = self.make_page_table()
         self.flops = 2 * self.visible_pairs() * row.heads * (row.dim + row.v_dim)
-        token_bytes = (row.dim + row.v_dim) * row.dtype.itemsize
-        self.bytes = (sum(row.q_lens) * row.heads + sum(row.kv_lens) * row.kv_heads) * token_bytes
+        out_bytes = row.v_dim * (torch.bfloat16 if row.formats.q else row.dtype).itemsize
+        query_bytes = row.heads * (row_bytes(row.formats.q, row.dim, row.dtype) + out_bytes)
+        key_bytes = row.kv_heads * sum(
+            row_bytes(row.formats.kv, dim, row.dtype) for dim in (row.dim, row.v_dim)
+        )
+        self.bytes = sum(row.q_lens) * query_bytes + sum(row.kv_lens) * key_bytes
 
-        count = self.count_sets(row.kv_heads * token_bytes)
-        queries = [self.make_queries() for _ in range(count)]
-        keys, values = (self.make_caches(count, dim) for dim in (row.dim, row.v_dim))
+        count = self.count_sets(key_bytes)
+        store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
+        queries = [store(self.make_queries(), "q") for _ in range(count)]
+        keys = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
+        values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim)]
         self.sets = [Inputs(*tensors) for tensors in zip(queries, keys, values, strict=True)]
         self.options = self.make_options()
+
+    @cached_property
+    def first_values(self) -> Inputs:
+        first = self.sets[0]
+        return Inputs(values_of(first.q), values_of(first.k), values_of(first.v))
 
     def integers(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -91,7 +107,8 @@ class Workload:
     @property
     def caches_overlap(self) -> bool:
         """A lone cache's unused tail can hold the next sets' keys, so capacity costs no memory."""
-        return self.layout == "bshd" and self.row.batch == 1 and not self.row.page_size
+        row = self.row
+        return self.layout == "bshd" and row.batch == 1 and not (row.page_size or row.formats.kv)
 
     def count_sets(self, key_bytes: int) -> int:
         row = self.row

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import rapt
 
 ROOT = Path(__file__).parents[2]
@@ -19,6 +21,28 @@ def test_own_shape_is_checked_timed_and_written_as_json(device, tmp_path):
     entry = row["entries"]["rapt"]
     assert entry["kernel"] in rapt.kernels() and entry["error"] <= 1e-3 and entry["seconds"] > 0
     assert row["flops"] == 2 * (598 + 599 + 600) * 32 * 4 * 128
+
+
+@pytest.mark.parametrize(
+    ("formats", "bound", "q_bytes", "kv_bytes"),
+    [
+        ("q=fp8,kv=fp8", 4e-2, 192, 320),
+        ("q=mxfp8,kv=mxfp8,v_blocks=tokens,page_size=48", 4e-2, 198, 330),
+        ("kv=mxfp8,element=e5m2", 5e-3, 384, 330),
+    ],
+)
+def test_8_bit_shapes_are_checked_and_counted(
+    device, monkeypatch, formats, bound, q_bytes, kv_bytes
+):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench.measure import PEERS, measure
+    from bench.rows import parse_shape
+
+    row = parse_shape(f"batch=2,sq=20,skv=300,heads=4,kv_heads=2,d=192,dv=128,{formats}")
+    result = measure(row, device, list(PEERS[device]), 1, None)
+    entry = result.entries["rapt"]
+    assert not result.failed and entry.error <= bound and entry.seconds > 0, result
+    assert result.bytes == 2 * (20 * 4 * (q_bytes + 256) + 300 * 2 * kv_bytes)
 
 
 def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):

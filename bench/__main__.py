@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from bench import ceilings, report
+from bench import ceilings, report, sweep
 from bench.measure import PEERS, Entry, Result, first_line, measure
 from bench.rows import CPU_ROWS, GPU_ROWS, Row, parse_shape
 
@@ -25,6 +25,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--device", choices=list(PEERS), default=device)
     parser.add_argument("--rows", help="names or their first letters, such as P1,D (default: all)")
     parser.add_argument("--shape", action="append", default=[], help=SHAPE_HELP)
+    parser.add_argument("--sweep", type=int, default=0, metavar="N", help="N random shapes")
+    parser.add_argument("--seed", type=int, default=0, help="of the random shapes (default: 0)")
     parser.add_argument("--peers", help=f"some of ({peers}), or none (default: all)")
     parser.add_argument("--kernel", help="force one of rapt's kernels")
     parser.add_argument("--quick", action="store_true", help="rapt alone: no ceilings, 5 rounds")
@@ -34,13 +36,16 @@ def make_parser() -> argparse.ArgumentParser:
 
 def choose_rows(arguments: argparse.Namespace) -> list[Row]:
     standard = GPU_ROWS if arguments.device == "cuda" else CPU_ROWS
-    rows = [] if arguments.rows or arguments.shape else list(standard)
+    rows = [] if arguments.rows or arguments.shape or arguments.sweep else list(standard)
     for name in arguments.rows.upper().split(",") if arguments.rows else []:
         if not (matches := [row for row in standard if row.name.startswith(name)]):
             known = ", ".join(row.name for row in standard)
             raise ValueError(f"no row {name} on {arguments.device}; there are {known}")
         rows += matches
     rows += [parse_shape(text) for text in arguments.shape]
+    if arguments.sweep < 0:
+        raise ValueError(f"--sweep is a count of shapes, got {arguments.sweep}")
+    rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed)
     forced = {"kernel": arguments.kernel} if arguments.kernel else {}
     return [dataclasses.replace(row, options=row.options | forced) for row in rows]
 
@@ -68,6 +73,8 @@ def main() -> int:
     parser = make_parser()
     arguments = parser.parse_args()
     device, rounds = arguments.device, 5 if arguments.quick else 11
+    if arguments.sweep:
+        rounds = sweep.RANGES[device].rounds
     try:
         rows, peers = choose_rows(arguments), choose_peers(arguments)
     except ValueError as error:
@@ -90,12 +97,14 @@ def main() -> int:
     results = []
     for row in rows:
         try:
-            results.append(measure(row, device, peers, rounds, best))
+            results.append(measure(row, device, peers, rounds, best, not arguments.sweep))
             if device == "cuda":
                 torch.cuda.empty_cache()
         except Exception as error:
             results.append(Result(row.name, {"rapt": Entry(False, failure=first_line(error))}))
         print(report.describe(results[-1], device), flush=True)
+    if arguments.sweep:
+        print(sweep.summarise(results, device))
     if arguments.json:
         record = {"machine": machine, "ceilings": best, "rows": results}
         arguments.json.write_text(json.dumps(record, indent=1, default=dataclasses.asdict) + "\n")

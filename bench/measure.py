@@ -93,14 +93,19 @@ def checked_timer(work: Workload, contender: Contender, entry: Entry) -> timing.
 
 
 def measure(
-    row: Row, device: str, peers: list[str], rounds: int, ceilings: Ceilings | None
+    row: Row,
+    device: str,
+    peers: list[str],
+    rounds: int,
+    ceilings: Ceilings | None,
+    with_plugin: bool = True,
 ) -> Result:
     work = Workload(row, device)
     makers: dict[str, Maker] = {}
     for variant in ({}, *row.variants):
         label = ",".join(f"{name}={value}" for name, value in variant.items())
         makers[label or "rapt"] = partial(rapt_contender, variant=variant)
-    if "ort" in peers:
+    if with_plugin and "ort" in peers:
         makers["plugin"] = partial(onnx_runtime.model_contender, with_plugin=True)
     makers |= {name: PEERS[device][name] for name in peers}
 

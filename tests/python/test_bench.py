@@ -67,3 +67,23 @@ def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin(monkeypat
     assert plugin.error <= 1e-5 and not plugin.peer and without.peer
     speedup = f"{without.seconds / plugin.seconds:.2f}x the speed without it"
     assert speedup in report.describe(result, "cpu")
+
+
+def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench import measure, rows, sweep
+
+    for device, most_keys in (("cpu", 32768), ("cuda", 131072)):
+        drawn = sweep.sample_rows(device, 100, 1)
+        assert drawn == sweep.sample_rows(device, 100, 1) != sweep.sample_rows(device, 100, 2)
+        assert all(row == rows.parse_shape(row.name) for row in drawn)
+        assert all(64 <= row.kv_lens[0] <= most_keys for row in drawn)
+
+    def result(name, peer_seconds):
+        own, peer = measure.Entry(False, seconds=1), measure.Entry(True, seconds=peer_seconds)
+        return measure.Result(name, {"rapt": own, "peer": peer})
+
+    results = [result("sq=1", 2), result("sq=2", 0.97), result("sq=3", 0.5)]
+    on_cpu, on_gpu = (sweep.summarise(results, device) for device in ("cpu", "cuda"))
+    assert "sq=1" not in on_cpu and on_cpu.index("sq=3") < on_cpu.index("sq=2")
+    assert "sq=2" not in on_gpu and "sq=3" in on_gpu

@@ -1,0 +1,100 @@
+"""Seeded random shapes, to find where a peer is ahead."""
+
+import math
+import random
+from dataclasses import dataclass
+
+from bench.measure import Result
+from bench.rows import Row, parse_shape
+
+SQUARE_SHARE = 0.25
+CAUSAL_KEYS_PER_QUERY = 16
+
+
+@dataclass(frozen=True)
+class Ranges:
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+    square: tuple[int, int]
+    batch: tuple[int, int]
+    groups: tuple[int, ...]  # query heads for each KV head
+    head_sizes: tuple[tuple[int, int], ...]
+    dtypes: tuple[str, ...]
+    most_flops: float  # larger shapes are drawn again
+    most_cache_elements: float
+    rounds: int
+    margin: float  # by which a peer must be faster to count as ahead
+
+
+RANGES = {
+    "cuda": Ranges(
+        queries=(1, 512), keys=(64, 131072), square=(128, 16384), batch=(1, 256),
+        groups=tuple(range(1, 17)),
+        head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)),
+        dtypes=("bfloat16", "float16"),
+        most_flops=4e12, most_cache_elements=1e9, rounds=7, margin=0.05,
+    ),
+    "cpu": Ranges(
+        queries=(1, 2048), keys=(64, 32768), square=(64, 2048), batch=(1, 4),
+        groups=(1, 1, 2, 3, 4, 6, 7, 8),
+        head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (256, 256)),
+        dtypes=("float32", "bfloat16", "float16"),
+        most_flops=2e10, most_cache_elements=4e7, rounds=3, margin=0,
+    ),
+}  # fmt: skip
+
+
+def log_uniform(rng: random.Random, least: int, most: int) -> int:
+    return min(int(least * ((most + 1) / least) ** rng.random()), most)
+
+
+def draw_shape(rng: random.Random, ranges: Ranges) -> str:
+    """In the words of --shape, so that one row can be run again alone."""
+    square = rng.random() < SQUARE_SHARE
+    dtype = rng.choice(ranges.dtypes)
+    while True:
+        queries = log_uniform(rng, *(ranges.square if square else ranges.queries))
+        keys = queries if square else log_uniform(rng, *ranges.keys)
+        batch, kv_heads = log_uniform(rng, *ranges.batch), rng.choice((1, 2, 3, 4, 8, 12, 16))
+        heads, (dim, v_dim) = kv_heads * rng.choice(ranges.groups), rng.choice(ranges.head_sizes)
+        # Some peers run a chunk over a cache unmasked, which is fair only if little is hidden.
+        causal = rng.random() < 0.7 if square else keys >= CAUSAL_KEYS_PER_QUERY * queries
+        elements = batch * keys * (dim + v_dim)
+        if (
+            heads <= 128
+            and elements * kv_heads <= ranges.most_cache_elements
+            and 2 * elements * heads * queries <= ranges.most_flops
+        ):
+            return (
+                f"batch={batch},sq={queries},skv={keys},heads={heads},kv_heads={kv_heads},"
+                f"d={dim},dv={v_dim},dtype={dtype},causal={int(causal)}"
+            )
+
+
+def sample_rows(device: str, count: int, seed: int) -> list[Row]:
+    rng = random.Random(seed)
+    return [parse_shape(draw_shape(rng, RANGES[device])) for _ in range(count)]
+
+
+def summarise(results: list[Result], device: str) -> str:
+    """The spread of rapt's lead, and each shape on which a peer is ahead, worst first."""
+    races = []
+    for result in results:
+        own = result.entries["rapt"]
+        peers = [(e.seconds, name) for name, e in result.entries.items() if e.peer and e.seconds]
+        if own.seconds and peers:
+            seconds, peer = min(peers)
+            races.append((seconds / own.seconds, peer, own.kernel, result.row))
+    if not races:
+        return "No shape was timed beside a peer"
+    races.sort()
+    margin = RANGES[device].margin
+    behind = [race for race in races if race[0] * (1 + margin) < 1]
+    mean = math.exp(sum(math.log(race[0]) for race in races) / len(races))
+    lines = [
+        f"Lead on {len(races)} of {len(results)} shapes: least {races[0][0]:.2f}x, "
+        f"geometric mean {mean:.2f}x, most {races[-1][0]:.2f}x",
+        f"A peer is ahead{f' by over {margin:.0%}' if margin else ''} on {len(behind)}",
+    ]
+    lines += [f"{lead:.2f}x {peer} {kernel} --shape {row}" for lead, peer, kernel, row in behind]
+    return "\n".join(lines)

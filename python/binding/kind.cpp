@@ -30,6 +30,7 @@ Kind study(nb::handle type) {
   if (nb::hasattr(type, "is_neg")) kind.is_negated = keep(type.attr("is_neg"));
   kind.is_numpy = nb::cast<bool>(kind.framework.attr("is_numpy"));
   kind.is_mutable = nb::cast<bool>(kind.framework.attr("is_mutable"));
+  kind.uses_openmp = nb::cast<bool>(kind.framework.attr("uses_openmp"));
   kind.exchange = kind.is_numpy ? nullptr : find_exchange_api(type);
   kind.has_stream = kind.exchange != nullptr || nb::cast<bool>(kind.framework.attr("has_stream"));
   return kind;

@@ -15,6 +15,7 @@ struct Kind {
   bool is_numpy = false;
   bool is_mutable = false;
   bool has_stream = false;
+  bool uses_openmp = false;
 
   [[nodiscard]] bool is_tensor() const { return !framework.is_none(); }
 };

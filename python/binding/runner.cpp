@@ -3,6 +3,8 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
+#include "openmp.hpp"
+
 namespace rapt::python {
 namespace {
 
@@ -13,7 +15,10 @@ constexpr rapt_dtype kBytes = kUnsignedCode << 8 | 8;
 
 Runner::Runner(Tensors& tensors) : tensors_(tensors) {
   context_.size = sizeof context_;
-  if (tensors.leader().device.kind != RAPT_CUDA) return;
+  if (tensors.leader().device.kind != RAPT_CUDA) {
+    if (tensors.kind().uses_openmp) lend_openmp_threads(context_);
+    return;
+  }
   context_.stream = tensors.stream();
   // A framework that shows no stream cannot be told to wait for ours.
   context_.synchronize = tensors.kind().has_stream ? 0 : 1;

@@ -24,6 +24,7 @@ class Framework:
     is_numpy = False
     is_mutable = True
     has_stream = False  # without one, a GPU call waits for its work before it returns
+    uses_openmp = False  # for its CPU operators, whose threads rapt then shares
 
     def stream(self, like: Any) -> int | None:
         """The CUDA stream for work on this tensor, or None if it is on the CPU."""
@@ -76,6 +77,7 @@ class NumPy(Framework):
 
 class PyTorch(Framework):
     has_stream = True
+    uses_openmp = True
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch

@@ -90,3 +90,34 @@ def test_the_thread_count_can_be_set_and_restored():
         rapt.set_num_threads(0)
     assert rapt.num_threads() == default
     assert np.array_equal(*results)
+
+
+def test_pytorch_tensors_run_on_pytorchs_threads_where_that_is_safe():
+    # Each line says whether a call started threads of rapt's own.
+    printed = run_python("""
+        import os, signal, warnings, torch
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(2)
+        rapt.set_num_threads(2)
+        q = torch.randn(1, 8, 512, 64).exp().log()
+
+        def call():
+            before = len(os.listdir("/proc/self/task"))
+            out = rapt.attention(q, q, q, batch_invariant=True).numpy()
+            print(len(os.listdir("/proc/self/task")) > before, flush=True)
+            return out
+
+        def call_in_a_child():
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                call()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+
+        call_in_a_child()
+        shared = call()
+        call_in_a_child()
+        rapt.set_num_threads(3)
+        assert np.array_equal(shared, call())
+    """)
+    assert printed.split() == ["True", "False", "True", "True"]

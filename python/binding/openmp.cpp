@@ -1,0 +1,76 @@
+#include "openmp.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <fstream>
+#include <sstream>
+#include <string>
+
+namespace rapt::python {
+namespace {
+
+// Whether this process was forked before rapt could see it happen. True if the kernel will not say.
+bool started_as_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  constexpr int kFieldsBeforeFlags = 6;
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  for (int field = 0; field < kFieldsBeforeFlags; ++field) fields >> line;
+  unsigned flags = 0;
+  return !(fields >> flags) || (flags & kForkedWithoutExec) != 0;
+}
+
+template <class Function>
+Function* find_loaded(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// GCC's, LLVM's and Intel's runtimes all export these.
+struct Runtime {
+  using Parallel = void(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  Parallel* parallel = find_loaded<Parallel>("GOMP_parallel");
+  int (*team_size)() = find_loaded<int()>("omp_get_max_threads");
+  int (*in_parallel)() = find_loaded<int()>("omp_in_parallel");
+
+  // In a forked child, GCC's runtime waits for ever for its parent's threads.
+  static inline bool forked = false;
+  bool safe = !started_as_fork() && pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
+
+  [[nodiscard]] bool has_threads(int count) const {
+    return safe && !forked && parallel != nullptr && team_size != nullptr &&
+           in_parallel != nullptr && in_parallel() == 0 && team_size() >= count;
+  }
+};
+
+struct Tasks {
+  void (*task)(void*, size_t);
+  void* argument;
+  size_t count;
+  std::atomic<size_t> next{0};
+};
+
+void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, size_t count) {
+  const auto take_tasks = [](void* shared) {
+    auto& tasks = *static_cast<Tasks*>(shared);
+    for (size_t index = 0; (index = tasks.next++) < tasks.count;) tasks.task(tasks.argument, index);
+  };
+  Tasks tasks{task, argument, count};
+  // The whole team, since asking for fewer would end the other threads.
+  static_cast<Runtime*>(runtime)->parallel(take_tasks, &tasks, 0, 0);
+}
+
+}  // namespace
+
+void lend_openmp_threads(rapt_context& context) {
+  static Runtime runtime;
+  const int32_t threads = rapt_num_threads();
+  if (threads < 2 || !runtime.has_threads(threads)) return;
+  context.parallel_for = run_on_team;
+  context.pool = &runtime;
+  context.threads = threads;
+}
+
+}  // namespace rapt::python

@@ -64,17 +64,15 @@ add_library(rapt SHARED)
 add_library(rapt::rapt ALIAS rapt)
 target_link_libraries(rapt PRIVATE ${RAPT_OBJECTS})
 target_include_directories(rapt INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# For rapt.hpp. A project that has only C knows no C++ feature.
+target_compile_features(rapt INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 # The CPU's worker threads outlive any dlclose, so their code must too.
 target_link_options(rapt PRIVATE
   LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:-z,nodelete)
 set_target_properties(rapt PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
 
-if(NOT SKBUILD)
-  include(GNUInstallDirs)
-  install(TARGETS rapt)
-  install(DIRECTORY include/rapt TYPE INCLUDE)
-endif()
+include(cmake/Install.cmake)
 
 if(RAPT_BUILD_PYTHON)
   add_subdirectory(python)

@@ -5,6 +5,11 @@ CUDA_ARCHITECTURES ?= native
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?= -n auto --maxprocesses 8
 BENCH_FLAGS ?=
+WHEEL_ARCHITECTURES ?= 80;90a
+WHEEL_LIMIT_MB ?= 60
+
+# Lets ccache, where there is one, share objects between checkouts.
+export CCACHE_BASEDIR ?= $(CURDIR)
 
 BIN := $(CURDIR)/.venv/bin
 CMAKE := $(BIN)/cmake
@@ -12,10 +17,11 @@ RUN := PYTHONPATH=$(abspath $(BUILD))/python $(BIN)/python
 CONFIGURE := $(CMAKE) -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
   -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
 CONFIGURE_BUILD := $(CONFIGURE) -B $(BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES)"
+CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON
 NATIVE_SOURCES = $(shell find bench examples include ort python src tests -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: build plugin demo test bench lint format cuda clean
+.PHONY: build plugin demo test bench lint format cuda wheel check-wheel check-install clean
 .NOTPARALLEL:
 
 build: .venv/has-build .venv/has-cudnn
@@ -56,9 +62,26 @@ format: .venv/has-lint
 
 # Compiles the GPU code, which needs nvcc but no GPU, and fails if a tuned kernel spills registers.
 cuda: .venv/has-build .venv/has-cudnn
-	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=80;90a" -DRAPT_FAIL_ON_SPILL=ON \
-	  -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON
+	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
 	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort
+
+# Adds the binding to the build above, in the same folder, and leaves the wheel in dist/.
+wheel: cuda .venv/has-wheel
+	rm -rf $(BUILD)/wheel
+	PATH="$(BIN):$$PATH" RAPT_CUDA_ARCHITECTURES="$(WHEEL_ARCHITECTURES)" \
+	  CMAKE_ARGS="$(CMAKE_FLAGS) $(CUDA_FLAGS)" $(BIN)/python -m pip wheel . --no-deps \
+	  --no-build-isolation --config-settings build-dir=$(BUILD)/cuda --wheel-dir $(BUILD)/wheel
+	@bytes=$$(cat $(BUILD)/wheel/*.whl | wc -c); [ $$bytes -lt $(WHEEL_LIMIT_MB)000000 ] || \
+	  { echo "The wheel has $$bytes bytes; it must stay under $(WHEEL_LIMIT_MB) MB"; exit 1; }
+	mkdir -p dist && cp $(BUILD)/wheel/*.whl dist
+
+# Installs the wheel into clean environments outside the checkout, and uses it.
+check-wheel: wheel
+	$(BIN)/pytest tests/install/test_wheel.py --wheel $(BUILD)/wheel/*.whl
+
+# The same for pip from a git URL, FetchContent and `cmake --install`, which build HEAD afresh.
+check-install: .venv/has-build .venv/has-wheel
+	$(BIN)/pytest tests/install/test_from_source.py
 
 clean:
 	rm -rf $(BUILD)

@@ -16,6 +16,9 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt ${sources})
 target_link_libraries(_native PRIVATE rapt rapt_options)
+list(JOIN RAPT_RESOLVED_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(binding/module.cpp PROPERTIES
+  COMPILE_DEFINITIONS "RAPT_CUDA_ARCHITECTURES=\"${architectures}\"")
 
 # The build folder holds an importable package: the libraries, and links to the Python sources.
 set(package ${PROJECT_BINARY_DIR}/python/rapt)
@@ -29,7 +32,7 @@ foreach(path IN LISTS staged)
   endif()
 endforeach()
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rapt
-     rapt/*.py rapt/*.pyi rapt/py.typed)
+     rapt/*.py rapt/*.pyi rapt/*.cpp rapt/py.typed)
 foreach(module IN LISTS modules)
   get_filename_component(folder ${package}/${module} DIRECTORY)
   file(MAKE_DIRECTORY ${folder})
@@ -37,6 +40,5 @@ foreach(module IN LISTS modules)
 endforeach()
 
 if(SKBUILD)
-  install(TARGETS rapt _native LIBRARY DESTINATION rapt)
-  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION rapt)
+  install(TARGETS _native LIBRARY DESTINATION ${RAPT_LIBRARY_DESTINATION})
 endif()

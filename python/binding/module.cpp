@@ -31,6 +31,7 @@ NB_MODULE(_native, module) {
   define_quantization(module);
   define_serving(module);
   module.def("kernels", kernels);
+  module.def("cuda_architectures", [] { return RAPT_CUDA_ARCHITECTURES; });
   module.def("cudnn_plans_built", rapt_cudnn_plans_built);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("num_threads", rapt_num_threads);

@@ -1,0 +1,28 @@
+"""Attention for transformer inference, on CPUs and NVIDIA GPUs."""
+
+import argparse
+from collections.abc import Sequence
+
+import rapt
+from rapt._cli import info, selftest
+
+COMMANDS = {"info": info, "selftest": selftest}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rapt", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"rapt {rapt.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, refuse=command.error)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(words)
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,103 @@
+"""The calls that each kernel is given: every compiled variant, storage, option and 8-bit format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from itertools import cycle, product
+from typing import Any, Literal
+
+Lengths = tuple[tuple[int, int], ...]  # each sequence's queries and keys
+
+# No length is a whole number of any kernel's tiles.
+PREFILL: Lengths = ((141, 301), (37, 37))
+DECODE: Lengths = ((1, 700), (1, 70))
+FEW_QUERIES: Lengths = ((3, 500), (1, 1), (4, 2))
+MANY_SEQUENCES: Lengths = tuple((1 + index % 9, 1 + 37 * index % 150) for index in range(160))
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: Lengths = PREFILL
+    dtype: str = "bfloat16"
+    dim: int = 128
+    v_dim: int = 128
+    heads: int = 4
+    kv_heads: int = 2
+    # "dense" has no length tensors: its sequences all have the first one's lengths.
+    storage: Literal["dense", "padded", "packed", "paged"] = "dense"
+    page_size: int = 16
+    head_major: bool = False
+    causal: bool = True
+    window: tuple[int, int] = (-1, -1)
+    softcap: float = 0.0
+    mask: Literal["boolean", "bias"] | None = None
+    alibi: bool = False
+    sinks: bool = False
+    num_splits: int | None = None
+    batch_invariant: bool = False
+    format: Literal["fp8", "mxfp8"] | None = None  # of k and v
+    element: str = "e4m3"
+    quantized_q: bool = False
+    v_blocked_along_tokens: bool = False
+
+    def __str__(self) -> str:
+        queries, keys = self.lengths[0]
+        unusual = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)
+            if field.name not in ("lengths", "dtype") and getattr(self, field.name) != field.default
+        ]
+        return " ".join([f"{queries} queries over {keys} keys in {self.dtype}", *unusual])
+
+
+HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+# Tensor-core kernels have separate code for calls with any of these.
+GENERAL_SCORES: tuple[dict[str, Any], ...] = (
+    {"softcap": 3.0},
+    {"mask": "boolean", "causal": False},
+    {"alibi": True},
+)
+OPTIONS: tuple[dict[str, Any], ...] = (
+    {"storage": "padded", "head_major": True},
+    {"storage": "packed"},
+    {"storage": "paged"},
+    {"storage": "paged", "page_size": 3},
+    {"causal": False, "heads": 2},
+    {"window": (100, 0), "sinks": True, "storage": "packed"},
+    {"mask": "bias", "storage": "padded"},
+    {"num_splits": 3, "sinks": True},
+    {"batch_invariant": True, "storage": "padded"},
+    {"dim": 40, "v_dim": 72},
+)
+
+
+def variants(base: Case) -> Iterator[Case]:
+    general = cycle(GENERAL_SCORES)
+    for dim, v_dim in HEAD_SIZES:
+        for scores in ({}, next(general)):
+            yield replace(base, dim=dim, v_dim=v_dim, **scores)
+
+
+def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
+    for base in (Case(lengths, format="fp8"), Case(lengths, format="mxfp8")):
+        for quantized_q in (False, True):
+            form = replace(base, quantized_q=quantized_q)
+            yield from (replace(form, dim=dim, v_dim=v_dim) for dim, v_dim in HEAD_SIZES)
+            yield replace(form, element="e5m2", storage="packed")
+            yield replace(form, dtype="float16", storage="paged", softcap=3.0)
+            if form.format == "mxfp8":
+                yield replace(form, v_blocked_along_tokens=True)
+                yield replace(form, v_blocked_along_tokens=True, dim=192, storage="padded")
+
+
+def all_cases() -> Iterator[Case]:
+    for lengths in (PREFILL, DECODE):
+        for dtype in ("bfloat16", "float16"):
+            yield from variants(Case(lengths, dtype))
+        yield from (Case(lengths, **options) for options in OPTIONS)
+        for dtype, scores in product(("float32", "float64"), ({}, GENERAL_SCORES[0])):
+            yield Case(lengths, dtype, dim=37, v_dim=64, storage="padded", **scores)
+        yield Case(lengths, "float32", dim=320, v_dim=288, heads=2, kv_heads=1)
+        yield from eight_bit_cases(lengths)
+    yield Case(FEW_QUERIES, storage="padded", heads=16)
+    # More tiles than a GPU has multiprocessors.
+    yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

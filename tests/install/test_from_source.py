@@ -1,0 +1,51 @@
+"""Installs that build the last commit afresh. `make check-install` runs these."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from outside import ROOT, TOOLS, Outside
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    server = Outside(tmp_path_factory.mktemp("repository"))
+    server.run("git", "init", "--bare", "--initial-branch=main")
+    server.run("git", "fetch", "--update-shallow", ROOT, "HEAD:refs/heads/main")
+    return server.folder.as_uri()
+
+
+def path_with_a_gpu_and_no_toolkit(folder):
+    (folder / "bin").mkdir()
+    (folder / "bin/nvidia-smi").write_text("#!/bin/sh\necho 9.0\n")
+    (folder / "bin/nvidia-smi").chmod(0o755)
+    kept = [each for each in os.get_exec_path() if not Path(each, "nvcc").exists()]
+    return os.pathsep.join([str(folder / "bin"), *kept])
+
+
+@pytest.mark.parametrize("toolkit", [True, False], ids=["with_toolkit", "without_toolkit"])
+def test_pip_installs_from_a_git_url(url, toolkit, tmp_path):
+    if toolkit and not shutil.which("nvcc"):
+        pytest.skip("there is no nvcc on PATH")
+    user = Outside(tmp_path)
+    if not toolkit:
+        user.variables |= {"PATH": path_with_a_gpu_and_no_toolkit(tmp_path), "CUDACXX": ""}
+    log = user.pip_install("--verbose", f"rapt-attention[ort] @ git+{url}")
+    assert ("There is a GPU but no nvcc" in log) != toolkit
+    user.check_readme_example()
+    user.check_plugin()
+    user.check_selftest()
+
+
+def test_fetch_content_and_then_cmake_install(url, tmp_path_factory):
+    fetcher = Outside(tmp_path_factory.mktemp("fetcher"))
+    for language in ("C", "CXX"):
+        fetcher.check_cmake_project("FetchContent", language, f"-DRAPT_URL={url}")
+
+    prefix = tmp_path_factory.mktemp("prefix")
+    fetcher.run(TOOLS / "cmake", "--install", "build", "--prefix", prefix)
+    shutil.rmtree(fetcher.folder)
+    for language in ("C", "CXX"):
+        user = Outside(tmp_path_factory.mktemp("finder"))
+        user.check_cmake_project("find_package", language, f"-DCMAKE_PREFIX_PATH={prefix}")

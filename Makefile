@@ -18,10 +18,11 @@ CONFIGURE := $(CMAKE) -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
   -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
 CONFIGURE_BUILD := $(CONFIGURE) -B $(BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES)"
 CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON
-NATIVE_SOURCES = $(shell find bench examples include ort python src tests -type f \
+NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: build plugin demo test bench lint format cuda wheel check-wheel check-install clean
+.PHONY: build plugin demo test bench lint format cuda support-table check-support-table \
+  wheel check-wheel check-install clean
 .NOTPARALLEL:
 
 build: .venv/has-build .venv/has-cudnn
@@ -65,7 +66,13 @@ cuda: .venv/has-build .venv/has-cudnn
 	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
 	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort
 
-# Adds the binding to the build above, in the same folder, and leaves the wheel in dist/.
+support-table: cuda
+	$(CMAKE) --build $(BUILD)/cuda --target write_support_table
+
+check-support-table: cuda
+	$(CMAKE) --build $(BUILD)/cuda --target check_support_table
+
+# Adds the binding to the build of `make cuda`, in the same folder, and leaves the wheel in dist/.
 wheel: cuda .venv/has-wheel
 	rm -rf $(BUILD)/wheel
 	PATH="$(BIN):$$PATH" RAPT_CUDA_ARCHITECTURES="$(WHEEL_ARCHITECTURES)" \

@@ -27,7 +27,7 @@ def to_gpu(value: Any, gpu: _nvidia.Gpu) -> Any:
 
 
 def attend(inputs: Inputs, kernel: str, gpu: _nvidia.Gpu | None) -> tuple[Any, Any]:
-    arguments = dict(inputs.arguments(), kernel=kernel)
+    arguments: dict[str, Any] = {**inputs.arguments(), "kernel": kernel}
     if gpu is None:
         return rapt.attention(**arguments)
     out, lse = rapt.attention(**{name: to_gpu(value, gpu) for name, value in arguments.items()})

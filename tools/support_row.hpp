@@ -1,0 +1,184 @@
+// One kernel's row of the support table.
+#pragma once
+
+#include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernel_probe.hpp"
+
+namespace rapt::tools {
+
+inline constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
+
+// The hardware that the tests have run on. Nothing in the code can know this.
+inline constexpr int kTestedArchitecture = 90;
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 2> kTestedCpus{{
+    {"portable", "Any CPU: tested on x86-64"},
+    {"avx2", "avx2: tested"},
+}};
+
+using Words = std::vector<std::string>;
+using Probes = std::vector<std::pair<std::string, Probe>>;
+
+inline std::string joined(const Words& words, const std::string& between) {
+  std::string text;
+  for (const std::string& word : words) text.append(text.empty() ? "" : between).append(word);
+  return text.empty() ? "-" : text;
+}
+
+inline Probes float_probes() {
+  Probes probes;
+  for (const auto& [name, dtype] : {std::pair{"bfloat16", DType::bfloat16},
+                                    {"float16", DType::float16},
+                                    {"float32", DType::float32},
+                                    {"float64", DType::float64}})
+    probes.push_back({name, {.q = dtype, .kv = dtype}});
+  return probes;
+}
+
+inline Probes eight_bit_probes(bool with_q) {
+  Probes probes;
+  for (const auto& [name, format] : {std::pair{"FP8", Format::fp8}, {"MXFP8", Format::mxfp8}}) {
+    for (const auto& [suffix, element] :
+         {std::pair{" e4m3", DType::e4m3}, {" e5m2", DType::e5m2}}) {
+      const Probe probe{.q = with_q ? element : DType::bfloat16, .kv = element, .format = format};
+      probes.emplace_back(std::string(name) + suffix, probe);
+    }
+  }
+  return probes;
+}
+
+inline Probes option_probes(const Probe& base) {
+  const Tensor lens = blank(DType::int32, {1});
+  const Tensor per_head = blank(DType::float32, {kHeads});
+  Probes probes;
+  const auto add = [&](const char* name, const AttentionOptions& options) {
+    probes.emplace_back(name, base).second.options = options;
+  };
+  add("lengths", {.q_lens = lens, .kv_lens = lens});
+  add("`kv_starts`", {.kv_starts = lens});
+  add("packing", {.layout = Layout::thd, .q_lens = lens, .kv_lens = lens});
+  add("pages", {.kv_lens = lens, .page_table = blank(DType::int32, {1, 1})});
+  add("`causal`", {.causal = true});
+  add("`window`", {.window = {8, 8}});
+  add("`softcap`", {.softcap = 30});
+  add("`mask`", {.mask = blank(DType::boolean, {kTokens, kTokens})});
+  add("`alibi_slopes`", {.alibi_slopes = per_head});
+  add("`sinks`", {.sinks = per_head});
+  add("`num_splits`", {.num_splits = 2});
+  add("`batch_invariant`", {.batch_invariant = true});
+  probes.emplace_back("unaligned rows", base).second.unaligned = true;
+  return probes;
+}
+
+class Row {
+ public:
+  explicit Row(const core::Kernel& kernel) : kernel_(kernel) {
+    if (kernel.device == core::DeviceKind::cpu) {
+      describe_cpu();
+    } else if (kernel.available != nullptr) {
+      describe_gpus();
+    }
+  }
+
+  // False where this build has only the kernel's name.
+  [[nodiscard]] bool is_built() const { return !hardware_.empty(); }
+
+  [[nodiscard]] std::string cells() const {
+    const Probes floats = float_probes();
+    const Probes caches = eight_bit_probes(false);
+    const Probes all_narrow = eight_bit_probes(true);
+    const Probe base = first_taken({&floats, &caches, &all_narrow});
+    return joined(
+        {hardware_, joined(names_of(floats, true), ", "), formats(caches), formats(all_narrow),
+         head_sizes(base), joined(names_of(option_probes(base), false), ", ")},
+        " | ");
+  }
+
+ private:
+  void describe_cpu() {
+    const std::string_view name = std::string_view(kernel_.name).substr(sizeof "cpu");
+    const std::string_view instructions = name.substr(0, name.find('_'));
+    hardware_ = std::string(instructions) + ": compiled, not run";
+    for (const auto& [tested, words] : kTestedCpus) {
+      if (tested == instructions) hardware_ = words;
+    }
+  }
+
+  void describe_gpus() {
+    Words states;
+    Words untested;
+    for (const int architecture : kArchitectures) {
+      const core::Device gpu{.kind = core::DeviceKind::cuda, .architecture = architecture};
+      if (!kernel_.available(gpu)) continue;
+      const std::string name = "sm_" + std::to_string(architecture);
+      if (device_.architecture != kTestedArchitecture) device_ = gpu;
+      if (architecture == kTestedArchitecture) {
+        states.push_back(name + ": tested on an H100");
+      } else {
+        untested.push_back(name);
+      }
+    }
+    if (!untested.empty()) states.push_back(joined(untested, ", ") + ": compiled, not run");
+    if (!states.empty()) hardware_ = joined(states, "; ");
+  }
+
+  [[nodiscard]] bool accepts(const Probe& probe) const { return takes(kernel_, device_, probe); }
+
+  [[nodiscard]] Words names_of(const Probes& probes, bool accepted) const {
+    Words names;
+    for (const auto& [name, probe] : probes) {
+      if (accepts(probe) == accepted) names.push_back(name);
+    }
+    return names;
+  }
+
+  [[nodiscard]] Probe first_taken(std::initializer_list<const Probes*> groups) const {
+    for (const Probes* probes : groups) {
+      for (auto [name, probe] : *probes) {
+        if (accepts(probe)) return probe;
+        probe.v_blocked_along_tokens = true;
+        if (accepts(probe)) return probe;
+      }
+    }
+    throw std::runtime_error(std::string(kernel_.name) + " takes none of the types that are tried");
+  }
+
+  [[nodiscard]] std::string formats(const Probes& probes) const {
+    Words names;
+    bool takes_all = true;
+    for (auto [name, probe] : probes) {
+      const bool along_dim = accepts(probe);
+      probe.v_blocked_along_tokens = true;
+      const bool along_tokens = accepts(probe);
+      takes_all = takes_all && along_dim && along_tokens;
+      if (along_dim != along_tokens) name += along_dim ? " (v along Dv)" : " (v along tokens)";
+      if (along_dim || along_tokens) names.push_back(name);
+    }
+    return takes_all ? "All" : joined(names, ", ");
+  }
+
+  [[nodiscard]] std::string head_sizes(Probe probe) const {
+    constexpr int64_t kLargest = 1024;
+    Words sizes;
+    int64_t step = 0;
+    int64_t largest = 0;
+    for (int64_t dim = 1; dim <= kLargest; ++dim) {
+      probe.dim = probe.v_dim = dim;
+      if (!accepts(probe)) continue;
+      sizes.push_back(std::to_string(dim));
+      step = std::gcd(step, dim);
+      largest = dim;
+    }
+    if (sizes.size() < 3 || step * std::ssize(sizes) != largest) return joined(sizes, ", ");
+    return (step > 1 ? "Multiples of " + std::to_string(step) + " to " : "1 to ") + sizes.back();
+  }
+
+  const core::Kernel& kernel_;
+  core::Device device_;
+  std::string hardware_;
+};
+
+}  // namespace rapt::tools

@@ -1,0 +1,63 @@
+// Writes the rows of docs/support.md from the kernel table, or with --check fails if they are
+// stale. A kernel that this build has no code for keeps the row that it has.
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+
+#include "api/kernel_table.hpp"
+#include "cuda/cudnn/entry.hpp"
+#include "support_row.hpp"
+
+namespace rapt::tools {
+namespace {
+
+std::string make_row(const core::Kernel& kernel, const std::string& old_rows) {
+  const std::string start = std::string("| `") + kernel.name + "` | ";
+  // Its judge asks cuDNN, which needs a GPU, so its row is written by hand.
+  if (&kernel != &cuda::cudnn::kernel) {
+    if (const Row row(kernel); row.is_built()) return start + row.cells() + " |\n";
+  }
+  const size_t first = old_rows.find(start);
+  if (first == std::string::npos) return start + "Missing: run `make support-table` |\n";
+  return old_rows.substr(first, old_rows.find('\n', first) + 1 - first);
+}
+
+int update(const std::string& path, bool only_check) {
+  std::stringstream text;
+  text << std::ifstream(path).rdbuf();
+  std::string page = text.str();
+  const std::string rule = "---|\n";
+  const size_t rule_at = page.find(rule);
+  const size_t end = page.find("\n\n", rule_at);
+  if (end == std::string::npos) throw std::runtime_error(path + " has no table to fill");
+  const size_t first = rule_at + rule.size();
+  const std::string old_rows = page.substr(first, end + 1 - first);
+
+  std::string rows;
+  for (const core::Kernel* kernel : api::kernel_table()) rows += make_row(*kernel, old_rows);
+  if (rows == old_rows) return 0;
+  if (only_check) {
+    std::cerr << path << " is stale; `make support-table` rewrites it. It should have:\n" << rows;
+    return 1;
+  }
+  const std::string draft = path + ".new";
+  if (!(std::ofstream(draft) << page.replace(first, old_rows.size(), rows) << std::flush))
+    throw std::runtime_error("cannot write " + draft);
+  std::filesystem::rename(draft, path);
+  return 0;
+}
+
+}  // namespace
+}  // namespace rapt::tools
+
+int main(int argc, char** argv) {
+  const bool only_check = argc == 3 && std::string_view(argv[2]) == "--check";
+  try {
+    if (argc != 2 && !only_check) throw std::runtime_error("usage: support_table PAGE [--check]");
+    return rapt::tools::update(argv[1], only_check);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 2;
+  }
+}

@@ -152,6 +152,15 @@ typedef struct rapt_append_args {
   int64_t layout;
   rapt_scales k_scales,
       v_scales; /* of the caches: RAPT_FP8 ones are read, RAPT_MXFP8 ones written */
+
+  /* The rest is optional, done in the same pass, and for caches without scales. */
+  rapt_tensor new_kv_lens;            /* (B,) int32: gets kv_lens plus the new tokens */
+  rapt_tensor rotary_cos, rotary_sin; /* (positions, pairs): rotate the start of k's rows */
+  rapt_tensor rotary_positions;       /* (B,): of each first new token; by default kv_lens */
+  rapt_tensor q, rotated_q;           /* queries to rotate likewise, and where they go */
+  rapt_tensor cu_seqlens_q;           /* for packed queries; others are laid out as the caches */
+  int32_t rotary_interleaved;         /* a pair is two neighbours, not one from each half */
+  int32_t q_at_first_position;        /* all of a sequence's queries take its first position */
 } rapt_append_args;
 
 /* How a block's scale becomes a power of two: so that nothing clips, or by OCP's rule. */

@@ -41,12 +41,11 @@ nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout) {
   return nb::make_tuple(out, lse);
 }
 
-void append(const nb::tuple& values) {
-  struct Given {
-    nb::handle k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table;
-  };
-  const auto given = unpack<Given>(values);
-  Tensors tensors("k_cache", data_of(given.k_cache));
+struct GivenAppend {
+  nb::handle k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table;
+};
+
+rapt_append_args read_append(Tensors& tensors, const GivenAppend& given) {
   rapt_append_args args{};
   args.size = sizeof args;
   args.k_cache = tensors.write("k_cache", data_of(given.k_cache));
@@ -59,7 +58,46 @@ void append(const nb::tuple& values) {
   args.cu_seqlens = tensors.read_optional("cu_seqlens", given.cu_seqlens, Lists::integers);
   args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
   args.layout = read_layout(given.layout);
+  return args;
+}
+
+void append(const nb::tuple& values) {
+  const auto given = unpack<GivenAppend>(values);
+  Tensors tensors("k_cache", data_of(given.k_cache));
+  Runner(tensors).run(rapt_append, read_append(tensors, given));
+}
+
+// An append that gives the new lengths, and the rotated q if there is one.
+nb::tuple step_cache(const nb::tuple& values) {
+  struct Given {
+    GivenAppend append;
+    nb::handle cos, sin, positions, q, cu_seqlens_q, interleaved, q_at_first_position;
+  };
+  const auto given = unpack<Given>(values);
+  Tensors tensors("k_cache", data_of(given.append.k_cache));
+  rapt_append_args args = read_append(tensors, given.append);
+  args.rotary_cos = tensors.read_optional("rotary_cos", given.cos, Lists::refused);
+  args.rotary_sin = tensors.read_optional("rotary_sin", given.sin, Lists::refused);
+  args.rotary_positions = tensors.read_optional("rotary_seqlens", given.positions, Lists::integers);
+  args.q = tensors.read_optional("q", given.q, Lists::refused);
+  args.cu_seqlens_q = tensors.read_optional("cu_seqlens_q", given.cu_seqlens_q, Lists::integers);
+  args.rotary_interleaved = read_flag("rotary_interleaved", given.interleaved) ? 1 : 0;
+  args.q_at_first_position = read_flag("q_at_first_position", given.q_at_first_position) ? 1 : 0;
+
+  // Where kv_lens or q cannot shape a result, the library says what is wrong with it.
+  nb::handle lens = nb::none();
+  nb::handle rotated = nb::none();
+  if (args.kv_lens.ndim == 1) {
+    args.new_kv_lens = tensors.outline({args.kv_lens.shape, 1}, RAPT_INT32);
+    lens = tensors.allocate("new_kv_lens", args.new_kv_lens);
+  }
+  if (is_float(args.q.dtype) && args.q.ndim <= 4) {
+    args.rotated_q =
+        tensors.outline({args.q.shape, static_cast<size_t>(args.q.ndim)}, args.q.dtype);
+    rotated = tensors.allocate("rotated_q", args.rotated_q);
+  }
   Runner(tensors).run(rapt_append, args);
+  return nb::make_tuple(lens, rotated);
 }
 
 }  // namespace
@@ -67,6 +105,7 @@ void append(const nb::tuple& values) {
 void define_serving(nb::module_& module) {
   module.def("merge", merge, nb::arg(), nb::arg(), nb::arg().none());
   module.def("append", append);
+  module.def("step_cache", step_cache);
 }
 
 }  // namespace rapt::python

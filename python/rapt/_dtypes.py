@@ -8,7 +8,7 @@ import numpy as np
 
 _FLOAT_CODES = {"float64": 0x240, "float32": 0x220, "float16": 0x210, "bfloat16": 0x410}
 _CODES = _FLOAT_CODES | {"float8_e4m3fn": 0xA08, "float8_e5m2": 0xC08, "float8_e8m0fnu": 0xE08}
-_NAMES = {code: name for name, code in _CODES.items()} | {0x108: "uint8"}
+_NAMES = {code: name for name, code in _CODES.items()} | {0x108: "uint8", 0x020: "int32"}
 _FAMILIES = {"i": 0x000, "u": 0x100, "c": 0x500, "b": 0x600}
 
 _UNKNOWN = 0

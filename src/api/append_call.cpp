@@ -2,6 +2,7 @@
 
 #include "api/execution.hpp"
 #include "api/lengths.hpp"
+#include "api/rotary_tables.hpp"
 #include "api/scales.hpp"
 #include "cpu/append.hpp"
 #include "cuda/append.hpp"
@@ -12,6 +13,7 @@ namespace {
 struct Tensors {
   Tensor k_cache, v_cache, k, v, kv_lens, cu_seqlens, page_table;
   Scales k_scales, v_scales;
+  Tensor new_kv_lens, rotary_cos, rotary_sin, rotary_positions, q, rotated_q, cu_seqlens_q;
 };
 
 core::Append read_problem(const Tensors& given, int64_t layout) {
@@ -69,9 +71,76 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
   return append;
 }
 
-void check_values(core::Append append, const Tensors& given, const core::Launch& launch) {
+void read_queries(core::CacheStep& step, const Tensors& given, int64_t layout) {
+  given.rotated_q.require_given(" with q");
+  const Layout& named = given.cu_seqlens_q ? kThd : layout == RAPT_BHSD ? kBhsd : kBshd;
+  Extents extents = named.extents_of(given.q);
+  extents.outer = step.append.batch;
+  extents.dim = step.k.dim;
+  for (const Tensor* queries : {&given.q, &given.rotated_q}) {
+    queries->require_type(given.k.dtype(), ", the type of k");
+    named.require(*queries, extents);
+  }
+  step.q_heads = static_cast<int32_t>(extents.heads);
+  step.q = {named.view_of(given.q), named.view_of(given.rotated_q), step.k.dim};
+  step.queries.storage = named.packed() ? core::Storage::packed : core::Storage::dense;
+  step.queries.capacity = extents.tokens;
+  step.queries.offsets = prefix_sums(given.cu_seqlens_q, step.append.batch);
+}
+
+core::CacheStep read_step(const Tensors& given, const rapt_append_args& args) {
+  core::CacheStep step;
+  const core::Append& append = step.append = read_problem(given, args.layout);
+  step.kv_heads = append.heads;
+  step.q = step.k = {append.k.from, append.k.to, append.k.dim};
+  step.v = {append.v.from, append.v.to, append.v.dim};
+  for (const Tensor* extra : {&given.new_kv_lens, &given.rotary_cos}) {
+    if (*extra && (given.k_scales || given.v_scales))
+      fail(core::Fault::unsupported, extra->name(), " is not served with a quantised cache");
+  }
+  if (given.new_kv_lens) {
+    given.new_kv_lens.require_type(RAPT_INT32);
+    given.new_kv_lens.require_shape({1, {append.batch}}, "(B,)");
+    step.new_lens = static_cast<int32_t*>(given.new_kv_lens.data());
+    step.new_lens_stride = given.new_kv_lens.stride(0);
+  }
+  if (given.rotary_cos) {
+    given.rotary_sin.require_given(" with rotary_cos");
+    step.rotary = rotary_tables(given.rotary_cos, given.rotary_sin, given.k, step.k.dim);
+    step.rotary.interleaved = args.rotary_interleaved != 0;
+    step.first_positions = per_sequence(given.rotary_positions, append.batch);
+    step.queries_at_first_position = args.q_at_first_position != 0;
+  } else {
+    for (const Tensor* tensor : {&given.rotary_sin, &given.rotary_positions, &given.q})
+      tensor->require_absent("without rotary_cos");
+  }
+  if (given.q) {
+    read_queries(step, given, args.layout);
+  } else {
+    given.rotated_q.require_absent("without q");
+    given.cu_seqlens_q.require_absent("without q");
+  }
+  return step;
+}
+
+void check_positions(const core::CacheStep& step, int32_t index) {
+  const int32_t queries = core::find_extent(step.queries, index, 0).length;
+  const int32_t count =
+      core::greater(core::find_extent(step.append.fresh, index, 0).length,
+                    step.queries_at_first_position ? core::lesser(queries, 1) : queries);
+  const int64_t first = core::first_position(step, index);
+  if (count > 0 && (first < 0 || first + count > step.rotary.positions))
+    bad_value("rotary_cos has ", step.rotary.positions, " positions; sequence ", index,
+              " needs those from ", first, " to ", first + count - 1);
+}
+
+void check_values(core::CacheStep step, const Tensors& given, const core::Launch& launch) {
   HostIntegers host(launch);
   if (!host.readable()) return;
+  core::Append& append = step.append;
+  step.queries.offsets = host.read(given.cu_seqlens_q);
+  step.first_positions = host.read(given.rotary_positions);
+  check_tokens(step.queries, append.batch, "", "cu_seqlens_q");
   append.fresh.offsets = host.read(given.cu_seqlens);
   append.held.lens = host.read(given.kv_lens);
   append.pages.entries = host.read(given.page_table);
@@ -85,6 +154,7 @@ void check_values(core::Append append, const Tensors& given, const core::Launch&
       bad_value(Name{"kv_lens", index}, " is ", held, ", and its sequence gets ", fresh,
                 " new tokens; together they need to fit the capacity, ", append.held.capacity);
     if (given.page_table) check_pages(append.pages, index, {held, held + fresh});
+    if (given.rotary_cos) check_positions(step, index);
   }
 }
 
@@ -99,8 +169,16 @@ void append(const rapt_append_args& args, const rapt_context* context) {
                       {{"cu_seqlens"}, args.cu_seqlens},
                       {{"page_table"}, args.page_table},
                       {{"k_cache.scale"}, args.k_scales},
-                      {{"v_cache.scale"}, args.v_scales}};
-  const core::Append problem = read_problem(given, args.layout);
+                      {{"v_cache.scale"}, args.v_scales},
+                      {{"new_kv_lens"}, args.new_kv_lens},
+                      {{"rotary_cos"}, args.rotary_cos},
+                      {{"rotary_sin"}, args.rotary_sin},
+                      {{"rotary_positions"}, args.rotary_positions},
+                      {{"q"}, args.q},
+                      {{"rotated_q"}, args.rotated_q},
+                      {{"cu_seqlens_q"}, args.cu_seqlens_q}};
+  const core::CacheStep step = read_step(given, args);
+  const core::Append& problem = step.append;
   // The scales of blocks are written, and those of heads are read.
   static constexpr rapt_tensor kNothing{};
   const Tensor absent({""}, kNothing);
@@ -110,17 +188,22 @@ void append(const rapt_append_args& args, const rapt_context* context) {
   const auto if_written = [&](const Scales& scales) {
     return scales.blocked() ? &scales.tensor() : &absent;
   };
-  require_usable(given.k_cache,
-                 std::array{&given.k, &given.v, &given.kv_lens, &given.cu_seqlens,
-                            &given.page_table, if_read(given.k_scales), if_read(given.v_scales)},
-                 std::array{&given.k_cache, &given.v_cache, if_written(given.k_scales),
-                            if_written(given.v_scales)});
+  require_usable(
+      given.k_cache,
+      std::array{&given.k, &given.v, &given.kv_lens, &given.cu_seqlens, &given.page_table,
+                 if_read(given.k_scales), if_read(given.v_scales), &given.rotary_cos,
+                 &given.rotary_sin, &given.rotary_positions, &given.q, &given.cu_seqlens_q},
+      std::array{&given.k_cache, &given.v_cache, if_written(given.k_scales),
+                 if_written(given.v_scales), &given.new_kv_lens, &given.rotated_q});
 
   const Execution execution(context, given.k_cache.device());
-  check_values(problem, given, execution.launch());
-  if (problem.batch == 0 || problem.heads == 0 || problem.rows() == 0) return;
-  if (execution.on_cpu()) return cpu::append(problem, execution.launch());
-  cuda::append(problem, execution.launch());
+  check_values(step, given, execution.launch());
+  if (problem.batch == 0) return;
+  if (given.new_kv_lens || given.rotary_cos) {
+    (execution.on_cpu() ? cpu::step_cache : cuda::step_cache)(step, execution.launch());
+  } else if (problem.heads > 0 && problem.rows() > 0) {
+    (execution.on_cpu() ? cpu::append : cuda::append)(problem, execution.launch());
+  }
   execution.finish(given.kv_lens.data());
 }
 

@@ -40,6 +40,7 @@ void quantize(const core::Conversion&, const core::Launch&) { refuse(); }
 void dequantize(const core::Conversion&, const core::Launch&) { refuse(); }
 void move_tiled_scales(const core::ScaleTiles&, const core::Launch&) { refuse(); }
 void append(const core::Append&, const core::Launch&) { refuse(); }
+void step_cache(const core::CacheStep&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda
 

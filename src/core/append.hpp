@@ -22,6 +22,10 @@ struct CacheTransfer {
   RAPT_SHARED int32_t row_blocks() const { return ceil_div(dim, kScaleBlock); }
 };
 
+RAPT_SHARED int64_t rows_of(const Tokens& tokens, int32_t batch) {
+  return tokens.storage == Storage::packed ? tokens.capacity : tokens.capacity * batch;
+}
+
 struct Append {
   int32_t batch = 0;
   int32_t heads = 0;
@@ -30,9 +34,7 @@ struct Append {
   Tokens held;   // what the cache has already: dense or paged
   PageTable pages;
 
-  RAPT_SHARED int64_t rows() const {
-    return fresh.storage == Storage::packed ? fresh.capacity : fresh.capacity * batch;
-  }
+  RAPT_SHARED int64_t rows() const { return rows_of(fresh, batch); }
 };
 
 struct Move {
@@ -52,23 +54,43 @@ RAPT_SHARED int32_t sequence_at(const Integers& offsets, int32_t batch, int64_t 
   return low;
 }
 
-// Where new row number `row` goes: nowhere if it is in no sequence, or the cache has no place for
-// it. A bad page number drops its tokens, since clamping it would overwrite another sequence's.
-RAPT_SHARED Move find_move(const Append& append, int64_t row) {
-  const bool packed = append.fresh.storage == Storage::packed;
-  const int32_t sequence = packed ? sequence_at(append.fresh.offsets, append.batch, row)
-                                  : static_cast<int32_t>(row / append.fresh.capacity);
-  const KeyPlace from = packed ? KeyPlace{0, row} : KeyPlace{sequence, row % append.fresh.capacity};
-  const Extent fresh = find_extent(append.fresh, sequence, 0);
-  const int64_t step = from.token - fresh.first_row;
-  const int64_t key = find_extent(append.held, sequence, 0).length + step;
-  if (step < 0 || step >= fresh.length || key >= append.held.capacity) return {};
+// Row number `row` of dense or packed tokens.
+struct FreshToken {
+  KeyPlace place;
+  int32_t sequence = 0;
+  int64_t index = 0;  // in its sequence
+  bool valid = false;
+};
+
+RAPT_SHARED FreshToken find_fresh(const Tokens& tokens, int32_t batch, int64_t row) {
+  if (row >= rows_of(tokens, batch)) return {};
+  const bool packed = tokens.storage == Storage::packed;
+  const int32_t sequence = packed ? sequence_at(tokens.offsets, batch, row)
+                                  : static_cast<int32_t>(row / tokens.capacity);
+  const KeyPlace place = packed ? KeyPlace{0, row} : KeyPlace{sequence, row % tokens.capacity};
+  const Extent extent = find_extent(tokens, sequence, 0);
+  const int64_t index = place.token - extent.first_row;
+  return {place, sequence, index, index >= 0 && index < extent.length};
+}
+
+// Where a new token goes: nowhere if it is in no sequence, or the cache has no place for it. A bad
+// page number drops its tokens, since clamping it would overwrite another sequence's.
+RAPT_SHARED Move find_move(const Append& append, const FreshToken& token) {
+  if (!token.valid) return {};
+  const KeyPlace from = token.place;
+  const int32_t sequence = token.sequence;
+  const int64_t key = find_extent(append.held, sequence, 0).length + token.index;
+  if (key >= append.held.capacity) return {};
   if (append.held.storage == Storage::dense) return {from, {sequence, key}, true, sequence};
 
   const PageTable& pages = append.pages;
   const int64_t page = page_entry(pages, sequence, static_cast<int32_t>(key / pages.page_size));
   if (page < 0 || page >= pages.pool_pages) return {};
   return {from, {static_cast<int32_t>(page), key % pages.page_size}, true, sequence};
+}
+
+RAPT_SHARED Move find_move(const Append& append, int64_t row) {
+  return find_move(append, find_fresh(append.fresh, append.batch, row));
 }
 
 // Quantises one block of one head of a new token. `unit` is below heads * row_blocks().

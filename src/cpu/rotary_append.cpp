@@ -1,3 +1,4 @@
+#include "cpu/append.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/steps.hpp"
 
@@ -8,44 +9,48 @@ using core::Element;
 
 constexpr int kRunWidth = 8;
 
-template <Element kElement, int kWidth>
-void move_token(const core::RotaryAppend& step, int64_t row) {
-  const core::NewToken token = core::find_new_token(step, row);
-  if (!token.valid) return;
+template <Element kElement, int kWidth, class Step>
+void move_token(const Step& step, int64_t row) {
   for (int64_t head = 0; head < step.heads(); ++head) {
-    const core::HeadMove move = core::find_head(step, token, head);
-    for (int32_t column = 0; column < step.k.dim; column += kWidth)
-      core::move_run<kElement, kWidth>(step.rotary, token.position, move, column);
+    const core::HeadMove move = core::find_head(step, row, head);
+    for (int32_t column = 0; column < move.dim(); column += kWidth)
+      core::move_run<kElement, kWidth>(step.rotary, move, column);
   }
 }
 
-template <int kWidth>
-auto token_mover(Element element) {
-  switch (element) {
-    case Element::f64: return move_token<Element::f64, kWidth>;
-    case Element::f32: return move_token<Element::f32, kWidth>;
-    case Element::f16: return move_token<Element::f16, kWidth>;
-    default: return move_token<Element::bf16, kWidth>;
+template <int kWidth, class Step>
+auto token_mover(const Step& step) {
+  switch (step.k.to.element) {
+    case Element::f64: return move_token<Element::f64, kWidth, Step>;
+    case Element::f32: return move_token<Element::f32, kWidth, Step>;
+    case Element::f16: return move_token<Element::f16, kWidth, Step>;
+    default: return move_token<Element::bf16, kWidth, Step>;
   }
 }
 
-bool in_runs(const core::RotaryAppend& step) {
-  const core::Rotary& rotary = step.rotary;
-  bool contiguous = rotary.pairs == 0 || (rotary.cos.dim_stride == 1 && rotary.sin.dim_stride == 1);
-  for (const core::Transfer* transfer : {&step.q, &step.k, &step.v})
-    contiguous = contiguous && transfer->from.dim_stride == 1 && transfer->to.dim_stride == 1;
-  return contiguous && step.k.dim % kRunWidth == 0 && rotary.pairs % kRunWidth == 0;
+bool in_runs(const core::MovedHeads& moved) {
+  const core::Rotary& rotary = moved.rotary;
+  bool whole = rotary.pairs == 0 || (rotary.cos.dim_stride == 1 && rotary.sin.dim_stride == 1);
+  for (const core::Transfer* transfer : {&moved.q, &moved.k, &moved.v})
+    whole = whole && transfer->from.dim_stride == 1 && transfer->to.dim_stride == 1 &&
+            transfer->dim % kRunWidth == 0;
+  return whole && rotary.pairs % kRunWidth == 0;
+}
+
+template <class Step>
+void run_step(const Step& step, const core::Launch& launch) {
+  for (int32_t index = 0; index < step.stated(); ++index) core::state(step, index);
+  const auto move = in_runs(step) ? token_mover<kRunWidth>(step) : token_mover<1>(step);
+  const int64_t row_bytes = step.heads() * step.widest_dim() * core::bytes_of(step.k.to.element);
+  for_each_row(launch.threads, step.rows(), row_bytes, [&](int64_t row) { move(step, row); });
 }
 
 }  // namespace
 
 void rotate_and_append(const core::RotaryAppend& step, const core::Launch& launch) {
-  for (int32_t index = 0; index < core::greater(step.batch, step.sink_count); ++index)
-    core::state_lengths_and_sinks(step, index);
-  const Element element = step.k.to.element;
-  const auto move = in_runs(step) ? token_mover<kRunWidth>(element) : token_mover<1>(element);
-  for_each_row(launch.threads, step.rows(), step.heads() * step.k.dim * core::bytes_of(element),
-               [&](int64_t row) { move(step, row); });
+  run_step(step, launch);
 }
+
+void step_cache(const core::CacheStep& step, const core::Launch& launch) { run_step(step, launch); }
 
 }  // namespace rapt::cpu

@@ -2,6 +2,7 @@
 
 #include "api/lengths.hpp"
 #include "api/options.hpp"
+#include "api/rotary_tables.hpp"
 
 namespace rapt::api::onnx {
 namespace {
@@ -12,11 +13,6 @@ bool same_view(const Tensor& a, const Tensor& b) {
     if (a.extent(axis) != b.extent(axis) || a.stride(axis) != b.stride(axis)) return false;
   }
   return true;
-}
-
-core::View table_of(const Tensor& table) {
-  const int64_t dim_stride = table.extent(1) > 1 ? table.stride(1) : 1;
-  return {table.data(), 0, 0, table.stride(0), dim_stride, table.element()};
 }
 
 }  // namespace
@@ -120,23 +116,11 @@ bool GroupQueryAttention::is_first_prompt() const {
 }
 
 void GroupQueryAttention::read_rotary() {
-  for (const Tensor* table : {&cos_cache_, &sin_cache_}) {
-    table->require_given(" with do_rotary");
-    table->require_type(query_.dtype(), ", the type of query");
-  }
-  const int64_t most_pairs = queries_.extents.dim / 2;
-  if (cos_cache_.rank() != 2 || cos_cache_.empty() || cos_cache_.extent(1) > most_pairs)
-    bad_value(cos_cache_.has_shape(),
-              "; it needs (positions, pairs), with 1 or more positions and ", "from 1 to ",
-              most_pairs, " pairs");
-  sin_cache_.require_shape({2, {cos_cache_.extent(0), cos_cache_.extent(1)}}, "that of cos_cache");
-  step_.q_heads = static_cast<int32_t>(queries_.extents.heads);
+  for (const Tensor* table : {&cos_cache_, &sin_cache_}) table->require_given(" with do_rotary");
   core::Rotary& rotary = step_.rotary;
-  rotary.cos = table_of(cos_cache_);
-  rotary.sin = table_of(sin_cache_);
-  rotary.pairs = static_cast<int32_t>(cos_cache_.extent(1));
+  rotary = rotary_tables(cos_cache_, sin_cache_, query_, queries_.extents.dim);
   rotary.interleaved = args_.rotary_interleaved == 1;
-  rotary.positions = cos_cache_.extent(0);
+  step_.q_heads = static_cast<int32_t>(queries_.extents.heads);
   if (!position_ids_) return;
 
   position_ids_.require_integer();

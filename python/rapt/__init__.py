@@ -1,5 +1,8 @@
 """Attention for transformer inference, on CPUs and NVIDIA GPUs."""
 
+import importlib
+from types import ModuleType
+
 from rapt import _native, ort
 from rapt._attention import Explanation, attention, explain
 from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
@@ -24,3 +27,10 @@ __all__ = [
     "set_num_threads",
 ]
 __version__ = _native.version()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads the front ends that need PyTorch at their first use."""
+    if name in ("distributed", "flash_attn2", "flash_attn3", "torch"):
+        return importlib.import_module(f"rapt.{name}")
+    raise AttributeError(f"module 'rapt' has no attribute {name!r}")

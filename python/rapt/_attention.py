@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -78,10 +79,21 @@ def attention(
         q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
         num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
     )  # fmt: skip
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_compiling():
+        from rapt._torch_ops import trace_attention
+
+        return trace_attention(arguments)
     return _native.attention(arguments)
 
 
 _SIGNATURE = inspect.signature(attention)
+DEFAULTS = {name: each.default for name, each in list(_SIGNATURE.parameters.items())[3:]}
+
+
+def arguments_of(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Any, ...]:
+    """A call of `attention`, as the binding takes it."""
+    return (q, k, v, *(DEFAULTS | options).values())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,3 +68,16 @@ def rapt_calls(monkeypatch):
 
     monkeypatch.setattr(rapt, "attention", record)
     return calls
+
+
+@pytest.fixture
+def rapt_kernels(monkeypatch):
+    """The kernel of every call to `rapt.attention`, which still runs."""
+    kernels, attention = [], rapt.attention
+
+    def record(q, k, v, **options):
+        kernels.append(rapt.explain(q, k, v, **options).kernel)
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(rapt, "attention", record)
+    return kernels

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from harness.graphs import no_waiting
+from harness.simple import normal
 
 SIZES = {
     "vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
@@ -16,6 +18,23 @@ PADDINGS = {
     "right": [[1] * 9, [1] * 5 + [0] * 4, [1] + [0] * 8],
     "holes": [[1] * 9, [1, 0, 1] * 3, [0, 1, 1] * 3],
 }
+WINDOW = {"sliding_window": 4}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+DECODERS = {
+    "llama": {},
+    "qwen2": MIXED | {"use_sliding_window": True},
+    "qwen3": {},
+    "mistral": WINDOW,
+    "gemma2": WINDOW | {"attn_logit_softcapping": 0.5},
+    "gemma3_text": MIXED,
+    "gpt_oss": WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "deepseek_v3": EXPERTS | {
+        "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
+        "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 8,
+        "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    },
+}  # fmt: skip
 
 
 def models(device, family="llama", auto="AutoModelForCausalLM", sizes=SIZES, **settings):
@@ -53,12 +72,19 @@ def assert_same_generation(pair, inputs, **options):
     torch.testing.assert_close(got.logits, want.logits, rtol=1e-4, atol=1e-4)
 
 
+def assert_lengths_not_masks(calls, device, holes=False):
+    """Only holes in the padding, which a GPU is not asked about, need a mask: one over the keys."""
+    masks = [call["mask"] for call in calls if "mask" in call]
+    assert calls and all(mask.shape[1:3] == (1, 1) for mask in masks)
+    assert device == "cuda" or bool(masks) == holes
+
+
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_padded_forward(device, padding, rapt_calls):
     inputs = batch(device, padding)
     assert_same_outputs(models(device), inputs, inputs["attention_mask"].bool())
     assert len(rapt_calls) == 2
-    assert all(("mask" in call) == (padding == "holes") for call in rapt_calls)
+    assert_lengths_not_masks(rapt_calls, device, holes=padding == "holes")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -66,8 +92,7 @@ def test_padded_forward(device, padding, rapt_calls):
 def test_generation(device, padding, cache, rapt_calls):
     assert_same_generation(models(device), batch(device, padding), cache_implementation=cache)
     assert len(rapt_calls) == 2 * 6
-    if padding in ("none", "left"):
-        assert not any("mask" in call for call in rapt_calls)
+    assert_lengths_not_masks(rapt_calls, device, holes=padding in ("right", "holes"))
 
 
 @torch.no_grad()
@@ -105,28 +130,94 @@ def test_a_mask_that_the_model_changes_in_place():
     assert_same_outputs(pair, inputs, inputs["attention_mask"].bool())
 
 
+@pytest.mark.parametrize("family", DECODERS)
+def test_decoders(device, family, rapt_calls):
+    pair = models(device, family, **DECODERS[family])
+    for padding in ("left", "right"):
+        inputs = batch(device, padding)
+        assert_same_outputs(pair, inputs, inputs["attention_mask"].bool())
+    for cache in ("dynamic", "static"):
+        assert_same_generation(pair, batch(device, "left"), cache_implementation=cache)
+    assert len(rapt_calls) == 2 * (2 + 2 * 6)
+    assert_lengths_not_masks(rapt_calls, device)
+    slides = "sliding_window" in DECODERS[family]
+    assert any(call["window"] == (3, 0) for call in rapt_calls) == slides
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("mistral", {}),
-        ("gemma2", {"attn_logit_softcapping": 0.5}),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}),
-    ],
-)
-def test_windows_softcaps_and_sinks(family, settings, cache):
-    pair = models("cpu", family, sliding_window=4, **settings)
-    assert_same_generation(pair, batch("cpu", "left"), cache_implementation=cache)
+@pytest.mark.parametrize("padding", ["none", "holes"])
+def test_a_window_that_fills_during_generation(device, padding, cache):
+    pair = models(device, "gemma2", sliding_window=11)
+    assert_same_generation(pair, batch(device, padding), cache_implementation=cache)
 
 
-@pytest.mark.parametrize("padding", ["none", "right"])
-def test_encoders_cross_attention_and_position_bias(padding, rapt_calls):
-    inputs = batch("cpu", padding)
-    assert_same_outputs(models("cpu", "bert", "AutoModel"), inputs)
-    sizes = {"vocab_size": 97, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1}
-    pair = models("cpu", "t5", "AutoModel", sizes)
+def test_a_window_on_both_sides(rapt_calls):
+    pair = models("cpu", "mistral", sliding_window=2, is_causal=False)
+    inputs = batch("cpu", "right")
+    assert_same_outputs(pair, inputs, inputs["attention_mask"].bool())
+    assert_lengths_not_masks(rapt_calls, "cpu")
+    assert all(call["window"] == (2, 2) for call in rapt_calls)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+def test_bert(device, padding, rapt_calls):
+    assert_same_outputs(models(device, "bert", "AutoModel"), batch(device, padding))
+    assert len(rapt_calls) == 2
+    assert_lengths_not_masks(rapt_calls, device)
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_t5(device, padding, rapt_calls):
+    sizes = {"vocab_size": 97, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2}
+    settings = {"decoder_start_token_id": 0, "eos_token_id": None}
+    pair = models(device, "t5", "AutoModelForSeq2SeqLM", sizes, **settings)
+    inputs = batch(device, padding)
     assert_same_outputs(pair, inputs | {"decoder_input_ids": inputs["input_ids"][:, :5]})
-    assert rapt_calls
+    assert len(rapt_calls) == 3 * 2
+    for cache in ("dynamic", "static"):
+        assert_same_generation(pair, inputs, cache_implementation=cache)
+
+
+def test_vit(device, rapt_calls):
+    pair = models(device, "vit", "AutoModel", image_size=16, patch_size=4)
+    assert_same_outputs(pair, {"pixel_values": normal(device, 2, 3, 16, 16, dtype=torch.float32)})
+    assert len(rapt_calls) == 2
+    assert not any("mask" in call or call.get("causal") for call in rapt_calls)
+
+
+def test_whisper(device, rapt_calls):
+    sizes = {
+        "vocab_size": 97, "num_mel_bins": 8, "d_model": 32, "max_source_positions": 10,
+        "max_target_positions": 32, "init_std": 0.2, "pad_token_id": 0, "bos_token_id": 1,
+        "eos_token_id": 2, "decoder_start_token_id": 1, "begin_suppress_tokens": None,
+        "suppress_tokens": [2],
+    }  # fmt: skip
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
+    pair = models(device, "whisper", "AutoModelForSpeechSeq2Seq", sizes)
+    audio = {"input_features": normal(device, 3, 8, 20, dtype=torch.float32)}
+    for padding in ("left", "right"):
+        text = {f"decoder_{name}": given for name, given in batch(device, padding).items()}
+        assert_same_outputs(pair, audio | text, text["decoder_attention_mask"].bool())
+    assert len(rapt_calls) == 2 * 3 * 2
+    for cache in ("dynamic", "static"):
+        assert_same_generation(pair, audio, cache_implementation=cache)
+    assert_lengths_not_masks(rapt_calls, device)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_gpu_gets_tuned_kernels_and_no_wait(family, rapt_kernels):
+    fast, eager = models("cuda", family, **DECODERS[family])
+    inputs = batch("cuda", "left")
+    fast.half()(**inputs)
+    with no_waiting():
+        got = fast(**inputs).logits
+    assert rapt_kernels and "cuda_general" not in rapt_kernels
+    want = eager.half().double()(**inputs).logits
+    valid = inputs["attention_mask"].bool()
+    assert (got - want)[valid].norm() < 1e-2 * want[valid].norm()
 
 
 def test_a_compiled_model():

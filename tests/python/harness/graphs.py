@@ -1,5 +1,8 @@
 """Calls captured in a CUDA graph."""
 
+import contextlib
+import warnings
+
 import torch
 
 import rapt
@@ -10,15 +13,32 @@ def capture(kernel, q, k, v, **options):
     """Returns a function that replays the call into poisoned results."""
     options |= {"kernel": kernel.name, "return_lse": True}
     assert rapt.explain(q, k, v, **options).kernel == kernel.name
-    rapt.attention(q, k, v, **options)
+    return capture_any(lambda: rapt.attention(q, k, v, **options))
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Fails a PyTorch operation that waits for the GPU."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def capture_any(call):
+    """Returns a function that replays `call` into poisoned results. Capturing fails on a wait."""
+    call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out, lse = rapt.attention(q, k, v, **options)
+        results = call()
 
     def replay():
-        poison(out)
-        poison(lse)
+        for result in results if isinstance(results, tuple) else [results]:
+            poison(result)
         graph.replay()
-        return out, lse
+        return results
 
     return replay

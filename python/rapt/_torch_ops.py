@@ -1,0 +1,161 @@
+"""The binding as PyTorch operators, which is how `torch.compile` and `torch.export` see it.
+
+An operator costs host time, so eager calls go straight to the binding.
+"""
+
+from typing import Any
+
+import torch
+
+from rapt import _native
+from rapt._attention import DEFAULTS, arguments_of
+from rapt._dtypes import float_type_code, type_name
+from rapt._quantized import Quantized
+
+_INTEGER_TENSORS = (
+    "q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "q_offsets",
+)  # fmt: skip
+_FLOAT_TENSORS = ("alibi_slopes", "sinks")
+_OPTIONS = {
+    "layout": "str", "scale": "float?", "causal": "bool", "window": "SymInt[]?",
+    "q_offset": "SymInt?", "softcap": "float?", "num_splits": "int?", "batch_invariant": "bool",
+    "kernel": "str?", "return_lse": "bool", "out_dtype": "str?",
+} | dict.fromkeys(("mask", *_FLOAT_TENSORS, *_INTEGER_TENSORS), "Tensor?")  # fmt: skip
+_PARAMETERS = "Tensor[] operands, Tensor?[] scales, str formats, int[] block_axes, " + ", ".join(
+    f"{kind} {name}" for name, kind in _OPTIONS.items()
+)
+_OPTION_NAMES = tuple(DEFAULTS)
+_UNSCALED = "unscaled"
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+library = torch.library.Library("rapt", "FRAGMENT")
+
+
+def define(schema: str, run: Any, outline: Any) -> Any:
+    """An operator for both devices. `outline` gives its results' shapes and types."""
+    name = library.define(schema)
+    for device in ("CPU", "CUDA"):
+        library.impl(name, run, device)
+    torch.library.register_fake(f"rapt::{name}", outline, lib=library)
+    return getattr(torch.ops.rapt, name).default
+
+
+def _attend(
+    out: torch.Tensor | None,
+    operands: list[torch.Tensor],
+    scales: list[torch.Tensor | None],
+    formats: str,
+    block_axes: list[int],
+    *values: Any,
+) -> Pair:
+    q, k, v = (
+        data if format == _UNSCALED else Quantized(data, scale, format, block_axis=axis)
+        for data, scale, format, axis in zip(
+            operands, scales, formats.split(), block_axes, strict=True
+        )
+    )
+    options = dict(zip(_OPTIONS, values, strict=True), out=out)
+    if (offsets := options.pop("q_offsets")) is not None:
+        options["q_offset"] = offsets
+    result = _native.attention(arguments_of(q, k, v, options))
+    return result if options["return_lse"] else (result, result.new_empty(0))
+
+
+def _outline_attention(
+    operands: list[torch.Tensor], scales: list[Any], _formats: str, _axes: list[int], *values: Any
+) -> Pair:
+    q, _, v = operands
+    options = dict(zip(_OPTIONS, values, strict=True))
+    dtype = q.dtype if scales[0] is None else torch.bfloat16
+    if options["out_dtype"] is not None:
+        dtype = getattr(torch, type_name(float_type_code(options["out_dtype"])))
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    if not options["return_lse"]:
+        return out, out.new_empty(0)
+    rows = (q if options["layout"] == "bhsd" else q.transpose(-3, -2)).shape[:-1]
+    return out, q.new_empty(rows, dtype=q.dtype if q.dtype == torch.float64 else torch.float32)
+
+
+_attention = define(
+    f"attention({_PARAMETERS}) -> (Tensor, Tensor)",
+    lambda *arguments: _attend(None, *arguments),
+    _outline_attention,
+)
+_attention_into = define(
+    f"attention_into(Tensor(a!) out, {_PARAMETERS}) -> Tensor",
+    lambda out, *arguments: _attend(out, *arguments)[1],
+    lambda _out, *arguments: _outline_attention(*arguments)[1],
+)
+
+
+def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+    """A list, number or array as a tensor beside `like`. A tensor or None stays as it is."""
+    if given is None or isinstance(given, torch.Tensor):
+        return given
+    return torch.tensor(given, dtype=dtype, device=like.device)
+
+
+def _parts(operand: Any) -> tuple[Any, ...]:
+    """Its data, scale, format and block axis."""
+    if not isinstance(operand, Quantized):
+        return operand, None, _UNSCALED, -1
+    scale = as_tensor(operand.scale, operand.data, torch.float32)
+    return operand.data, scale, operand.format, operand.block_axis
+
+
+def trace_attention(arguments: tuple[Any, ...]) -> Any:
+    """What `rapt.attention` is while PyTorch traces it."""
+    parts = [_parts(operand) for operand in arguments[:3]]
+    operands, scales, formats, block_axes = ([part[index] for part in parts] for index in range(4))
+    if not all(isinstance(operand, torch.Tensor) for operand in operands):
+        return _native.attention(arguments)
+
+    q = operands[0]
+    options = dict(zip(_OPTION_NAMES, arguments[3:], strict=True))
+    options["q_offsets"] = None
+    if not isinstance(options["q_offset"], (int, torch.SymInt)):
+        options["q_offsets"], options["q_offset"] = options["q_offset"], None
+    for name in _INTEGER_TENSORS:
+        options[name] = as_tensor(options[name], q)
+    for name in _FLOAT_TENSORS:
+        options[name] = as_tensor(options[name], q, torch.float32)
+    options["mask"] = as_tensor(options["mask"], q)
+    if options["out_dtype"] is not None:
+        options["out_dtype"] = str(options["out_dtype"])
+
+    values = (operands, scales, " ".join(formats), block_axes, *[options[key] for key in _OPTIONS])
+    with torch.no_grad():
+        if (out := options["out"]) is None:
+            out, lse = _attention(*values)
+        else:
+            lse = _attention_into(out, *values)
+    return (out, lse) if options["return_lse"] else out
+
+
+def _step_cache(*arguments: Any) -> Pair:
+    lens, rotated = _native.step_cache(arguments)
+    return lens, lens.new_empty(0) if rotated is None else rotated
+
+
+def _outline_step(*arguments: Any) -> Pair:
+    kv_lens, q = arguments[4], arguments[11]
+    lens = kv_lens.new_empty(kv_lens.shape, dtype=torch.int32)
+    return lens, lens.new_empty(0) if q is None else q.new_empty(q.shape)
+
+
+_step = define(
+    "step_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor kv_lens, "
+    "str layout, Tensor? cu_seqlens, Tensor? page_table, Tensor? cos, Tensor? sin, "
+    "Tensor? positions, Tensor? q, Tensor? cu_seqlens_q, bool interleaved, "
+    "bool q_at_first_position) -> (Tensor, Tensor)",
+    _step_cache,
+    _outline_step,
+)
+
+
+def step_cache(*arguments: Any) -> Pair:
+    """Rotates and appends in one pass. Gives the new lengths, and the rotated q if there is one."""
+    if not torch.compiler.is_compiling():
+        return _native.step_cache(arguments)
+    with torch.no_grad():
+        return _step(*arguments)

@@ -1,0 +1,201 @@
+"""The FlashAttention 2 and 3 front ends."""
+
+import inspect
+import math
+
+import pytest
+import torch
+from harness.checks import BOUNDS, reported_in_one_line
+from harness.flash_cases import FLOAT8, Draw, assert_cache, assert_results
+from harness.graphs import capture_any
+from harness.memory import same_bits
+from harness.reference import reference
+from harness.simple import normal
+
+import rapt
+from rapt import flash_attn2, flash_attn3
+
+MODULES = {2: flash_attn2, 3: flash_attn3}
+SEEDS_A_TEST = 50
+SCORES2 = "dropout_p softmax_scale causal window_size softcap alibi_slopes deterministic"
+DESCALES = "q_descale k_descale v_descale"
+SCORES3 = (
+    f"softmax_scale causal qv {DESCALES} window_size attention_chunk softcap num_splits pack_gqa "
+    "deterministic sm_margin return_attn_probs"
+)
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+CACHE = "rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad"
+
+
+@pytest.mark.parametrize(
+    ("function", "names"),
+    [
+        (flash_attn2.flash_attn_func, f"q k v {SCORES2} return_attn_probs"),
+        (flash_attn2.flash_attn_kvpacked_func, f"q kv {SCORES2} return_attn_probs"),
+        (flash_attn2.flash_attn_qkvpacked_func, f"qkv {SCORES2} return_attn_probs"),
+        (flash_attn2.flash_attn_varlen_func,
+         f"q k v {LENGTHS} {SCORES2} return_attn_probs block_table"),
+        (flash_attn2.flash_attn_varlen_kvpacked_func,
+         f"q kv {LENGTHS} {SCORES2} return_attn_probs"),
+        (flash_attn2.flash_attn_varlen_qkvpacked_func,
+         f"qkv cu_seqlens max_seqlen {SCORES2} return_attn_probs"),
+        (flash_attn2.flash_attn_with_kvcache,
+         f"q k_cache v_cache k v {CACHE} block_table softmax_scale causal window_size softcap "
+         "rotary_interleaved alibi_slopes num_splits return_softmax_lse"),
+        (flash_attn3.flash_attn_func, f"q k v {SCORES3}"),
+        (flash_attn3.flash_attn_qkvpacked_func,
+         f"qkv softmax_scale causal {DESCALES} window_size attention_chunk softcap deterministic "
+         "num_heads_q sm_margin return_attn_probs"),
+        (flash_attn3.flash_attn_varlen_func, f"q k v {LENGTHS} seqused_q seqused_k {SCORES3}"),
+        (flash_attn3.flash_attn_with_kvcache,
+         f"q k_cache v_cache k v qv {CACHE} page_table cu_seqlens_q cu_seqlens_k_new max_seqlen_q "
+         f"rotary_seqlens {DESCALES} softmax_scale causal window_size attention_chunk softcap "
+         "rotary_interleaved scheduler_metadata num_splits pack_gqa sm_margin return_softmax_lse"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)  # fmt: skip
+def test_argument_order(function, names):
+    assert list(inspect.signature(function).parameters) == names.split()
+
+
+def prepare(version, seed, device):
+    """A drawn call, a function that makes it, and the tensors that it takes first."""
+    draw = Draw(version, seed)
+    call = draw.call()
+    positional = [draw.to(device, given) for given in call.positional]
+    named = {name: draw.to(device, given) for name, given in call.named.items()}
+    named["return_softmax_lse" if call.caches else "return_attn_probs"] = True
+    function = getattr(MODULES[version], call.function)
+    return draw, call, lambda: function(*positional, **named), positional
+
+
+def assert_all(draw, call, results, positional):
+    out, lse, *rest = results
+    spare = {(2, False): 1, (2, True): 0, (3, False): 0, (3, True): 2}
+    assert [each.numel() for each in rest] == [0] * spare[draw.version, bool(call.caches)]
+    assert out.shape == (*positional[0].shape[: out.dim() - 2], draw.heads, draw.v_dim)
+    assert_results(draw, call, out, lse)
+    for cache, check in zip(positional[1:], call.caches, strict=False):
+        assert_cache(cache, *check)
+
+
+@pytest.mark.parametrize("version", MODULES)
+@pytest.mark.parametrize("first", range(0, 500, SEEDS_A_TEST))
+def test_random_crosses(device, version, first, rapt_kernels):
+    for seed in range(first, first + SEEDS_A_TEST):
+        draw, call, run, positional = prepare(version, seed, device)
+        with reported_in_one_line(f"seed {seed} {call.function} {draw.dtype} {list(call.named)}"):
+            assert_all(draw, call, run(), positional)
+            tuned = draw.dtype.itemsize == 2 and draw.dim % 8 == 0
+            assert not tuned or rapt_kernels[-1] != "cuda_general" or not positional[0].numel()
+    assert len(rapt_kernels) == SEEDS_A_TEST
+    assert {"prefill", "decode"} <= {name.rpartition("_")[2] for name in rapt_kernels}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", MODULES)
+@pytest.mark.parametrize("seed", range(24))
+def test_in_a_cuda_graph(version, seed):
+    draw, call, run, positional = prepare(version, seed, "cuda")
+    assert_all(draw, call, capture_any(run)(), positional)
+
+
+@pytest.mark.parametrize("version", MODULES)
+def test_compiled(device, version):
+    functions = set()
+    for seed in range(6):
+        draw, call, run, positional = prepare(version, seed, device)
+        torch.compiler.reset()
+        results = torch.compile(run, fullgraph=True, backend="aot_eager")()
+        assert_all(draw, call, results, positional)
+        functions.add(call.function)
+    assert len(functions) > 1 and "flash_attn_with_kvcache" in functions
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("into", [False, True])
+def test_combine(device, dtype, into):
+    q, k, v = (normal(device, 2, 9, 3, 32, dtype=torch.float32, seed=seed) for seed in range(3))
+    parts = [
+        flash_attn3.flash_attn_func(q, k[:, keys], v[:, keys], return_attn_probs=True)
+        for keys in (slice(0, 4), slice(4, 4), slice(4, 9))
+    ]
+    outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+    given = torch.empty_like(q, dtype=dtype) if into else None
+    out, lse = flash_attn3.flash_attn_combine(outs, lses.transpose(2, 3), given, dtype)
+    assert out.dtype == (dtype or torch.float32) and (out is given) == into
+    for want in reference(q, k, v, layout="bshd"):
+        error = out[want.outer].transpose(0, 1) - want.out
+        assert error.norm() <= BOUNDS[out.dtype] * want.out.norm()
+        torch.testing.assert_close(lse[want.outer].T, want.lse.float())
+
+
+def decode_step():
+    angles = normal("cpu", 8, 4)
+    return {
+        "q": normal("cpu", 2, 1, 4, 16), "k_cache": normal("cpu", 2, 8, 2, 16, seed=1),
+        "v_cache": normal("cpu", 2, 8, 2, 16, seed=2), "k": normal("cpu", 2, 1, 2, 16, seed=3),
+        "v": normal("cpu", 2, 1, 2, 16, seed=4), "cache_seqlens": torch.tensor([3, 7]),
+        "rotary_cos": angles.cos(), "rotary_sin": angles.sin(),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("module", MODULES.values())
+def test_lists_serve_as_tensors(module):
+    lists = {"cache_seqlens": [3, 7], "cache_batch_idx": [1, 0], "cache_leftpad": [1, 2]}
+    tensors = {name: torch.tensor(values) for name, values in lists.items()}
+    got, want = (
+        module.flash_attn_with_kvcache(**decode_step() | each) for each in (lists, tensors)
+    )
+    assert same_bits(got, want)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        ({"q": normal("cpu", 2, 1, 3, 16)}, ValueError, "heads"),
+        ({"cache_seqlens": torch.tensor([3, 8])}, ValueError, "capacity"),
+        ({"cache_seqlens": None}, ValueError, "cache_seqlens"),
+        ({"v": None}, ValueError, "needs v"),
+        ({"k": None, "v": None}, ValueError, "rotary_cos is given"),
+        ({"rotary_sin": None}, ValueError, "rotary_sin"),
+        ({"rotary_cos": None}, ValueError, "rotary_sin"),
+        ({"rotary_cos": torch.ones(8, 4)}, TypeError, "rotary_cos"),
+        ({"rotary_cos": normal("cpu", 8, 9)}, ValueError, "pairs"),
+        ({"rotary_seqlens": torch.tensor([0, 8])}, ValueError, "8 positions"),
+        ({"cache_batch_idx": torch.tensor([0])}, ValueError, "cache_batch_idx"),
+        ({"cache_batch_idx": torch.tensor([0, 2])}, ValueError, "is 2"),
+        ({"softcap": math.nan}, ValueError, "softcap"),
+        ({"k_descale": torch.ones(2, 2)}, TypeError, "k_descale"),
+        ({"qv": normal("cpu", 2, 1, 4, 16)}, NotImplementedError, "qv"),
+        ({"attention_chunk": 4}, NotImplementedError, "attention_chunk"),
+    ],
+)
+def test_a_bad_call_leaves_the_cache_alone(changes, error, words):
+    step = decode_step()
+    with pytest.raises(error, match=words):
+        flash_attn3.flash_attn_with_kvcache(**step | changes)
+    assert all(same_bits(step[name], decode_step()[name]) for name in ("k_cache", "v_cache"))
+
+
+def test_what_is_not_served_raises():
+    q = normal("cpu", 1, 4, 2, 16)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn2.flash_attn_func(q, q, q, 0.1)
+    with pytest.raises(ValueError, match="qkv has shape"):
+        flash_attn2.flash_attn_qkvpacked_func(q)
+    step = decode_step()
+    step |= {name: step[name].to(FLOAT8) for name in ("q", "k", "v", "k_cache", "v_cache")}
+    with pytest.raises(NotImplementedError, match="rotary_cos"):
+        rapt.flash_attn3.flash_attn_with_kvcache(**step)
+
+
+@pytest.mark.parametrize("module", MODULES.values())
+def test_a_backward_pass_raises(module):
+    q = normal("cpu", 1, 4, 2, 16).requires_grad_()
+    step = decode_step()
+    step["k"].requires_grad_()
+    results = [*module.flash_attn_func(q, q, q, return_attn_probs=True)[:2]]
+    for result in (*results, module.flash_attn_with_kvcache(**step)):
+        with pytest.raises(NotImplementedError, match="backward"):
+            result.sum().backward()

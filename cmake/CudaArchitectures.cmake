@@ -10,8 +10,8 @@ function(rapt_detect_cuda_architectures result)
   set(found "")
   foreach(capability IN LISTS capabilities)
     string(REPLACE "." "" number ${capability})
-    if(number EQUAL 90)
-      list(APPEND found 90a)  # wgmma exists only in the chip-specific target
+    if(number MATCHES "^(90|12[0-9])$")
+      list(APPEND found ${number}a)  # wgmma and block scales exist only in a chip's own target
     elseif(number GREATER_EQUAL 80)
       list(APPEND found ${number})
     endif()
@@ -20,7 +20,7 @@ function(rapt_detect_cuda_architectures result)
   set(${result} "${found}" PARENT_SCOPE)
 endfunction()
 
-# RAPT_CUDA_ARCHITECTURES as a list such as 80;90a, which is empty for a build without CUDA.
+# RAPT_CUDA_ARCHITECTURES as a list such as 80;90a;100;120a, which is empty for a build without CUDA.
 function(rapt_resolve_cuda_architectures result)
   set(architectures "")
   if(RAPT_CUDA_ARCHITECTURES STREQUAL "native")

@@ -17,8 +17,8 @@ using Fit = core::Verdict::Fit;
 
 std::vector<const core::Kernel*> list_kernels() {
   std::vector<const core::Kernel*> table{
-      &cuda::sm80_decode,   &cuda::sm90_prefill, &cuda::sm80_prefill,
-      &cuda::cudnn::kernel, &cuda::cuda_general,
+      &cuda::sm80_decode,  &cuda::sm90_prefill,  &cuda::sm120_prefill,
+      &cuda::sm80_prefill, &cuda::cudnn::kernel, &cuda::cuda_general,
   };
   for (const core::Kernel& kernel : cpu::kernels()) table.push_back(&kernel);
   return table;

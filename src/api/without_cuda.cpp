@@ -24,6 +24,7 @@ constexpr core::Kernel unbuilt(const char* name) {
 
 }  // namespace
 
+constinit const core::Kernel sm120_prefill = unbuilt("sm120_prefill");
 constinit const core::Kernel sm80_decode = unbuilt("sm80_decode");
 constinit const core::Kernel sm90_prefill = unbuilt("sm90_prefill");
 constinit const core::Kernel sm80_prefill = unbuilt("sm80_prefill");

@@ -5,6 +5,7 @@
 
 namespace rapt::cuda {
 
+extern const core::Kernel sm120_prefill;
 extern const core::Kernel sm80_decode;
 extern const core::Kernel sm90_prefill;
 extern const core::Kernel sm80_prefill;

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from harness.kernels import CUDNN, KERNELS, marks_of
+from harness.kernels import ALL_KERNELS, KERNELS, marks_of
 from harness.reference import reference
 
 import rapt
@@ -18,9 +18,7 @@ from rapt._selftest import cases, check, inputs
 
 FASTEST_ON_CPU = next(each.name for each in KERNELS if each.takes(dtype=torch.float32))
 GPU_KERNELS = [
-    pytest.param(each.name, marks=marks_of(each))
-    for each in (*KERNELS, CUDNN)
-    if each.device == "cuda"
+    pytest.param(each.name, marks=marks_of(each)) for each in ALL_KERNELS if each.device == "cuda"
 ]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness.cases import Case
 from harness.inputs import build
-from harness.kernels import CUDNN, KERNELS, on_kernels
+from harness.kernels import ALL_KERNELS, KERNELS, on_kernels
 
 import rapt
 
@@ -38,7 +38,7 @@ def widest_cpu_kernel(suffix, options):
 
 
 def test_every_kernel_is_known_to_the_tests():
-    assert set(rapt.kernels()) <= {kernel.name for kernel in (*KERNELS, CUDNN)}
+    assert set(rapt.kernels()) <= {kernel.name for kernel in ALL_KERNELS}
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))

@@ -85,8 +85,9 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
             yield replace(form, element="e5m2", storage="packed")
             yield replace(form, dtype="float16", storage="paged", softcap=3.0)
             if form.format == "mxfp8":
-                yield replace(form, v_blocked_along_tokens=True)
-                yield replace(form, v_blocked_along_tokens=True, dim=192, storage="padded")
+                form = replace(form, v_blocked_along_tokens=True)
+                yield from (replace(form, dim=dim, v_dim=dim) for dim in (64, 128, 256))
+                yield replace(form, dim=192, storage="padded")
 
 
 def all_cases() -> Iterator[Case]:

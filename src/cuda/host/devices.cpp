@@ -1,4 +1,7 @@
 // The GPUs of this machine.
+#include "cuda/host/devices.hpp"
+
+#include <algorithm>
 #include <array>
 #include <mutex>
 
@@ -36,6 +39,11 @@ bool has_code_for(int architecture) {
 }
 
 }  // namespace
+
+bool has_block_scaled_code(const core::Device& device) {
+  const std::initializer_list<int> built{RAPT_BLOCK_SCALED_ARCHITECTURES};
+  return std::ranges::count(built, device.architecture) > 0;
+}
 
 int device_count() {
   static const int count = [] {

@@ -45,10 +45,13 @@ KERNELS = [
 ]
 # It declines most options and compiles for each shape, so test_cudnn.py has its tests.
 CUDNN = Kernel("cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False)
+# It takes only MXFP8, so test_sm120_prefill.py has its tests.
+SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True)
+ALL_KERNELS = (*KERNELS, CUDNN, SM120)
 
 
 def kernel_named(name):
-    return next(kernel for kernel in (*KERNELS, CUDNN) if kernel.name == name)
+    return next(kernel for kernel in ALL_KERNELS if kernel.name == name)
 
 
 def marks_of(kernel):

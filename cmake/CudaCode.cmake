@@ -1,0 +1,48 @@
+# The nvcc options that give a source its machine code.
+
+# For a source that runs on every chip. nvcc's front end takes half the time, so it runs once for
+# each instruction set that the sources tell apart, and only ptxas runs for each chip.
+# `ptx_result` gets the first chip that the embedded PTX serves, or INT32_MAX if there is none.
+function(rapt_portable_code options_result ptx_result)
+  set(architectures ${RAPT_RESOLVED_CUDA_ARCHITECTURES})
+  list(SORT architectures COMPARE NATURAL)
+  list(GET architectures 0 oldest)
+  set(options "")
+  set(${ptx_result} INT32_MAX PARENT_SCOPE)
+  foreach(architecture IN LISTS architectures)
+    string(REGEX MATCH "[0-9]+" chip ${architecture})
+    if(chip GREATER_EQUAL 90)
+      set(instructions 90)  # programmatic dependent launch
+    elseif(chip EQUAL 89)
+      set(instructions 89)  # FP8 conversions
+    else()
+      set(instructions 80)
+    endif()
+    list(APPEND options -gencode=arch=compute_${instructions},code=sm_${chip})
+    # For chips that have no machine code here. A name such as 90a asks for one chip alone.
+    if(chip STREQUAL oldest)
+      list(APPEND options -gencode=arch=compute_${instructions},code=compute_${instructions})
+      set(${ptx_result} ${instructions} PARENT_SCOPE)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES options)
+  set(${options_result} "${options}" PARENT_SCOPE)
+endfunction()
+
+# For the block-scaled kernel: the instruction on each SM120 chip, and its twin on Hopper.
+function(rapt_block_scaled_code options_result chips_result)
+  set(options "")
+  set(chips "")
+  foreach(architecture IN LISTS RAPT_RESOLVED_CUDA_ARCHITECTURES)
+    if(architecture MATCHES "^(12[0-9])[af]?$")
+      list(APPEND options -gencode=arch=compute_${CMAKE_MATCH_1}a,code=sm_${CMAKE_MATCH_1}a)
+      list(APPEND chips ${CMAKE_MATCH_1})
+    elseif(architecture MATCHES "^90a?$")
+      list(APPEND options -gencode=arch=compute_90,code=sm_90)
+      list(APPEND chips 90)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES options)
+  set(${options_result} "${options}" PARENT_SCOPE)
+  set(${chips_result} "${chips}" PARENT_SCOPE)
+endfunction()

@@ -8,6 +8,7 @@
 #include "cuda/cudnn/entry.hpp"
 #include "cuda/cudnn/lengths.hpp"
 #include "cuda/cudnn/rules.hpp"
+#include "cuda/cudnn/tiled_scales.hpp"
 #include "rapt/rapt.h"
 
 namespace rapt::cuda::cudnn {
@@ -100,16 +101,16 @@ TEST(CudnnRules, UnaskedItCompilesOnlyForACacheOrALongCall) {
 }
 
 TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
-  const PlanKey key = plan_key(decode(), 0);
+  const PlanKey key = plan_key(decode(), gpu(90));
   const int64_t other_length = 99;
   Problem same = decode();
   same.keys.lens = {&other_length, 0, true};
   same.right = 0;
   same.q.token_stride = 0;
   same.lse.data = &same;
-  EXPECT_EQ(plan_key(same, 0), key);
+  EXPECT_EQ(plan_key(same, gpu(90)), key);
 
-  EXPECT_NE(plan_key(decode(), 1), key);
+  EXPECT_NE(plan_key(decode(), {core::DeviceKind::cuda, 1, 90}), key);
   const std::vector<std::function<void(Problem&)>> changes{
       [](Problem& p) { p.q.element = core::Element::bf16; },
       [](Problem& p) { p.keys.lens = {}; },
@@ -123,7 +124,88 @@ TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
   for (const auto& change : changes) {
     Problem problem = decode();
     change(problem);
-    EXPECT_NE(plan_key(problem, 0), key);
+    EXPECT_NE(plan_key(problem, gpu(90)), key);
+  }
+}
+
+Problem in_8_bits(Problem problem, bool blocks) {
+  for (core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
+    operand->element = core::Element::e4m3;
+    operand->scaling = blocks ? core::Scaling::blocks_of_dims : core::Scaling::per_head;
+  }
+  if (blocks) problem.v.scaling = core::Scaling::blocks_of_tokens;
+  return problem;
+}
+
+TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
+  using core::Scaling;
+  const std::vector<std::tuple<bool, std::function<void(Problem&)>, const char*>> changes{
+      {false, [](Problem& p) { p.v.element = core::Element::e5m2; }, "all e4m3"},
+      {false, [](Problem& p) { p.q = dense(300, 300).q; }, "all e4m3"},
+      {false, [](Problem& p) { p.k.scales.head_stride = 1; }, "one scale"},
+      {false, [](Problem& p) { p.q.scales.outer_stride = 1; }, "one scale"},
+      {false, [](Problem& p) { p.out.element = core::Element::f32; }, "float16 or bfloat16"},
+      {false, [](Problem& p) { p.left = 7, p.right = 0; }, "no window"},
+      {true, [](Problem& p) { p.v.scaling = Scaling::blocks_of_dims; }, "along tokens"},
+      {true, [](Problem& p) { p.q.scaling = Scaling::per_head; }, "along tokens"},
+      {true, [](Problem& p) { p.qk_dim = 80; }, "multiples of 32"},
+  };
+  for (const auto& [blocks, change, words] : changes) {
+    Problem problem = in_8_bits(dense(300, 300), blocks);
+    EXPECT_EQ(judge_options(problem).fit, Fit::takes);
+    change(problem);
+    EXPECT_EQ(judge_options(problem).fit, Fit::cannot) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, judge_options(problem).reason);
+  }
+}
+
+TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
+  const auto served = [](bool blocks, int32_t chip, size_t version) {
+    return judge_8_bit_support(in_8_bits(decode(), blocks), gpu(chip), version).fit == Fit::takes;
+  };
+  for (const int32_t chip : {80, 89, 90, 100, 103, 120}) {
+    EXPECT_EQ(served(false, chip, 91900), chip == 90 || chip == 100 || chip == 103);
+    EXPECT_EQ(served(true, chip, 92100), chip == 100 || chip == 103);
+    EXPECT_FALSE(served(false, chip, 91200) || served(true, chip, 92000));
+  }
+  EXPECT_EQ(plan_key(in_8_bits(decode(), false), gpu(90)).out_element, core::Element::e4m3);
+  EXPECT_EQ(plan_key(in_8_bits(decode(), false), gpu(100)).out_element, core::Element::f16);
+  EXPECT_NE(plan_key(in_8_bits(decode(), false), gpu(100)),
+            plan_key(in_8_bits(decode(), true), gpu(100)));
+}
+
+// Token-major scales, against the offsets that cuDNN's frontend describes for F8_128x4.
+TEST(CudnnRules, Mxfp8ScalesLieWhereCudnnReadsThem) {
+  constexpr int64_t kBatch = 2, kHeads = 3, kTokens = 300, kTokenTiles = 3;
+  for (const bool along_tokens : {false, true}) {
+    const int64_t dim = along_tokens ? 128 : 192;
+    const int64_t tokens = along_tokens ? 10 : kTokens;
+    const int64_t columns = along_tokens ? 128 : 6;
+    std::vector<uint8_t> plain(kBatch * tokens * kHeads * columns);
+    for (size_t i = 0; i < plain.size(); ++i) plain[i] = 1 + i % 251;
+    core::Operand operand;
+    operand.scales = {plain.data(), tokens * kHeads * columns, columns, kHeads * columns, 1};
+    operand.scaling =
+        along_tokens ? core::Scaling::blocks_of_tokens : core::Scaling::blocks_of_dims;
+    const Axes axes = Axes::compact({kBatch, kHeads, kTokens, dim});
+
+    core::ScaleTiles tiles = scale_export(operand, axes);
+    const Axes declared = tiled_scale_axes(axes, along_tokens);
+    ASSERT_EQ(tiles.bytes(), kBatch * declared.strides[0]);
+    std::vector<uint8_t> tiled(tiles.bytes());
+    tiles.tiled = tiled.data();
+    for (int64_t byte = 0; byte < tiles.bytes(); ++byte) core::MoveTiledScale::run(tiles, byte);
+
+    for (int64_t i = 0; i < std::ssize(plain); ++i) {
+      const int64_t column = i % columns;
+      const int64_t token = i / columns / kHeads % tokens;
+      const int64_t matrix = i / columns / kHeads / tokens * kHeads + i / columns % kHeads;
+      const int64_t row = along_tokens ? column : token;
+      const int64_t block = along_tokens ? token : column;
+      const int64_t tile = along_tokens ? matrix * kTokenTiles + block / 4
+                                        : (matrix * kTokenTiles + row / 128) * 2 + block / 4;
+      ASSERT_EQ(tiled[tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4], plain[i]);
+    }
   }
 }
 

@@ -8,7 +8,10 @@
 #include "cuda/cudnn/passes.hpp"
 #include "cuda/cudnn/recent_cache.hpp"
 #include "cuda/cudnn/rules.hpp"
+#include "cuda/cudnn/tiled_scales.hpp"
+#include "cuda/host/eight_bit_rows.hpp"
 #include "cuda/host/tensor_cores.hpp"
+#include "cuda/quantize.hpp"
 
 namespace rapt::cuda::cudnn {
 namespace {
@@ -46,16 +49,21 @@ bool available(const core::Device& device) {
 }
 
 Verdict judge(const core::Problem& problem, const core::Device& device) {
-  for (const Verdict verdict : {judge_for_tensor_cores(problem), judge_options(problem)}) {
+  const Verdict rows = core::has_quantized_input(problem) ? judge_8_bit_rows(problem)
+                                                          : judge_for_tensor_cores(problem);
+  for (const Verdict verdict : {rows, judge_options(problem)}) {
     if (verdict.fit == Verdict::Fit::cannot) return verdict;
   }
   if (!has_aligned_rows(problem.out, 16))
     return Verdict::cannot("it needs contiguous rows of out that start on 16 bytes");
   if (!library().fault.empty()) return Verdict::cannot(library().fault.c_str());
+  if (const Verdict verdict = judge_8_bit_support(problem, device, library().version);
+      verdict.fit == Verdict::Fit::cannot)
+    return verdict;
   if (problem.queries.capacity == 1 && has_faulty_decode(library().version, device))
     return Verdict::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
 
-  const auto plan = plan_for(plan_key(problem, device.index));
+  const auto plan = plan_for(plan_key(problem, device));
   if (plan->refusal().empty()) return {};
   thread_local std::string reason;  // outlives the plan, which another thread may evict
   reason = plan->refusal();
@@ -65,12 +73,22 @@ Verdict judge(const core::Problem& problem, const core::Device& device) {
 // A problem with its plan, and its workspace laid out.
 struct Call {
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : key(plan_key(problem, device.index)), plan(plan_for(key)), arena(workspace) {
+      : key(plan_key(problem, device)), plan(plan_for(key)), arena(workspace) {
     // The plan that was judged may since have been evicted, and failed to build again.
     if (!plan->refusal().empty()) throw core::Error(core::Fault::device, plan->refusal());
     scratch.q_lens = arena.take<int32_t>(problem.batch);
     scratch.kv_lens = arena.take<int32_t>(problem.batch);
-    scratch.lse = arena.take<float>(problem.query_capacity() * problem.q_heads);
+    const int64_t rows = problem.query_capacity() * problem.q_heads;
+    scratch.lse = arena.take<float>(rows);
+    if (core::has_quantized_input(problem)) scratch.scalars = arena.take<Scalars>(1);
+    if (key.out_element == core::Element::e4m3)
+      scratch.out_codes = arena.take<uint8_t>(rows * problem.v_dim);
+    if (is_mxfp8(problem)) {
+      exports = {scale_export(problem.q, key.q), scale_export(problem.k, key.k),
+                 scale_export(problem.v, key.v)};
+      for (size_t i = 0; i < exports.size(); ++i)
+        scratch.tiled_scales[i] = exports[i].tiled = arena.take<uint8_t>(exports[i].bytes());
+    }
     scratch.workspace = arena.take<char>(static_cast<int64_t>(plan->workspace_bytes()));
   }
 
@@ -78,6 +96,7 @@ struct Call {
   std::shared_ptr<const Plan> plan;
   Arena arena;
   Scratch scratch;
+  std::array<core::ScaleTiles, 3> exports;
 };
 
 size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
@@ -88,7 +107,10 @@ void run(const core::Problem& problem, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const Call call(problem, launch.device, launch.workspace);
   const Pass pass{problem, call.scratch, call.key.band.diagonal};
-  if (call.key.has_lengths) launch_lengths(pass, launch);
+  if (call.key.has_lengths || call.key.scaling == core::Scaling::per_head)
+    launch_setup(pass, launch);
+  if (is_mxfp8(problem))
+    for (const core::ScaleTiles& tiles : call.exports) move_tiled_scales(tiles, launch);
   call.plan->run(problem, call.scratch, launch.stream);
   launch_finish(pass, launch);
 }

@@ -12,10 +12,11 @@ struct Pass {
   Diagonal diagonal = Diagonal::none;
 };
 
-// Before: writes each sequence's told_lengths into the scratch.
-void launch_lengths(const Pass& pass, const core::Launch& launch);
+// Before: writes each sequence's told_lengths, and the scalars of FP8 inputs, into the scratch.
+void launch_setup(const Pass& pass, const core::Launch& launch);
 
-// After: zeroes rows that see no key, recomputes those that cuDNN may have spoilt, stores the LSE.
+// After: zeroes rows that see no key, widens an 8-bit result, recomputes the rows that cuDNN may
+// have spoilt, and stores the LSE.
 void launch_finish(const Pass& pass, const core::Launch& launch);
 
 }  // namespace rapt::cuda::cudnn

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/scales.hpp"
 #include "cuda/cudnn/library.hpp"
+#include "cuda/cudnn/tiled_scales.hpp"
 #include "cuda/host/runtime.hpp"
 
 // Where the frontend looks up cuDNN's functions.
@@ -19,7 +21,14 @@ namespace {
 
 namespace fe = cudnn_frontend;
 
-enum Uid : int64_t { kQ = 1, kK, kV, kOut, kLse, kQLens, kKvLens };
+using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
+
+// clang-format off
+enum Uid : int64_t {
+  kQ = 1, kK, kV, kOut, kLse, kQLens, kKvLens,
+  kQScales, kKScales, kVScales, kWeightGain, kWeightScale, kOutGain, kLargestWeight, kLargestOut,
+};
+// clang-format on
 
 [[noreturn]] void fail(const char* action, std::string cause) {
   std::replace(cause.begin(), cause.end(), '\n', ' ');
@@ -85,19 +94,24 @@ fe::graph::Tensor_attributes& shape(fe::graph::Tensor_attributes& tensor, Uid ui
       .set_stride({axes.strides.begin(), axes.strides.end()});
 }
 
-void describe(fe::graph::Graph& graph, const PlanKey& key) {
-  using fe::DataType_t;
-  const DataType_t type =
-      key.element == core::Element::bf16 ? DataType_t::BFLOAT16 : DataType_t::HALF;
-  graph.set_io_data_type(type)
-      .set_intermediate_data_type(DataType_t::FLOAT)
-      .set_compute_data_type(DataType_t::FLOAT);
-  const auto input = [&graph](const char* name, Uid uid, const Axes& axes, DataType_t its_type) {
-    fe::graph::Tensor_attributes tensor;
-    return graph.tensor(shape(tensor, uid, axes).set_name(name).set_data_type(its_type));
-  };
-  const auto [batch, heads, queries, dim] = key.q.extents;
+fe::DataType_t type_of(core::Element element) {
+  switch (element) {
+    case core::Element::bf16: return fe::DataType_t::BFLOAT16;
+    case core::Element::e4m3: return fe::DataType_t::FP8_E4M3;
+    default: return fe::DataType_t::HALF;
+  }
+}
 
+Tensor add_input(fe::graph::Graph& graph, Uid uid, const Axes& axes, fe::DataType_t type) {
+  fe::graph::Tensor_attributes tensor;
+  return graph.tensor(shape(tensor, uid, axes).set_name(std::to_string(uid)).set_data_type(type));
+}
+
+void mark_output(const Tensor& tensor, Uid uid, const Axes& axes, fe::DataType_t type) {
+  shape(*tensor, uid, axes).set_output(true).set_data_type(type);
+}
+
+fe::graph::SDPA_attributes options_of(fe::graph::Graph& graph, const PlanKey& key) {
   fe::graph::SDPA_attributes options;
   // With the LSE always on, asking for it needs no second plan.
   options.set_name("attention").set_generate_stats(true).set_attn_scale(key.scale);
@@ -110,18 +124,56 @@ void describe(fe::graph::Graph& graph, const PlanKey& key) {
   }
   if (key.band.width > 0) options.set_diagonal_band_left_bound(static_cast<int>(key.band.width));
   if (key.has_lengths) {
-    const Axes each_sequence{{batch, 1, 1, 1}, {1, 1, 1, 1}};
+    const Axes each_sequence = Axes::compact({key.q.extents[0], 1, 1, 1});
     options.set_padding_mask(true)
-        .set_seq_len_q(input("q_lens", kQLens, each_sequence, DataType_t::INT32))
-        .set_seq_len_kv(input("kv_lens", kKvLens, each_sequence, DataType_t::INT32));
+        .set_seq_len_q(add_input(graph, kQLens, each_sequence, fe::DataType_t::INT32))
+        .set_seq_len_kv(add_input(graph, kKvLens, each_sequence, fe::DataType_t::INT32));
+  }
+  return options;
+}
+
+// Returns the result and the LSE.
+std::array<Tensor, 2> add_attention(fe::graph::Graph& graph, const PlanKey& key) {
+  constexpr auto kFloat = fe::DataType_t::FLOAT;
+  const Axes scalar = Axes::compact({1, 1, 1, 1});
+  const fe::graph::SDPA_attributes options = options_of(graph, key);
+  const Tensor q = add_input(graph, kQ, key.q, type_of(key.element));
+  const Tensor k = add_input(graph, kK, key.k, type_of(key.element));
+  const Tensor v = add_input(graph, kV, key.v, type_of(key.element));
+  if (key.scaling == core::Scaling::none) return graph.sdpa(q, k, v, options);
+
+  if (key.scaling == core::Scaling::per_head) {
+    const auto factor = [&](Uid uid) { return add_input(graph, uid, scalar, kFloat); };
+    const auto [out, lse, largest_weight, largest_out] =
+        graph.sdpa_fp8(q, k, v, factor(kQScales), factor(kKScales), factor(kVScales),
+                       factor(kWeightScale), factor(kWeightGain), factor(kOutGain), options);
+    mark_output(largest_weight, kLargestWeight, scalar, kFloat);
+    mark_output(largest_out, kLargestOut, scalar, kFloat);
+    return {out, lse};
   }
 
-  const auto [out, lse] = graph.sdpa(input("q", kQ, key.q, type), input("k", kK, key.k, type),
-                                     input("v", kV, key.v, type), options);
-  shape(*out, kOut, key.out).set_output(true);
-  shape(*lse, kLse, {{batch, heads, queries, 1}, {heads * queries, queries, 1, 1}})
-      .set_output(true)
-      .set_data_type(DataType_t::FLOAT);
+  const auto tiled = [&](Uid uid, const Axes& axes) {
+    Tensor scales =
+        add_input(graph, uid, tiled_scale_axes(axes, uid == kVScales), fe::DataType_t::FP8_E8M0);
+    scales->set_reordering_type(fe::TensorReordering_t::F8_128x4);
+    return scales;
+  };
+  const auto [out, lse, largest_out] = graph.sdpa_fp8(
+      q, k, v, tiled(kQScales, key.q), tiled(kKScales, key.k), tiled(kVScales, key.v), options);
+  mark_output(largest_out, kLargestOut, scalar, kFloat);
+  return {out, lse};
+}
+
+void describe(fe::graph::Graph& graph, const PlanKey& key) {
+  graph.set_io_data_type(type_of(key.element))
+      .set_intermediate_data_type(fe::DataType_t::FLOAT)
+      .set_compute_data_type(fe::DataType_t::FLOAT);
+  const auto [out, lse] = add_attention(graph, key);
+  const auto [batch, heads, queries, dim] = key.out.extents;
+  const bool in_scratch = key.out_element == core::Element::e4m3;
+  mark_output(out, kOut, in_scratch ? Axes::compact(key.out.extents) : key.out,
+              type_of(key.out_element));
+  mark_output(lse, kLse, Axes::compact({batch, heads, queries, 1}), fe::DataType_t::FLOAT);
 }
 
 void compile(fe::graph::Graph& graph, Handle& handle) {
@@ -173,13 +225,29 @@ Plan::Plan(const PlanKey& key) {
 }
 
 void Plan::run(const core::Problem& problem, const Scratch& scratch, void* stream) const {
-  std::unordered_map<int64_t, void*> pointers{{kQ, problem.q.data},
-                                              {kK, problem.k.data},
-                                              {kV, problem.v.data},
-                                              {kOut, problem.out.data},
-                                              {kLse, scratch.lse}};
+  std::unordered_map<int64_t, void*> pointers{
+      {kQ, problem.q.data},
+      {kK, problem.k.data},
+      {kV, problem.v.data},
+      {kOut, scratch.out_codes != nullptr ? scratch.out_codes : problem.out.data},
+      {kLse, scratch.lse}};
   if (compiled_->has_lengths)
     pointers.insert({{kQLens, scratch.q_lens}, {kKvLens, scratch.kv_lens}});
+  if (Scalars* scalars = scratch.scalars; problem.q.scaling == core::Scaling::per_head) {
+    pointers.insert({{kQScales, &scalars->q_scale},
+                     {kKScales, &scalars->k_scale},
+                     {kVScales, &scalars->v_scale},
+                     {kWeightGain, &scalars->weight_gain},
+                     {kWeightScale, &scalars->weight_scale},
+                     {kOutGain, &scalars->out_gain},
+                     {kLargestWeight, &scalars->largest_weight},
+                     {kLargestOut, &scalars->largest_out}});
+  } else if (core::is_quantized(problem.q)) {
+    pointers.insert({{kQScales, scratch.tiled_scales[0]},
+                     {kKScales, scratch.tiled_scales[1]},
+                     {kVScales, scratch.tiled_scales[2]},
+                     {kLargestOut, &scalars->largest_out}});
+  }
 
   const RelaxedCapture relaxed;  // a first run may still load code
   Handle& handle = *compiled_->handle;

@@ -8,11 +8,26 @@
 
 namespace rapt::cuda::cudnn {
 
+// The single values that go with 8-bit inputs. cuDNN wants each on 16 bytes.
+struct Scalars {
+  alignas(16) float q_scale;
+  alignas(16) float k_scale;
+  alignas(16) float v_scale;
+  alignas(16) float weight_gain;  // applied before the weights are rounded to 8 bits
+  alignas(16) float weight_scale;
+  alignas(16) float out_gain;
+  alignas(16) float largest_weight;  // it writes these two, and nothing reads them
+  alignas(16) float largest_out;
+};
+
 // What cuDNN reads and writes in our workspace.
 struct Scratch {
   int32_t* q_lens = nullptr;
   int32_t* kv_lens = nullptr;
   float* lse = nullptr;  // compact, (B, Hq, Sq)
+  Scalars* scalars = nullptr;
+  std::array<uint8_t*, 3> tiled_scales{};  // of an MXFP8 q, k and v
+  uint8_t* out_codes = nullptr;            // compact, where cuDNN's result is 8-bit
   void* workspace = nullptr;
 };
 

@@ -22,12 +22,19 @@ struct Axes {
   std::array<int64_t, 4> extents{};
   std::array<int64_t, 4> strides{};
 
+  static Axes compact(const std::array<int64_t, 4>& extents) {
+    const auto [batch, heads, tokens, dim] = extents;
+    return {extents, {heads * tokens * dim, tokens * dim, dim, 1}};
+  }
+
   bool operator==(const Axes&) const = default;
 };
 
 struct PlanKey {
   int32_t device = 0;
   core::Element element = core::Element::f16;
+  core::Scaling scaling = core::Scaling::none;     // that of q
+  core::Element out_element = core::Element::f16;  // e4m3 goes compact into the scratch, not to out
   bool has_lengths = false;
   Band band;
   float scale = 1;

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/kernel.hpp"
+#include "core/scales.hpp"
 #include "cuda/cudnn/plan_key.hpp"
 
 namespace rapt::cuda::cudnn {
@@ -59,11 +60,15 @@ inline Axes axes_of(const core::View& view, int64_t batch, int64_t heads, int64_
   return {{batch, heads, tokens, dim}, {outer, head, token, view.dim_stride}};
 }
 
-inline PlanKey plan_key(const core::Problem& problem, int32_t device) {
+inline PlanKey plan_key(const core::Problem& problem, const core::Device& device) {
   const int64_t queries = problem.queries.capacity;
   const int64_t keys = problem.keys.capacity;
-  return {device,
+  // Elsewhere than on SM100, cuDNN gives 8-bit inputs only an 8-bit result.
+  const bool narrow_out = core::is_quantized(problem.q) && !is_sm100(device);
+  return {device.index,
           problem.q.element,
+          problem.q.scaling,
+          narrow_out ? core::Element::e4m3 : problem.out.element,
           has_lengths(problem),
           find_band(problem).value_or(Band{}),
           static_cast<float>(problem.scale),
@@ -83,6 +88,55 @@ inline bool is_addressable(const Axes& axes) {
   return span <= INT32_MAX;
 }
 
+inline bool has_one_scale(const core::Operand& operand, int32_t batch, int32_t heads) {
+  return operand.scaling == core::Scaling::per_head &&
+         (operand.scales.outer_stride == 0 || batch == 1) &&
+         (operand.scales.head_stride == 0 || heads == 1);
+}
+
+inline bool is_mxfp8(const core::Problem& problem) {
+  return problem.q.scaling == core::Scaling::blocks_of_dims &&
+         problem.k.scaling == core::Scaling::blocks_of_dims &&
+         problem.v.scaling == core::Scaling::blocks_of_tokens;
+}
+
+inline core::Verdict judge_8_bit(const core::Problem& problem) {
+  using core::Element;
+  using core::Verdict;
+  // cuDNN rounds the weights to the inputs' element, and e5m2 is too coarse for them.
+  if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
+      problem.v.element != Element::e4m3)
+    return Verdict::cannot("it takes 8-bit inputs only where q, k and v are all e4m3");
+  const bool fp8 = has_one_scale(problem.q, problem.batch, problem.q_heads) &&
+                   has_one_scale(problem.k, problem.batch, problem.kv_heads) &&
+                   has_one_scale(problem.v, problem.batch, problem.kv_heads);
+  if (!fp8 && !is_mxfp8(problem))
+    return Verdict::cannot(
+        "it needs one scale for each tensor, or MXFP8 with v blocked along tokens");
+  if (!fp8 && (problem.qk_dim % core::kScaleBlock != 0 || problem.v_dim % core::kScaleBlock != 0))
+    return Verdict::cannot("it needs MXFP8 head sizes that are multiples of 32");
+  if (problem.out.element != Element::f16 && problem.out.element != Element::bf16)
+    return Verdict::cannot("it needs out to be float16 or bfloat16");
+  if (find_band(problem).value_or(Band{}).width > 0)
+    return Verdict::cannot("it has no window for 8-bit inputs");
+  return {};
+}
+
+// Refuses the 8-bit formats that this cuDNN lacks on this GPU.
+inline core::Verdict judge_8_bit_support(const core::Problem& problem, const core::Device& device,
+                                         size_t version) {
+  using core::Verdict;
+  if (!core::has_quantized_input(problem)) return {};
+  if (is_mxfp8(problem)) {
+    return is_sm100(device) && version >= 92100
+               ? Verdict{}
+               : Verdict::cannot("it runs MXFP8 only on SM100, from cuDNN 9.21");
+  }
+  return (device.architecture == 90 || is_sm100(device)) && version >= 91300
+             ? Verdict{}
+             : Verdict::cannot("it runs FP8 only on Hopper and SM100, from cuDNN 9.13");
+}
+
 // Refuses what cuDNN cannot do, or cannot be trusted with. Tensor cores have their own needs too.
 inline core::Verdict judge_options(const core::Problem& problem) {
   using core::Verdict;
@@ -99,9 +153,13 @@ inline core::Verdict judge_options(const core::Problem& problem) {
   if (problem.batch > kGridLimit || problem.q_heads > kGridLimit)
     return Verdict::cannot("it needs at most 65535 sequences and heads");
   if (!find_band(problem)) return Verdict::cannot("it has no causal mask or window of this shape");
-  if (problem.out.element != problem.q.element)
+  if (core::has_quantized_input(problem)) {
+    if (const Verdict verdict = judge_8_bit(problem); verdict.fit != Verdict::Fit::takes)
+      return verdict;
+  } else if (problem.out.element != problem.q.element) {
     return Verdict::cannot("it needs out to have the type of q");
-  const PlanKey key = plan_key(problem, 0);
+  }
+  const PlanKey key = plan_key(problem, {});
   for (const Axes* axes : {&key.q, &key.k, &key.v, &key.out}) {
     if (!is_addressable(*axes))
       return Verdict::cannot("it needs forward strides, no broadcast and under 2^31 elements");
@@ -117,6 +175,8 @@ inline core::Verdict judge_unasked(const core::Problem& problem) {
   if (const Verdict verdict = judge_options(problem); verdict.fit != Verdict::Fit::takes)
     return verdict;
   if (problem.queries.capacity == 1) {
+    if (core::has_quantized_input(problem))
+      return Verdict::defers("an 8-bit decode is bound by its bytes, not by the tensor cores");
     return problem.keys.lens ? Verdict{}
                              : Verdict::defers("without kv_lens, each step would compile a plan");
   }

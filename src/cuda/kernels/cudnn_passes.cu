@@ -1,5 +1,6 @@
 #include <cfloat>
 
+#include "core/scales.hpp"
 #include "cuda/cudnn/lengths.hpp"
 #include "cuda/cudnn/passes.hpp"
 #include "cuda/host/runtime.hpp"
@@ -12,10 +13,33 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 constexpr int kLaneColumns = 8;  // so that a warp covers the widest row
 
-__global__ void __launch_bounds__(kThreads) write_lengths(const __grid_constant__ Pass pass) {
+RAPT_DEVICE float tensor_scale(const core::Operand& operand) {
+  return *static_cast<const float*>(operand.scales.data);
+}
+
+// An 8-bit result stays in units of v's scale, where it cannot clip.
+RAPT_DEVICE void write_scalars(const core::Problem& problem, const Scratch& scratch) {
+  constexpr float kWeightGain = 256;
+  *scratch.scalars = {.q_scale = tensor_scale(problem.q),
+                      .k_scale = tensor_scale(problem.k),
+                      .v_scale = scratch.out_codes != nullptr ? 1 : tensor_scale(problem.v),
+                      .weight_gain = kWeightGain,
+                      .weight_scale = 1 / kWeightGain,
+                      .out_gain = 1};
+}
+
+// cuDNN may find a row's largest score before it applies the scales.
+RAPT_DEVICE bool keeps_order_of_scores(const core::Problem& problem) {
+  return problem.q.scaling != core::Scaling::per_head ||
+         tensor_scale(problem.q) * tensor_scale(problem.k) > 0;
+}
+
+__global__ void __launch_bounds__(kThreads) set_up(const __grid_constant__ Pass pass) {
   ptx::await_earlier_kernels();
   const auto sequence = static_cast<int32_t>(blockIdx.x * kThreads + threadIdx.x);
   if (sequence >= pass.problem.batch) return;
+  if (sequence == 0 && pass.problem.q.scaling == core::Scaling::per_head)
+    write_scalars(pass.problem, pass.scratch);
   const ToldLengths told = told_lengths(pass.problem, pass.diagonal, sequence);
   pass.scratch.q_lens[sequence] = told.queries;
   pass.scratch.kv_lens[sequence] = told.keys;
@@ -35,14 +59,37 @@ RAPT_DEVICE Packet& packet_at(const core::View& view, int64_t offset) {
   return *reinterpret_cast<Packet*>(static_cast<uint16_t*>(view.data) + offset);
 }
 
+struct Values {
+  float at[kLaneColumns];
+};
+
+// Neighbouring values of a row of q, k or v.
+RAPT_DEVICE Values load_values(const core::Operand& operand, int32_t sequence, int32_t head,
+                               int32_t token, int column) {
+  const int64_t row = operand.offset(sequence, head, token);
+  Values values;
+  if (core::is_quantized(operand)) {
+    const int64_t scale_row = core::scale_offset(operand, sequence, sequence, head, token);
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i)
+      values.at[i] = core::load_quantized(operand, row, scale_row, column + i);
+  } else {
+    const Packet packet = packet_at(operand, row + column);
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) values.at[i] = packet.at(operand.element, i);
+  }
+  return values;
+}
+
 // One row of the result, in the hands of a warp. Each lane has a packet of its columns.
 class Row {
  public:
   RAPT_DEVICE Row(const core::Problem& problem, int32_t sequence, int32_t head, int32_t query)
       : problem_(problem),
         sequence_(sequence),
+        head_(head),
         kv_head_(head / problem.group()),
-        q_offset_(problem.q.offset(sequence, head, query)),
+        query_(query),
         column_(lane_id() * kLaneColumns),
         out_(column_ < problem.v_dim
                  ? &packet_at(problem.out, problem.out.offset(sequence, head, query) + column_)
@@ -58,6 +105,27 @@ class Row {
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) finite &= isfinite(packet.at(problem_.out.element, i));
     return __all_sync(kWholeWarp, finite);
+  }
+
+  // Stores cuDNN's e4m3 result, unless it is not finite or so small that subnormals coarsen it.
+  RAPT_DEVICE bool widen(const uint8_t* codes) const {
+    constexpr float kLeastTop = 0x1p-3F;
+    const uint64_t packet =
+        out_ != nullptr ? *reinterpret_cast<const uint64_t*>(codes + column_) : 0;
+    float values[kLaneColumns];
+    bool finite = true;
+    bool large = false;
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) {
+      const float code =
+          core::widen_float8(static_cast<uint8_t>(packet >> 8 * i), core::Element::e4m3);
+      finite &= isfinite(code);
+      large |= fabsf(code) >= kLeastTop;
+      values[i] = code * tensor_scale(problem_.v);
+    }
+    if (!__all_sync(kWholeWarp, finite) || !__any_sync(kWholeWarp, large)) return false;
+    store(values, 1);
+    return true;
   }
 
   // Attention over `keys`, 32 at a time, reading no others. Returns the LSE.
@@ -90,36 +158,39 @@ class Row {
 
  private:
   RAPT_DEVICE float score(int32_t key) const {
-    const int64_t k_offset = problem_.k.offset(sequence_, kv_head_, key);
     float dot = 0;
     for (int column = 0; column < problem_.qk_dim; column += kLaneColumns) {
-      const Packet q = packet_at(problem_.q, q_offset_ + column);
-      const Packet k = packet_at(problem_.k, k_offset + column);
+      const Values q = load_values(problem_.q, sequence_, head_, query_, column);
+      const Values k = load_values(problem_.k, sequence_, kv_head_, key, column);
 #pragma unroll
-      for (int i = 0; i < kLaneColumns; ++i)
-        dot += q.at(problem_.q.element, i) * k.at(problem_.k.element, i);
+      for (int i = 0; i < kLaneColumns; ++i) dot += q.at[i] * k.at[i];
     }
     return dot * static_cast<float>(problem_.scale);
   }
 
   RAPT_DEVICE void add_value(float (&sums)[kLaneColumns], int32_t key, float weight) const {
     if (out_ == nullptr) return;
-    const Packet v = packet_at(problem_.v, problem_.v.offset(sequence_, kv_head_, key) + column_);
+    const Values v = load_values(problem_.v, sequence_, kv_head_, key, column_);
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) sums[i] += weight * v.at(problem_.v.element, i);
+    for (int i = 0; i < kLaneColumns; ++i) sums[i] += weight * v.at[i];
   }
 
   RAPT_DEVICE void store(const float (&sums)[kLaneColumns], float total) const {
     if (out_ == nullptr) return;
+    Packet packet;
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i)
-      core::store_real(out_->bits, problem_.out.element, i, sums[i] / total);
+      packet.bits[i] = problem_.out.element == core::Element::bf16
+                           ? core::round_to_bf16(sums[i] / total)
+                           : core::round_to_f16(sums[i] / total);
+    *out_ = packet;
   }
 
   const core::Problem& problem_;
   int32_t sequence_;
+  int32_t head_;
   int32_t kv_head_;
-  int64_t q_offset_;
+  int32_t query_;
   int column_;
   Packet* out_;  // null in a lane past the row's end
 };
@@ -146,8 +217,11 @@ __global__ void __launch_bounds__(kThreads) finish_rows(const __grid_constant__ 
     const ToldLengths told = told_lengths(problem, pass.diagonal, sequence);
     const bool has_tail = told.keys < problem.keys.capacity;
     lse = pass.scratch.lse[index];
-    if (!told.truthful || !isfinite(lse) || (has_tail && !row.is_finite()))
-      lse = row.recompute(keys);
+    const uint8_t* codes = pass.scratch.out_codes;
+    const bool sound = told.truthful && isfinite(lse) && keeps_order_of_scores(problem) &&
+                       (codes != nullptr ? row.widen(codes + index * problem.v_dim)
+                                         : !has_tail || row.is_finite());
+    if (!sound) lse = row.recompute(keys);
   }
   if (problem.lse.data != nullptr && lane_id() == 0)
     static_cast<float*>(problem.lse.data)[problem.lse.offset(sequence, head, query)] = lse;
@@ -155,9 +229,8 @@ __global__ void __launch_bounds__(kThreads) finish_rows(const __grid_constant__ 
 
 }  // namespace
 
-void launch_lengths(const Pass& pass, const core::Launch& launch) {
-  launch_kernel<write_lengths>({core::ceil_div(pass.problem.batch, kThreads), kThreads}, pass,
-                               launch);
+void launch_setup(const Pass& pass, const core::Launch& launch) {
+  launch_kernel<set_up>({core::ceil_div(pass.problem.batch, kThreads), kThreads}, pass, launch);
 }
 
 void launch_finish(const Pass& pass, const core::Launch& launch) {

@@ -92,6 +92,11 @@ inline constexpr int64_t kOpenWindow = int64_t{1} << 61;
 
 inline constexpr int32_t kMaxHeadSize = 1024;
 
+template <class Real>
+RAPT_SHARED bool folds_into_exp2(Real scale) {
+  return scale > Real{0x1p-60} && scale < Real{0x1p30};
+}
+
 struct Problem {
   int32_t batch = 0;
   int32_t q_heads = 0;
@@ -133,7 +138,7 @@ struct Problem {
 
   // Whether a score is just a positive multiple of q.k, so that the scale can fold into exp2.
   RAPT_SHARED bool plain_scores() const {
-    return scale > 0x1p-60 && scale < 0x1p30 && softcap == 0 && !mask && !alibi_slopes;
+    return folds_into_exp2(scale) && softcap == 0 && !mask && !alibi_slopes;
   }
 
   // An upper bound on the query tokens of the whole batch.

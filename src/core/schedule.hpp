@@ -65,11 +65,11 @@ RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Mac
   return {sequence, {}, copies, splits, static_cast<int32_t>(lesser<int64_t>(even, INT32_MAX))};
 }
 
-// Item number `item` of the schedule, which lies in `run`. Index is wide enough for the run's
-// items.
-template <class Index = int64_t>
-RAPT_SHARED Work find_work(const Problem& problem, const Tiling& tiling, const Run& run,
-                           int64_t item) {
+// Makes `work`, which holds the run's sequence, item number `item` of the schedule. Index is wide
+// enough for the run's items.
+template <class Index>
+RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const Run& run,
+                            int64_t item, Work& work) {
   const auto within = static_cast<Index>(item - run.before.items);
   const auto lanes = static_cast<Index>(run.copies) * static_cast<Index>(tiling.head_groups);
   const auto tiles = static_cast<Index>(tiling.query_tiles(run.sequence));
@@ -82,8 +82,7 @@ RAPT_SHARED Work find_work(const Problem& problem, const Tiling& tiling, const R
   const auto part = static_cast<int32_t>(in_section / width % splits);
   const auto tile = static_cast<int32_t>(tiles - 1 - in_section / width / splits);
 
-  Work work = make_work(problem, tiling, run.sequence, tile,
-                        static_cast<int32_t>(lane % tiling.head_groups));
+  set_tile(problem, tiling, tile, static_cast<int32_t>(lane % tiling.head_groups), work);
   work.sequence.index += static_cast<int32_t>(lane / tiling.head_groups);
   if (run.splits > 1) {
     work.key_tiles = part_of(work.key_tiles, part, run.splits);
@@ -94,6 +93,14 @@ RAPT_SHARED Work find_work(const Problem& problem, const Tiling& tiling, const R
     if (part > 0)
       work.queries.end = clamp(run.sequence.queries, work.queries.begin, work.queries.end);
   }
+}
+
+template <class Index = int64_t>
+RAPT_SHARED Work find_work(const Problem& problem, const Tiling& tiling, const Run& run,
+                           int64_t item) {
+  Work work;
+  work.sequence = run.sequence;
+  place_work<Index>(problem, tiling, run, item, work);
   return work;
 }
 

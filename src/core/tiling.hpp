@@ -61,15 +61,23 @@ struct Work {
   int64_t first_partial = 0;  // the slot of row 0's partial result; row r's is r slots on
 };
 
+// Makes `work` one whole tile of the sequence that it holds.
+RAPT_SHARED void set_tile(const Problem& problem, const Tiling& tiling, int32_t query_tile,
+                          int32_t head_group, Work& work) {
+  work.queries = tiling.queries_of(work.sequence, query_tile);
+  work.key_tiles = tiling.tiles_touching(work.sequence.seen_by_any(work.queries));
+  work.first_head = head_group * tiling.heads;
+  work.kv_head =
+      tiling.head_groups == problem.kv_heads ? head_group : work.first_head / problem.group();
+  work.parts = 1;
+  work.first_partial = 0;
+}
+
 RAPT_SHARED Work make_work(const Problem& problem, const Tiling& tiling, const Sequence& sequence,
                            int32_t query_tile, int32_t head_group) {
   Work work;
   work.sequence = sequence;
-  work.queries = tiling.queries_of(sequence, query_tile);
-  work.key_tiles = tiling.tiles_touching(sequence.seen_by_any(work.queries));
-  work.first_head = head_group * tiling.heads;
-  work.kv_head =
-      tiling.head_groups == problem.kv_heads ? head_group : work.first_head / problem.group();
+  set_tile(problem, tiling, query_tile, head_group, work);
   return work;
 }
 

@@ -60,7 +60,7 @@ struct Job {
   float softcap = 0;
   int32_t heads_reciprocal = 0;  // row * this >> 16 = row / tiling.heads
   int32_t run_keys = 0;  // a power of 2: so many keys from a multiple of it are equally far apart
-  bool bare_finish = false;   // out is aligned and of q's type, and there is no sink or ALiBi
+  bool bare_finish = false;   // out is aligned, and there is no sink or ALiBi
   bool aligned_out = false;   // rows of out are contiguous and start on 16 bytes
   bool aligned_mask = false;  // the mask is not float32, and its rows are contiguous pairs
 

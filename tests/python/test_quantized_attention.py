@@ -8,7 +8,7 @@ import torch
 from harness.cases import draw_case
 from harness.checks import reported_in_one_line
 from harness.inputs import build, integers
-from harness.kernels import CUDNN, KERNELS, marks_of
+from harness.kernels import KERNELS, marks_of
 from harness.quantized import (
     ELEMENTS,
     QUANTIZED_KERNELS,
@@ -23,25 +23,52 @@ from harness.simple import normal
 
 import rapt
 
-CASES_PER_DEVICE = 504
-BUDGETS = {"cpu": 6e7, "cuda": 3e8}
-FORMS = ["tensor", "head", "sequence_head", "dims", "dims", "dims"]
+CASES = {"cpu": 504, "cuda": 1200}
+BUDGETS = {"cpu": 6e7, "cuda": 1e9}
+BY_HEAD = ["tensor", "head", "sequence_head"]
+FORMS = [*BY_HEAD, "dims", "dims", "dims"]
+TENSOR_CORES = [each for each in QUANTIZED_KERNELS if each.tensor_cores]
+ORDINARY_CORES = [each for each in QUANTIZED_KERNELS if not each.tensor_cores]
 
 
-def draw_forms(rng, case):
-    """How each of q, k and v is stored; None leaves it in the case's type."""
+def draw_forms(rng, case, kernel):
+    """How each of q, k and v is stored, and its element. None leaves it in the case's type."""
+    elements = [rng.choice(list(ELEMENTS)) for _ in "qkv"]
     q = rng.choice(FORMS) if case.dtype != torch.float64 and rng.random() < 0.65 else None
     k, v = rng.choice(FORMS), rng.choice([*FORMS, "tokens", "tokens", "tokens"])
-    return rng.choice([(q, k, v)] * 8 + [(q, k, None), (q, None, v)])
+    if not kernel.tensor_cores:
+        return rng.choice([(q, k, v)] * 8 + [(q, k, None), (q, None, v)]), elements
+    usual = rng.random()  # the mixes that people use have variants of their own
+    if usual < 0.3:
+        q, k, v = q and rng.choice(BY_HEAD), rng.choice(BY_HEAD), rng.choice(BY_HEAD)
+    elif usual < 0.6:
+        q, k = q and "dims", "dims"
+    if usual < 0.6:
+        elements[:2] = "e4m3", "e4m3"
+    if kernel.name == "sm90_prefill":
+        case.mask, case.alibi, case.softcap = None, None, 0.0
+        case.scale = abs(case.scale) if case.scale else None
+        if not q and {k, v} - set(BY_HEAD):
+            case.dtype = torch.bfloat16
+    return (q, k, v), elements
 
 
-@pytest.mark.parametrize("seed", range(CASES_PER_DEVICE))
-def test_random_crosses(device, seed):
-    kernels = [each for each in QUANTIZED_KERNELS if each.device == device]
-    kernel = kernels[seed % len(kernels)]
+def cross_params():
+    for device, count in CASES.items():
+        kernels = [each for each in QUANTIZED_KERNELS if each.device == device]
+        for seed in range(count):
+            kernel = kernels[seed % len(kernels)]
+            yield pytest.param(kernel, seed, id=f"{kernel.name}-{seed}", marks=marks_of(kernel))
+
+
+@pytest.mark.parametrize(("kernel", "seed"), list(cross_params()))
+def test_random_crosses(kernel, seed):
+    device = kernel.device
     case = draw_case(kernel, 10_000 + seed, BUDGETS[device])
+    if kernel.tensor_cores:
+        case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    forms = draw_forms(rng, case)
+    forms, elements = draw_forms(rng, case, kernel)
     if forms[0]:  # the values of q are then float32, and so is the bound
         case.trend = math.copysign(8, case.trend) if case.trend else 0
         case.out_dtype = rng.choice([None, torch.float16, torch.float32, torch.float32])
@@ -49,12 +76,13 @@ def test_random_crosses(device, seed):
             case.mask = "float32"
     shift = rng.choice([0, 20, -20]) if forms[:2] == ("dims", "dims") else 0
 
-    with reported_in_one_line(f"{kernel.name} {forms} shift={shift} {case}"):
+    with reported_in_one_line(f"{kernel.name} {forms} {elements} shift={shift} {case}"):
         arguments = build(case, device)
         pairs = []
-        for name, form, own_shift in zip("qkv", forms, (shift, -shift, 0), strict=True):
+        for name, form, element, own_shift in zip(
+            "qkv", forms, elements, (shift, -shift, 0), strict=True
+        ):
             x, style = arguments[name], getattr(case, f"{name}_style")
-            element = rng.choice(list(ELEMENTS))
             if form is None:
                 pairs.append((x, x))
             elif form in ("dims", "tokens"):
@@ -84,6 +112,96 @@ def test_every_block_counts(kernel, block):
 
 
 @pytest.mark.parametrize("kernel", kernel_params())
+def test_some_tiles_have_blocks_far_apart(kernel):
+    """A few keys have a block so large, and so ignored by q, that it must not set their scale."""
+    q, k, v = (
+        normal(kernel.device, 1, 2, tokens, 128, dtype=torch.float32, seed=seed)
+        for seed, tokens in enumerate((200, 900, 900))
+    )
+    q[..., 32:64] *= 2**-24
+    k[:, :, 300:310, 32:64] *= 2**24
+    generator = torch.Generator().manual_seed(0)
+    pairs = [by_block(x, "e4m3", 3, "compact", generator) for x in (q, k, v)]
+    check_quantized(kernel, *zip(*pairs, strict=True), causal=True)
+
+
+@pytest.mark.parametrize(
+    "kernel", kernel_params(each for each in QUANTIZED_KERNELS if each.name != "sm90_prefill")
+)
+def test_a_float16_query_over_blocks_beyond_its_range(kernel):
+    q, k, v = (
+        normal(kernel.device, 1, 2, tokens, 128, dtype=torch.float32, seed=seed)
+        for seed, tokens in enumerate((5, 300, 300))
+    )
+    generator = torch.Generator().manual_seed(0)
+    pairs = [(q.half(), q.half())]
+    pairs += [by_block(x * 2.0**20, "e4m3", 3, "compact", generator) for x in (k, v)]
+    check_quantized(kernel, *zip(*pairs, strict=True), scale=2.0**-23, out_dtype=torch.float32)
+
+
+@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("scales", [(-0.5, 0.25), (0.0, 1.0), (2.0**40, 2.0**-42)], ids=str)
+def test_odd_head_scales(kernel, scales):
+    """Head 0 has the odd scales, and shares its tiles with head 1."""
+    q, k, v = (
+        normal(kernel.device, 1, heads, 150, 64, seed=seed).to(torch.float8_e4m3fn)
+        for seed, heads in enumerate((2, 1, 1))
+    )
+    factors = torch.tensor([scales[0], 0.25 / scales[1]], device=kernel.device)
+    inputs = [rapt.Quantized(x, s, "fp8") for x, s in ((q, factors), (k, scales[1]), (v, -3.0))]
+    values = q.float() * factors[:, None, None], k.float() * scales[1], v.float() * -3
+    check_quantized(kernel, inputs, values, causal=True)
+
+
+@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+@pytest.mark.parametrize("spoilt", "qkv")
+def test_a_nan_reaches_its_rows(kernel, format, spoilt):
+    inputs = {
+        name: normal(kernel.device, 1, 1, 200, 64, seed=seed) for seed, name in enumerate("qkv")
+    }
+    inputs[spoilt][0, 0, 150, 40] = math.nan
+    quantized = (rapt.quantize(x, format) for x in inputs.values())
+    nan_rows = rapt.attention(*quantized, causal=True, kernel=kernel.name)[0, 0].isnan().any(-1)
+    assert nan_rows[150 : 151 if spoilt == "q" else None].all()
+    assert spoilt == "v" or nan_rows.sum() == (1 if spoilt == "q" else 50)
+
+
+@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_long_sums_and_small_weights_are_kept(kernel, format):
+    def attend(q, k, v):
+        inputs = (rapt.quantize(x, format) for x in (q, k, v))
+        return rapt.attention(*inputs, scale=1, num_splits=1, kernel=kernel.name).float()
+
+    queries, keys = (128, 131072) if kernel.device == "cuda" else (8, 32768)
+    ones = torch.ones(1, 1, keys, 64, device=kernel.device)
+    assert (attend(0 * ones[:, :, :queries], ones, ones) == 1).all()
+
+    q, k, v = 0 * ones[:, :, :queries], 0 * ones[:, :, :4096], ones[:, :, :4096].clone()
+    q[..., 0], k[:, :, 1:, 0], v[:, :, 0] = 1, -7, 0
+    small = 4095 * math.exp(-7)
+    assert (attend(q, k, v) - small / (1 + small)).abs().max() < 5e-3
+
+
+@pytest.mark.parametrize("kernel", kernel_params(TENSOR_CORES))
+@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("axis", [2, 3])
+def test_tensor_cores_widen_every_code(kernel, element, axis):
+    """With one key, the result is that key's value. No scale here leaves the normal range."""
+    numbers = torch.arange(256, device=kernel.device).to(torch.uint8)
+    bytes = torch.cat([numbers[20:235], numbers[255:]])
+    data = numbers.expand(1, len(bytes), 1, 256).view(ELEMENTS[element])
+    scale = bytes[:, None, None].expand(1, -1, 1, 256 if axis == 2 else 8).contiguous()
+    v = rapt.Quantized(data, scale, "mxfp8", block_axis=axis)
+    zeros = rapt.quantize(torch.zeros(1, len(bytes), 1, 32, device=kernel.device), "mxfp8")
+    out = rapt.attention(zeros, zeros, v, kernel=kernel.name, out_dtype=torch.float32)
+    want = data.float() * block_factors(scale, axis, data.shape[axis])
+    assert torch.equal(out.isfinite(), want.isfinite())
+    assert torch.equal(out[want.isfinite()], want[want.isfinite()])
+
+
+@pytest.mark.parametrize("kernel", kernel_params(ORDINARY_CORES))
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("axis", [2, 3])
 def test_kernels_widen_every_code_under_every_scale(kernel, element, axis):
@@ -129,19 +247,32 @@ def test_a_scale_that_underflows_gives_finite_results(device, format, value):
 
 
 @pytest.mark.parametrize(
-    "kernel",
-    [
-        pytest.param(each, id=each.name, marks=marks_of(each))
-        for each in (*KERNELS, CUDNN)
-        if each not in QUANTIZED_KERNELS and (each is not CUDNN or "cudnn" in rapt.kernels())
-    ],
+    "kernel", kernel_params(each for each in KERNELS if each not in ORDINARY_CORES)
 )
-def test_other_kernels_decline(kernel):
+def test_an_8_bit_k_beside_a_16_bit_v_goes_to_the_ordinary_cores(kernel):
     q = normal(kernel.device, 1, 2, 4, 64, dtype=torch.bfloat16)
     cache = rapt.quantize(q, "fp8")
-    with pytest.raises(NotImplementedError, match=r"no 8-bit inputs|only bfloat16"):
-        rapt.attention(q, q, cache, kernel=kernel.name)
-    assert rapt.explain(q, cache, q).kernel in [each.name for each in QUANTIZED_KERNELS]
+    with pytest.raises(NotImplementedError, match=r"where k and v both are|only bfloat16"):
+        rapt.attention(q, cache, q, kernel=kernel.name)
+    assert rapt.explain(q, cache, q).kernel in [each.name for each in ORDINARY_CORES]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("narrow_q", [False, True])
+def test_tuned_kernels_serve_8_bit_calls(format, dims, narrow_q, monkeypatch):
+    monkeypatch.setenv("RAPT_CUDNN", "forbid")  # it comes first on SM100
+    prefill = "sm90_prefill" if "sm90_prefill" in rapt.kernels() else "sm80_prefill"
+    k, v = (normal("cuda", 2, 2, 500, dim) for dim in dims)
+    k, v = (
+        rapt.quantize(k, format),
+        rapt.quantize(v, format, block_axis=-2 if narrow_q and format == "mxfp8" else -1),
+    )
+    for queries, kernel in ((1, "sm80_decode"), (500, prefill)):
+        q = normal("cuda", 2, 8, queries, dims[0], dtype=torch.bfloat16)
+        q = rapt.quantize(q, format) if narrow_q else q
+        assert rapt.explain(q, k, v, causal=True).kernel == kernel
 
 
 def test_errors_state_what_is_needed(device):

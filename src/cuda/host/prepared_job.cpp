@@ -37,8 +37,7 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
   job.softcap = static_cast<float>(problem.softcap);
   job.heads_reciprocal = 65536 / tiling.heads + 1;
   job.aligned_out = has_aligned_rows(problem.out, 16);
-  job.bare_finish = job.aligned_out && problem.out.element == problem.q.element && !problem.sinks &&
-                    !problem.alibi_slopes;
+  job.bare_finish = job.aligned_out && !problem.sinks && !problem.alibi_slopes;
   const int32_t page = problem.pages.page_size;
   job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
   if (problem.mask) reserve_summary();

@@ -4,37 +4,46 @@
 #include "cuda/kernels/sm80_decode_route.cuh"
 #include "cuda/tile/counter.cuh"
 #include "cuda/tile/warp_attention.cuh"
+#include "cuda/tile/widen.cuh"
 
 namespace rapt::cuda::decode {
 
 inline constexpr int kMostRows = 16 * kWarps;
 
-// As many stages as fit in 99 KB, which is all that sm_86, sm_89 and sm_120 give a block.
-template <int QkDim, int VDim>
+// As many stages as fit in 99 KB, which is all that sm_86, sm_89 and sm_120 give a block. Before
+// them lie Q, if it is shared, and the stage into which 8-bit ones are widened.
+template <class V>
 struct Shape {
-  static constexpr int kQkDim = QkDim;
-  static constexpr int kVDim = VDim;
-  static constexpr int kKeys = QkDim <= 64 ? 128 : QkDim <= 128 ? 64 : 32;
+  static constexpr int kQkDim = V::kQkDim;
+  static constexpr int kVDim = V::kVDim;
+  static constexpr int kKeys = kQkDim <= 64 ? 128 : (V::kWidens ? kVDim : kQkDim) <= 128 ? 64 : 32;
   static constexpr int kWarpKeys = core::greater(kKeys / kWarps, 16);
-  using Stage = KeyValueStage<kKeys, QkDim, VDim>;
+  using Stage = KeyValueStage<kKeys, kQkDim, kVDim>;
+  using LoadedStage = KeyValueStage<kKeys, kQkDim, kVDim, V::kWidens ? 1 : 2>;
   // Beside the widest sums, the registers have no room for Q.
-  static constexpr bool kSharedQueries = VDim > 128;
-  using Queries = SharedTile<kMostRows, QkDim>;
-  static constexpr int kQueryBytes = kSharedQueries ? Queries::kBytes : 0;
-  static constexpr int kStages = (96 * 1024 - kQueryBytes) / Stage::kBytes;
-  static constexpr int kSharedBytes = kStages * Stage::kBytes + kQueryBytes;
+  static constexpr bool kSharedQueries = kVDim > 128;
+  using Queries = SharedTile<kMostRows, kQkDim>;
+  static constexpr int kWidenedAt = kSharedQueries ? Queries::kBytes : 0;
+  static constexpr int kStagesAt = kWidenedAt + (V::kWidens ? Stage::kBytes : 0);
+  static constexpr int kStages = (96 * 1024 - kStagesAt) / LoadedStage::kBytes;
+  static constexpr int kSharedBytes = kStagesAt + kStages * LoadedStage::kBytes;
 };
 
 // A warp's 16 rows of Q, as WarpAttention asks for them.
-template <class Shape>
+template <class V>
 class QueryRows {
+  using Shape = decode::Shape<V>;
+
  public:
+  RAPT_DEVICE explicit QueryRows(uint32_t memory)
+      : tile_(typename Shape::Queries{memory}.from_row(threadIdx.x / 32 * 16)) {}
+
   // In shared memory they arrive with the first tile of keys.
-  RAPT_DEVICE void load(const Job& job, const core::Work& work, uint32_t memory, int first_row) {
+  RAPT_DEVICE void load(const Job& job, const core::Work& work, int first_row) {
     if constexpr (Shape::kSharedQueries) {
-      tile_ = {memory + Shape::kStages * Shape::Stage::kBytes + threadIdx.x / 32 * 16 * 128};
-      tile_.template copy_rows<16>(0, query_row(job, work, first_row + lane_id() % 16),
-                                   job.problem.qk_dim);
+      load_warp_queries<V, 16>(job, work, first_row, tile_);
+    } else if (V::kInputs == Inputs::widened && core::is_quantized(job.problem.q)) {
+      if constexpr (V::kInputs == Inputs::widened) widen_to_registers(job, work, first_row);
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -58,6 +67,16 @@ class QueryRows {
   }
 
  private:
+  // By way of the widened stage, which is still free.
+  RAPT_DEVICE void widen_to_registers(const Job& job, const core::Work& work, int first_row) {
+    static_assert(Shape::Queries::kBytes <= Shape::kStagesAt);
+    widen_queries<V::kElement, 16, 32>(job, work, first_row, tile_);
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < Shape::kQkDim / 16; ++step)
+      ptx::load_matrices(registers_ + 4 * step, tile_.fragment(0, step));
+  }
+
   typename Shape::Queries tile_;
   uint32_t registers_[Shape::kQkDim / 4];
 };
@@ -104,30 +123,36 @@ RAPT_DEVICE void meet_and_store(const Arguments& arguments, const core::Work& wo
 }
 
 // `while_loading` runs once the first loads are on their way.
-template <core::Element E, bool General, class Shape, class Errand>
+template <class V, class Errand>
 RAPT_DEVICE void attend(const Arguments& arguments, const core::Work& work, char* memory,
                         Errand while_loading) {
+  using Shape = Shape<V>;
   using Stage = typename Shape::Stage;
+  using LoadedStage = typename Shape::LoadedStage;
   const Job& job = arguments.job;
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
   const int first_row = (warp & ((1 << arguments.row_warp_bits) - 1)) * 16;
-  const uint32_t stages = ptx::shared_address(memory);
-  const KeyWalk<General> walk(job, work);
-  const StageLoader<Stage, kWarps> loader(job, work, warp);
-  QueryRows<Shape> queries;
+  const uint32_t stages = ptx::shared_address(memory) + Shape::kStagesAt;
+  const KeyWalk<V::kGeneral> walk(job, work);
+  const StageLoader<LoadedStage, kWarps> loader(job, work, warp);
+  StageWidener<V, Stage> widener;
+  QueryRows<V> queries(ptx::shared_address(memory));
   int tile = walk.below(job, work.key_tiles.end);
   int ahead = tile;
   const auto load_next = [&](int stage) {
     if (walk.holds(ahead)) {
-      loader.load(job, work, Stage(stages, stage), ahead);
+      loader.load(job, work, LoadedStage(stages, stage), ahead);
       ahead = walk.below(job, ahead);
     }
     ptx::commit_copies();
   };
-  if (Shape::kSharedQueries && walk.holds(tile)) queries.load(job, work, stages, first_row);
+  if (walk.holds(tile)) {
+    widener.fetch(job, work, tile);
+    if (Shape::kSharedQueries) queries.load(job, work, first_row);
+  }
 #pragma unroll 1
   for (int stage = 0; stage < Shape::kStages; ++stage) load_next(stage);
-  if (!Shape::kSharedQueries) queries.load(job, work, stages, first_row);
+  if (!Shape::kSharedQueries) queries.load(job, work, first_row);
   while_loading();
 
   const core::Range clear = clear_tiles<Shape::kKeys>(job, work);
@@ -135,34 +160,45 @@ RAPT_DEVICE void attend(const Arguments& arguments, const core::Work& work, char
   const int chunk_stride = (kWarps >> arguments.row_warp_bits) * Shape::kWarpKeys;
   const int end_key =
       first_row < live_queries(work).size() * job.tiling.heads ? work.sequence.keys.end : 0;
-  WarpAttention<E, General, 1, Shape::kVDim, E == core::Element::f16> attention;
-  for (int stage = 0; walk.holds(tile); tile = walk.below(job, tile)) {
+  WarpAttention<V, 1, V::kOperand == core::Element::f16> attention(job, work, first_row);
+  for (int stage = 0; walk.holds(tile);) {
     const int first_key = tile * Shape::kKeys;
     const int keys = min(end_key - first_key, Shape::kKeys);
     const TileNeeds needs = walk.needs(job, clear, tile);
+    const Stage ready = V::kWidens ? Stage(stages - Stage::kBytes, 0) : Stage(stages, stage);
+    tile = walk.below(job, tile);
     ptx::await_copies<Shape::kStages - 1>();
     __syncthreads();
+    if constexpr (V::kWidens) {
+      widener.widen(job, LoadedStage(stages, stage), ready);
+      if (walk.holds(tile)) widener.fetch(job, work, tile);
+      load_next(stage);
+    }
 #pragma unroll 1
     for (int key = first_chunk; key < keys; key += chunk_stride)
-      attention.template attend<Shape::kWarpKeys>(
-          job, work, first_row, queries, Stage(stages, stage), key, first_key + key, needs);
-    __syncthreads();
-    load_next(stage);
+      attention.template attend<Shape::kWarpKeys>(job, work, first_row, queries, ready, key,
+                                                  first_key + key, needs);
+    if constexpr (!V::kWidens) {
+      __syncthreads();
+      load_next(stage);
+    }
     stage = stage + 1 == Shape::kStages ? 0 : stage + 1;
   }
+  attention.finish(job, work);
+  if constexpr (V::kWidens) __syncthreads();
   static_assert(sizeof(Meeting<Shape::kVDim>) <= Shape::kSharedBytes);
   meet_and_store(arguments, work, attention, *reinterpret_cast<Meeting<Shape::kVDim>*>(memory),
                  warp);
 }
 
-template <core::Element E, bool General, class Shape>
+template <class V>
 __global__ __launch_bounds__(kThreads,
                              2) void sm80_decode(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(128) char stages[];
   const Job& job = arguments.job;
   ptx::admit_next_kernel();
   ptx::fetch_argument(arguments);
-  Route<Shape::kKeys> route;
+  Route<Shape<V>::kKeys> route;
   const core::Segment& segment = route.segment();
   while (route.advance(arguments)) {
     const bool cut = arguments.teams.count > 0 && segment.work.parts > 1;
@@ -170,7 +206,7 @@ __global__ __launch_bounds__(kThreads,
     const auto finished = [&] {
       return Counter(job.counters, segment.first_block, segment.work.parts);
     };
-    attend<E, General, Shape>(arguments, segment.work, stages, [&] {
+    attend<V>(arguments, segment.work, stages, [&] {
       if (!reports) return;
       if (arguments.cuts != nullptr)
         arguments.cuts[2 * blockIdx.x + (segment.part == 0)] = segment;
@@ -181,7 +217,7 @@ __global__ __launch_bounds__(kThreads,
     if (!cut || arguments.cuts != nullptr) continue;
     if (!__syncthreads_or(reports && finished().take_in_order() == segment.work.parts - 1U))
       continue;
-    combine_segment<Shape::kVDim, 2 * kPartsAtOnce>(job, segment, threadIdx.x, kThreads);
+    combine_segment<V::kVDim, 2 * kPartsAtOnce>(job, segment, threadIdx.x, kThreads);
     __syncthreads();
   }
 }

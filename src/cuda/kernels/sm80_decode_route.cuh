@@ -65,10 +65,12 @@ RAPT_DEVICE void prefetch_keys(const core::Problem& problem, const core::Work& w
   if (problem.keys.storage != core::Storage::dense || key < work.key_tiles.begin * tile_keys)
     return;
   const auto prefetch = [&](const core::View& view, int dim) {
-    const char* row = row_address(view, view.offset(work.sequence.index, work.kv_head, key));
+    const int bytes = core::bytes_of(view.element) == 1 ? 1 : 2;
+    const char* row =
+        row_address<1>(view, bytes * view.offset(work.sequence.index, work.kv_head, key));
 #pragma unroll
-    for (int column = 0; column < 256; column += 64)
-      if (column < dim) ptx::prefetch_to_l2(row + 2 * column);
+    for (int byte = 0; byte < 512; byte += 128)
+      if (byte < bytes * dim) ptx::prefetch_to_l2(row + byte);
   };
   prefetch(problem.k, problem.qk_dim);
   prefetch(problem.v, problem.v_dim);

@@ -1,78 +1,92 @@
-// What the Hopper prefill's producer and consumers share. See docs/kernels/sm90_prefill.md.
+// What the Hopper prefill's warpgroups share. See docs/kernels/sm90_prefill.md.
 #pragma once
 
+#include "cuda/host/sm90_arguments.hpp"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/key_walk.cuh"
-#include "cuda/tile/shared_tile.cuh"
+#include "cuda/tile/widen.cuh"
 
 namespace rapt::cuda::sm90 {
 
-struct Arguments {
-  CUtensorMap q, k, v, mask;
-  Job job;
-  int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
-  bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
+// How the inputs reach the matmuls. All but the first have a converter warpgroup, which widens V.
+enum class Feed {
+  halves,
+  widened,   // K is widened too, and so is an 8-bit Q
+  fp8,       // Q and K go to FP8 matmuls as they are
+  levelled,  // they do so once each tile's blocks have been brought to one scale
 };
 
 struct Design {
   int qk_dim;
   int v_dim;
   int keys;
-  int groups;  // consumer warpgroups, of 64 rows each
-  int stages;
-  int query_stages;
-  bool queries_in_registers;
-  bool chain;  // whether a work's first matmul runs with the last one of the work before
+  int groups = 2;  // consumer warpgroups, of 64 rows each
+  int key_stages = 2;
+  int value_stages = 2;
+  int query_stages = 1;
+  bool queries_in_registers = false;
+  bool chain = false;  // whether a work's first matmul runs with the last one of the work before
   int mask_stages = 0;
+  Feed feed = Feed::halves;
+  int byte_stages = 0;  // for tiles that wait to be widened
+  int producer_registers = 40;
+  int converter_registers = 0;
 
+  RAPT_SHARED constexpr bool converts() const { return feed != Feed::halves; }
+  RAPT_SHARED constexpr bool fp8_scores() const { return feed >= Feed::fp8; }
   RAPT_SHARED constexpr int rows() const { return 64 * groups; }
-  RAPT_SHARED constexpr int threads() const { return 128 * (groups + 1); }
-  RAPT_SHARED constexpr int producer_registers() const { return groups == 2 ? 40 : 32; }
+  RAPT_SHARED constexpr int warpgroups() const { return groups + 1 + converts(); }
+  RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
   RAPT_SHARED constexpr int consumer_registers() const {
-    const int each_at_launch = 65536 / threads() / 8 * 8;
-    return (each_at_launch * (groups + 1) - producer_registers()) / groups / 8 * 8;
+    const int all = 65536 / threads() / 8 * 8 * warpgroups();
+    return (all - producer_registers - converter_registers) / groups / 8 * 8;
   }
 };
 
-// A place in a ring of buffers that counts two laps, for the barriers' parity.
-template <int Slots>
-class Position {
- public:
-  RAPT_DEVICE uint32_t slot() const { return count_ % Slots; }
-  RAPT_DEVICE uint32_t lap() const { return count_ / Slots % 2; }
-  RAPT_DEVICE uint32_t slot_of_two_laps() const { return count_ % (2 * Slots); }
-  RAPT_DEVICE Position next() const {
-    Position after;
-    after.count_ = (Slots & (Slots - 1)) != 0 && count_ == 2 * Slots - 1 ? 0 : count_ + 1;
-    return after;
-  }
-
- private:
-  uint32_t count_ = 0;
-};
-
+// A ring of buffers. `at` counts those that have gone through it.
 template <int Slots>
 class Ring {
  public:
-  using At = Position<Slots>;
+  static_assert((Slots & (Slots - 1)) == 0, "the count may wrap");
+  static RAPT_DEVICE uint32_t slot(uint32_t at) { return at % Slots; }
 
-  RAPT_DEVICE void init(int reading_warps) {
+  RAPT_DEVICE void init(int reading_warps, int writing_warps = 1) {
     for (int slot = 0; slot < Slots; ++slot) {
-      full_[slot].init(1);
+      full_[slot].init(writing_warps);
       free_[slot].init(reading_warps);
     }
   }
 
-  RAPT_DEVICE ptx::Barrier& full(At at) { return full_[at.slot()]; }
-  RAPT_DEVICE void await_full(At at) { full(at).wait(at.lap()); }
-  RAPT_DEVICE void await_free(At at) { free_[at.slot()].wait(at.lap() ^ 1); }
-  RAPT_DEVICE void release(At at) {
-    if (lane_id() == 0) free_[at.slot()].arrive();
+  RAPT_DEVICE ptx::Barrier& full(uint32_t at) { return full_[slot(at)]; }
+  RAPT_DEVICE void await_full(uint32_t at) { full(at).wait(at / Slots % 2); }
+  RAPT_DEVICE void await_free(uint32_t at) { free_[slot(at)].wait(at / Slots % 2 ^ 1); }
+  RAPT_DEVICE void release(uint32_t at) {
+    if (lane_id() == 0) free_[slot(at)].arrive();
+  }
+
+  // Hands the warp's own stores to the matmuls.
+  RAPT_DEVICE void publish(uint32_t at) {
+    ptx::publish_to_async_units();
+    __syncwarp();
+    if (lane_id() == 0) full(at).arrive();
+    __syncwarp();  // tells the compiler that the warp is whole again
   }
 
  private:
   ptx::Barrier full_[Slots];
   ptx::Barrier free_[Slots];
+};
+
+// A ring with its tiles, which start `Offset` bytes into the dynamic shared memory.
+template <class T, int Slots, int Offset>
+struct TileRing : Ring<core::greater(Slots, 1)> {
+  using Tile = T;
+  static constexpr int kEnd = Offset + Slots * Tile::kBytes;
+
+  RAPT_DEVICE Tile tile(uint32_t at) const {
+    extern __shared__ __align__(1024) char pipeline[];
+    return {ptx::shared_address(pipeline) + Offset + this->slot(at) * Tile::kBytes};
+  }
 };
 
 // What comes with each tile of K, so that consumers need no walk of their own.
@@ -87,6 +101,12 @@ struct Step {
   RAPT_DEVICE bool last() const { return (bits & 1) != 0; }
 };
 
+struct alignas(32) TileNote {
+  core::Corner corner;  // of an edge
+  Step step;
+  float levelled_scale;  // from a dot product into exp2, or 0 if the tile could not be levelled
+};
+
 enum class ItemKind : int32_t { attends, sees_nothing, end };
 
 struct Item {
@@ -94,49 +114,106 @@ struct Item {
   ItemKind kind;
 };
 
+// What only the converter warpgroup needs.
+template <Design D>
+struct ConverterMemory {
+  static constexpr bool kLevels = D.feed == Feed::levelled;
+
+  ColumnFactors<D.keys, D.v_dim> column_factors;
+  alignas(16) uint32_t top_scales[2][4];  // each warp's, for this tile and the one before
+  // Of the tiles that were not levelled, by block and key.
+  uint8_t key_scales[kLevels ? D.key_stages : 1][D.qk_dim / 32][kLevels ? D.keys : 2];
+};
+
 template <Design D>
 struct Shared {
-  using QueryTile = SharedTile<64 * D.groups, D.qk_dim>;
-  using KeyTile = SharedTile<D.keys, D.qk_dim>;
-  using ValueTile = SharedTile<D.keys, D.v_dim>;
-  using MaskTile = SharedTile<64 * D.groups, D.keys>;
+  static constexpr int kScoreBytes = D.fp8_scores() ? 1 : 2;
+  static constexpr bool kWidensKeys = D.feed == Feed::widened;
   static constexpr int kItems = 4;
-  static constexpr int kMaskSlots = core::greater(D.mask_stages, 1);
+  static constexpr int kNotes = 8;  // they are read after K's buffer is given back
+  static_assert(2 * D.key_stages + kWidensKeys * D.byte_stages <= kNotes);
 
-  char query_tiles[D.query_stages][QueryTile::kBytes];
-  char key_tiles[D.stages][KeyTile::kBytes];
-  char value_tiles[D.stages][ValueTile::kBytes];
-  char mask_tiles[kMaskSlots][D.mask_stages > 0 ? MaskTile::kBytes : 16];
-  Ring<kMaskSlots> masks;
-  Ring<D.query_stages> queries;
-  Ring<D.stages> keys;
-  Ring<D.stages> values;
+  using Queries = TileRing<SharedTile<D.rows(), D.qk_dim, kScoreBytes>, D.query_stages, 0>;
+  using Keys = TileRing<SharedTile<D.keys, D.qk_dim, kScoreBytes>, D.key_stages, Queries::kEnd>;
+  using Values = TileRing<SharedTile<D.keys, D.v_dim>, D.value_stages, Keys::kEnd>;
+  using Masks = TileRing<SharedTile<D.rows(), D.keys>, D.mask_stages, Values::kEnd>;
+  using KeyBytes =
+      TileRing<SharedTile<D.keys, D.qk_dim, 1>, kWidensKeys * D.byte_stages, Masks::kEnd>;
+  using ValueBytes = TileRing<SharedTile<D.keys, D.v_dim, 1>, D.byte_stages, KeyBytes::kEnd>;
+
+  char tiles[ValueBytes::kEnd];
+  TileNote notes[kNotes];
+  Queries queries;
+  Keys keys;
+  Values values;
+  Masks masks;
+  KeyBytes key_bytes;
+  ValueBytes value_bytes;
+  Ring<D.query_stages> levelled_queries;  // in the tiles of `queries` and `keys`
+  Ring<D.key_stages> levelled_keys;
   Ring<kItems> item_ring;
   ptx::Barrier item_wanted;
   Item items[kItems];
   const char* row_lists[2][D.keys];  // for V and for K, where TMA cannot load a tile
-  Step steps[D.stages];
-  alignas(16) core::Corner corners[2 * D.stages];  // read after K's buffer is given back
+  std::conditional_t<D.converts(), ConverterMemory<D>, char> converter;
 
-  RAPT_DEVICE void init(int loaders) {
-    masks.init(4 * D.groups);
-    queries.init(4 * D.groups);
-    keys.init(4 * D.groups);
-    values.init(4 * D.groups);
-    item_ring.init(4 * D.groups + loaders);
+  static RAPT_DEVICE bool widens_queries(const core::Problem& problem) {
+    return kWidensKeys && core::is_quantized(problem.q);
+  }
+
+  RAPT_DEVICE void init(const Arguments& arguments) {
+    constexpr int kConsumers = 4 * D.groups;
+    constexpr int kConverters = 4 * D.converts();
+    queries.init(kConsumers, widens_queries(arguments.job.problem) ? kConverters : 1);
+    keys.init(kConsumers, kWidensKeys ? kConverters : 1);
+    values.init(kConsumers, D.converts() ? kConverters : 1);
+    if (D.mask_stages > 0) masks.init(kConsumers);
+    if (kWidensKeys) key_bytes.init(kConverters);
+    if (D.converts()) value_bytes.init(kConverters);
+    if (D.feed == Feed::levelled) {
+      levelled_queries.init(kConsumers, kConverters);
+      levelled_keys.init(kConsumers, kConverters);
+    }
+    item_ring.init(kConsumers + kConverters + (arguments.stages_mask ? 3 : 2));
     item_wanted.init(1);
-    ptx::publish_barriers();
+    ptx::publish_to_async_units();
   }
 
-  RAPT_DEVICE const Item& await_item(Position<kItems> at) {
+  // Where K or V lands from device memory.
+  template <bool IsKeys>
+  RAPT_DEVICE auto& landing() {
+    if constexpr (IsKeys && kWidensKeys)
+      return key_bytes;
+    else if constexpr (IsKeys)
+      return keys;
+    else if constexpr (D.converts())
+      return value_bytes;
+    else
+      return values;
+  }
+
+  RAPT_DEVICE TileNote& note(uint32_t key_at) { return notes[key_at % kNotes]; }
+  RAPT_DEVICE Item& item(uint32_t at) { return items[at % kItems]; }
+
+  RAPT_DEVICE ItemKind await_item(uint32_t at) {
     item_ring.await_full(at);
-    return items[at.slot()];
+    return static_cast<ItemKind>(warp_uniform(static_cast<int>(item(at).kind)));
   }
 
-  RAPT_DEVICE void release_item(Position<kItems> at) {
+  RAPT_DEVICE void release_item(uint32_t at) {
     __syncwarp();
     item_ring.release(at);
     __syncwarp();
+  }
+
+  template <class Serve>
+  RAPT_DEVICE void for_each_item(Serve serve) {
+    for (uint32_t at = 0;; ++at) {
+      const ItemKind kind = await_item(at);
+      if (kind == ItemKind::end) return;
+      serve(item(at).work, kind == ItemKind::attends);
+      release_item(at);
+    }
   }
 };
 

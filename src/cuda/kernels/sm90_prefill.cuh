@@ -1,8 +1,10 @@
 // Prefill on Hopper's wgmma and TMA. See docs/kernels/sm90_prefill.md.
 #pragma once
 
+#include "cuda/kernels/sm90_converter.cuh"
 #include "cuda/kernels/sm90_producer.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/head_scales.cuh"
 #include "cuda/tile/output.cuh"
 
 namespace rapt::cuda::sm90 {
@@ -20,8 +22,7 @@ class Consumer {
 
   RAPT_DEVICE void run() {
     if (group_ == D.groups - 1) pass_turn();
-    for (ItemKind kind; (kind = await_kind(item_at_)) != ItemKind::end;
-         item_at_ = item_at_.next()) {
+    for (ItemKind kind; (kind = shared_.await_item(item_at_)) != ItemKind::end; ++item_at_) {
       softmax_ = {};
       clear(sums_);
       if (kind == ItemKind::attends) attend();
@@ -31,17 +32,22 @@ class Consumer {
 
  private:
   using Memory = Shared<D>;
-  using ItemAt = Position<Memory::kItems>;
+  using QueryTile = typename Memory::Queries::Tile;
+  using KeyTile = typename Memory::Keys::Tile;
+  using ValueTile = typename Memory::Values::Tile;
+  // One instruction must fit the registers that a thread has at launch.
+  static constexpr int kValueColumns = D.warpgroups() > 3 ? core::lesser(D.v_dim, 128) : D.v_dim;
+  static constexpr core::Element kScoreElement = D.fp8_scores() ? core::Element::e4m3 : E;
+  static constexpr bool kLevelled = D.feed == Feed::levelled;
+  static_assert(!D.converts() || !General, "the registers would not suffice");
 
   // What the producer has prepared for the current tile, as make_scores asks for it.
   struct PreparedTile {
     Consumer& consumer;
     const core::Work& work;
-    Position<D.stages> at;
+    uint32_t at;
 
-    RAPT_DEVICE core::Corner corner() const {
-      return consumer.shared_.corners[at.slot_of_two_laps()];
-    }
+    RAPT_DEVICE core::Corner corner() const { return consumer.shared_.note(at).corner; }
     template <int N>
     RAPT_DEVICE void apply_mask(float (&)[N], int first_row) const {
       consumer.apply_mask(work, first_row);
@@ -60,11 +66,11 @@ class Consumer {
 #pragma unroll 1
       while (!step_.last())
         if (step()) softmax_.rescale(sums_);
-      if (!D.chain || await_kind(item_at_.next()) != ItemKind::attends) break;
+      if (!D.chain || shared_.await_item(item_at_ + 1) != ItemKind::attends) break;
       const Softmax<General> ended = softmax_;
-      const ItemAt ended_at = item_at_;
+      const uint32_t ended_at = item_at_;
       softmax_ = {};
-      item_at_ = item_at_.next();
+      ++item_at_;
       take_queries();
       step();
       finish(ended, ended_at);
@@ -93,52 +99,51 @@ class Consumer {
     return rescale;
   }
 
-  RAPT_DEVICE ItemKind await_kind(ItemAt at) {
-    return static_cast<ItemKind>(warp_uniform(static_cast<int>(shared_.await_item(at).kind)));
-  }
-
   RAPT_DEVICE void await_turn() const { ptx::named_sync(1 + group_, 256); }
   RAPT_DEVICE void pass_turn() const {
     ptx::named_arrive(group_ == D.groups - 1 ? 1 : 2 + group_, 256);
   }
 
-  RAPT_DEVICE typename Memory::QueryTile query_tile() const {
-    return {ptx::shared_address(shared_.query_tiles[query_at_.slot()])};
-  }
-
   RAPT_DEVICE void take_queries() {
-    shared_.queries.await_full(query_at_);
+    if constexpr (D.converts() && !kLevelled) take_head_scales();
+    kLevelled ? shared_.levelled_queries.await_full(query_at_)
+              : shared_.queries.await_full(query_at_);
     if constexpr (D.queries_in_registers) {
+      const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll
-      for (int step = 0; step < D.qk_dim / 16; ++step)
-        ptx::load_matrices(queries_ + 4 * step, query_tile().fragment(first_row_, step));
+      for (int step = 0; step < QueryTile::kSteps; ++step)
+        ptx::load_matrices(queries_ + 4 * step, tile.fragment(first_row_, step));
       __syncwarp();
-      release_queries();
+      shared_.queries.release(query_at_++);
     }
   }
 
-  RAPT_DEVICE void release_queries() {
-    shared_.queries.release(query_at_);
-    query_at_ = query_at_.next();
+  RAPT_DEVICE void take_head_scales() {
+    scales_ =
+        with_head_scales(job_.scale_log2, job_, shared_.item(item_at_).work, unhoisted(first_row_));
+    odd_scales_ = !__all_sync(
+        kWholeWarp, core::folds_into_exp2(scales_.of[0]) & core::folds_into_exp2(scales_.of[1]));
   }
 
   RAPT_DEVICE void await_keys() {
-    shared_.keys.await_full(key_at_);
-    step_ = shared_.steps[key_at_.slot()];
+    kLevelled ? shared_.levelled_keys.await_full(key_at_) : shared_.keys.await_full(key_at_);
+    step_ = shared_.note(key_at_).step;
+    if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.note(key_at_).levelled_scale;
   }
 
   RAPT_DEVICE void start_scores() {
-    const ptx::Descriptor queries(query_tile().address + group_ * 64 * 128, 16);
-    const ptx::Descriptor keys(ptx::shared_address(shared_.key_tiles[key_at_.slot()]), 16);
+    using Descriptor = ptx::Descriptor<KeyTile::kSpan>;
+    const Descriptor queries(shared_.queries.tile(query_at_).from_row(64 * group_).address, 16);
+    const Descriptor keys(shared_.keys.tile(key_at_).address, 16);
     if constexpr (D.queries_in_registers) ptx::pin(queries_);
     ptx::begin_matmuls();
 #pragma unroll
-    for (int step = 0; step < D.qk_dim / 16; ++step) {
-      const uint64_t b = keys.at(Memory::KeyTile::step_offset(step));
+    for (int step = 0; step < KeyTile::kSteps; ++step) {
+      const uint64_t b = keys.at(KeyTile::step_offset(step));
       if constexpr (D.queries_in_registers)
-        ptx::wgmma<E>(scores_, queries_ + 4 * step, b, step > 0);
+        ptx::wgmma<kScoreElement>(scores_, queries_ + 4 * step, b, step > 0);
       else
-        ptx::wgmma<E>(scores_, queries.at(Memory::QueryTile::step_offset(step)), b, step > 0);
+        ptx::wgmma<kScoreElement>(scores_, queries.at(QueryTile::step_offset(step)), b, step > 0);
     }
     ptx::commit_matmuls();
     step_ = {warp_uniform(step_.bits)};
@@ -146,26 +151,41 @@ class Consumer {
 
   RAPT_DEVICE bool weigh_scores() {
     ptx::pin(scores_);
-    const core::Work& work = shared_.items[item_at_.slot()].work;
+    const core::Work& work = shared_.item(item_at_).work;
     const PreparedTile tile{*this, work, key_at_};
-    shared_.keys.release(key_at_);
-    key_at_ = key_at_.next();
-    if (!D.queries_in_registers && step_.last()) release_queries();
+    const RowScales scales = settle_scales(work);
+    shared_.keys.release(key_at_++);
+    if (!D.queries_in_registers && step_.last()) shared_.queries.release(query_at_++);
     make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
                          tile);
-    return softmax_.weigh(scores_, job_);
+    return D.converts() ? softmax_.weigh(scores_, scales) : softmax_.weigh(scores_, job_);
+  }
+
+  // What is left to scale this tile's dot products by, once the rare cases are dealt with.
+  RAPT_DEVICE RowScales settle_scales(const core::Work& work) {
+    if constexpr (!D.converts()) return {};
+    if constexpr (kLevelled) {
+      if (__any_sync(kWholeWarp, scales_.of[0] == 0)) {
+        multiply_block_by_block(scores_, job_, work, first_row_, shared_.keys.tile(key_at_),
+                                shared_.converter.key_scales[shared_.keys.slot(key_at_)]);
+        __syncwarp();
+        return {{job_.scale_log2, job_.scale_log2}};
+      }
+    } else if (odd_scales_) {
+#pragma unroll
+      for (int i = 0; i < D.keys / 2; ++i) scores_[i] *= scales_.of[i / 2 % 2];
+      return {{1, 1}};
+    }
+    return scales_;
   }
 
   RAPT_DEVICE void apply_mask(const core::Work& work, int first_row) {
     if constexpr (D.mask_stages > 0) {
       if (stages_mask_) {
-        const typename Memory::MaskTile tile{
-            ptx::shared_address(shared_.mask_tiles[mask_at_.slot()])};
         shared_.masks.await_full(mask_at_);
-        add_staged_mask<E>(scores_, job_.problem.mask, tile, first_row);
+        add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
         __syncwarp();
-        shared_.masks.release(mask_at_);
-        mask_at_ = mask_at_.next();
+        shared_.masks.release(mask_at_++);
         return;
       }
     }
@@ -173,27 +193,32 @@ class Consumer {
   }
 
   RAPT_DEVICE void start_values() {
-    const ptx::Descriptor values(ptx::shared_address(shared_.value_tiles[value_at_.slot()]),
-                                 Memory::ValueTile::kBoxBytes);
+    const ptx::Descriptor<128> values(shared_.values.tile(value_at_).address, ValueTile::kBoxBytes);
     shared_.values.await_full(value_at_);
     ptx::pin(sums_);
     ptx::pin(weights_);
     ptx::begin_matmuls();
 #pragma unroll
-    for (int step = 0; step < D.keys / 16; ++step)
-      ptx::wgmma<E, true>(sums_, weights_ + 4 * step, values.at(step * 16 * 128), true);
+    for (int step = 0; step < D.keys / 16; ++step) {
+#pragma unroll
+      for (int column = 0; column < D.v_dim; column += kValueColumns)
+        ptx::wgmma<E, true>(reinterpret_cast<float(&)[kValueColumns / 2]>(sums_[column / 2]),
+                            weights_ + 4 * step,
+                            values.at(ValueTile::step_offset(column / 16) + step * 16 * 128), true);
+    }
     ptx::commit_matmuls();
   }
 
   RAPT_DEVICE void end_values() {
     ptx::pin(sums_);
     ptx::pin(weights_);
-    shared_.values.release(value_at_);
-    value_at_ = value_at_.next();
+    shared_.values.release(value_at_++);
   }
 
-  RAPT_DEVICE void finish(const Softmax<General>& softmax, ItemAt at) {
-    store_rows<E>(sums_, softmax, job_, shared_.items[at.slot()].work, first_row_);
+  RAPT_DEVICE void finish(const Softmax<General>& softmax, uint32_t at) {
+    const core::Work& work = shared_.item(at).work;
+    if constexpr (D.converts()) apply_value_scale(sums_, job_, work);
+    store_rows<E, D.converts()>(sums_, softmax, job_, work, first_row_);
     shared_.release_item(at);
   }
 
@@ -202,29 +227,33 @@ class Consumer {
   Memory& shared_;
   const int group_;
   const int first_row_;
-  ItemAt item_at_;
-  Position<D.query_stages> query_at_;
-  Position<D.stages> key_at_;
-  Position<D.stages> value_at_;
-  Position<Memory::kMaskSlots> mask_at_;
+  uint32_t item_at_ = 0;
+  uint32_t query_at_ = 0;
+  uint32_t key_at_ = 0;
+  uint32_t value_at_ = 0;
+  uint32_t mask_at_ = 0;
   Step step_;
   Softmax<General> softmax_;
-  uint32_t queries_[D.qk_dim / 4];
+  RowScales scales_;
+  bool odd_scales_ = false;
+  uint32_t queries_[4 * QueryTile::kSteps];
   float scores_[D.keys / 2];
   uint32_t weights_[D.keys / 4];
   float sums_[D.v_dim / 2];
 };
 
 // The design comes as a type's member, since nvcc cannot name a kernel that takes a struct value.
-template <core::Element E, bool General, class Choice>
+template <class Choice>
 __global__ __launch_bounds__(Choice::kDesign.threads(),
                              1) void sm90_prefill(const __grid_constant__ Arguments arguments) {
   constexpr Design D = Choice::kDesign;
+  constexpr core::Element E = Choice::kElement;
+  constexpr bool General = Choice::kGeneral;
   extern __shared__ __align__(1024) char pipeline[];
   auto& shared = *reinterpret_cast<Shared<D>*>(pipeline);
   static_assert(sizeof(shared) <= 227 * 1024);
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
-  if (threadIdx.x == 0) shared.init(arguments.stages_mask ? 3 : 2);
+  if (threadIdx.x == 0) shared.init(arguments);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(arguments.q);
     ptx::prefetch_map(arguments.k);
@@ -235,8 +264,13 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
   __syncthreads();
   if (warp != 0) ptx::await_earlier_writes();  // warp 0 first finds its work
   if (warp < 4) {
-    ptx::shrink_registers<D.producer_registers()>();
+    ptx::shrink_registers<D.producer_registers>();
     produce<General>(arguments, shared, warp);
+  } else if (D.converts() && warp >= 4 + 4 * D.groups) {
+    if constexpr (D.converts()) {
+      ptx::shrink_registers<D.converter_registers>();
+      Converter<E, D>(arguments.job, shared).run();
+    }
   } else {
     ptx::grow_registers<D.consumer_registers()>();
     Consumer<E, General, D>(arguments, shared, warp - 4).run();

@@ -9,18 +9,18 @@
 namespace rapt::cuda::sm90 {
 
 template <Design D>
-RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared,
-                              Position<D.query_stages> at, const core::Work& work) {
-  using Tile = typename Shared<D>::QueryTile;
+RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared, uint32_t at,
+                              const core::Work& work) {
+  using Tile = typename Shared<D>::Queries::Tile;
   shared.queries.await_free(at);
   if (lane_id() != 0) return;
   const bool packed = arguments.job.problem.queries.storage == core::Storage::packed;
   ptx::Barrier& landed = shared.queries.full(at);
-  landed.arrive_expecting(arguments.job.tiling.rows() * 128 * Tile::kBoxes);
+  landed.arrive_expecting(arguments.job.tiling.rows() * Tile::kSpan * Tile::kBoxes);
 #pragma unroll
   for (int box = 0; box < Tile::kBoxes; ++box)
-    ptx::load_box(ptx::shared_address(shared.query_tiles[at.slot()]) + box * Tile::kBoxBytes,
-                  arguments.q, landed, 64 * box, work.first_head,
+    ptx::load_box(shared.queries.tile(at).address + box * Tile::kBoxBytes, arguments.q, landed,
+                  Tile::kBoxColumns * box, work.first_head,
                   static_cast<int>(work.sequence.first_query_row) + work.queries.begin,
                   packed ? 0 : work.sequence.index);
 }
@@ -32,7 +32,15 @@ RAPT_DEVICE ItemKind trim(const Job& job, Item& item) {
   const int top = walk.below(job, item.work.key_tiles.end);
   __syncwarp();
   if (General && lane_id() == 0) item.work.key_tiles.end = top + 1;
-  return walk.holds(top) ? ItemKind::attends : ItemKind::sees_nothing;
+  return warp_uniform(walk.holds(top)) ? ItemKind::attends : ItemKind::sees_nothing;
+}
+
+// The sequence is copied first, which keeps it out of the producer's few registers.
+RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::Work& work) {
+  const core::Run& run = job.schedule.run_of(&core::Counts::items, number);
+  work.sequence = run.sequence;
+  ptx::keep_order();
+  core::place_work<uint32_t>(job.problem, job.tiling, run, number, work);
 }
 
 // A block's first item is its own number. It draws each later one only when it is about to need it:
@@ -41,16 +49,14 @@ template <bool General, Design D>
 RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
   const Job& job = arguments.job;
   await_plan(job);
-  const auto total = static_cast<uint32_t>(job.items());
-  Position<Shared<D>::kItems> at;
-  Position<D.query_stages> query_at;
-  uint32_t taken = 0;
-  for (uint32_t number = blockIdx.x;; at = at.next(), ++taken) {
+  const auto total = warp_uniform(static_cast<uint32_t>(job.items()));
+  uint32_t query_at = 0;
+  for (uint32_t at = 0, number = blockIdx.x;; ++at) {
     shared.item_ring.await_free(at);
-    Item& item = shared.items[at.slot()];
+    Item& item = shared.item(at);
     ItemKind kind = ItemKind::end;
     if (number < total) {
-      if (lane_id() == 0) item.work = job.work<uint32_t>(number);
+      if (lane_id() == 0) find_work(job, number, item.work);
       __syncwarp();
       ptx::await_earlier_writes();
       kind = trim<General>(job, item);
@@ -59,16 +65,17 @@ RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
       item.kind = kind;
       shared.item_ring.full(at).arrive();
     }
+    __syncwarp();
     if (kind == ItemKind::end) return;
-    if (kind == ItemKind::attends) {
-      load_queries(arguments, shared, query_at, item.work);
-      query_at = query_at.next();
-    }
+    if (kind == ItemKind::attends && !shared.widens_queries(job.problem))
+      load_queries(arguments, shared, query_at++, item.work);
+    __syncwarp();
     number = total;
     if (total <= gridDim.x) continue;
     const Counter drawn(job.counters, 0, total);
-    if (taken == 0 && lane_id() == 0) drawn.join();
-    shared.item_wanted.wait(taken % 2);
+    if (at == 0 && lane_id() == 0) drawn.join();
+    __syncwarp();
+    shared.item_wanted.wait(at % 2);
     if (lane_id() == 0) number = gridDim.x + drawn.take();
     number = warp_uniform(number);
   }
@@ -100,13 +107,14 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
   if (row >= Tile::kRows) return;
 #pragma unroll
   for (int box = 0; box < Tile::kBoxes; ++box)
-    ptx::load_box(to.address + box * Tile::kBoxBytes + row * 128, map, landed, 64 * box,
-                  work.kv_head, static_cast<int>(place.token), place.outer);
+    ptx::load_box(to.address + box * Tile::kBoxBytes + row * Tile::kSpan, map, landed,
+                  Tile::kBoxColumns * box, work.kv_head, static_cast<int>(place.token),
+                  place.outer);
 }
 
 // Lists where each row of a tile is, or null for one that must not be read. There is no branch
 // between the rows, so that all their page-table reads are in flight together.
-template <int Keys>
+template <int ElementBytes, int Keys>
 RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& problem,
                            const core::View& view, const core::Work& work, int tile) {
   constexpr int kEach = (Keys + 31) / 32;
@@ -122,7 +130,8 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const int row = first_row + 32 * i;
-      const char* address = row_address(view, core::key_offset(view, places[i], work.kv_head));
+      const char* address =
+          row_address<ElementBytes>(view, core::key_offset(view, places[i], work.kv_head));
       if (row < Keys) rows[row] = readable.contains(tile * Keys + row) ? address : nullptr;
     }
   };
@@ -144,15 +153,14 @@ RAPT_DEVICE void load_rows(const char* const* rows, int dim, Tile to, ptx::Barri
 }
 
 template <bool IsKeys, bool General, Design D>
-RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Position<D.stages>& at,
+RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
                            const core::Work& work) {
-  using Tile = SharedTile<D.keys, IsKeys ? D.qk_dim : D.v_dim>;
   const Job& job = arguments.job;
-  auto& ring = IsKeys ? shared.keys : shared.values;
+  auto& ring = shared.template landing<IsKeys>();
   const KeyWalk<General> walk(job, work);
   const core::Range clear = clear_tiles<D.keys>(job, work);
   bool asked = !IsKeys;
-  for (int tile = work.key_tiles.end - 1; walk.holds(tile); at = at.next()) {
+  for (int tile = work.key_tiles.end - 1; walk.holds(tile); ++at) {
     const int next = walk.below(job, tile);
     if (!asked && !walk.holds(next - 1)) {
       if (lane_id() == 0) shared.item_wanted.arrive();
@@ -162,19 +170,18 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
     const auto claim = [&] {
       ring.await_free(at);
       if (!IsKeys || lane_id() != 0) return;
-      shared.steps[at.slot()] = step;
+      shared.note(at).step = step;
       if (step.needs().edge)
-        shared.corners[at.slot_of_two_laps()] =
-            work.sequence.corner(work.queries.begin, tile * D.keys);
+        shared.note(at).corner = work.sequence.corner(work.queries.begin, tile * D.keys);
     };
-    const Tile to{ptx::shared_address(IsKeys ? shared.key_tiles[0] : shared.value_tiles[0]) +
-                  at.slot() * Tile::kBytes};
+    const auto to = ring.tile(at);
     if (fits_boxes<IsKeys, D.keys>(arguments, work.sequence, tile)) {
       load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile,
                  claim);
     } else {
       auto& rows = shared.row_lists[IsKeys];
-      list_rows(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work, tile);
+      list_rows<to.kElementBytes>(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work,
+                                  tile);
       claim();
       load_rows(rows, IsKeys ? job.problem.qk_dim : job.problem.v_dim, to, ring.full(at));
     }
@@ -184,9 +191,9 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, Positi
 }
 
 template <Design D>
-RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared,
-                           Position<Shared<D>::kMaskSlots>& at, const core::Work& work) {
-  using Tile = typename Shared<D>::MaskTile;
+RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
+                           const core::Work& work) {
+  using Tile = typename Shared<D>::Masks::Tile;
   const Job& job = arguments.job;
   static_assert(D.mask_stages == 0 || D.keys <= 128, "booleans must fit one box");
   const KeyWalk<true> walk(job, work);
@@ -198,45 +205,34 @@ RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared,
       ptx::Barrier& landed = shared.masks.full(at);
       landed.arrive_expecting(job.tiling.rows() * 128 * boxes);
       for (int box = 0; box < boxes; ++box)
-        ptx::load_box(ptx::shared_address(shared.mask_tiles[at.slot()]) + box * Tile::kBoxBytes,
-                      arguments.mask, landed, tile * D.keys + 64 * box, work.first_head,
-                      work.queries.begin, work.sequence.index);
+        ptx::load_box(shared.masks.tile(at).address + box * Tile::kBoxBytes, arguments.mask, landed,
+                      tile * D.keys + 64 * box, work.first_head, work.queries.begin,
+                      work.sequence.index);
     }
     __syncwarp();
-    at = at.next();
-  }
-}
-
-template <Design D, class Load>
-RAPT_DEVICE void for_each_item(Shared<D>& shared, Load load) {
-  for (Position<Shared<D>::kItems> at;; at = at.next()) {
-    const Item& item = shared.await_item(at);
-    if (item.kind == ItemKind::end) return;
-    load(item.work, item.kind == ItemKind::attends);
-    shared.release_item(at);
+    ++at;
   }
 }
 
 template <bool General, Design D>
 RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp) {
-  Position<D.stages> at;
-  Position<Shared<D>::kMaskSlots> mask_at;
+  uint32_t at = 0;
   if (warp == 0) {
     take_work<General>(arguments, shared);
   } else if (warp == 1) {
-    for_each_item(shared, [&](const core::Work& work, bool attends) {
+    shared.for_each_item([&](const core::Work& work, bool attends) {
       if (attends)
         load_work<true, General>(arguments, shared, at, work);
       else if (lane_id() == 0)
         shared.item_wanted.arrive();
     });
   } else if (warp == 2) {
-    for_each_item(shared, [&](const core::Work& work, bool attends) {
+    shared.for_each_item([&](const core::Work& work, bool attends) {
       if (attends) load_work<false, General>(arguments, shared, at, work);
     });
   } else if (D.mask_stages > 0 && arguments.stages_mask) {
-    for_each_item(shared, [&](const core::Work& work, bool attends) {
-      if (attends) load_mask(arguments, shared, mask_at, work);
+    shared.for_each_item([&](const core::Work& work, bool attends) {
+      if (attends) load_mask(arguments, shared, at, work);
     });
   }
   // A thread's copies must not outlive it.

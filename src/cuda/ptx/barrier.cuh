@@ -44,8 +44,10 @@ class Barrier {
   uint64_t state_;
 };
 
-// Makes new barriers visible to the copy engine.
-RAPT_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+RAPT_DEVICE void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 RAPT_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

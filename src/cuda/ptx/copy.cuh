@@ -29,6 +29,32 @@ RAPT_DEVICE uint32_t load_shared_16(uint32_t address) {
   return value;
 }
 
+RAPT_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
+RAPT_DEVICE void store_shared(uint32_t address, uint4 chunk, bool wanted = true) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.shared.v4.b32 [%0], {%1,%2,%3,%4};}" ::"r"(
+          address),
+      "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(int{wanted})
+      : "memory");
+}
+
+// Or else 0. The load stays where it stands, and nothing waits for it there.
+RAPT_DEVICE uint32_t load_byte_if(bool wanted, const uint8_t* from) {
+  uint32_t byte = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2];}"
+               : "+r"(byte)
+               : "r"(int{wanted}), "l"(from));
+  return byte;
+}
+
 RAPT_DEVICE void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2,%3,%4,%5};}" ::"r"(

@@ -33,6 +33,16 @@ RAPT_DEVICE T& in_shared_memory() {
 
 namespace ptx {
 
+// The compiler moves no load or store across this.
+RAPT_DEVICE void keep_order() { asm volatile("" ::: "memory"); }
+
+// threadIdx.x, from which nothing is worked out ahead and kept in registers.
+RAPT_DEVICE uint32_t unhoisted_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // Lets the next kernel start up beside this one.
 RAPT_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

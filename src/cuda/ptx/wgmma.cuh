@@ -6,7 +6,8 @@
 
 namespace rapt::cuda::ptx {
 
-// A matrix in shared memory: boxes of 128-byte rows with the 128-byte swizzle.
+// A matrix in shared memory: boxes whose rows are Span bytes, with the swizzle of that size.
+template <int Span>
 class Descriptor {
  public:
   // `box_bytes` steps from box to box, and matters only to a transposed operand.
@@ -14,9 +15,9 @@ class Descriptor {
       : low_(warp_uniform(address >> 4 | box_bytes >> 4 << 16)) {}
 
   RAPT_DEVICE uint64_t at(uint32_t byte) const {
-    constexpr uint64_t kEightRowsApart = uint64_t{1024 >> 4} << 32;
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kEightRowsApart | (low_ + (byte >> 4));
+    constexpr uint64_t kEightRowsApart = uint64_t{8 * Span >> 4} << 32;
+    constexpr uint64_t kSwizzle = uint64_t{Span == 128 ? 1 : 2} << 62;
+    return kSwizzle | kEightRowsApart | (low_ + (byte >> 4));
   }
 
  private:
@@ -63,25 +64,30 @@ RAPT_DEVICE void pin(uint32_t (&registers)[N]) {
 #define RAPT_SUMS_96 RAPT_SUMS_88, RAPT_EIGHT(88)
 #define RAPT_SUMS_128 RAPT_SUMS_96, RAPT_EIGHT(96), RAPT_EIGHT(104), RAPT_EIGHT(112), RAPT_EIGHT(120)
 
-#define RAPT_WGMMA_OF(type, width, sums, operands, ...)                                        \
+#define RAPT_WGMMA_OF(k, type, width, sums, operands, ...)                                     \
   asm volatile("{.reg .pred add; setp.ne.b32 add, %" #sums ", 0;\n"                            \
-               "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type             \
+               "wgmma.mma_async.sync.aligned.m64n" #width "k" #k ".f32." type "." type         \
                " {" RAPT_NAMES_##sums "}, " operands ";}"                                      \
                : RAPT_SUMS_##sums : "r"(int{add}), __VA_ARGS__)
-#define RAPT_WGMMA(...)                                                                        \
-  if constexpr (E == core::Element::bf16) RAPT_WGMMA_OF("bf16", __VA_ARGS__);                  \
-  else RAPT_WGMMA_OF("f16", __VA_ARGS__)
+// Only 16-bit operands have flags for transposing.
+#define RAPT_WGMMA(width, sums, operands, flags, ...)                                          \
+  if constexpr (E == core::Element::bf16)                                                      \
+    RAPT_WGMMA_OF(16, "bf16", width, sums, operands flags, __VA_ARGS__);                       \
+  else if constexpr (E == core::Element::f16)                                                  \
+    RAPT_WGMMA_OF(16, "f16", width, sums, operands flags, __VA_ARGS__);                        \
+  else                                                                                         \
+    RAPT_WGMMA_OF(32, "e4m3", width, sums, operands, __VA_ARGS__)
 
-// d (64 x width) = a (64 x 16) * b, plus d if `add`. a is a descriptor or four registers.
+// d (64 x width) = a (64 rows of 32 bytes) * b, plus d if `add`. a is a descriptor or four registers.
 #define RAPT_DEFINE_WGMMA(width, sums, n1, n2, n3, n4, n5, n6)                                 \
   template <core::Element E>                                                                   \
   RAPT_DEVICE void wgmma(float (&d)[sums], uint64_t a, uint64_t b, bool add) {                 \
-    RAPT_WGMMA(width, sums, "%" #n1 ", %" #n2 ", add, 1, 1, 0, 0", "l"(a), "l"(b));            \
+    RAPT_WGMMA(width, sums, "%" #n1 ", %" #n2 ", add, 1, 1", ", 0, 0", "l"(a), "l"(b));        \
   }                                                                                            \
   template <core::Element E, bool TransposeB = false>                                          \
   RAPT_DEVICE void wgmma(float (&d)[sums], const uint32_t* a, uint64_t b, bool add) {          \
     RAPT_WGMMA(width, sums,                                                                    \
-               "{%" #n1 ",%" #n2 ",%" #n3 ",%" #n4 "}, %" #n5 ", add, 1, 1, %" #n6,            \
+               "{%" #n1 ",%" #n2 ",%" #n3 ",%" #n4 "}, %" #n5 ", add, 1, 1", ", %" #n6,        \
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{TransposeB}));      \
   }
 

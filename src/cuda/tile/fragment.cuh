@@ -15,6 +15,11 @@ RAPT_DEVICE constexpr int column_of(int n) { return n / 2 * 8 + n % 2; }
 RAPT_DEVICE int first_column() { return lane_id() % 4 * 2; }
 RAPT_DEVICE int lane_row(int first_row, int half) { return first_row + lane_id() / 4 + 8 * half; }
 
+// What turns the dot products of the lane's two rows into scores.
+struct RowScales {
+  float of[2];
+};
+
 // Rows that see nothing borrow a live query, so that all their reads are legal.
 RAPT_DEVICE Row scoring_row(const Job& job, const core::Work& work, int tile_row) {
   Row row = find_row(job, work, tile_row);

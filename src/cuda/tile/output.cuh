@@ -33,18 +33,31 @@ struct RowScale {
   RAPT_DEVICE float operator()(float sum) const { return empty ? 0 : sum * factor; }
 };
 
+// Packs pairs for a 16-bit output, which is of type E unless the kernel takes Either.
+template <core::Element E, bool Either>
+struct Packer {
+  core::Element out;
+
+  RAPT_DEVICE bool serves() const { return Either ? core::bytes_of(out) == 2 : out == E; }
+  RAPT_DEVICE uint32_t operator()(float low, float high) const {
+    if constexpr (!Either) return ptx::pack<E>(low, high);
+    return out == core::Element::f16 ? ptx::pack<core::Element::f16>(low, high)
+                                     : ptx::pack<core::Element::bf16>(low, high);
+  }
+};
+
 // Each store_* writes `columns` values, which is 0 for a row that is not this path's. This one has
 // no branch, so that its shuffles overlap.
-template <core::Element E, int N, class Scale>
+template <int N, class Scale, class Pack>
 RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&sums)[N], int half, Scale scale,
-                              int columns) {
+                              Pack pack, int columns) {
   to += lane_id() % 4 * 8;
   columns -= lane_id() % 4 * 8;
   uint32_t pieces[N / 16][4];
 #pragma unroll
   for (int i = 0; i < N / 4; ++i)
-    pieces[i / 4][i % 4] = ptx::pack<E>(scale(sums[element_of(half, 2 * i)]),
-                                        scale(sums[element_of(half, 2 * i + 1)]));
+    pieces[i / 4][i % 4] =
+        pack(scale(sums[element_of(half, 2 * i)]), scale(sums[element_of(half, 2 * i + 1)]));
   transpose_in_quads(pieces);
 #pragma unroll
   for (int i = 0; i < N / 16; ++i) ptx::store_if(32 * i < columns, to + 32 * i, pieces[i]);
@@ -75,9 +88,10 @@ RAPT_DEVICE void store_any(const core::View& out, int64_t row, const float (&sum
 }
 
 // Straight-line code for the usual end of a row: unsplit, not empty, and under job.bare_finish.
-template <core::Element E, int N>
+template <int N, class Pack>
 RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float> (&weights)[2],
-                            const Row (&rows)[2], const Job& job, const core::Work& work) {
+                            const Row (&rows)[2], const Job& job, const core::Work& work,
+                            Pack pack) {
   const core::Problem& problem = job.problem;
   uint16_t* to[2];
 #pragma unroll
@@ -87,8 +101,8 @@ RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float>
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float factor = core::finish_bare(weights[half]).factor;
-    store_16_bit<E>(
-        to[half], sums, half, [factor](float sum) { return sum * factor; },
+    store_16_bit(
+        to[half], sums, half, [factor](float sum) { return sum * factor; }, pack,
         rows[half].exists ? problem.v_dim : 0);
   }
   if (problem.lse.data == nullptr) return;
@@ -121,7 +135,8 @@ RAPT_DEVICE void store_full_part(const float (&sums)[N], const core::RowWeight<f
 
 }  // namespace detail
 
-template <core::Element E, bool General, int N>
+// An output of type E is quickest, or one of Either 16-bit type.
+template <core::Element E, bool Either = false, bool General, int N>
 RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& softmax, const Job& job,
                             const core::Work& work, int first_row) {
   const core::Problem& problem = job.problem;
@@ -129,7 +144,8 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   first_row = unhoisted(first_row);
   Row rows[2];
   core::RowWeight<float> weights[2];
-  bool bare = job.bare_finish | (work.parts > 1);
+  const detail::Packer<E, Either> pack{out.element};
+  bool bare = (job.bare_finish & pack.serves()) | (work.parts > 1);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     rows[half] = find_row(job, work, lane_row(first_row, half));
@@ -140,7 +156,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   if (__all_sync(kWholeWarp, bare)) {
     if (warp_uniform(work.parts > 1))
       return detail::store_full_part(sums, weights, rows, job, work.first_partial + first_row);
-    return detail::store_bare<E>(sums, weights, rows, job, work);
+    return detail::store_bare(sums, weights, rows, job, work, pack);
   }
 
 #pragma unroll
@@ -165,9 +181,9 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     const bool as_floats = partial || (job.aligned_out && out.element == core::Element::f32);
     if (as_floats) detail::store_floats(floats, sums, half, scale, columns);
     if (!__any_sync(kWholeWarp, row.exists && !as_floats)) continue;
-    if (job.aligned_out && out.element == E)
-      detail::store_16_bit<E>(static_cast<uint16_t*>(out.data) + offset, sums, half, scale,
-                              as_floats ? 0 : columns);
+    if (job.aligned_out && pack.serves())
+      detail::store_16_bit(static_cast<uint16_t*>(out.data) + offset, sums, half, scale, pack,
+                           as_floats ? 0 : columns);
     else
       detail::store_any(out, offset, sums, half, scale, as_floats ? 0 : columns);
   }

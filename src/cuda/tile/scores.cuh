@@ -56,15 +56,17 @@ struct TileFromWork {
   }
 };
 
-// Plain scores stay unscaled dot products; general ones come out in natural-log units.
+// Plain scores stay unscaled dot products; general ones take `scales`, and come out in natural-log
+// units.
 // `first_key` is below the end of the sequence's readable keys.
 template <bool General, int N, class Tile>
 RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
-                             int first_row, int first_key, TileNeeds needs, Tile tile) {
+                             int first_row, int first_key, TileNeeds needs, Tile tile,
+                             RowScales scales) {
   first_row = unhoisted(first_row);
   if constexpr (General) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], job.scale);
+    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[i / 2 % 2]);
     if (job.softcap != 0) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(ptx::tanh(scores[i]), job.softcap);
@@ -85,6 +87,13 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
   for (int half = 0; half < 2; ++half)
     detail::hide_outside(scores, half,
                          corner.seen_by(token_of_row(job, lane_row(first_row, half))));
+}
+
+template <bool General, int N, class Tile>
+RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
+                             int first_row, int first_key, TileNeeds needs, Tile tile) {
+  make_scores<General>(scores, job, work, first_row, first_key, needs, tile,
+                       {{job.scale, job.scale}});
 }
 
 }  // namespace rapt::cuda

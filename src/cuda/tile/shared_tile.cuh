@@ -1,4 +1,4 @@
-// A tile of 16-bit rows in shared memory, and how a warp fills it.
+// A tile of 16-bit or 8-bit rows in shared memory, and how a warp fills it.
 #pragma once
 
 #include "cuda/job.hpp"
@@ -6,28 +6,36 @@
 
 namespace rapt::cuda {
 
-// Boxes of 64 columns, one after another, with the 16-byte chunks of each row swizzled as TMA and
-// wgmma have them. The same order spares ldmatrix its bank conflicts.
-template <int Rows, int Dim>
+// Boxes whose rows are kSpan bytes, one after another, with the 16-byte chunks of each row swizzled
+// as TMA and wgmma have them. The same order spares ldmatrix its bank conflicts.
+template <int Rows, int Dim, int ElementBytes = 2>
 struct SharedTile {
   static constexpr int kRows = Rows;
   static constexpr int kDim = Dim;
-  static constexpr int kBoxes = (Dim + 63) / 64;
-  static constexpr int kBoxBytes = Rows * 128;
+  static constexpr int kElementBytes = ElementBytes;
+  static constexpr int kSpan = ElementBytes == 1 && Dim % 128 != 0 ? 64 : 128;
+  static constexpr int kBoxColumns = kSpan / ElementBytes;
+  static constexpr int kBoxes = (Dim + kBoxColumns - 1) / kBoxColumns;
+  static constexpr int kBoxBytes = Rows * kSpan;
   static constexpr int kBytes = kBoxes * kBoxBytes;
+  static constexpr int kSteps = Dim * ElementBytes / 32;  // a matmul step takes 32 bytes of a row
 
-  uint32_t address;
+  uint32_t address;  // a multiple of 128
 
-  RAPT_DEVICE uint32_t chunk(int row, int index) const {
-    return address + index / 8 * kBoxBytes + row * 128 + (index % 8 ^ row & 7) * 16;
+  // The tile whose row 0 is this one's `first_row`, a multiple of 8.
+  RAPT_DEVICE SharedTile from_row(int first_row) const { return {address + first_row * kSpan}; }
+
+  RAPT_DEVICE uint32_t chunk(int row, uint32_t index) const {
+    return ((address + row * kSpan + swizzle(row) * 16) ^ index % kChunks * 16) +
+           index / kChunks * kBoxBytes;
   }
 
-  // Where matmul step `step` (16 columns) starts, before the swizzle.
+  // Where a matmul step starts, before the swizzle.
   static RAPT_DEVICE constexpr int step_offset(int step) {
-    return step / 4 * kBoxBytes + step % 4 * 32;
+    return step / kBoxSteps * kBoxBytes + step % kBoxSteps * 32;
   }
 
-  // The lane's ldmatrix address for 16 rows by 16 columns, as mma's A operand or a transposed B.
+  // The lane's ldmatrix address for one step of 16 rows, as mma's A operand or a transposed B.
   RAPT_DEVICE uint32_t fragment(int first_row, int step) const {
     return lane_chunk(first_row, lane_id() % 16, step, lane_id() / 16);
   }
@@ -37,66 +45,75 @@ struct SharedTile {
     return lane_chunk(first_row, lane_id() % 8 + lane_id() / 16 * 8, step, lane_id() / 8 % 2);
   }
 
+  // In each copy of a few rows, the lane has this chunk of this one.
+  static RAPT_DEVICE int copied_row() { return lane_id() / kChunks; }
+  static RAPT_DEVICE int copied_chunk() { return lane_id() % kChunks; }
+
   // The warp copies Count rows; lane i has row i's address, or null for zeros. Columns from `dim`
   // on are zeros too.
   template <int Count, int Unroll = Count / 4>
   RAPT_DEVICE void copy_rows(int first_row, const char* lane_row, int dim) const {
-    const int piece = lane_id() % 8;
 #pragma unroll Unroll
-    for (int group = 0; group < Count; group += 4) {
-      const int row = group + lane_id() / 8;
+    for (int group = 0; group < Count; group += kRowsInCopy) {
+      const int row = group + copied_row();
       const auto* from = reinterpret_cast<const char*>(
           __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(lane_row), row));
-      copy_piece(first_row, row, from + piece * 16, from != nullptr, dim - piece * 8);
+      copy_chunks(first_row, row, from + copied_chunk() * 16, from != nullptr, dim);
     }
   }
 
-  // The same for rows `stride` bytes apart. `from` is the lane's piece of row lane / 8, and the
+  // The same for rows `stride` bytes apart. `from` is the lane's chunk of its first row, and the
   // rows outside `wanted` are zeros.
   template <int Count>
   RAPT_DEVICE void copy_run(int first_row, const char* from, int64_t stride, core::Range wanted,
                             int dim) const {
-    const int piece = lane_id() % 8;
 #pragma unroll
-    for (int group = 0; group < Count; group += 4, from += 4 * stride) {
-      const int row = group + lane_id() / 8;
-      copy_piece(first_row, row, from, row >= wanted.begin && row < wanted.end, dim - piece * 8);
+    for (int group = 0; group < Count; group += kRowsInCopy, from += kRowsInCopy * stride) {
+      const int row = group + copied_row();
+      copy_chunks(first_row, row, from, row >= wanted.begin && row < wanted.end, dim);
     }
   }
 
   // The same for the whole tile, from a list of its rows' addresses.
   RAPT_DEVICE void copy_listed(const char* const* rows, int dim) const {
-    const int piece = lane_id() % 8;
 #pragma unroll 1
-    for (int first = 0; first < Rows; first += 16) {
+    for (int first = 0; first < Rows; first += 4 * kRowsInCopy) {
       const char* from[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) from[i] = rows[first + 4 * i + lane_id() / 8];
+      for (int i = 0; i < 4; ++i) from[i] = rows[first + kRowsInCopy * i + copied_row()];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        copy_piece(first, 4 * i + lane_id() / 8, from[i] + piece * 16, from[i] != nullptr,
-                   dim - piece * 8);
+        copy_chunks(first, kRowsInCopy * i + copied_row(), from[i] + copied_chunk() * 16,
+                    from[i] != nullptr, dim);
     }
   }
 
  private:
-  RAPT_DEVICE void copy_piece(int first_row, int row, const char* from, bool read,
-                              int columns) const {
-    const uint32_t to = address + (first_row + row) * 128 + (lane_id() % 8 ^ row & 7) * 16;
+  static constexpr int kChunks = kSpan / 16;
+  static constexpr int kBoxSteps = kSpan / 32;
+  static constexpr int kRowsInCopy = 32 / kChunks;
+
+  static RAPT_DEVICE int swizzle(int row) { return kSpan == 128 ? row & 7 : row >> 1 & 3; }
+
+  RAPT_DEVICE void copy_chunks(int first_row, int row, const char* from, bool read, int dim) const {
+    const uint32_t to = address + (first_row + row) * kSpan + (copied_chunk() ^ swizzle(row)) * 16;
+    const int columns = dim - copied_chunk() * (16 / ElementBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
-      ptx::copy_async(to + box * kBoxBytes, from + box * 128, read && box * 64 < columns);
+      ptx::copy_async(to + box * kBoxBytes, from + box * kSpan,
+                      read && box * kBoxColumns < columns);
   }
 
   // `first_row` is a multiple of 8, so it does not enter the swizzle.
   RAPT_DEVICE uint32_t lane_chunk(int first_row, int row, int step, int half) const {
-    const int swizzled = (row * 128 + (half ^ row % 8) * 16) ^ step % 4 * 32;
-    return address + swizzled + first_row * 128 + step / 4 * kBoxBytes;
+    const int swizzled = (row * kSpan + (half ^ swizzle(row)) * 16) ^ step % kBoxSteps * 32;
+    return address + swizzled + first_row * kSpan + step / kBoxSteps * kBoxBytes;
   }
 };
 
+template <int ElementBytes = 2>
 RAPT_DEVICE const char* row_address(const core::View& view, int64_t offset) {
-  return static_cast<const char*>(view.data) + offset * 2;
+  return static_cast<const char*>(view.data) + offset * ElementBytes;
 }
 
 // A key of a work's KV head, which may be one that must not be read.
@@ -108,9 +125,10 @@ class KeyRow {
       place_ = core::find_key(job.problem, work.sequence, static_cast<int32_t>(key));
   }
 
+  template <int ElementBytes = 2>
   RAPT_DEVICE const char* in(const core::View& view, const core::Work& work) const {
     if (place_.outer < 0) return nullptr;
-    return row_address(view, core::key_offset(view, place_, work.kv_head));
+    return row_address<ElementBytes>(view, core::key_offset(view, place_, work.kv_head));
   }
 
  private:
@@ -118,18 +136,19 @@ class KeyRow {
 };
 
 // Null for a row that sees nothing.
+template <int ElementBytes = 2>
 RAPT_DEVICE const char* query_row(const Job& job, const core::Work& work, int tile_row) {
   const Row row = find_row(job, work, tile_row);
   if (!row.exists || row.query >= work.sequence.queries) return nullptr;
-  return row_address(job.problem.q,
-                     core::query_offset(job.problem.q, work.sequence, row.head, row.query));
+  return row_address<ElementBytes>(
+      job.problem.q, core::query_offset(job.problem.q, work.sequence, row.head, row.query));
 }
 
 // K and V tiles of one pipeline stage.
-template <int Keys, int QkDim, int VDim>
+template <int Keys, int QkDim, int VDim, int ElementBytes = 2>
 struct KeyValueStage {
-  using KeyTile = SharedTile<Keys, QkDim>;
-  using ValueTile = SharedTile<Keys, VDim>;
+  using KeyTile = SharedTile<Keys, QkDim, ElementBytes>;
+  using ValueTile = SharedTile<Keys, VDim, ElementBytes>;
   static constexpr int kBytes = KeyTile::kBytes + ValueTile::kBytes;
 
   KeyTile keys;
@@ -144,8 +163,8 @@ template <class Stage, int Warps>
 class StageLoader {
  public:
   RAPT_DEVICE StageLoader(const Job& job, const core::Work& work, int warp)
-      : keys_(lane_piece(job.problem.k, work)),
-        values_(lane_piece(job.problem.v, work)),
+      : keys_(lane_chunk<typename Stage::KeyTile>(job.problem.k, work)),
+        values_(lane_chunk<typename Stage::ValueTile>(job.problem.v, work)),
         first_row_(warp * kEach) {}
 
   RAPT_DEVICE void load(const Job& job, const core::Work& work, const Stage& stage,
@@ -154,8 +173,10 @@ class StageLoader {
     const uint32_t key = uint32_t(tile) * Stage::KeyTile::kRows + first_row_;
     if (job.run_keys < kEach) {
       const KeyRow row(job, work, key + lane_id() % kEach);
-      stage.keys.template copy_rows<kEach, 2>(first_row_, row.in(problem.k, work), problem.qk_dim);
-      stage.values.template copy_rows<kEach, 2>(first_row_, row.in(problem.v, work), problem.v_dim);
+      stage.keys.template copy_rows<kEach, 2>(first_row_, row.in<kBytes>(problem.k, work),
+                                              problem.qk_dim);
+      stage.values.template copy_rows<kEach, 2>(first_row_, row.in<kBytes>(problem.v, work),
+                                                problem.v_dim);
       return;
     }
     const core::Range readable = work.sequence.keys;
@@ -164,19 +185,23 @@ class StageLoader {
     core::KeyPlace place;
     if (wanted.end > 0) place = core::find_key(problem, work.sequence, static_cast<int>(key));
     stage.keys.template copy_run<kEach>(first_row_,
-                                        keys_ + 2 * core::key_offset(problem.k, place, 0),
-                                        2 * problem.k.token_stride, wanted, problem.qk_dim);
+                                        keys_ + kBytes * core::key_offset(problem.k, place, 0),
+                                        kBytes * problem.k.token_stride, wanted, problem.qk_dim);
     stage.values.template copy_run<kEach>(first_row_,
-                                          values_ + 2 * core::key_offset(problem.v, place, 0),
-                                          2 * problem.v.token_stride, wanted, problem.v_dim);
+                                          values_ + kBytes * core::key_offset(problem.v, place, 0),
+                                          kBytes * problem.v.token_stride, wanted, problem.v_dim);
   }
 
  private:
   static constexpr int kEach = Stage::KeyTile::kRows / Warps;
   static_assert(kEach % 8 == 0 && kEach <= 32);
 
-  static RAPT_DEVICE const char* lane_piece(const core::View& view, const core::Work& work) {
-    return row_address(view, view.offset(0, work.kv_head, lane_id() / 8) + lane_id() % 8 * 8);
+  static constexpr int kBytes = Stage::KeyTile::kElementBytes;
+
+  template <class Tile>
+  static RAPT_DEVICE const char* lane_chunk(const core::View& view, const core::Work& work) {
+    return row_address<kBytes>(view, view.offset(0, work.kv_head, Tile::copied_row())) +
+           Tile::copied_chunk() * 16;
   }
 
   const char* keys_;

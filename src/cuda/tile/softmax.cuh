@@ -19,6 +19,12 @@ class Softmax {
   template <bool RoundToHalf = false, int N>
   RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
     const float scale = General ? kLog2E : job.scale_log2;
+    return weigh<RoundToHalf>(scores, RowScales{{scale, scale}});
+  }
+
+  // The same for plain scores whose scales into exp2, which are positive, differ from the job's.
+  template <bool RoundToHalf = false, int N>
+  RAPT_DEVICE bool weigh(float (&scores)[N], RowScales scales) {
     float high[2];
     float offset[2];
     bool unusual = false;
@@ -26,19 +32,21 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
       offset[half] = offset_of(top_[half]);
-      unusual |= fmaf(high[half], scale, -offset[half]) > kHeadroom || is_huge(top_[half]);
+      unusual |=
+          fmaf(high[half], scales.of[half], -offset[half]) > kHeadroom || is_huge(top_[half]);
     }
     unusual = __any_sync(kWholeWarp, unusual);
     if (unusual) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        raise_top(half, high[half], scale);
+        raise_top(half, high[half], scales.of[half]);
         offset[half] = offset_of(top_[half]);
       }
-      if (is_huge(top_[0]) | is_huge(top_[1])) recentre(scores, offset, scale);
+      if (is_huge(top_[0]) | is_huge(top_[1])) recentre(scores, offset, scales);
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -offset[i / 2 % 2]));
+    for (int i = 0; i < N; ++i)
+      scores[i] = ptx::exp2(fmaf(scores[i], scales.of[i / 2 % 2], -offset[i / 2 % 2]));
     if constexpr (RoundToHalf) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = core::widen_f16(core::round_to_f16(scores[i]));
@@ -95,11 +103,12 @@ class Softmax {
   }
 
   template <int N>
-  RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], float scale) const {
-    const float inverse = 1 / scale;
+  RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], RowScales scales) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!is_huge(top_[half])) continue;
+      const float scale = scales.of[half];
+      const float inverse = 1 / scale;
 #pragma unroll
       for (int n = 0; n < N / 2; ++n) {
         float& score = scores[element_of(half, n)];

@@ -1,18 +1,30 @@
 // One warp's attention on mma.sync: Blocks * 16 query rows against runs of keys in shared memory.
 #pragma once
 
+#include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/tile/head_scales.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "cuda/tile/softmax.cuh"
+#include "cuda/variant.hpp"
 
 namespace rapt::cuda {
 
 // With SumRounded the denominator adds up the weights as the matmul gets them, which cancels much
 // of their rounding over a few keys.
-template <core::Element E, bool General, int Blocks, int VDim, bool SumRounded = false>
-struct WarpAttention {
-  float sums[Blocks][VDim / 2] = {};
-  Softmax<General> softmax[Blocks];
+template <class V, int Blocks, bool SumRounded = false>
+class WarpAttention {
+ public:
+  float sums[Blocks][V::kVDim / 2] = {};
+  Softmax<V::kGeneral> softmax[Blocks];
+
+  RAPT_DEVICE WarpAttention(const Job& job, const core::Work& work, int first_row) {
+    static_assert(V::kGeneral || !V::kWidens, "a head's scale may be of any sign");
+#pragma unroll
+    for (int block = 0; block < Blocks; ++block)
+      scales_[block] = V::kWidens ? with_head_scales(job.scale, job, work, first_row + 16 * block)
+                                  : RowScales{{job.scale, job.scale}};
+  }
 
   // Takes Keys keys, from row `stage_row` of the stage, the first of them being key `first_key`.
   // queries(to, block, step) gives the A operand for 16 rows and 16 columns of Q.
@@ -23,9 +35,15 @@ struct WarpAttention {
     float scores[Blocks][Keys / 2] = {};
 #pragma unroll
     for (int step = 0; step < Stage::KeyTile::kDim / 16; ++step) {
-      uint32_t a[Blocks][4];
+      Terms a[Blocks];
 #pragma unroll
-      for (int block = 0; block < Blocks; ++block) queries(a[block], block, step);
+      for (int block = 0; block < Blocks; ++block) {
+        queries(a[block].high, block, step);
+        if constexpr (kTwoTerms) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) a[block].set(i, ptx::unpack_f16(a[block].high[i]));
+        }
+      }
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
         uint32_t b[4];
@@ -35,34 +53,63 @@ struct WarpAttention {
       }
     }
 
-    uint32_t weights[Blocks][Keys / 4];
+    Terms weights[Blocks][Keys / 16];
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
-      make_scores<General>(scores[block], job, work, first_row + 16 * block, first_key, needs,
-                           TileFromWork<E>{job, work, first_key});
+      make_scores<V::kGeneral>(scores[block], job, work, first_row + 16 * block, first_key, needs,
+                               TileFromWork<V::kElement>{job, work, first_key}, scales_[block]);
       if (softmax[block].template weigh<SumRounded>(scores[block], job))
         softmax[block].rescale(sums[block]);
-      pack_weights<E>(weights[block], scores[block]);
+#pragma unroll
+      for (int i = 0; i < Keys / 4; ++i)
+        weights[block][i / 4].set(i % 4, {scores[block][2 * i], scores[block][2 * i + 1]});
     }
 
 #pragma unroll
     for (int key = 0; key < Keys; key += 16) {
 #pragma unroll
-      for (int step = 0; step < VDim / 16; ++step) {
+      for (int step = 0; step < V::kVDim / 16; ++step) {
         uint32_t b[4];
         ptx::load_matrices_transposed(b, stage.values.fragment(stage_row + key, step));
 #pragma unroll
         for (int block = 0; block < Blocks; ++block)
-          multiply(sums[block] + 8 * step, weights[block] + key / 4, b);
+          multiply(sums[block] + 8 * step, weights[block][key / 16], b);
       }
     }
   }
 
- private:
-  static RAPT_DEVICE void multiply(float* product, const uint32_t* a, const uint32_t (&b)[4]) {
-    ptx::mma<E>(product, a, b);
-    ptx::mma<E>(product + 4, a, b + 2);
+  // After the last keys.
+  RAPT_DEVICE void finish(const Job& job, const core::Work& work) {
+    if constexpr (V::kWidens) {
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) apply_value_scale(sums[block], job, work);
+    }
   }
+
+ private:
+  static constexpr bool kTwoTerms = V::kInputs == Inputs::two_terms;
+
+  // An A operand.
+  struct Terms {
+    uint32_t high[4];
+    uint32_t low[4];
+
+    RAPT_DEVICE void set(int i, float2 pair) {
+      high[i] = kTwoTerms ? ptx::truncate_to_bf16(pair) : ptx::pack<V::kOperand>(pair.x, pair.y);
+      if constexpr (kTwoTerms) low[i] = ptx::rest_in_bf16(pair);
+    }
+  };
+
+  static RAPT_DEVICE void multiply(float* product, const Terms& a, const uint32_t (&b)[4]) {
+    ptx::mma<V::kOperand>(product, a.high, b);
+    ptx::mma<V::kOperand>(product + 4, a.high, b + 2);
+    if constexpr (kTwoTerms) {
+      ptx::mma<V::kOperand>(product, a.low, b);
+      ptx::mma<V::kOperand>(product + 4, a.low, b + 2);
+    }
+  }
+
+  RowScales scales_[Blocks];
 };
 
 }  // namespace rapt::cuda

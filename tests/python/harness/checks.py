@@ -17,6 +17,7 @@ BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.
 ROW_ALLOWANCE = 3
 # A dominant sink can push outputs into float16's subnormals, where no relative bound can hold.
 SMALLEST_OUTPUT = 1e-4
+UNDERFLOW = 1e-150  # below this, the reference takes a row for empty, as its squares vanish
 LSE_ROUNDING = {torch.float32: 1e-6, torch.float64: 2e-15}
 
 
@@ -66,7 +67,7 @@ class Comparison:
         floor = SMALLEST_OUTPUT * math.sqrt(out.shape[-1])
         self.size = torch.maximum(norm, expected.typical).clamp(min=floor)
         self.row_errors = self.error.norm(dim=-1)
-        allowed = (ROW_ALLOWANCE * bound * self.size).masked_fill(empty, 0)
+        allowed = (ROW_ALLOWANCE * bound * self.size).masked_fill(empty, UNDERFLOW)
         self.bad_rows = ~(self.row_errors <= allowed)
         lse_allowed = ROW_ALLOWANCE * bound + LSE_ROUNDING[lse.dtype] * expected.lse.abs()
         close = ((lse - expected.lse).abs() <= lse_allowed) & expected.lse.isfinite()
@@ -97,10 +98,13 @@ class Comparison:
         )
 
 
-def find_faults(out, lse, q, k, v, **options):
-    """What is wrong with a result whose `out` was poisoned beforehand, in words."""
+def find_faults(out, lse, q, k, v, *, precision=None, **options):
+    """What is wrong with a result whose `out` was poisoned beforehand, in words.
+
+    `precision` is the type whose bound holds, if that is not q's.
+    """
     layout = options.get("layout", "bhsd")
-    bound = max(BOUNDS[q.dtype], BOUNDS[out.dtype])
+    bound = max(BOUNDS[precision or q.dtype], BOUNDS[out.dtype])
     out = heads_first(out, layout)
     lse = lse[None] if layout == "thd" else lse
     lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32

@@ -29,7 +29,7 @@ def is_poison(tensor):
     return bits(tensor) == -1
 
 
-def strides_of(shape, style):
+def strides_of(shape, style, dtype):
     *leading, row = range(len(shape))
     outermost_first = {
         "permuted": [*reversed(leading), row],
@@ -39,7 +39,11 @@ def strides_of(shape, style):
     step = 2 if style == "every_second" else 1
     for axis in reversed(outermost_first):
         strides[axis] = step
-        spare = {"wide_rows": 24, "odd_rows": 3}.get(style, 0) if axis == row else 0
+        spare = (
+            {"wide_rows": max(48 // dtype.itemsize, 24), "odd_rows": 3}.get(style, 0)
+            if axis == row
+            else 0
+        )
         step *= max(shape[axis], 1) + spare
     return strides, step
 
@@ -48,7 +52,7 @@ class Guarded:
     """A poisoned `tensor`, with guard bytes before it, after it and between its rows."""
 
     def __init__(self, shape, dtype, device, style="compact", guard_byte=GUARD_BYTE):
-        strides, span = strides_of(shape, style)
+        strides, span = strides_of(shape, style, dtype)
         self.guard_byte = guard_byte
         self.buffer = torch.empty(span + 2 * GUARD_ELEMENTS, dtype=dtype, device=device)
         self.buffer.view(torch.uint8).fill_(guard_byte)

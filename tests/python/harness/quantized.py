@@ -17,11 +17,11 @@ ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 NUMPY_ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
 TOKEN_AXES = {"bhsd": -2, "bshd": -3, "thd": -3}
-QUANTIZED_KERNELS = [each for each in KERNELS if torch.float32 in each.dtypes]
+QUANTIZED_KERNELS = [each for each in KERNELS if each.tensor_cores or torch.float32 in each.dtypes]
 
 
-def kernel_params():
-    return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in QUANTIZED_KERNELS]
+def kernel_params(kernels=QUANTIZED_KERNELS):
+    return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in kernels]
 
 
 def codes_of(quantized):
@@ -116,6 +116,8 @@ def check_quantized(kernel, inputs, values, *, out_style="compact", **options):
     q, _, v = values
     usual = torch.bfloat16 if isinstance(inputs[0], rapt.Quantized) else q.dtype
     dtype = options.get("out_dtype") or usual
+    # Weights keep 16 bits, so an 8-bit q is held to far less than the contract's 4e-2.
+    precision = usual if kernel.tensor_cores else None
     guarded = Guarded((*q.shape[:-1], v.shape[-1]), dtype, q.device, out_style)
     call = dict(options, kernel=kernel.name, return_lse=True, out=guarded.tensor)
     plan = rapt.explain(*inputs, **call)
@@ -123,4 +125,4 @@ def check_quantized(kernel, inputs, values, *, out_style="compact", **options):
     poison_next_allocations(q.device, math.prod(q.shape[:-1]) * 4, plan.workspace_bytes)
     out, lse = rapt.attention(*inputs, **call)
     assert not guarded.broken_guards()
-    assert_right(out, lse, *values, **options)
+    assert_right(out, lse, *values, precision=precision, **options)

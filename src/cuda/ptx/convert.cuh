@@ -1,0 +1,76 @@
+// Conversions between pairs of 8-bit and 16-bit elements.
+#pragma once
+
+#include "cuda/ptx/math.cuh"
+
+namespace rapt::cuda::ptx {
+
+template <core::Element E>
+RAPT_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  constexpr uint32_t kMinusZeros = 0x80008000;
+  if constexpr (E == core::Element::bf16)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kMinusZeros));
+  else
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Two e4m3 codes, each in the high byte of its half, as float16 values 256 times too small.
+RAPT_SHARED constexpr uint32_t e4m3_in_f16_fields(uint32_t codes) {
+  const uint32_t magnitudes = codes >> 1 & 0x3F803F80;
+  const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
+  return (codes & 0x80008000) | magnitudes | nans;
+}
+static_assert(e4m3_in_f16_fields(0xFF007E00) == 0xFF803F00);  // -NaN, 448
+static_assert(e4m3_in_f16_fields(0x81007F00) == 0x80807F80);  // -2^-9, NaN
+
+// Pair 0 or 1 of four codes, as float16, which holds every code exactly.
+template <core::Element Code>
+RAPT_DEVICE uint32_t codes_to_f16(uint32_t codes, int pair) {
+  const uint32_t in_high_bytes = __byte_perm(codes, 0, pair == 0 ? 0x1404 : 0x3424);
+  if constexpr (Code == core::Element::e5m2) return in_high_bytes;
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  if (pair == 0)
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, a;}"
+        : "=r"(halves)
+        : "r"(codes));
+  else
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, b;}"
+        : "=r"(halves)
+        : "r"(codes));
+  return halves;
+#else
+  return multiply_pairs<core::Element::f16>(e4m3_in_f16_fields(in_high_bytes), 0x5C005C00);
+#endif
+}
+
+RAPT_DEVICE float2 unpack_f16(uint32_t pair) {
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
+
+// Drops the bits that bfloat16 has no room for.
+RAPT_DEVICE uint32_t truncate_to_bf16(float2 pair) {
+  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+}
+
+// What that dropped. It is 0 beside an infinity or a NaN.
+RAPT_DEVICE uint32_t rest_in_bf16(float2 pair) {
+  const auto rest = [](float x) {
+    const float dropped = x - __uint_as_float(__float_as_uint(x) & 0xFFFF0000);
+    return dropped == dropped ? dropped : 0;
+  };
+  return pack<core::Element::bf16>(rest(pair.x), rest(pair.y));
+}
+
+// From sm_89 on.
+RAPT_DEVICE uint32_t f16_to_e4m3(uint32_t low_pair, uint32_t high_pair) {
+  uint32_t codes;
+  asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %1; cvt.rn.satfinite.e4m3x2.f16x2 b, %2;"
+      " mov.b32 %0, {a, b};}"
+      : "=r"(codes)
+      : "r"(low_pair), "r"(high_pair));
+  return codes;
+}
+
+}  // namespace rapt::cuda::ptx

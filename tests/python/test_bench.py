@@ -8,6 +8,11 @@ from pathlib import Path
 import pytest
 
 import rapt
+from rapt._cli import main
+from rapt.bench import report, sweep
+from rapt.bench.measure import PEERS, measure
+from rapt.bench.results import Ceilings, Entry, Record, Result
+from rapt.bench.rows import parse_shape
 
 ROOT = Path(__file__).parents[2]
 SHAPE = "batch=2,sq=3,skv=600,page_size=16,dtype=float16"
@@ -31,13 +36,7 @@ def test_own_shape_is_checked_timed_and_written_as_json(device, tmp_path):
         ("kv=mxfp8,element=e5m2", 5e-3, 384, 330),
     ],
 )
-def test_8_bit_shapes_are_checked_and_counted(
-    device, monkeypatch, formats, bound, q_bytes, kv_bytes
-):
-    monkeypatch.syspath_prepend(ROOT)
-    from bench.measure import PEERS, measure
-    from bench.rows import parse_shape
-
+def test_8_bit_shapes_are_checked_and_counted(device, formats, bound, q_bytes, kv_bytes):
     row = parse_shape(f"batch=2,sq=20,skv=300,heads=4,kv_heads=2,d=192,dv=128,{formats}")
     result = measure(row, device, list(PEERS[device]), 1, None)
     entry = result.entries["rapt"]
@@ -46,10 +45,6 @@ def test_8_bit_shapes_are_checked_and_counted(
 
 
 def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from bench.measure import measure
-    from bench.rows import parse_shape
-
     attention = rapt.attention
     monkeypatch.setattr(rapt, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
     result = measure(parse_shape("sq=40,dtype=float32"), "cpu", ["torch"], 1, None)
@@ -57,33 +52,103 @@ def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
     assert result.entries["torch"].seconds > 0
 
 
-def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from bench import measure, report, rows
-
-    row = rows.parse_shape("sq=1,skv=2000,capacity=2500,dtype=float32")
-    result = measure.measure(row, "cpu", ["ort", "ort-cache"], 1, None)
+def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin():
+    row = parse_shape("sq=1,skv=2000,capacity=2500,dtype=float32")
+    result = measure(row, "cpu", ["ort", "ort-cache"], 1, None)
     plugin, without = result.entries["plugin"], result.entries["ort-cache"]
     assert plugin.error <= 1e-5 and not plugin.peer and without.peer
     speedup = f"{without.seconds / plugin.seconds:.2f}x the speed without it"
     assert speedup in report.describe(result, "cpu")
 
 
-def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    from bench import measure, rows, sweep
-
+def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead():
     for device, most_keys in (("cpu", 32768), ("cuda", 131072)):
         drawn = sweep.sample_rows(device, 100, 1)
         assert drawn == sweep.sample_rows(device, 100, 1) != sweep.sample_rows(device, 100, 2)
-        assert all(row == rows.parse_shape(row.name) for row in drawn)
+        assert all(row == parse_shape(row.name) for row in drawn)
         assert all(64 <= row.kv_lens[0] <= most_keys for row in drawn)
 
     def result(name, peer_seconds):
-        own, peer = measure.Entry(False, seconds=1), measure.Entry(True, seconds=peer_seconds)
-        return measure.Result(name, {"rapt": own, "peer": peer})
+        own, peer = Entry(False, seconds=1), Entry(True, seconds=peer_seconds)
+        return Result(name, {"rapt": own, "peer": peer})
 
     results = [result("sq=1", 2), result("sq=2", 0.97), result("sq=3", 0.5)]
     on_cpu, on_gpu = (sweep.summarise(results, device) for device in ("cpu", "cuda"))
     assert "sq=1" not in on_cpu and on_cpu.index("sq=3") < on_cpu.index("sq=2")
     assert "sq=2" not in on_gpu and "sq=3" in on_gpu
+
+
+def test_the_checkout_still_imports_the_modules_as_bench(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from bench import rows
+
+    assert rows.parse_shape("sq=3,skv=9").kv_lens == [9]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def entries(own, peer):
+        return {"rapt": Entry(False, "sm90_prefill", seconds=own), "fa3": Entry(True, seconds=peer)}
+
+    rows = [
+        Result("P1", entries(2e-3, 4e-3), flops=10**12, bytes=10**6, ceiling_seconds=1e-3),
+        Result("H1", entries(1e-5, None), host_time=True),
+    ]
+    Record("A GPU", Ceilings(1e15, 3e12), rows).save(tmp_path / "saved.json")
+    return tmp_path / "saved.json"
+
+
+def test_the_plot_has_a_bar_for_each_time_and_a_line_for_each_ceiling(saved):
+    from rapt.bench import plot  # here, since a GPU machine may have no matplotlib
+
+    (axes,) = plot.draw(Record.load(saved)).axes
+    assert [bar.get_width() for bar in axes.patches] == [0.5, 0.25, 1]
+    assert [label.get_text() for label in axes.texts] == ["2000 us", "4000 us", "10.0 us"]
+    assert [list(line.get_xdata()) for line in axes.lines] == [[1, 1]]
+
+
+def test_saved_results_are_shown_and_drawn_without_pytorch(saved, tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from rapt._cli import main; main()"
+    words = ["bench", "--load", saved, "--rows", "p", "--plot", tmp_path / "plot.png"]
+    printed = subprocess.check_output([sys.executable, "-c", program, *words], text=True)
+    last_line = " ".join(printed.splitlines()[-1].split())
+    assert last_line == "P1 sm90_prefill 2000 4000 500 TFLOP/s 50% 2.00x"
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("has_rich", [True, False])
+def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
+    if not has_rich:
+        monkeypatch.setitem(sys.modules, "rich", None)
+    monkeypatch.setenv("TERM", "xterm")
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    assert main(["bench", "--device", "cpu", "--quick", "--shape", "sq=40"]) == 0
+    printed = capsys.readouterr()
+    assert ("0/1" if has_rich else "[1/1] sq=40") in printed.err
+    assert "Of ceiling" in printed.out and ("─" in printed.out) == has_rich
+
+
+@pytest.mark.parametrize(
+    ("words", "absent", "message"),
+    [
+        (["--plot", "a.png"], "matplotlib", "needs matplotlib; rapt-attention[bench]"),
+        ([], "torch", "needs torch; rapt-attention[bench]"),
+        (["--plot", "a.txt"], None, "needs to end in .png"),
+        (["--json", "nowhere/a.json"], None, "there is no folder nowhere"),
+        (["--json", "."], None, "cannot be written"),
+        (["--load", "absent.json"], None, "No such file"),
+        (["--load", __file__], None, "is not a file that --json wrote"),
+        (["--load", "saved.json", "--quick"], None, "takes no --quick"),
+        (["--load", "saved.json", "--rows", "D"], None, "there are P1, H1"),
+        (["--device", "cpu", "--peers", "fa3"], None, "no peer fa3 on cpu"),
+    ],
+)
+def test_bad_words_are_refused_before_the_run(saved, monkeypatch, capsys, words, absent, message):
+    monkeypatch.chdir(saved.parent)
+    if absent:
+        monkeypatch.setitem(sys.modules, absent, None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *words])
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out

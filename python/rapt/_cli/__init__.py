@@ -1,12 +1,15 @@
 """Attention for transformer inference, on CPUs and NVIDIA GPUs."""
 
 import argparse
+import os
+import signal
+import sys
 from collections.abc import Sequence
 
 import rapt
-from rapt._cli import info, selftest
+from rapt._cli import bench, info, selftest
 
-COMMANDS = {"info": info, "selftest": selftest}
+COMMANDS = {"info": info, "selftest": selftest, "bench": bench}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -25,4 +28,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

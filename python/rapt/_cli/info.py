@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def describe_cpu() -> str:
+def describe_cpu(threads: int) -> str:
     listing = Path("/proc/cpuinfo")
     model = listing.exists() and re.search(r"model name\s*: (.+)", listing.read_text())
     name = f"{model[1]}, " if model else ""
-    return f"{name}{platform.machine()}, {rapt.num_threads()} threads"
+    return f"{name}{platform.machine()}, {threads} threads"
 
 
 def describe_gpus() -> dict[str, str]:
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     built = ", ".join(f"sm_{name}" for name in _native.cuda_architectures().split())
     facts = {
         "rapt": f"{rapt.__version__} in {PACKAGE}, on Python {platform.python_version()}",
-        "CPU": describe_cpu(),
+        "CPU": describe_cpu(rapt.num_threads()),
         "Instruction sets": ", ".join(dict.fromkeys(name.split("_")[1] for name in on_cpu)),
         "CPU kernels": ", ".join(on_cpu),
         **describe_gpus(),

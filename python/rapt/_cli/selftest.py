@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def find_devices(wanted: str | None) -> dict[str, str]:
     """The description of each device to test, by its name."""
-    devices = {"cpu": info.describe_cpu()}
+    devices = {"cpu": info.describe_cpu(rapt.num_threads())}
     if wanted == "cpu":
         return devices
     with contextlib.suppress(OSError):

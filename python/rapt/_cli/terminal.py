@@ -13,10 +13,11 @@ def _can_draw(stream: TextIO) -> bool:
 
 
 def progress(items: Sequence[Item], name_of: Callable[[Item], str]) -> Iterator[Item]:
-    """Yields the items, and shows on standard error which is being worked on."""
+    """Yields the items, and shows on a terminal which is being worked on."""
     if not _can_draw(sys.stderr):
         for number, item in enumerate(items, 1):
-            print(f"[{number}/{len(items)}] {name_of(item)}", file=sys.stderr, flush=True)
+            if sys.stderr.isatty():
+                print(f"[{number}/{len(items)}] {name_of(item)}", file=sys.stderr, flush=True)
             yield item
         return
 

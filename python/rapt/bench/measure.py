@@ -1,23 +1,23 @@
 """Checks and times one row. A contender that fails is recorded, and the others go on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from torch.nn.attention import SDPBackend
 
-from bench import onnx_runtime, timing
-from bench.ceilings import Ceilings
-from bench.contenders import (
+from rapt.bench import onnx_runtime, timing
+from rapt.bench.contenders import (
     Contender,
     DeclinedError,
     fa3_contender,
     rapt_contender,
     sdpa_contender,
 )
-from bench.rows import CpuTarget, Row
-from bench.verify import bound_of, relative_error
-from bench.workload import Workload
+from rapt.bench.results import Ceilings, Entry, Result
+from rapt.bench.rows import Row
+from rapt.bench.titles import title_of
+from rapt.bench.verify import bound_of, relative_error
+from rapt.bench.workload import Workload
 
 Maker = Callable[[Workload], Contender]
 
@@ -38,32 +38,6 @@ PEERS: dict[str, dict[str, Maker]] = {
 
 # Peers do not promise rapt's bounds; they need only show that they compute the same thing.
 PEER_ALLOWANCE = 10
-
-
-@dataclass
-class Entry:
-    peer: bool
-    kernel: str | None = None
-    error: float | None = None
-    seconds: float | None = None
-    declined: str | None = None
-    failure: str | None = None
-
-
-@dataclass
-class Result:
-    row: str
-    entries: dict[str, Entry]
-    flops: int = 0
-    bytes: int = 0
-    host_time: bool = False
-    ceiling_seconds: float | None = None
-    target_us: float | None = None
-    cpu_target: CpuTarget | None = None
-
-    @property
-    def failed(self) -> bool:
-        return any(entry.failure and not entry.peer for entry in self.entries.values())
 
 
 def first_line(error: Exception) -> str:
@@ -131,4 +105,5 @@ def measure(
         ceiling_seconds=ceilings.seconds(work) if ceilings and not row.host_time else None,
         target_us=row.target_us,
         cpu_target=(row.cpu_target_with_bf16_dot if has_dots else None) or row.cpu_target,
+        work=title_of(row),
     )

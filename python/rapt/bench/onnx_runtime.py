@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import rapt
-from bench.contenders import Contender, DeclinedError, exact_tensors, top_left_causal
-from bench.workload import Workload
+from rapt.bench.contenders import Contender, DeclinedError, exact_tensors, top_left_causal
+from rapt.bench.workload import Workload
 
 Tensors = dict[str, torch.Tensor]
 ONNX_TYPES = {

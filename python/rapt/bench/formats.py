@@ -1,4 +1,4 @@
-"""How a row's inputs are stored in 8 bits, and their exact values."""
+"""How a row's inputs are stored in 8 bits."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 import rapt
+from rapt._reference import MXFP8_BLOCK
 
-BLOCK = 32
 FORMATS = ("fp8", "mxfp8")
 
 
@@ -32,14 +32,4 @@ def row_bytes(format: str | None, dim: int, dtype: torch.dtype) -> int:
     """Of one token of one head, block scales included."""
     if format is None:
         return int(dim * dtype.itemsize)
-    return dim + (math.ceil(dim / BLOCK) if format == "mxfp8" else 0)
-
-
-def values_of(x: "torch.Tensor | rapt.Quantized") -> torch.Tensor:
-    """Dequantised by PyTorch, so that the check does not rest on rapt's reading of the scales."""
-    if not isinstance(x, rapt.Quantized):
-        return x
-    if x.format == "fp8":
-        return x.data.float() * x.scale
-    factors = torch.exp2(x.scale.float() - 127).repeat_interleave(BLOCK, x.block_axis)
-    return x.data.float() * factors.narrow(x.block_axis, 0, x.data.shape[x.block_axis])
+    return dim + (math.ceil(dim / MXFP8_BLOCK) if format == "mxfp8" else 0)

@@ -13,8 +13,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
-from bench.rows import FP8, Options
-from bench.workload import Inputs, Workload
+from rapt.bench.rows import FP8, Options
+from rapt.bench.workload import Inputs, Workload
 
 
 class DeclinedError(Exception):

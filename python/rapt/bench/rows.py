@@ -6,15 +6,10 @@ from typing import Any, Literal
 
 import torch
 
-from bench.formats import FORMATS, Formats
+from rapt.bench.formats import FORMATS, Formats
+from rapt.bench.results import CpuTarget
 
 Options = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class CpuTarget:
-    lead: float  # over the fastest peer
-    share: float  # of the ceiling
 
 
 @dataclass(frozen=True)
@@ -43,6 +38,10 @@ class Row:
     @property
     def batch(self) -> int:
         return len(self.q_lens)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def quantized(self) -> bool:

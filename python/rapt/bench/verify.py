@@ -1,20 +1,17 @@
 """Holds a result to float64 on sampled rows, before it is timed."""
 
-import math
 import random
 
 import torch
 
-from bench.rows import Row
-from bench.workload import Workload
-
-BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
-EIGHT_BIT_BOUND = 4e-2
+from rapt._reference import BOUNDS, exact_attention
+from rapt.bench.rows import Row
+from rapt.bench.workload import Workload
 
 
 def bound_of(row: Row) -> float:
     """A query that is not quantised keeps its own bound over an 8-bit cache."""
-    return EIGHT_BIT_BOUND if row.formats.q else BOUNDS[row.dtype]
+    return BOUNDS["8-bit" if row.formats.q else row.dtype_name]
 
 
 def sample(count: int, extra: int) -> list[int]:
@@ -24,17 +21,12 @@ def sample(count: int, extra: int) -> list[int]:
 
 def exact_rows(work: Workload, index: int, rows: list[int], causal: bool) -> torch.Tensor:
     row, inputs = work.row, work.first_values
-    q = work.queries_of(inputs.q, index)[rows].double().unflatten(1, (row.kv_heads, -1))
+    q = work.queries_of(inputs.q, index)[rows].double()
     k, v = (work.keys_of(tensor, index).double() for tensor in (inputs.k, inputs.v))
-    scores = torch.einsum("qhgd,khd->hgqk", q, k) / math.sqrt(row.dim)
-    if causal:
-        position = work.integers(rows)[:, None] + row.kv_lens[index] - row.q_lens[index]
-        scores.masked_fill_(torch.arange(len(k), device=k.device) > position, -math.inf)
-    if work.mask is not None and work.mask.dtype == torch.bool:
-        scores.masked_fill_(~work.mask[rows], -math.inf)
-    elif work.mask is not None:
-        scores += work.mask[rows]
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1).nan_to_num(0), v).flatten(1, 2)
+    positions = work.integers(rows)[:, None] + row.kv_lens[index] - row.q_lens[index]
+    distance = positions - torch.arange(len(k), device=k.device)
+    mask = None if work.mask is None else work.mask[rows]
+    return exact_attention(torch, q, k, v, distance, causal=causal, mask=mask)[0]
 
 
 def relative_error(work: Workload, out: torch.Tensor, causal: bool) -> float:

@@ -1,7 +1,6 @@
-"""Results as lines of text."""
+"""Results as lines of text, and as a table."""
 
-from bench.ceilings import Ceilings
-from bench.measure import Result
+from rapt.bench.results import Ceilings, Record, Result
 
 # Roughly the FLOPs a byte at which arithmetic takes longer than reading.
 BALANCE = {"cuda": 250, "cpu": 5}
@@ -26,21 +25,24 @@ def describe_ceilings(ceilings: Ceilings, device: str) -> str:
     return f"Ceilings: {', '.join(words)}, {reads} {rate(ceilings.read_bytes, 'B', device)}"
 
 
+def speed(result: Result, seconds: float, device: str) -> str:
+    if result.host_time:
+        return "on the host"
+    if result.flops > BALANCE[device] * result.bytes:
+        return rate(result.flops / seconds, "FLOP", device)
+    return rate(result.bytes / seconds, "B", device)
+
+
 def headline(result: Result, seconds: float, device: str) -> list[str]:
     target = result.cpu_target
     words = [f"{result.entries['rapt'].kernel:<20} {microseconds(seconds):>10}"]
-    if result.host_time:
-        words.append("on the host")
-    elif result.flops > BALANCE[device] * result.bytes:
-        words.append(rate(result.flops / seconds, "FLOP", device))
-    else:
-        words.append(rate(result.bytes / seconds, "B", device))
+    words.append(speed(result, seconds, device))
     if result.target_us:
         words.append(f"{seconds * 1e6 / result.target_us:.2f}x target {result.target_us:g}")
     if result.ceiling_seconds:
         wanted = f" (target {target.share:.0%})" if target else ""
         words.append(f"{result.ceiling_seconds / seconds:.0%} of ceiling{wanted}")
-    if peers := [each.seconds for each in result.entries.values() if each.peer and each.seconds]:
+    if peers := result.peer_seconds.values():
         wanted = f" (target {target.lead:g}x)" if target else ""
         words.append(f"lead {min(peers) / seconds:.2f}x{wanted}")
     return words
@@ -73,3 +75,29 @@ def describe(result: Result, device: str) -> str:
             cost = f", {entry.seconds / own:.2f}x the default" if own else ""
             notes.append(f"{name}: {entry.kernel} {microseconds(entry.seconds)}{cost}")
     return "\n     ".join([f"{result.row:<4} {' | '.join(words)}", *notes])
+
+
+def cell(result: Result, name: str) -> str:
+    entry = result.entries.get(name)
+    if entry and entry.seconds:
+        return microseconds(entry.seconds).removesuffix(" us")
+    return "FAILED" if entry and entry.failure else "-"
+
+
+def tabulate(record: Record) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. The lead is over the fastest peer."""
+    timed = ["rapt", *record.peers]
+    rows = []
+    for result in record.rows:
+        own, ceiling = result.entries["rapt"], result.ceiling_seconds
+        best_peer = min(result.peer_seconds.values(), default=None)
+        rows.append([
+            result.row,
+            own.kernel or "-",
+            *(cell(result, name) for name in timed),
+            speed(result, own.seconds, record.device) if own.seconds else "-",
+            f"{ceiling / own.seconds:.0%}" if own.seconds and ceiling else "-",
+            f"{best_peer / own.seconds:.2f}x" if own.seconds and best_peer else "-",
+        ])  # fmt: skip
+    headings = ["Row", "Kernel", *(f"{name} us" for name in timed), "Rate", "Of ceiling", "Lead"]
+    return headings, rows

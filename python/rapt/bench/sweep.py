@@ -4,8 +4,8 @@ import math
 import random
 from dataclasses import dataclass
 
-from bench.measure import Result
-from bench.rows import Row, parse_shape
+from rapt.bench.results import Result
+from rapt.bench.rows import Row, parse_shape
 
 SQUARE_SHARE = 0.25
 CAUSAL_KEYS_PER_QUERY = 16
@@ -81,7 +81,7 @@ def summarise(results: list[Result], device: str) -> str:
     races = []
     for result in results:
         own = result.entries["rapt"]
-        peers = [(e.seconds, name) for name, e in result.entries.items() if e.peer and e.seconds]
+        peers = [(seconds, name) for name, seconds in result.peer_seconds.items()]
         if own.seconds and peers:
             seconds, peer = min(peers)
             races.append((seconds / own.seconds, peer, own.kernel, result.row))

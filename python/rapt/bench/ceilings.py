@@ -3,29 +3,13 @@
 import os
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from bench.timing import graph_timer, race
-from bench.workload import Workload
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    flops: float  # cuBLAS in bfloat16 on a GPU; float32 FMA on a CPU
-    read_bytes: float
-    bf16_dot_flops: float = 0  # on a CPU that has the instruction
-    fp8_flops: float = 0  # cuBLAS, on a GPU that has FP8 tensor cores
-
-    def seconds(self, work: Workload) -> float:
-        """Whichever of arithmetic and reading takes longer."""
-        row = work.row
-        fp8 = self.fp8_flops if row.formats.q and row.formats.kv else 0
-        dots = self.bf16_dot_flops if row.dtype == torch.bfloat16 else 0
-        return max(work.flops / (fp8 or dots or self.flops), work.bytes / self.read_bytes)
+from rapt.bench.results import Ceilings
+from rapt.bench.timing import graph_timer, race
 
 
 def measure_gpu(rounds: int) -> Ceilings:

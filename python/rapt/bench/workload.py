@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from bench.formats import row_bytes, values_of
-from bench.rows import Options, Row
+from rapt._reference import values_of
+from rapt.bench.formats import row_bytes
+from rapt.bench.rows import Options, Row
 
 DOCUMENT_TOKENS = 1000
 MOST_SETS = 256
@@ -56,7 +57,7 @@ class Workload:
     @cached_property
     def first_values(self) -> Inputs:
         first = self.sets[0]
-        return Inputs(values_of(first.q), values_of(first.k), values_of(first.v))
+        return Inputs(*(values_of(torch, x) for x in (first.q, first.k, first.v)))
 
     def integers(self, values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)

@@ -1,0 +1,89 @@
+"""One run of the benchmark, as the command line's arguments describe it."""
+
+import argparse
+import dataclasses
+
+import torch
+
+from rapt._cli import info, terminal
+from rapt.bench import ceilings, report, sweep
+from rapt.bench.measure import PEERS, first_line, measure
+from rapt.bench.results import Ceilings, Entry, Record, Result, select
+from rapt.bench.rows import CPU_ROWS, GPU_ROWS, Row, parse_shape
+
+
+def choose_rows(arguments: argparse.Namespace) -> list[Row]:
+    standard = GPU_ROWS if arguments.device == "cuda" else CPU_ROWS
+    rows = [] if arguments.rows or arguments.shape or arguments.sweep else list(standard)
+    if arguments.rows:
+        rows += select(
+            {row.name: row for row in standard}, arguments.rows, f"on {arguments.device}"
+        )
+    rows += [parse_shape(text) for text in arguments.shape]
+    if arguments.sweep < 0:
+        raise ValueError(f"--sweep is a count of shapes, got {arguments.sweep}")
+    rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed)
+    forced = {"kernel": arguments.kernel} if arguments.kernel else {}
+    return [dataclasses.replace(row, options=row.options | forced) for row in rows]
+
+
+def choose_peers(arguments: argparse.Namespace) -> list[str]:
+    known = list(PEERS[arguments.device])
+    if arguments.peers is None:
+        return [] if arguments.quick else known
+    names = [name for name in arguments.peers.split(",") if name != "none"]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"no peer {unknown[0]} on {arguments.device}; there are {known}")
+    return names
+
+
+def describe_machine(device: str) -> str:
+    if device == "cuda":
+        hardware = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
+    else:
+        instructions = torch.backends.cpu.get_cpu_capability()
+        hardware = f"{info.describe_cpu(torch.get_num_threads())}, {instructions}"
+    return f"{hardware}, PyTorch {torch.__version__}"
+
+
+class Run:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        """Raises ValueError for arguments that cannot be served."""
+        has_gpu = torch.cuda.is_available()
+        self.device = arguments.device = arguments.device or ("cuda" if has_gpu else "cpu")
+        self.rows, self.peers = choose_rows(arguments), choose_peers(arguments)
+        if self.device == "cuda" and not has_gpu:
+            raise ValueError("PyTorch finds no CUDA device")
+        self.quick, self.sweep = arguments.quick, bool(arguments.sweep)
+        self.rounds = sweep.RANGES[self.device].rounds if self.sweep else 5 if self.quick else 11
+
+    def measure(self) -> Record:
+        """Prints each result as it comes."""
+        machine = describe_machine(self.device)
+        print(machine, flush=True)
+        record = Record(machine, None if self.quick else self.measure_ceilings(), [])
+        for row in terminal.progress(self.rows, lambda row: row.name):
+            record.rows.append(self.measure_row(row, record.ceilings))
+            print(report.describe(record.rows[-1], self.device), flush=True)
+        if self.sweep:
+            print(sweep.summarise(record.rows, self.device))
+        return record
+
+    def measure_ceilings(self) -> Ceilings | None:
+        on_gpu = self.device == "cuda"
+        try:
+            best = ceilings.measure_gpu(self.rounds) if on_gpu else ceilings.measure_cpu()
+        except Exception as error:
+            print(f"Ceilings not measured: {first_line(error)}", flush=True)
+            return None
+        print(report.describe_ceilings(best, self.device), flush=True)
+        return best
+
+    def measure_row(self, row: Row, best: Ceilings | None) -> Result:
+        try:
+            result = measure(row, self.device, self.peers, self.rounds, best, not self.sweep)
+            if self.device == "cuda":
+                torch.cuda.empty_cache()
+        except Exception as error:
+            return Result(row.name, {"rapt": Entry(False, failure=first_line(error))})
+        return result

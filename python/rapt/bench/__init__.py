@@ -1,0 +1,1 @@
+"""The benchmark behind `rapt bench`. `results`, `report` and `plot` need no PyTorch."""

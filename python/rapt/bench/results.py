@@ -1,0 +1,112 @@
+"""What a run of the benchmark finds, and its JSON file."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+if TYPE_CHECKING:
+    from rapt.bench.workload import Workload
+
+Item = TypeVar("Item")
+
+
+def select(by_name: dict[str, Item], words: str, place: str) -> list[Item]:
+    """The rows whose names start with one of the words, such as "P1,D"."""
+    chosen = []
+    for start in words.upper().split(","):
+        if not (matches := [row for name, row in by_name.items() if name.startswith(start)]):
+            raise ValueError(f"no row {start} {place}; there are {', '.join(by_name)}")
+        chosen += matches
+    return chosen
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    flops: float  # cuBLAS in bfloat16 on a GPU; float32 FMA on a CPU
+    read_bytes: float
+    bf16_dot_flops: float = 0  # on a CPU that has the instruction
+    fp8_flops: float = 0  # cuBLAS, on a GPU that has FP8 tensor cores
+
+    def seconds(self, work: "Workload") -> float:
+        """Whichever of arithmetic and reading takes longer."""
+        row = work.row
+        fp8 = self.fp8_flops if row.formats.q and row.formats.kv else 0
+        dots = self.bf16_dot_flops if row.dtype_name == "bfloat16" else 0
+        return max(work.flops / (fp8 or dots or self.flops), work.bytes / self.read_bytes)
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    lead: float  # over the fastest peer
+    share: float  # of the ceiling
+
+
+@dataclass
+class Entry:
+    peer: bool
+    kernel: str | None = None
+    error: float | None = None
+    seconds: float | None = None
+    declined: str | None = None
+    failure: str | None = None
+
+
+@dataclass
+class Result:
+    row: str
+    entries: dict[str, Entry]
+    flops: int = 0
+    bytes: int = 0
+    host_time: bool = False
+    ceiling_seconds: float | None = None
+    target_us: float | None = None
+    cpu_target: CpuTarget | None = None
+    work: str = ""  # in words
+
+    @property
+    def failed(self) -> bool:
+        return any(entry.failure and not entry.peer for entry in self.entries.values())
+
+    @property
+    def peer_seconds(self) -> dict[str, float]:
+        entries = self.entries.items()
+        return {name: each.seconds for name, each in entries if each.peer and each.seconds}
+
+
+def _result_from(fields: dict[str, Any]) -> Result:
+    result = Result(**fields)
+    result.entries = {name: Entry(**entry) for name, entry in fields["entries"].items()}
+    if target := fields.get("cpu_target"):
+        result.cpu_target = CpuTarget(**target)
+    return result
+
+
+@dataclass
+class Record:
+    machine: str
+    ceilings: Ceilings | None
+    rows: list[Result]
+
+    @property
+    def device(self) -> str:
+        kernels = (result.entries["rapt"].kernel for result in self.rows)
+        return "cuda" if any(name and not name.startswith("cpu_") for name in kernels) else "cpu"
+
+    @property
+    def peers(self) -> list[str]:
+        """Those that were timed on some row."""
+        return list(dict.fromkeys(name for result in self.rows for name in result.peer_seconds))
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            saved = json.loads(path.read_text())
+            ceilings = saved["ceilings"] and Ceilings(**saved["ceilings"])
+            return cls(saved["machine"], ceilings, [_result_from(row) for row in saved["rows"]])
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{path} is not a file that --json wrote: {error!r}") from None

@@ -1,0 +1,39 @@
+"""A row's work in a few words."""
+
+from rapt.bench.rows import Row
+
+USUAL = Row("", [], [])
+MASKS = {"documents": "document mask", "bias": "bias"}
+
+
+def span(lens: list[int]) -> str:
+    return str(lens[0]) if min(lens) == max(lens) else f"{min(lens)}-{max(lens)}"
+
+
+def lengths_of(row: Row) -> str:
+    keys = f"{row.batch} x {span(row.kv_lens)}" if row.batch > 1 else span(row.kv_lens)
+    if row.q_lens == row.kv_lens:
+        return f"prefill {keys}"
+    if max(row.q_lens) == 1:
+        return f"decode {keys}"
+    return f"{span(row.q_lens)} queries over {keys}"
+
+
+def title_of(row: Row) -> str:
+    """The lengths, and whatever else differs from the usual row."""
+    words = [lengths_of(row)]
+    if (row.heads, row.kv_heads) != (USUAL.heads, USUAL.kv_heads):
+        words.append(f"{row.heads}/{row.kv_heads} heads")
+    if (row.dim, row.v_dim) != (USUAL.dim, USUAL.v_dim):
+        words.append(f"D={row.dim}" if row.dim == row.v_dim else f"D={row.dim}/{row.v_dim}")
+    if row.dtype != USUAL.dtype:
+        words.append(row.dtype_name)
+    if row.formats.kv:
+        words.append(row.formats.kv.upper() + ("" if row.formats.q else " cache"))
+    if row.page_size or row.packed:
+        words.append(f"pages of {row.page_size}" if row.page_size else "packed")
+    if row.mask or not row.causal:
+        words.append(MASKS[row.mask] if row.mask else "no mask")
+    if row.host_time:
+        words.append("host time")
+    return ", ".join(words)

@@ -1,5 +1,6 @@
 // Writes the rows of docs/support.md from the kernel table, or with --check fails if they are
-// stale. A kernel that this build has no code for keeps the row that it has.
+// stale. A kernel that this build has no code for keeps the row that it has. --check-cpu suits a
+// build for some GPUs only: of a GPU kernel it asks no more than that it has a row.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -12,10 +13,13 @@
 namespace rapt::tools {
 namespace {
 
-std::string make_row(const core::Kernel& kernel, const std::string& old_rows) {
+enum class Task : uint8_t { write, check, check_cpu };
+
+std::string make_row(const core::Kernel& kernel, const std::string& old_rows, Task task) {
   const std::string start = std::string("| `") + kernel.name + "` | ";
-  // Its judge asks cuDNN, which needs a GPU, so its row is written by hand.
-  if (&kernel != &cuda::cudnn::kernel) {
+  const bool is_wanted = task != Task::check_cpu || kernel.device == core::DeviceKind::cpu;
+  // cudnn's judge asks cuDNN, which needs a GPU, so its row is written by hand.
+  if (is_wanted && &kernel != &cuda::cudnn::kernel) {
     if (const Row row(kernel); row.is_built()) return start + row.cells() + " |\n";
   }
   const size_t first = old_rows.find(start);
@@ -23,7 +27,7 @@ std::string make_row(const core::Kernel& kernel, const std::string& old_rows) {
   return old_rows.substr(first, old_rows.find('\n', first) + 1 - first);
 }
 
-int update(const std::string& path, bool only_check) {
+int update(const std::string& path, Task task) {
   std::stringstream text;
   text << std::ifstream(path).rdbuf();
   std::string page = text.str();
@@ -35,9 +39,9 @@ int update(const std::string& path, bool only_check) {
   const std::string old_rows = page.substr(first, end + 1 - first);
 
   std::string rows;
-  for (const core::Kernel* kernel : api::kernel_table()) rows += make_row(*kernel, old_rows);
+  for (const core::Kernel* kernel : api::kernel_table()) rows += make_row(*kernel, old_rows, task);
   if (rows == old_rows) return 0;
-  if (only_check) {
+  if (task != Task::write) {
     std::cerr << path << " is stale; `make support-table` rewrites it. It should have:\n" << rows;
     return 1;
   }
@@ -52,10 +56,14 @@ int update(const std::string& path, bool only_check) {
 }  // namespace rapt::tools
 
 int main(int argc, char** argv) {
-  const bool only_check = argc == 3 && std::string_view(argv[2]) == "--check";
+  using rapt::tools::Task;
+  using rapt::tools::update;
   try {
-    if (argc != 2 && !only_check) throw std::runtime_error("usage: support_table PAGE [--check]");
-    return rapt::tools::update(argv[1], only_check);
+    const std::string_view flag = argc == 3 ? argv[2] : "";
+    if (argc == 2) return update(argv[1], Task::write);
+    if (flag == "--check") return update(argv[1], Task::check);
+    if (flag == "--check-cpu") return update(argv[1], Task::check_cpu);
+    throw std::runtime_error("usage: support_table PAGE [--check | --check-cpu]");
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 2;

@@ -14,7 +14,7 @@ from rapt.bench.report import describe_ceilings, microseconds
 from rapt.bench.results import Record, Result
 
 OWN_COLOUR = "#d9480f"
-PEER_COLOURS = ("#4c78a8", "#b8bec6", "#54a79a", "#9d7fc1", "#c9a227")
+PEER_COLOURS = ("#3d6a9e", "#7b838c", "#2f8577", "#8565ad", "#94761a")
 PEER_TITLES = {
     "cudnn": "cuDNN",
     "flash": "PyTorch's FlashAttention",
@@ -37,13 +37,17 @@ def draw_row(axes: Any, result: Result, middle: float, colours: dict[str, str]) 
     times = times_of(result)
     full_speed = result.ceiling_seconds or min(times.values(), default=0)
     top = middle - (len(times) - 1) / 2
-    for place, (name, seconds) in enumerate(times.items()):
-        bar = axes.barh(top + place, full_speed / seconds, height=0.92, color=colours[name])
-        weight = "bold" if name == "rapt" else "normal"
-        (label,) = axes.bar_label(bar, [microseconds(seconds)], padding=3, size=7, weight=weight)
-        label.set_bbox({"facecolor": "white", "linewidth": 0, "pad": 0})
+    for index, (name, seconds) in enumerate(times.items()):
+        share, place = full_speed / seconds, top + index
+        axes.barh(place, share, height=0.92, color=colours[name])
+        inside = share > 0.25
+        axes.annotate(
+            microseconds(seconds), (share, place), (-4 if inside else 3, -0.5),
+            textcoords="offset points", ha="right" if inside else "left", va="center", size=7,
+            color="white" if inside else "black", weight="bold" if name == "rapt" else "normal",
+        )  # fmt: skip
     if result.ceiling_seconds:
-        axes.plot([1, 1], [top - 0.9, top + len(times) - 0.1], zorder=2, **CEILING_STYLE)
+        axes.plot([1, 1], [top - 0.9, top + len(times) - 0.1], **CEILING_STYLE)
 
 
 def label_of(result: Result, record: Record) -> str:
@@ -69,7 +73,7 @@ def draw(record: Record) -> Figure:
             draw_row(axes, result, middle, colours)
         axes.set_yticks(middles, [label_of(result, record) for result in results], size=8)
         axes.set_ylim(pitch * count, 0)
-        axes.margins(x=0.16)
+        axes.margins(x=0.03)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xticks([0, 0.25, 0.5, 0.75, 1])
         axes.set_xlabel(f"Speed, as a share of the {'ceiling' if record.ceilings else 'fastest'}")

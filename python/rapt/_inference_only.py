@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from rapt._torch_ops import define, library
 
@@ -41,8 +42,14 @@ def _backward(ctx: Any, incoming: torch.Tensor) -> tuple[None, list[torch.Tensor
 torch.library.register_autograd(_derived_from, _backward, setup_context=_note_inputs, lib=library)
 
 
+def _has_tangent(given: Any) -> bool:
+    return isinstance(given, torch.Tensor) and forward_ad.unpack_dual(given).tangent is not None
+
+
 def forward_only(result: Any, *inputs: Any) -> Any:
     """`result`, a tensor or a tuple, such that a backward pass through it to `inputs` raises."""
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)):
+        raise NotImplementedError("rapt is for inference: it has no forward-mode gradients")
     if not torch.is_grad_enabled():
         return result
     learned = [each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.compiler import config
 
 from rapt._sdpa import scaled_dot_product_attention
 
@@ -36,17 +37,20 @@ def route() -> Iterator[None]:
 
 
 def _kernel(query: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-    # PyTorch caches what it traces of its own operator, so a trace must not outlive the block.
+    # torch.compile would not notice the block's end, so it traces PyTorch's own attention.
     if type(query) not in (torch.Tensor, torch.nn.Parameter):
         return getattr(torch.ops.aten, _OPERATOR).default.decompose(query, *arguments, **options)
     return scaled_dot_product_attention(query, *arguments, **options)
 
 
+def _replace(owner: Any, name: str, value: Any) -> None:
+    _undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
 def _install() -> None:
     """Uses no TorchFunctionMode, which would slow every other operation of the model."""
-    functional = torch.nn.functional
-    _undo.callback(setattr, functional, _OPERATOR, getattr(functional, _OPERATOR))
-    setattr(functional, _OPERATOR, scaled_dot_product_attention)
+    _replace(torch.nn.functional, _OPERATOR, scaled_dot_product_attention)
 
     # For callers that took the function earlier, as by `from torch.nn.functional import ...`.
     overrides = torch.library.Library("aten", "IMPL")
@@ -55,7 +59,8 @@ def _install() -> None:
         overrides.impl(_OPERATOR, _kernel, key)
 
     # The fused path of nn.MultiheadAttention and nn.Transformer has attention of its own.
-    _undo.callback(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
+    mha = torch.backends.mha
+    _undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+    mha.set_fastpath_enabled(False)
+    # Compiled code is cached on disk by graphs in which those modules look the same either way.
+    _replace(config, "cache_key_tag", config.cache_key_tag + "rapt")

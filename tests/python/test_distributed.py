@@ -17,7 +17,7 @@ from harness.simple import normal
 
 import rapt
 
-SEEDS = 100
+SEEDS = {"cpu": 100, "cuda": 20}  # processes that share a GPU take slow turns
 
 
 def draw_options(rng, device, batch, heads):
@@ -86,7 +86,7 @@ def run_rank(rank, ranks, store, device):
     rapt.set_num_threads(1)
     timeout = datetime.timedelta(seconds=45)
     dist.init_process_group("gloo", store, timeout, world_size=ranks, rank=rank)
-    for seed in range(SEEDS):
+    for seed in range(SEEDS[device]):
         with reported_in_one_line(f"seed {seed}"):
             check_seed(seed, device)
 

@@ -87,7 +87,8 @@ def test_random_crosses(device, version, first, rapt_kernels):
         with reported_in_one_line(f"seed {seed} {call.function} {draw.dtype} {list(call.named)}"):
             assert_all(draw, call, run(), positional)
             tuned = draw.dtype.itemsize == 2 and draw.dim % 8 == 0
-            assert not tuned or rapt_kernels[-1] != "cuda_general" or not positional[0].numel()
+            has_work = any(len(each.q) and len(each.k) for each in call.sequences)
+            assert not (tuned and has_work) or rapt_kernels[-1] != "cuda_general"
     assert len(rapt_kernels) == SEEDS_A_TEST
     assert {"prefill", "decode"} <= {name.rpartition("_")[2] for name in rapt_kernels}
 

@@ -12,6 +12,7 @@ from harness.checks import BOUNDS, assert_right
 from harness.graphs import capture_any
 from harness.memory import poison, same_bits
 from harness.simple import normal
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
@@ -171,6 +172,12 @@ def test_a_backward_pass_raises(device, compiled, learned):
     assert_as_math(out, *operands)
     with pytest.raises(NotImplementedError, match="no backward pass"):
         out.add_(1).sum().backward()
+
+
+def test_a_forward_mode_gradient_raises():
+    q, k, v = qkv("cpu")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        scaled_dot_product_attention(q, k, torch._make_dual(v, k, 0))
 
 
 def test_bad_calls_name_their_cause():

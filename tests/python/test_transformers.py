@@ -68,7 +68,7 @@ def assert_same_outputs(pair, inputs, valid=...):
 def assert_same_generation(pair, inputs, **options):
     options |= {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
     got, want = (model.generate(**inputs, **options, disable_compile=True) for model in pair)
-    assert torch.equal(got.sequences, want.sequences)
+    assert torch.equal(got.sequences, want.sequences) and len(got.logits) == 6
     torch.testing.assert_close(got.logits, want.logits, rtol=1e-4, atol=1e-4)
 
 
@@ -143,6 +143,11 @@ def test_decoders(device, family, rapt_calls):
     slides = "sliding_window" in DECODERS[family]
     assert any(call["window"] == (3, 0) for call in rapt_calls) == slides
 
+    # Less padding than a window, so that the last token of every prompt sees a key.
+    inputs = batch(device, "none")
+    inputs["attention_mask"][1, -2:] = 0
+    assert_same_generation(pair, inputs)
+
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "holes"])
@@ -210,7 +215,7 @@ def test_whisper(device, rapt_calls):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_gpu_gets_tuned_kernels_and_no_wait(family, rapt_kernels):
     fast, eager = models("cuda", family, **DECODERS[family])
-    inputs = batch("cuda", "left")
+    inputs = batch("cuda", "left") | {"use_cache": False}  # making a sliding cache waits
     fast.half()(**inputs)
     with no_waiting():
         got = fast(**inputs).logits

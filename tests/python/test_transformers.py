@@ -220,7 +220,7 @@ def test_a_gpu_gets_tuned_kernels_and_no_wait(family, rapt_kernels):
     with no_waiting():
         got = fast(**inputs).logits
     assert rapt_kernels and "cuda_general" not in rapt_kernels
-    want = eager.half().double()(**inputs).logits
+    want = eager.half().float()(**inputs).logits
     valid = inputs["attention_mask"].bool()
     assert (got - want)[valid].norm() < 1e-2 * want[valid].norm()
 

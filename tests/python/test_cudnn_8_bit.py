@@ -7,8 +7,7 @@ from harness.checks import reported_in_one_line
 from harness.graphs import capture
 from harness.inputs import build
 from harness.kernels import CUDNN
-from harness.precision import check_quantized
-from harness.quantized import TOKEN_AXES, by_block
+from harness.quantized import TOKEN_AXES, by_block, check_quantized
 from harness.simple import normal
 
 import rapt

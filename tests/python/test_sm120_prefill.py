@@ -10,8 +10,7 @@ from harness.checks import reported_in_one_line
 from harness.inputs import build, integers
 from harness.kernels import SM120, marks_of
 from harness.memory import same_bits
-from harness.precision import check_quantized
-from harness.quantized import ELEMENTS, TOKEN_AXES, block_factors, by_block
+from harness.quantized import ELEMENTS, TOKEN_AXES, block_factors, by_block, check_quantized
 from harness.simple import normal
 
 import rapt
@@ -55,8 +54,6 @@ def test_random_crosses(seed):
     rng, case = random.Random(seed), draw_case(SM120, seed, 1e9)
     case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
     case.trend = math.copysign(8, case.trend) if case.trend else 0
-    for name in ("q_style", "k_style", "v_style"):  # its 24 spare bytes misalign 8-bit rows
-        setattr(case, name, getattr(case, name).replace("wide_rows", "permuted"))
     case.out_dtype = rng.choice([None, None, torch.float16, torch.float32])
     along_tokens, elements = rng.random() < 0.5, tuple(rng.choices(list(ELEMENTS), k=3))
     if seed % 2:  # towards the variant whose second matmul is block-scaled too

@@ -9,7 +9,6 @@
 #include "cuda/cudnn/recent_cache.hpp"
 #include "cuda/cudnn/rules.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
-#include "cuda/host/eight_bit_rows.hpp"
 #include "cuda/host/tensor_cores.hpp"
 #include "cuda/quantize.hpp"
 
@@ -49,9 +48,7 @@ bool available(const core::Device& device) {
 }
 
 Verdict judge(const core::Problem& problem, const core::Device& device) {
-  const Verdict rows = core::has_quantized_input(problem) ? judge_8_bit_rows(problem)
-                                                          : judge_for_tensor_cores(problem);
-  for (const Verdict verdict : {rows, judge_options(problem)}) {
+  for (const Verdict verdict : {judge_for_tensor_cores(problem), judge_options(problem)}) {
     if (verdict.fit == Verdict::Fit::cannot) return verdict;
   }
   if (!has_aligned_rows(problem.out, 16))

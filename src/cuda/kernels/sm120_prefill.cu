@@ -1,8 +1,7 @@
 // Which problems the block-scaled prefill takes, and its launch.
 #include "cuda/backend.hpp"
 #include "cuda/host/devices.hpp"
-#include "cuda/host/eight_bit_rows.hpp"
-#include "cuda/host/prepared_job.hpp"
+#include "cuda/host/tensor_cores.hpp"
 #include "cuda/kernels/sm120_prefill.cuh"
 
 namespace rapt::cuda {
@@ -18,30 +17,22 @@ bool has_whole_value_blocks(const core::Problem& problem) {
           (storage == core::Storage::paged && problem.pages.page_size % core::kScaleBlock == 0));
 }
 
-template <bool General, class Visit>
-auto with_head_size(const core::Problem& problem, Visit visit) {
-  const int widest = core::greater(problem.qk_dim, problem.v_dim);
-  if (widest <= 64) return visit(sm120::Shape<64, 64, General>{});
-  if (widest <= 128) return visit(sm120::Shape<128, 128, General>{});
-  if (widest <= 192 && problem.v_dim <= 128) return visit(sm120::Shape<192, 128, General>{});
-  return visit(sm120::Shape<256, 256, General>{});
-}
-
 template <class Visit>
 auto with_shape(const core::Problem& problem, Visit visit) {
   constexpr auto kE4m3 = core::Element::e4m3;
   const bool all_e4m3 =
       problem.q.element == kE4m3 && problem.k.element == kE4m3 && problem.v.element == kE4m3;
+  const auto visit_shape = [&]<class V>(V) {
+    return visit(sm120::Shape<V::kQkDim, V::kVDim, V::kGeneral>{});
+  };
   return all_e4m3 && problem.plain_scores() && has_whole_value_blocks(problem)
-             ? with_head_size<false>(problem, visit)
-             : with_head_size<true>(problem, visit);
+             ? with_head_size<sm120::kHalf, false, Inputs::widened>(problem, visit_shape)
+             : with_head_size<sm120::kHalf, true, Inputs::widened>(problem, visit_shape);
 }
 
 template <class Shape>
 PreparedJob prepare(const core::Problem& problem, const core::Device& device, void* workspace) {
   PreparedJob prepared(problem, core::make_tiling(problem, sm120::kRows, Shape::kKeys), workspace);
-  prepared.job.bare_finish = prepared.job.aligned_out && problem.out.element == sm120::kOut &&
-                             !problem.sinks && !problem.alibi_slopes;
   prepared.schedule(device, device.multiprocessors);
   return prepared;
 }
@@ -70,7 +61,7 @@ core::Verdict judge(const core::Problem& problem, const core::Device&) {
         operand->scaling != Scaling::blocks_of_tokens)
       return Verdict::cannot("it needs q, k and v in MXFP8");
   }
-  const Verdict verdict = judge_8_bit_rows(problem);
+  const Verdict verdict = judge_for_tensor_cores(problem);
   if (verdict.fit == Verdict::Fit::cannot) return verdict;
   return Verdict::defers("it has not run on an SM120 chip, so it runs only when it is forced");
 }

@@ -8,7 +8,7 @@
 namespace rapt::cuda::sm120 {
 
 inline constexpr int kRows = 16 * kWarps;
-inline constexpr auto kOut = core::Element::bf16;  // the type of out that is stored fastest
+inline constexpr auto kHalf = core::Element::bf16;  // the type of a 16-bit mask
 
 // The general variant takes any scores, either element and any blocks of V.
 template <int QkDim, int VDim, bool General>
@@ -113,7 +113,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
       });
       make_scores<kGeneral>(scores, job, work, first_row, first_key + key,
                             walk.needs(job, clear, tile),
-                            TileFromWork<kOut>{job, work, first_key + key});
+                            TileFromWork<kHalf>{job, work, first_key + key});
       if (softmax.weigh(scores, job)) values.rescale(softmax);
       values.add(scores, stage.values, key);
     }
@@ -121,7 +121,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
     tile = next;
   }
   values.finish(softmax);
-  store_rows<kOut>(values.sums, softmax, job, work, first_row);
+  store_rows<kHalf, true>(values.sums, softmax, job, work, first_row);
 }
 
 template <class Shape>

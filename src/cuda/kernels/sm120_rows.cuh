@@ -11,10 +11,6 @@ inline constexpr int kWarps = 8;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kWarpLoads = 8;  // the keys of a tile that one warp loads
 
-// Two codes stand in for each of a tile's 16-bit elements.
-template <int Rows, int Dim>
-using CodeTile = SharedTile<Rows, Dim / 2>;
-
 // A row that must not be read has no addresses. It counts as zeros, under scales of 1.
 struct StoredRow {
   const char* codes = nullptr;

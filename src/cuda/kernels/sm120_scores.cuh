@@ -15,7 +15,7 @@ struct FetchedScales {
 
 template <int Rows, int Dim>
 struct alignas(128) BlockedRows {
-  using Tile = CodeTile<Rows, Dim>;
+  using Tile = SharedTile<Rows, Dim, 1>;
   static constexpr int kSteps = Dim / core::kScaleBlock;
   static constexpr int kWords = core::ceil_div(kSteps, 4);
   using Fetched = FetchedScales<kWords>;
@@ -27,7 +27,7 @@ struct alignas(128) BlockedRows {
 
   // The warp starts to copy 8 rows; lane i gives row i % 8.
   RAPT_DEVICE Fetched fetch(int first_row, StoredRow row, const core::Operand& operand, int dim) {
-    tile().template copy_rows<kWarpLoads>(first_row, row.codes, dim / 2);
+    tile().template copy_rows<kWarpLoads>(first_row, row.codes, dim);
     Fetched fetched;
 #pragma unroll
     for (int word = 0; word < kWords; ++word)

@@ -6,6 +6,7 @@
 #include "cuda/kernels/sm120_scores.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/softmax.cuh"
+#include "cuda/tile/widen.cuh"
 
 namespace rapt::cuda::sm120 {
 
@@ -14,7 +15,7 @@ template <int Keys, int Dim>
 class ScaledValues {
  public:
   struct alignas(128) Stage {
-    using Tile = CodeTile<Keys, Dim>;
+    using Tile = SharedTile<Keys, Dim, 1>;
     static constexpr int kLoaders = Keys / kWarpLoads * 32;  // the threads that fetch a tile
     static constexpr int kScales = Keys / core::kScaleBlock * Dim;
     using Fetched = FetchedScales<core::ceil_div(kScales, kLoaders)>;
@@ -29,7 +30,7 @@ class ScaledValues {
       const core::Operand& v = job.problem.v;
       const uint32_t key = first_key + first_row + lane_id() % kWarpLoads;
       tile().template copy_rows<kWarpLoads>(first_row, StoredRow::of_key(v, job, work, key).codes,
-                                            job.problem.v_dim / 2);
+                                            job.problem.v_dim);
       Fetched fetched;
 #pragma unroll
       for (int index = 0; index < kScales; index += kLoaders) {
@@ -213,17 +214,19 @@ class WidenedValues {
   static constexpr auto kBf16 = core::Element::bf16;
 
   static RAPT_DEVICE uint4 widen_eight(const core::Operand& v, StoredRow row, int column) {
-    const auto codes = *reinterpret_cast<const uint64_t*>(row.codes + column);
+    const auto codes = *reinterpret_cast<const uint2*>(row.codes + column);
     const bool along_dims = v.scaling == core::Scaling::blocks_of_dims;
     const uint8_t* scales =
         row.scales + (along_dims ? column / core::kScaleBlock : column) * v.scales.dim_stride;
     const int64_t step = along_dims ? 0 : v.scales.dim_stride;
-    const auto value = [&](int i) {
-      return ptx::times_scale(core::widen_float8(static_cast<uint8_t>(codes >> 8 * i), v.element),
-                              scales[i * step]);
+    const auto pair = [&](int i) {
+      return detail::scale_in_bf16(scales[i * step]) | detail::scale_in_bf16(scales[(i + 1) * step])
+                                                           << 16;
     };
-    const auto pair = [&](int i) { return ptx::pack<kBf16>(value(i), value(i + 1)); };
-    return {pair(0), pair(2), pair(4), pair(6)};
+    const uint4 factors{pair(0), pair(2), pair(4), pair(6)};
+    return v.element == core::Element::e4m3
+               ? detail::widen_eight<kBf16, core::Element::e4m3>(codes.x, codes.y, factors)
+               : detail::widen_eight<kBf16, core::Element::e5m2>(codes.x, codes.y, factors);
   }
 };
 

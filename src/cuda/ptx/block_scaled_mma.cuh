@@ -14,12 +14,6 @@ struct ScaleByte {
   uint16_t byte;
 };
 
-// Scale byte 0 is subnormal, which an ordinary product would flush under fast math.
-RAPT_DEVICE float times_scale(float value, uint8_t scale) {
-  asm("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(core::widen_e8m0(scale)));
-  return value;
-}
-
 #define RAPT_FOR_ELEMENTS(instruction)                                  \
   if constexpr (A == core::Element::e4m3 && B == core::Element::e4m3) { \
     instruction("e4m3.e4m3");                                           \

@@ -11,6 +11,7 @@ from harness.memory import Guarded, is_poison, poison_next_allocations
 from harness.reference import heads_first, reference
 
 BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
+PRECISIONS = BOUNDS | {torch.float8_e4m3fn: 4e-2}
 
 # The bounds are on a norm over many values. The worst of a million rows, some a single value wide,
 # lies several deviations out; a wrong key or weight is off by far more.
@@ -104,7 +105,7 @@ def find_faults(out, lse, q, k, v, *, precision=None, **options):
     `precision` is the type whose bound holds, if that is not q's.
     """
     layout = options.get("layout", "bhsd")
-    bound = max(BOUNDS[precision or q.dtype], BOUNDS[out.dtype])
+    bound = max(PRECISIONS[precision or q.dtype], BOUNDS[out.dtype])
     out = heads_first(out, layout)
     lse = lse[None] if layout == "thd" else lse
     lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32

@@ -111,13 +111,13 @@ def by_block(x, element, axis, style, generator, first_block_shift=0):
     return quantized, data.float() * block_factors(scale, axis, x.shape[axis])
 
 
-def check_quantized(kernel, inputs, values, *, out_style="compact", **options):
+def check_quantized(kernel, inputs, values, *, out_style="compact", precision=None, **options):
     """Runs attention on `inputs`, and holds it to the reference on their `values`."""
     q, _, v = values
     usual = torch.bfloat16 if isinstance(inputs[0], rapt.Quantized) else q.dtype
     dtype = options.get("out_dtype") or usual
-    # Weights keep 16 bits, so an 8-bit q is held to far less than the contract's 4e-2.
-    precision = usual if kernel.tensor_cores else None
+    # Where weights keep 16 bits, an 8-bit q is held to far less than the contract's 4e-2.
+    precision = precision or (usual if kernel.tensor_cores else None)
     guarded = Guarded((*q.shape[:-1], v.shape[-1]), dtype, q.device, out_style)
     call = dict(options, kernel=kernel.name, return_lse=True, out=guarded.tensor)
     plan = rapt.explain(*inputs, **call)

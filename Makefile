@@ -5,7 +5,7 @@ CUDA_ARCHITECTURES ?= native
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?= -n auto --maxprocesses 8
 BENCH_FLAGS ?=
-WHEEL_ARCHITECTURES ?= 80;90a
+WHEEL_ARCHITECTURES ?= 80;90a;100;120a
 WHEEL_LIMIT_MB ?= 60
 
 # Lets ccache, where there is one, share objects between checkouts.
@@ -61,10 +61,12 @@ format: .venv/has-lint
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
-# Compiles the GPU code, which needs nvcc but no GPU, and fails if a tuned kernel spills registers.
+# Compiles the GPU code and tests it on made-up chips, which needs nvcc but no GPU.
 cuda: .venv/has-build .venv/has-cudnn
-	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
-	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort
+	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS) \
+	  -DRAPT_BUILD_CHIP_TESTS=ON
+	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort rapt_chip_tests
+	$(BUILD)/cuda/tests/chips/rapt_chip_tests --gtest_brief=1
 
 support-table: cuda
 	$(CMAKE) --build $(BUILD)/cuda --target write_support_table

@@ -1,0 +1,116 @@
+// Which kernel each kind of call gets on each chip.
+#include "api/kernel_table.hpp"
+#include "chips.hpp"
+#include "stand_ins.hpp"
+
+namespace rapt::chips {
+namespace {
+
+struct Expected {
+  const char* kind;
+  Call call;
+  const char* on_hopper;
+  const char* elsewhere;
+  bool cudnn_on_sm100 = false;
+};
+
+constexpr const char* kDecode = "sm80_decode";
+constexpr const char* kHopper = "sm90_prefill";
+constexpr const char* kPrefill = "sm80_prefill";
+constexpr const char* kGeneral = "cuda_general";
+constexpr bool kCudnn = true;
+
+constexpr Call kMxPrefill{.q = kMx, .v = kMxTokens, .dim = 192};
+
+const std::vector<Expected> kExpected{
+    {"long prefill", {}, kHopper, kPrefill, kCudnn},
+    {"long prefill, 192/128", {.dim = 192}, kHopper, kPrefill, kCudnn},
+    {"long prefill, float16, 256", {.q = kF16, .dim = 256}, kHopper, kPrefill, kCudnn},
+    {"short prefill", {.queries = 512, .keys = 512}, kHopper, kPrefill},
+    {"softcap", {.softcap = 30}, kHopper, kPrefill},
+    {"paged prefill", {.paged = true}, kHopper, kPrefill},
+    {"split chunk", {.queries = 128, .num_splits = 8}, kHopper, kPrefill},
+    {"decode", {.queries = 1}, kDecode, kDecode, kCudnn},
+    {"decode, 192/128", {.queries = 1, .dim = 192}, kDecode, kDecode, kCudnn},
+    {"paged decode", {.queries = 1, .paged = true}, kDecode, kDecode},
+    {"split decode", {.queries = 1, .num_splits = 8}, kDecode, kDecode},
+    {"four queries", {.queries = 4}, kDecode, kDecode},
+    {"invariant decode", {.queries = 1, .batch_invariant = true}, kHopper, kPrefill},
+    {"FP8 prefill", {.q = kFp8}, kHopper, kPrefill, kCudnn},
+    {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill, kCudnn},
+    {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kHopper, kPrefill},
+    {"FP8 paged prefill", {.q = kFp8, .paged = true}, kHopper, kPrefill},
+    {"MXFP8 prefill, 192/128", kMxPrefill, kHopper, kPrefill, kCudnn},
+    {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kHopper, kPrefill},
+    {"MXFP8 split chunk", {.queries = 128, .q = kMx, .num_splits = 8}, kHopper, kPrefill},
+    {"prefill over an FP8 cache", {.k = kFp8}, kHopper, kPrefill},
+    {"FP8 decode", {.queries = 1, .q = kFp8}, kDecode, kDecode},
+    {"MXFP8 decode, 192/128",
+     {.queries = 1, .q = kMx, .v = kMxTokens, .dim = 192},
+     kDecode,
+     kDecode},
+    {"decode over an FP8 cache", {.queries = 1, .k = kFp8}, kDecode, kDecode},
+    {"decode over MXFP8 pages", {.queries = 1, .k = kMx, .paged = true}, kDecode, kDecode},
+    {"float32 over an FP8 cache", {.q = kF32, .k = kFp8}, kGeneral, kGeneral},
+    {"float32", {.q = kF32}, kGeneral, kGeneral},
+    {"head size 512", {.dim = 512}, kGeneral, kGeneral},
+};
+
+class Dispatch : public OnEachChip {
+ protected:
+  void SetUp() override {
+    OnEachChip::SetUp();
+    cudnn() = {nullptr, 92600, ""};
+  }
+
+  static std::string chosen(const Call& call, const char* forced = nullptr,
+                            api::CudnnPreference preference = api::CudnnPreference::none) {
+    try {
+      return api::choose_kernel(call.problem(), GetParam().device(), forced, nullptr, preference)
+          .name;
+    } catch (const core::Error& error) {
+      return error.what();
+    }
+  }
+
+  static int32_t chip() { return GetParam().architecture; }
+  static const char* own(const Expected& each) {
+    return chip() == 90 ? each.on_hopper : each.elsewhere;
+  }
+};
+
+TEST_P(Dispatch, EachCallGetsItsKernel) {
+  for (const Expected& each : kExpected)
+    EXPECT_EQ(chosen(each.call), chip() == 100 && each.cudnn_on_sm100 ? "cudnn" : own(each))
+        << each.kind;
+}
+
+TEST_P(Dispatch, WithoutCudnnEachCallGetsOurOwn) {
+  for (const Expected& each : kExpected)
+    EXPECT_EQ(chosen(each.call, nullptr, api::CudnnPreference::forbid), own(each)) << each.kind;
+  cudnn().fault = "not installed";
+  for (const Expected& each : kExpected) EXPECT_EQ(chosen(each.call), own(each)) << each.kind;
+}
+
+TEST_P(Dispatch, TheBlockScaledKernelRunsOnlyWhenForced) {
+  EXPECT_NE(chosen(kMxPrefill), "sm120_prefill");
+  const std::string forced = chosen(kMxPrefill, "sm120_prefill");
+  if (chip() == 120 || chip() == 90) {
+    EXPECT_EQ(forced, "sm120_prefill");
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "in MXFP8", chosen({.q = kFp8}, "sm120_prefill"));
+  } else {
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "no code of it for this GPU", forced);
+  }
+}
+
+TEST_P(Dispatch, CudnnTakes8BitsOnlyWhereItRunsThem) {
+  EXPECT_EQ(chosen({.q = kFp8}, "cudnn") == "cudnn", chip() == 90 || chip() == 100);
+  EXPECT_EQ(chosen(kMxPrefill, "cudnn") == "cudnn", chip() == 100);
+  cudnn().version = 91900;
+  EXPECT_NE(chosen(kMxPrefill), "cudnn");
+}
+
+INSTANTIATE_TEST_SUITE_P(Chips, Dispatch, testing::ValuesIn(kChips), OnEachChip::name);
+
+}  // namespace
+}  // namespace rapt::chips

@@ -1,0 +1,106 @@
+// Whether each kernel, as it is compiled and launched, fits each chip.
+#include <set>
+
+#include "api/kernel_table.hpp"
+#include "chips.hpp"
+#include "compiled_code.hpp"
+#include "stand_ins.hpp"
+
+namespace rapt::chips {
+namespace {
+
+std::vector<Call> calls_of_every_variant() {
+  const std::vector<std::array<Format, 3>> formats{{kBf16, kBf16, kBf16},
+                                                   {kF16, kF16, kF16},
+                                                   {kF32, kF32, kF32},
+                                                   {kF64, kF64, kF64},
+                                                   {kBf16, kFp8, kFp8},
+                                                   {kF16, kFp8, kFp8},
+                                                   {kFp8, kFp8, kFp8},
+                                                   {kF64, kFp8, kFp8},
+                                                   {kBf16, kMx, kMx},
+                                                   {kF16, kMx, kMx},
+                                                   {kMx, kMx, kMxTokens},
+                                                   {kMx, kMx, kMx},
+                                                   {kFp8E5m2, kFp8E5m2, kFp8E5m2}};
+  std::vector<Call> calls;
+  for (const auto& [q, k, v] : formats)
+    for (const int32_t dim : {64, 96, 128, 192, 256, 1024})
+      for (const int64_t queries : {1, 16, 300})
+        for (const double softcap : {0, 30})
+          for (const int32_t splits : {0, 4})
+            calls.push_back({.queries = queries,
+                             .q = q,
+                             .k = k,
+                             .v = v,
+                             .dim = dim,
+                             .softcap = softcap,
+                             .num_splits = splits});
+  return calls;
+}
+
+// Hopper's own kernel is left to the tests that run it, and cuDNN's to cuDNN.
+std::vector<RecordedLaunch> launch_everything(const core::Device& device) {
+  launches().clear();
+  for (const core::Kernel* kernel : api::kernel_table()) {
+    const std::string name = kernel->name;
+    if (kernel->device != device.kind || name.starts_with("sm90_") || name == "cudnn" ||
+        !kernel->available(device))
+      continue;
+    for (const Call& call : calls_of_every_variant()) {
+      const core::Problem problem = call.problem();
+      if (kernel->judge(problem, device).fit != core::Verdict::Fit::cannot)
+        kernel->launch(problem, {device, nullptr, nullptr, {}});
+    }
+  }
+  return launches();
+}
+
+bool is_tuned(const Resources& kernel) {
+  return kernel.source.starts_with("sm80_") || kernel.source.starts_with("sm120_");
+}
+
+using Limits = OnEachChip;
+
+TEST_P(Limits, EveryLaunchFits) {
+  const Chip& chip = GetParam();
+  const auto compiled = resources_on(chip.code());
+  std::set<std::string> launched;
+  for (const RecordedLaunch& launch : launch_everything(chip.device())) {
+    if (!launched.insert(launch.kernel).second) continue;
+    SCOPED_TRACE(launch.kernel);
+    ASSERT_TRUE(compiled.contains(launch.kernel));
+    const Resources& kernel = compiled.at(launch.kernel);
+    EXPECT_LE(kernel.static_shared_bytes + launch.shared_bytes, chip.block_shared_bytes());
+    EXPECT_GT(kernel.registers, 0);
+    EXPECT_LE(core::round_up(kernel.registers, 8) * launch.threads, kRegistersPerBlock);
+    EXPECT_EQ(is_tuned(kernel) ? kernel.spilled_bytes : 0, 0);
+  }
+  EXPECT_GT(launched.size(), 40U);
+  for (const auto& [name, kernel] : compiled)
+    EXPECT_TRUE(launched.contains(name) || !is_tuned(kernel)) << "no call reaches " << name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Chips, Limits, testing::ValuesIn(kChips), OnEachChip::name);
+
+TEST(BlockScaled, EveryKernelOfTheSm120BuildHasTheInstructionAndNotItsTwin) {
+  if (kChips.back().code() != 120) GTEST_SKIP() << "this build is for " RAPT_ARCHITECTURES;
+  std::string object;
+  for (const std::filesystem::path& path : kernel_objects())
+    if (path.filename() == "sm120_prefill.cu.o") object = read_file(path);
+  const std::vector<std::string> modules = pieces_after(object, ".target sm_120a");
+  ASSERT_EQ(modules.size(), 1U);
+  const std::string ptx = modules[0].substr(0, modules[0].find('\0'));
+  const std::vector<std::string> kernels = pieces_after(ptx, ".entry ");
+  EXPECT_EQ(kernels.size(), 8U);
+  EXPECT_EQ(ptx.find("block_scaled_product"), std::string::npos);
+  for (const std::string& kernel : kernels) {
+    const std::vector<std::string> products = pieces_after(kernel, "m16n8k32.row.col.");
+    EXPECT_FALSE(products.empty());
+    for (const std::string& product : products)
+      ASSERT_TRUE(product.starts_with("kind::mxf8f6f4.block_scale.scale_vec::1X.f32."));
+  }
+}
+
+}  // namespace
+}  // namespace rapt::chips

@@ -71,9 +71,11 @@ RAPT_SHARED uint8_t quantize_value(float value, float scale, Element element) {
 }
 
 // 2^(code - 127), or NaN for 255. Both ends need the top bit of float32's fraction.
-RAPT_SHARED float widen_e8m0(uint8_t code) {
-  return float_of(uint32_t{code} << 23 | (code == 0 || code == 255 ? 0x400000U : 0U));
+RAPT_SHARED constexpr uint32_t e8m0_bits(uint8_t code) {
+  return uint32_t{code} << 23 | (code == 0 || code == 255 ? 0x400000U : 0U);
 }
+
+RAPT_SHARED float widen_e8m0(uint8_t code) { return float_of(e8m0_bits(code)); }
 
 // The E8M0 scale of a block whose largest finite magnitude is `top`.
 RAPT_SHARED uint8_t block_scale(float top, Element element, Rounding rounding) {

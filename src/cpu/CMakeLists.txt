@@ -9,6 +9,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND builds builds/${isa}.cpp)
     set_property(SOURCE builds/${isa}.cpp PROPERTY COMPILE_OPTIONS ${${isa}_flags})
   endforeach()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  list(APPEND builds builds/neon.cpp)
 endif()
 
 # Optimised in every build type: a shared function that was not inlined could reach the linker in

@@ -29,7 +29,13 @@ struct Build {
   }
 };
 
-constexpr Build kPortable{[](const Device&) { return true; }, &kPortableFloat, &kPortableDouble};
+bool always(const Device& /*unused*/) { return true; }
+
+constexpr Build kPortable{always, &kPortableFloat, &kPortableDouble};
+
+#ifdef __aarch64__
+constexpr Build kNeon{always, &kNeonFloat, &kNeonDouble};
+#endif
 
 #ifdef __x86_64__
 bool has_f16c() {
@@ -85,6 +91,9 @@ constexpr std::array kKernels{
     make_kernel<kAvx512, Phase::prefill>("cpu_avx512_prefill"),
     make_kernel<kAvx2, Phase::decode>("cpu_avx2_decode"),
     make_kernel<kAvx2, Phase::prefill>("cpu_avx2_prefill"),
+#elif defined(__aarch64__)
+    make_kernel<kNeon, Phase::decode>("cpu_neon_decode"),
+    make_kernel<kNeon, Phase::prefill>("cpu_neon_prefill"),
 #endif
     make_kernel<kPortable, Phase::decode>("cpu_portable_decode"),
     make_kernel<kPortable, Phase::prefill>("cpu_portable_prefill"),

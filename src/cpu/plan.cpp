@@ -11,7 +11,7 @@ using core::Problem;
 using core::Sequence;
 using core::Tiling;
 
-constexpr int32_t kMaxTileRows = 384;
+constexpr int32_t kTileBytes = 384 << 10;  // of queries and outputs
 constexpr int32_t kMaxSpannedRows = 64;
 
 // How much of the last-level cache the K and V in use may take, for each worker.
@@ -38,7 +38,9 @@ void for_each_shape(const Problem& problem, Visit visit) {
 }
 
 int32_t decode_queries(const Problem& problem, const Routines& routines) {
-  return problem.q_heads > 0 ? routines.decode_rows / problem.group() : 0;
+  // Decode adds up a score's lanes, which weighs more in a small head.
+  const int32_t rows = problem.qk_dim > 64 ? routines.decode_rows : routines.decode_rows * 5 / 8;
+  return problem.q_heads > 0 ? rows / problem.group() : 0;
 }
 
 struct Batch {
@@ -83,8 +85,8 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
                      int workers) {
   const int32_t real_bytes = problem.q.element == core::Element::f64 ? 8 : 4;
   const int32_t row_bytes = std::max(problem.qk_dim + problem.v_dim, 1) * real_bytes;
-  int32_t panels = std::clamp(routines.tile_bytes / row_bytes / routines.panel_rows, 2,
-                              kMaxTileRows / routines.panel_rows);
+  int32_t panels = std::clamp(kTileBytes / row_bytes / routines.panel_rows, 2,
+                              kMostTileRows / routines.panel_rows);
   const auto tiling_of_panels = [&] {
     return core::make_tiling(problem, panels * routines.panel_rows, kTileKeys);
   };
@@ -92,7 +94,7 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
   if (problem.batch_invariant || batch.most_queries == 0) return tiling;
 
   // Enough tiles that the workers end together, while they stay tall enough to be efficient.
-  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < int64_t{4} * workers) {
+  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < int64_t{panels} * workers) {
     panels /= 2;
     tiling = tiling_of_panels();
   }
@@ -122,10 +124,11 @@ Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Ti
   return tiling;
 }
 
+constexpr int32_t kStepsPerKeyTile = 4;
+
 // A run's load in steps of equal cost, since a short tile gets through its keys sooner. A step is a
 // fraction of the tallest tile's key tile, to match what starting and finishing an item cost here.
 core::Load load_of(const core::Run& run, const Job& job) {
-  constexpr int32_t kStepsPerKeyTile = 4;
   const core::Load load = core::load_of(run.sequence, job.tiling);
   const int32_t rows = std::min(run.sequence.queries, job.tiling.tokens) * job.tiling.heads;
   const auto scaled = [&](int64_t steps) {
@@ -133,6 +136,16 @@ core::Load load_of(const core::Run& run, const Job& job) {
                                                   job.tile_rows + kRowsPerRead));
   };
   return {load.tiles * run.copies, scaled(load.mean_steps), scaled(load.most_steps)};
+}
+
+// Cores seldom run equally fast, so long items are cut until the last to end holds nobody up long.
+// 0 where they would be too few to even out.
+int64_t items_to_end_together(int64_t steps, int workers) {
+  constexpr int64_t kItemsPerWorker = 16;
+  constexpr int64_t kMostItems = 128;  // bounds the partial results
+  constexpr int32_t kLeastSteps = 8 * kStepsPerKeyTile;
+  const int64_t items = std::min({kItemsPerWorker * workers, kMostItems, steps / kLeastSteps});
+  return items >= kItemsPerWorker / 2 * workers ? items : 0;
 }
 
 void split_and_order(const Problem& problem, Plan& plan) {
@@ -144,7 +157,8 @@ void split_and_order(const Problem& problem, Plan& plan) {
     core::Forecasts forecasts;
     for (const core::Run& run : plan.runs)
       forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
-    items = forecasts.best_items(plan.workers);
+    items =
+        std::max(forecasts.best_items(plan.workers), items_to_end_together(steps, plan.workers));
   }
   const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
   std::vector<std::pair<int32_t, core::Run>> by_length;

@@ -9,6 +9,7 @@ namespace rapt::cpu {
 
 inline constexpr int32_t kCacheLine = 64;
 inline constexpr int32_t kTileKeys = 128;
+inline constexpr int32_t kMostTileRows = 384;
 
 // All that a worker needs to know of a call.
 struct Job {
@@ -22,7 +23,6 @@ struct Job {
 struct Routines {
   int32_t lanes;
   int32_t panel_rows;   // prefill is fastest on a multiple of this
-  int32_t tile_bytes;   // what a tile's queries and outputs may take of the second-level cache
   int32_t decode_rows;  // up to this many rows for each KV head, decode is faster than prefill
   size_t (*scratch_bytes)(const Job&);
   size_t (*partial_bytes)(const core::Problem&);
@@ -38,5 +38,7 @@ extern const Routines kAvx2Double;
 extern const Routines kAvx512Float;
 extern const Routines kAvx512Double;
 extern const Routines kAvx512Pairs;
+extern const Routines kNeonFloat;
+extern const Routines kNeonDouble;
 
 }  // namespace rapt::cpu

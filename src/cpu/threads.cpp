@@ -10,35 +10,11 @@
 #include <mutex>
 #include <thread>
 
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
 #include "cpu/backend.hpp"
+#include "cpu/float_mode.hpp"
 
 namespace rapt::cpu {
 namespace {
-
-// Hosts set flush-to-zero on some of their threads, and a result must not depend on who ran it.
-class DefaultFloatMode {
-#ifdef __x86_64__
- public:
-  DefaultFloatMode() {
-    if (differs()) _mm_setcsr(kDefault);
-  }
-  ~DefaultFloatMode() {
-    if (differs()) _mm_setcsr(saved_);
-  }
-  DefaultFloatMode(const DefaultFloatMode&) = delete;
-  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-
- private:
-  static constexpr unsigned kDefault = 0x1F80;
-  static constexpr unsigned kStatusFlags = 0x3F;
-  [[nodiscard]] bool differs() const { return (saved_ & ~kStatusFlags) != kDefault; }
-  unsigned saved_ = _mm_getcsr();
-#endif
-};
 
 struct Loop {
   LoopBody body;
@@ -47,7 +23,7 @@ struct Loop {
   alignas(64) std::atomic<int64_t> next{0};
 
   void work(int worker) {
-    [[maybe_unused]] const DefaultFloatMode mode;
+    const DefaultFloatMode mode;
     for (int64_t index = 0; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;)
       body(context, index, worker);
   }
@@ -64,8 +40,10 @@ class Signal {
     const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (std::chrono::steady_clock::now() < deadline) {
       if (ready()) return;
-#ifdef __x86_64__
-      _mm_pause();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#elif defined(__aarch64__)
+      asm volatile("yield");
 #endif
     }
     std::unique_lock lock(mutex_);

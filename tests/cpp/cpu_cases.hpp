@@ -14,6 +14,7 @@
 namespace rapt::testing {
 
 using core::Element;
+using core::Scaling;
 using core::Storage;
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -45,6 +46,24 @@ struct Tensor {
   void set(int64_t row, int64_t dim, double value) const {
     core::store_real(view.data, view.element, row + dim * view.dim_stride, value);
   }
+};
+
+// From the formats' definitions.
+inline double float8_value(uint8_t code, Element element) {
+  const int fraction_bits = element == Element::e4m3 ? 3 : 2;
+  const int bias = element == Element::e4m3 ? 7 : 15;
+  const int exponent = (code & 0x7F) >> fraction_bits;
+  const double fraction = std::ldexp(code % (1 << fraction_bits), -fraction_bits);
+  double value = std::ldexp(fraction + (exponent > 0 ? 1 : 0), std::max(exponent, 1) - bias);
+  if (exponent == 31) value = kInfinity;
+  if ((code & 0x7F) > (element == Element::e4m3 ? 0x7E : 0x7C)) value = std::nan("");
+  return code >= 0x80 ? -value : value;
+}
+
+// How K or V is stored, if in 8 bits.
+struct Coding {
+  Element element = Element::e4m3;
+  Scaling scaling = Scaling::none;
 };
 
 struct Lengths {
@@ -81,6 +100,8 @@ struct Shape {
   bool sinks = false;
   int32_t num_splits = 0;
   bool batch_invariant = false;
+  Coding k_coding{};
+  Coding v_coding{};
 };
 
 inline Shape random_shape(uint32_t seed, Element element) {
@@ -189,13 +210,69 @@ class Case {
                : tensor.view.offset(0, head, q_offsets_[index] + query);
   }
 
-  [[nodiscard]] int64_t key_row(const Tensor& tensor, int32_t index, int32_t head,
-                                int32_t key) const {
-    if (shape_.keys == Storage::dense) return tensor.view.offset(index, head, key);
-    if (shape_.keys == Storage::packed)
-      return tensor.view.offset(0, head, kv_offsets_[index] + key);
-    const int32_t page = table_[index * problem.pages.sequence_stride + key / shape_.page_size];
-    return tensor.view.offset(page, head, key % shape_.page_size);
+  // The outer index and the token at which a key is stored.
+  [[nodiscard]] std::pair<int32_t, int32_t> key_place(int32_t index, int32_t key) const {
+    if (shape_.keys == Storage::dense) return {index, key};
+    if (shape_.keys == Storage::packed) return {0, kv_offsets_[index] + key};
+    return {table_[index * problem.pages.sequence_stride + key / shape_.page_size],
+            key % shape_.page_size};
+  }
+
+  // K or V, with the values that its valid rows stand for.
+  struct Cache {
+    Tensor stored;
+    Tensor scales;
+    std::vector<double> values;  // by key_number and dim
+  };
+
+  void make_scales(Cache& cache, core::Operand& operand, Scaling scaling, int64_t outer,
+                   int64_t tokens, int32_t dims) const {
+    if (scaling == Scaling::none) return;
+    std::mt19937 random(shape_.sequences[0].seed + dims);
+    if (scaling == Scaling::per_head) {
+      cache.scales = Tensor(Element::f32, problem.batch, problem.kv_heads, 1, 1);
+      for (int32_t at = 0; at < problem.batch * problem.kv_heads; ++at)
+        cache.scales.set(at, 0, std::uniform_real_distribution(0.3, 1.5)(random));
+    } else {
+      const bool by_dims = scaling == Scaling::blocks_of_dims;
+      cache.scales =
+          Tensor(Element::boolean, outer, problem.kv_heads, by_dims ? tokens : tokens / 32 + 1,
+                 by_dims ? dims / 32 + 1 : dims, shape_.token_major);
+      for (uint8_t& code : cache.scales.bytes) code = 125 + random() % 3;
+    }
+    operand.scaling = scaling;
+    operand.scales = cache.scales.view;
+  }
+
+  void fill_key(Cache& cache, Coding coding, int32_t dims, int32_t index, int32_t head, int32_t key,
+                std::mt19937& random) {
+    const auto [outer, token] = key_place(index, key);
+    const int64_t row = cache.stored.view.offset(outer, head, token);
+    const core::View& scales = cache.scales.view;
+    double* values = cache.values.data() + key_number(index, head, key) * dims;
+    std::normal_distribution<double> normal;
+    for (int32_t dim = 0; dim < dims; ++dim) {
+      if (coding.scaling == Scaling::none) {
+        cache.stored.set(row, dim, normal(random));
+        values[dim] = cache.stored.get(row, dim);
+        continue;
+      }
+      const uint8_t code = (random() & 0x80) | random() % 0x44;  // under 4
+      cache.stored.bytes[row + int64_t{dim} * shape_.dim_stride] = code;
+      values[dim] = float8_value(code, coding.element);
+      if (coding.scaling == Scaling::per_head) {
+        values[dim] *= cache.scales.get(scales.offset(index, head, 0), 0);
+      } else {
+        const int64_t at = coding.scaling == Scaling::blocks_of_dims
+                               ? scales.offset(outer, head, token) + dim / 32
+                               : scales.offset(outer, head, token / 32) + dim;
+        values[dim] = std::ldexp(values[dim], cache.scales.bytes[at] - 127);
+      }
+    }
+  }
+
+  [[nodiscard]] int64_t key_number(int32_t index, int32_t head, int32_t key) const {
+    return int64_t{kv_offsets_[index] + key} * problem.kv_heads + head;
   }
 
   core::Tokens place(Storage storage, const std::vector<int32_t>& lens,
@@ -241,8 +318,14 @@ class Case {
       view = tensor.view;
     };
     make(q_, problem.q, shape_.element, false, shape_.qk_dim);
-    make(k_, problem.k, shape_.element, true, shape_.qk_dim);
-    make(v_, problem.v, shape_.element, true, shape_.v_dim);
+    const auto make_cache = [&](Cache& cache, core::Operand& operand, Coding coding, int32_t dims) {
+      const bool plain = coding.scaling == Scaling::none;
+      make(cache.stored, operand, plain ? shape_.element : coding.element, true, dims);
+      make_scales(cache, operand, coding.scaling, key_outer, key_tokens, dims);
+      cache.values.resize(key_number(problem.batch, 0, 0) * dims);
+    };
+    make_cache(k_, problem.k, shape_.k_coding, shape_.qk_dim);
+    make_cache(v_, problem.v, shape_.v_coding, shape_.v_dim);
     make(out_, problem.out, shape_.out, false, shape_.v_dim);
     make(lse_, problem.lse, shape_.element == Element::f64 ? Element::f64 : Element::f32, false, 1);
     if (shape_.masking == Masking::none) return;
@@ -259,18 +342,16 @@ class Case {
     const Lengths lengths = shape_.sequences[index];
     std::mt19937 random(lengths.seed);
     std::normal_distribution<double> normal;
-    const auto fill_row = [&](const Tensor& tensor, int64_t row, int32_t dims) {
-      for (int32_t dim = 0; dim < dims; ++dim) tensor.set(row, dim, normal(random));
-    };
     for (int32_t head = 0; head < problem.kv_heads; ++head) {
       for (int32_t key = lengths.start; key < lengths.keys; ++key) {
-        fill_row(k_, key_row(k_, index, head, key), shape_.qk_dim);
-        fill_row(v_, key_row(v_, index, head, key), shape_.v_dim);
+        fill_key(k_, shape_.k_coding, shape_.qk_dim, index, head, key, random);
+        fill_key(v_, shape_.v_coding, shape_.v_dim, index, head, key, random);
       }
     }
     for (int32_t head = 0; head < problem.q_heads; ++head) {
       for (int32_t query = 0; query < lengths.queries; ++query) {
-        fill_row(q_, query_row(q_, index, head, query), shape_.qk_dim);
+        for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
+          q_.set(query_row(q_, index, head, query), dim, normal(random));
         const int64_t row = mask_.view.offset(index, head, query);
         for (int32_t key = 0; key < lengths.keys && problem.mask; ++key) {
           bool shown = random() % 4 != 0;
@@ -286,19 +367,17 @@ class Case {
     }
   }
 
-  [[nodiscard]] double score(int32_t index, int32_t head, int32_t query, int32_t key) const {
+  [[nodiscard]] double score(int32_t index, int32_t head, int32_t query,
+                             const std::vector<double>& q, int32_t key) const {
     const Lengths lengths = shape_.sequences[index];
     const int64_t position =
         query + (shape_.bottom_right ? lengths.keys - lengths.queries : shape_.q_offset);
     if (query >= lengths.queries || key < lengths.start || key < position - shape_.left ||
         key > position + shape_.right)
       return -kInfinity;
-    const int64_t q_row = query_row(q_, index, head, query);
-    const int64_t k_row = key_row(k_, index, head / shape_.group, key);
-    double value = 0;
-    for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
-      value += q_.get(q_row, dim) * k_.get(k_row, dim);
-    value *= shape_.scale;
+    const double* k =
+        k_.values.data() + key_number(index, head / shape_.group, key) * shape_.qk_dim;
+    double value = std::inner_product(q.begin(), q.end(), k, 0.0) * shape_.scale;
     if (shape_.softcap != 0) value = shape_.softcap * std::tanh(value / shape_.softcap);
     if (shape_.alibi) value -= head_values_[head] * std::abs(static_cast<double>(position - key));
     if (shape_.masking == Masking::none) return value;
@@ -308,9 +387,12 @@ class Case {
   }
 
   void append_row(int32_t index, int32_t head, int32_t query, Result& result) const {
+    std::vector<double> q(shape_.qk_dim);
+    for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
+      q[dim] = q_.get(query_row(q_, index, head, query), dim);
     std::vector<double> scores(kv_lens_[index]);
     for (int32_t key = 0; key < kv_lens_[index]; ++key)
-      scores[key] = score(index, head, query, key);
+      scores[key] = score(index, head, query, q, key);
     scores.push_back(shape_.sinks ? head_values_[head] : -kInfinity);
     const double top = *std::max_element(scores.begin(), scores.end());
     double sum = 0;
@@ -321,14 +403,15 @@ class Case {
     for (int32_t key = 0; key < kv_lens_[index]; ++key) {
       if (scores[key] == -kInfinity) continue;
       const double weight = std::exp(scores[key] - top) / sum;
-      const int64_t row = key_row(v_, index, head / shape_.group, key);
-      for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
-        result.out[first + dim] += weight * v_.get(row, dim);
+      const double* v =
+          v_.values.data() + key_number(index, head / shape_.group, key) * shape_.v_dim;
+      for (int32_t dim = 0; dim < shape_.v_dim; ++dim) result.out[first + dim] += weight * v[dim];
     }
   }
 
   Shape shape_;
-  Tensor q_, k_, v_, out_, lse_, mask_;
+  Cache k_, v_;
+  Tensor q_, out_, lse_, mask_;
   std::vector<int32_t> q_lens_, kv_lens_, kv_starts_, q_offsets_, kv_offsets_, table_;
   std::vector<float> head_values_;
 };

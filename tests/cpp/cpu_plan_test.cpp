@@ -38,7 +38,6 @@ Routines blocking() {
   Routines routines{};
   routines.lanes = 8;
   routines.panel_rows = routines.decode_rows = 24;
-  routines.tile_bytes = 192 << 10;
   return routines;
 }
 

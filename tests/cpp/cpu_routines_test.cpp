@@ -29,16 +29,18 @@ void PrintTo(const Subject& subject, std::ostream* stream) { *stream << subject.
 std::vector<Subject> subjects() {
   const std::vector narrow{Element::f32, Element::f16, Element::bf16};
   return {
-      {"PortableFloat", &cpu::kPortableFloat, narrow},
-      {"PortableDouble", &cpu::kPortableDouble, {Element::f64}},
-      {"WideFloat", &kWideFloat, narrow},
-      {"WidePairs", &kWidePairs, {Element::bf16}},
-#ifdef __x86_64__
-      {"Avx2Float", &cpu::kAvx2Float, narrow, "cpu_avx2_prefill"},
-      {"Avx2Double", &cpu::kAvx2Double, {Element::f64}, "cpu_avx2_prefill"},
-      {"Avx512Float", &cpu::kAvx512Float, narrow, "cpu_avx512_prefill"},
-      {"Avx512Double", &cpu::kAvx512Double, {Element::f64}, "cpu_avx512_prefill"},
-      {"Avx512Pairs", &cpu::kAvx512Pairs, {Element::bf16}, "cpu_avx512bf16_prefill"},
+    {"PortableFloat", &cpu::kPortableFloat, narrow},
+        {"PortableDouble", &cpu::kPortableDouble, {Element::f64}},
+#if defined(__aarch64__)
+        {"NeonFloat", &cpu::kNeonFloat, narrow, "cpu_neon_prefill"},
+        {"NeonDouble", &cpu::kNeonDouble, {Element::f64}, "cpu_neon_prefill"},
+#elif defined(__x86_64__)
+        {"WideFloat", &kWideFloat, narrow}, {"WidePairs", &kWidePairs, {Element::bf16}},
+        {"Avx2Float", &cpu::kAvx2Float, narrow, "cpu_avx2_prefill"},
+        {"Avx2Double", &cpu::kAvx2Double, {Element::f64}, "cpu_avx2_prefill"},
+        {"Avx512Float", &cpu::kAvx512Float, narrow, "cpu_avx512_prefill"},
+        {"Avx512Double", &cpu::kAvx512Double, {Element::f64}, "cpu_avx512_prefill"},
+        {"Avx512Pairs", &cpu::kAvx512Pairs, {Element::bf16}, "cpu_avx512bf16_prefill"},
 #endif
   };
 }
@@ -113,6 +115,65 @@ TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
     run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode,
         seed % 5 < 2 ? pretend_threads(64) : core::HostThreads{});
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, EightBitCachesAgreeWithFloat64) {
+  if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
+  for (uint32_t seed = 2000; seed < 2144; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed / 48));
+    const Element element = seed / 24 % 2 == 0 ? Element::e4m3 : Element::e5m2;
+    shape.k_coding = {element, static_cast<Scaling>(seed / 2 % 3)};
+    shape.v_coding = {element, static_cast<Scaling>(seed / 6 % 4)};
+    const Case test(shape);
+    run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode);
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, EveryEightBitCodeIsWidenedExactly) {
+  if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
+  for (const Element element : {Element::e4m3, Element::e5m2}) {
+    for (const Phase phase : {Phase::prefill, Phase::decode}) {
+      const Case test(
+          {.v_dim = 256, .sequences = {{1, 1}}, .v_coding = {element, Scaling::per_head}});
+      std::iota(static_cast<uint8_t*>(test.problem.v.data),
+                static_cast<uint8_t*>(test.problem.v.data) + 256, 0);
+      *static_cast<float*>(test.problem.v.scales.data) = 0.5;
+      run(test, phase);
+      const std::vector<double> out = test.actual(0).out;
+      for (int code = 0; code < 256; ++code) {
+        const double value = float8_value(code, element) / 2;
+        ASSERT_TRUE(std::isfinite(value) ? out[code] == value : !std::isfinite(out[code])) << code;
+      }
+    }
+  }
+}
+
+TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
+  for (uint32_t seed = 3000; seed < 3024; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed));
+    shape.group = std::min(shape.group, 7);
+    shape.qk_dim = shape.v_dim = 32;
+    shape.sequences = {{2, 1000 + static_cast<int32_t>(seed * 397 % 2300), 0, seed}};
+    shape.bottom_right = true;
+    const Case test(shape);
+    run(test, Phase::decode, pretend_threads(static_cast<int32_t>(1 + seed % 2)));
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, ANanReachesOnlyTheRowsThatSeeIt) {
+  for (const Phase phase : {Phase::prefill, Phase::decode}) {
+    const Case test(
+        {.element = element_for(0), .out = element_for(0), .sequences = {{3, 200}}, .right = 0});
+    const core::View& k = test.problem.k;
+    core::store_real(k.data, k.element, k.offset(0, 0, 199), std::nan(""));
+    run(test, phase);
+    const std::vector<double> out = test.actual(0).out;
+    for (size_t at = 0; at < out.size(); ++at) ASSERT_EQ(std::isnan(out[at]), at >= 128) << at;
   }
 }
 

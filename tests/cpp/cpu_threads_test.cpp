@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <cstdlib>
 #include <latch>
 #include <thread>
@@ -87,6 +88,17 @@ TEST_F(CpuThreads, TheHostsPoolReplacesOurs) {
   parallel_for({run, &tasks, 5}, 100, [&](int64_t index) { sum += index; });
   EXPECT_EQ(tasks, 5U);
   EXPECT_EQ(sum, 4950);
+}
+
+TEST_F(CpuThreads, ALoopRoundsToNearestAndRestoresTheCallersMode) {
+  volatile float one = 1;
+  volatile float inside = 0;
+  std::fesetround(FE_UPWARD);
+  parallel_for({}, 1, 1, [&](int64_t, int) { inside = one + 1e-10F; });
+  const volatile float after = one + 1e-10F;
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(inside, 1);
+  EXPECT_GT(after, 1);
 }
 
 TEST_F(CpuThreads, TheCountComesFromTheCallerOrElseTheEnvironment) {

@@ -12,6 +12,8 @@ struct Avx2 {
   static constexpr int kRegisters = 16;
   using Floats = Vector<float, 8>;
   using Doubles = Vector<double, 4>;
+  using Bits = Vector<uint32_t, 8>;
+  using Halves = Vector<uint16_t, 16>;
 
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -36,9 +38,18 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   }
 
-  RAPT_SHARED static Vector<uint16_t, 8> load_signed_bytes(const void* from) {
+  template <int kHalf>
+  RAPT_SHARED static Floats widen_f16(Halves halves) {
+    return _mm256_cvtph_ps(_mm256_extracti128_si256(__builtin_bit_cast(__m256i, halves), kHalf));
+  }
+
+  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(Halves, _mm256_cvtepi8_epi16(read<__m128i>(from)));
+  }
+
+  RAPT_SHARED static Bits load_bytes(const void* from) {
     return __builtin_bit_cast(
-        Vector<uint16_t, 8>, _mm_cvtepi8_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
+        Bits, _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
   }
 
   RAPT_SHARED static void store_f16(void* to, Floats value) {

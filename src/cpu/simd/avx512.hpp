@@ -5,6 +5,7 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -18,6 +19,8 @@ struct Avx512 {
   static constexpr int kRegisters = 32;
   using Floats = Vector<float, 16>;
   using Doubles = Vector<double, 8>;
+  using Bits = Vector<uint32_t, 16>;
+  using Halves = Vector<uint16_t, 32>;
 
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -37,10 +40,17 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
   }
 
-  RAPT_SHARED static Vector<uint16_t, 16> load_signed_bytes(const void* from) {
-    return __builtin_bit_cast(
-        Vector<uint16_t, 16>,
-        _mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  template <int kHalf>
+  RAPT_SHARED static Floats widen_f16(Halves halves) {
+    return _mm512_cvtph_ps(_mm512_extracti32x8_epi32(__builtin_bit_cast(__m512i, halves), kHalf));
+  }
+
+  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(Halves, _mm512_cvtepi8_epi16(read<__m256i>(from)));
+  }
+
+  RAPT_SHARED static Bits load_bytes(const void* from) {
+    return __builtin_bit_cast(Bits, _mm512_cvtepu8_epi32(read<__m128i>(from)));
   }
 
   RAPT_SHARED static void store_f16(void* to, Floats value) {

@@ -5,65 +5,115 @@
 
 namespace rapt::cpu {
 
-// exp(x) = power * (1 + fraction * slope), where power is a power of two.
-template <class S>
-struct Exponential {
+// exp(x) = power * (kOne + fraction * slope) for x <= 0, where power is a power of two or 0.
+// One vector's steps are a long chain, and a core overlaps chains well only if their steps
+// alternate.
+template <class S, int kCount>
+struct Exponentials {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   static constexpr bool kSingle = sizeof(Real) == 4;
 
-  // Below this the parts are not valid. It is far enough above the subnormal numbers, which are
-  // slow on many CPUs, that a weight times a value is seldom one.
-  static constexpr Real kLeast = kSingle ? -69 : -640;
+  // At 2^-kZeroAt the power's exponent field is 0, and so is the result. That is far enough above
+  // the subnormal numbers, which are slow on many CPUs, that a weight times a value is seldom one.
+  static constexpr int kZeroAt = kSingle ? 100 : 924;
+  static constexpr Real kOne = kSingle ? 0x1p27 : 0x1p99;  // makes up for that lower bias
 
-  Vec power, fraction, slope;
+  Vec power[kCount], fraction[kCount], slope[kCount];
 
-  RAPT_SHARED explicit Exponential(Vec x) {
-    const Vec log2e = S::splat(static_cast<Real>(1.4426950408889634));
-    // Adding this rounds to a whole number, and leaves that number's biased exponent in the low
-    // bits.
-    const Vec rounder = S::splat(static_cast<Real>(kSingle ? 0x1.8p23 + 127 : 0x1.8p52 + 1023));
-    const Vec shifted = S::mul_add(x, log2e, rounder);
-    power = S::from_bits(S::bits(shifted) << (kSingle ? 23 : 52));
-    fraction = S::mul_add(x, log2e, rounder - shifted);
-    if constexpr (kSingle) {
-      // The minimax fit of (2^f - 1) / f for |f| <= 1/2: relative error 4.4e-7.
-      slope = S::mul_add(fraction, S::splat(0.0013333538F), S::splat(0.009666245F));
-      slope = S::mul_add(fraction, slope, S::splat(0.055505004F));
-      slope = S::mul_add(fraction, slope, S::splat(0.24022351F));
-      slope = S::mul_add(fraction, slope, S::splat(0.6931471F));
-    } else {
-      slope = taylor_from<1>(1);
-    }
+  RAPT_SHARED explicit Exponentials(const Vec* x) {
+    const Vec log2e = S::splat(static_cast<Real>(1 / kLn2));
+    // Adding this rounds to a whole number, and leaves it as a biased exponent in the low bits.
+    const Vec rounder = S::splat(static_cast<Real>((kSingle ? 0x1.8p23 : 0x1.8p52) + kZeroAt));
+    each([&](int at) RAPT_INLINE_LAMBDA {
+      fraction[at] = S::max(S::splat(static_cast<Real>(-kZeroAt * kLn2)), x[at]);
+      power[at] = S::mul_add(fraction[at], log2e, rounder);
+    });
+    each([&](int at) RAPT_INLINE_LAMBDA {
+      fraction[at] = S::mul_add(fraction[at], log2e, rounder - power[at]);
+      power[at] = S::from_bits(S::bits(power[at]) << (kSingle ? 23 : 52));
+    });
+    sum_terms_from<0>();
+  }
+
+  template <class Step>
+  RAPT_SHARED static void each(const Step& step) {
+#pragma GCC unroll 8
+    for (int at = 0; at < kCount; ++at) step(at);
   }
 
  private:
+  static constexpr double kLn2 = 0.6931471805599453;
+  static constexpr int kTerms = kSingle ? 5 : 12;
+
+  // Of (2^f - 1) / f for |f| <= 1/2: a minimax fit with relative error 4.4e-7, or Taylor's series.
+  static consteval Real coefficient(int term) {
+    constexpr float kFit[] = {0.6931471F, 0.24022351F, 0.055505004F, 0.009666245F, 0.0013333538F};
+    if (kSingle) return kFit[term];
+    double value = 1;
+    for (int factor = 1; factor <= term + 1; ++factor) value = value * kLn2 / factor;
+    return static_cast<Real>(value);
+  }
+
   template <int kTerm>
-  RAPT_SHARED Vec taylor_from(Real previous) const {
-    const Real coefficient = previous * 0.6931471805599453 / kTerm;
-    if constexpr (kTerm == 12) {
-      return S::splat(coefficient);
-    } else {
-      return S::mul_add(fraction, taylor_from<kTerm + 1>(coefficient), S::splat(coefficient));
-    }
+  RAPT_SHARED void sum_terms_from() {
+    constexpr bool kLast = kTerm == kTerms - 1;
+    constexpr Real kCoefficient = coefficient(kTerm) * kOne;
+    if constexpr (!kLast) sum_terms_from<kTerm + 1>();
+    const Vec term = S::splat(kCoefficient);
+    each([&](int at) RAPT_INLINE_LAMBDA {
+      slope[at] = kLast ? term : S::mul_add(fraction[at], slope[at], term);
+    });
   }
 };
 
 // For x <= 0. Exactly 1 at 0 and 0 at -inf, and keeps a NaN.
+template <class S, int kCount>
+RAPT_SHARED void exponentiate(typename S::Vec (&x)[kCount]) {
+  using Parts = Exponentials<S, kCount>;
+  const Parts parts(x);
+  Parts::each([&](int at) RAPT_INLINE_LAMBDA {
+    x[at] = S::mul_add(parts.fraction[at], parts.slope[at], S::splat(Parts::kOne));
+  });
+  Parts::each([&](int at) RAPT_INLINE_LAMBDA { x[at] *= parts.power[at]; });
+}
+
 template <class S>
 RAPT_SHARED typename S::Vec exp_of(typename S::Vec x) {
-  const Exponential<S> parts(x);
-  const auto value = parts.power * S::mul_add(parts.fraction, parts.slope, S::splat(1));
-  return x < Exponential<S>::kLeast ? S::splat(0) : value;
+  typename S::Vec alone[] = {x};
+  exponentiate<S>(alone);
+  return alone[0];
+}
+
+// Replaces `count` vectors, `stride` apart, with exp(value - top), and returns their sum.
+template <class S, int kAbreast = 3>
+RAPT_SHARED typename S::Vec to_weights(typename S::Real* scores, int64_t count, int64_t stride,
+                                       typename S::Vec top) {
+  typename S::Vec sum{};
+  for (; count >= kAbreast; count -= kAbreast, scores += kAbreast * stride) {
+    typename S::Vec weights[kAbreast];
+#pragma GCC unroll 8
+    for (int at = 0; at < kAbreast; ++at) weights[at] = S::load(scores + at * stride) - top;
+    exponentiate<S>(weights);
+#pragma GCC unroll 8
+    for (int at = 0; at < kAbreast; ++at) {
+      S::store(scores + at * stride, weights[at]);
+      sum += weights[at];
+    }
+  }
+  if constexpr (kAbreast > 1) sum += to_weights<S, 1>(scores, count, stride, top);
+  return sum;
 }
 
 // Through exp(x) - 1, so that small arguments keep their relative accuracy under a large softcap.
 template <class S>
 RAPT_SHARED typename S::Vec tanh_of(typename S::Vec x) {
+  using Parts = Exponentials<S, 1>;
   const auto sign = S::bits(x) & S::bits(S::splat(-0.0));
-  const auto negative = S::from_bits(S::bits(x) | S::bits(S::splat(-0.0)));
-  const Exponential<S> parts(S::max(S::splat(Exponential<S>::kLeast), negative + negative));
-  const auto less_one = S::mul_add(parts.power, parts.fraction * parts.slope, parts.power - 1);
+  const auto exponent = S::from_bits(S::bits(x + x) | S::bits(S::splat(-0.0)));
+  const Parts parts(&exponent);
+  const auto less_one = S::mul_add(parts.power[0], parts.fraction[0] * parts.slope[0],
+                                   S::mul_add(parts.power[0], S::splat(Parts::kOne), S::splat(-1)));
   return S::from_bits(S::bits((0 - less_one) / (less_one + 2)) | sign);
 }
 

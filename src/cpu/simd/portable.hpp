@@ -12,6 +12,7 @@ struct Portable {
   static constexpr int kLanes = kBytes / 4;
   using Floats = Vector<float, kLanes>;
   using Bits = Vector<uint32_t, kLanes>;
+  using Halves = Vector<uint16_t, 2 * kLanes>;
 
   template <class Vec>
   RAPT_SHARED static Vec mul_add(Vec a, Vec b, Vec c) {
@@ -38,8 +39,17 @@ struct Portable {
     return floats(bits(magnitude) | top_exponent | (halves & 0x8000) << 16);
   }
 
-  RAPT_SHARED static Vector<uint16_t, kLanes> load_signed_bytes(const void* from) {
-    return __builtin_convertvector(read<Vector<int8_t, kLanes>>(from), Vector<uint16_t, kLanes>);
+  template <int kHalf>
+  RAPT_SHARED static Floats widen_f16(Halves halves) {
+    return load_f16(reinterpret_cast<const std::byte*>(&halves) + kHalf * sizeof halves / 2);
+  }
+
+  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
+    return __builtin_convertvector(read<Vector<int8_t, 2 * kLanes>>(from), Halves);
+  }
+
+  RAPT_SHARED static Bits load_bytes(const void* from) {
+    return __builtin_convertvector(read<Vector<uint8_t, kLanes>>(from), Bits);
   }
 
   RAPT_SHARED static void store_f16(void* to, Floats value) {

@@ -76,7 +76,7 @@ struct Simd {
 
   // a * b + c
   RAPT_SHARED static Vec mul_add(Vec a, Vec b, Vec c) { return Isa::mul_add(a, b, c); }
-  // `b` where either is NaN.
+  // NaN where `b` is. A NaN in `a` may be dropped.
   RAPT_SHARED static Vec max(Vec a, Vec b) { return Isa::max(a, b); }
 
   // One step of a matrix product.
@@ -96,8 +96,19 @@ struct Simd {
   // Transposes kLanes vectors in place.
   RAPT_SHARED static void transpose(Vec* rows) { transpose_from<1>(rows); }
 
-  // Lane i of the result is the sum of the lanes of rows[i]. Overwrites the kLanes rows.
-  RAPT_SHARED static Vec sum_each(Vec* rows) { return sum_each_from<1>(rows); }
+  // Folds each kTo / kFrom vectors into one. Folded from 1 to kLanes, in any stages, lane i holds
+  // the sum of the lanes of vector i.
+  template <int kFrom, int kTo>
+  RAPT_SHARED static Vec fold(const Vec* rows) {
+    if constexpr (kFrom == kTo) {
+      return rows[0];
+    } else {
+      constexpr int kStep = kTo / 2;
+      const Vec a = fold<kFrom, kStep>(rows);
+      const Vec b = fold<kFrom, kStep>(rows + kStep / kFrom);
+      return half<kStep, 0>(a, b) + half<kStep, 1>(a, b);
+    }
+  }
 
   // Every lane of the result holds the greatest lane.
   template <int kStep = 1>
@@ -169,19 +180,6 @@ struct Simd {
         rows[row] = even;
       }
       transpose_from<kStep * 2>(rows);
-    }
-  }
-
-  template <int kStep>
-  RAPT_SHARED static Vec sum_each_from(Vec* rows) {
-    if constexpr (kStep == kLanes) {
-      return rows[0];
-    } else {
-#pragma GCC unroll 16
-      for (int row = 0; row < kLanes; row += 2 * kStep)
-        rows[row] = half<kStep, 0>(rows[row], rows[row + kStep]) +
-                    half<kStep, 1>(rows[row], rows[row + kStep]);
-      return sum_each_from<kStep * 2>(rows);
     }
   }
 };

@@ -28,11 +28,8 @@ void attend(const Job& job, const core::Work& work, std::byte* scratch) {
 
 template <class S>
 consteval Routines make_routines() {
-  // CPUs with 64-byte vectors have second-level caches of 1 MiB or more; others may have 256 KiB.
-  constexpr int32_t kTileBytes = S::Isa::kBytes == 64 ? 384 << 10 : 192 << 10;
   return {.lanes = S::kLanes,
           .panel_rows = kPanelVectors * S::kLanes,
-          .tile_bytes = kTileBytes,
           .decode_rows = lesser(3 * S::kLanes, 32),
           .scratch_bytes = scratch_bytes<S>,
           .partial_bytes = Partial<S>::bytes,

@@ -14,9 +14,8 @@ class Decode {
   using Group = RowGroup<S>;
   using Wide = typename Group::Wide;
   static constexpr int64_t kScoreStride = Group::kScoreStride;
-  static constexpr int32_t kStepSlots =
-      16;  // what the groups share while it is in the first-level cache
-  static constexpr int32_t kLeadSlots = 16;  // how far prefetches run ahead
+  // What the groups share while it is in the first-level cache.
+  static constexpr int32_t kStepSlots = 16;
 
  public:
   // Every key is added straight to the running sums, so they are set aside more often than in
@@ -30,8 +29,8 @@ class Decode {
         v_vectors_(ceil_div(problem_.v_dim, S::kLanes)),
         k_stride_(row_stride<Real>(k_vectors_ * S::kLanes)),
         v_stride_(row_stride<Real>(problem_.v_dim)),
-        k_in_place_(reads_in_place(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
-        v_in_place_(reads_in_place(problem_.v, problem_.v_dim, S::kLanes)) {
+        k_source_(source_of(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
+        v_source_(source_of(problem_.v, problem_.v_dim, S::kLanes)) {
     const int64_t rows = tile.job.tile_rows;
     queries_ = arena.take<Real>(rows * k_stride_);
     values_ = arena.take<Real>(rows * v_stride_);
@@ -39,24 +38,31 @@ class Decode {
     places_ = arena.take<Real>(kDecodeKeys);
     states_ = arena.take<RowState>(rows);
     groups_ = arena.take<Group>(rows);
+    blocks_ = arena.take<Block>(2);
     staged_ = arena.take<Real>(kStepSlots * greater(k_stride_, v_stride_));
   }
 
   void attend(Range keys) {
     start();
-    Block blocks[2];
-    find_block(keys, blocks[0]);
-    for (int turn = 0; !blocks[turn].keys.empty(); turn ^= 1) {
-      const Block& block = blocks[turn];
-      Block& next = blocks[turn ^ 1];
+    find_block(keys, blocks_[0]);
+    for (int turn = 0; !blocks_[turn].keys.empty(); turn ^= 1) {
+      Block& block = blocks_[turn];
+      Block& next = blocks_[turn ^ 1];
       find_block(keys, next);
-      stream<true>(block.k, block.v);
+      block.k.lead_into(block.v);
+      block.v.lead_into(next.k);
+      stream<true>(block.k);
       for (int32_t row = 0; row < tile_.rows; ++row) softmax(row, block);
-      stream<false>(block.v, next.k);
+      stream<false>(block.v);
     }
-    for (int32_t row = 0; row < tile_.rows; ++row)
+    for (int32_t row = 0; row < tile_.rows; ++row) {
+      if (v_source_ == Source::float16) {
+        scale_values(row, S::splat(float16_factor(problem_.v.element)));
+        scale_values(row, S::splat(head_scale(problem_.v, row)));
+      }
       tile_.deliver(row, {states_[row].top[0], S::sum_of_lanes(states_[row].sum)},
                     values_ + row * v_stride_);
+    }
   }
 
  private:
@@ -65,21 +71,31 @@ class Decode {
     Vec sum;  // its lanes are added up at the end
   };
 
-  struct Rows {
-    int32_t slots = 0;
-    RowAddress at[kDecodeKeys];
-    int64_t scales[kDecodeKeys];  // only of quantised rows
-  };
-
-  // Spare slots repeat the last key, and are hidden by a place past the end of `keys`.
+  // Spare slots are hidden by a place past the end of `keys`.
   struct Block {
     Range keys;
-    bool masked = false;
-    Rows k, v;
+    bool masked;
+    SlotRows<S> k, v;
   };
 
-  static bool reads_in_place(const core::Operand& operand, int32_t dims, int32_t per_vector) {
-    return !core::is_quantized(operand) && operand.dim_stride == 1 && dims % per_vector == 0;
+  // Rows are read in place, or from a copy as float16 with no scale, or from a copy as operands.
+  enum class Source : uint8_t { in_place, float16, operands };
+
+  static Source source_of(const core::Operand& operand, int32_t dims, int32_t per_vector) {
+    if (core::is_quantized(operand))
+      return Dequantizer<S>::suits_float16(operand, dims) ? Source::float16 : Source::operands;
+    return operand.dim_stride == 1 && dims % per_vector == 0 ? Source::in_place : Source::operands;
+  }
+
+  static Element element_of(const core::Operand& operand, Source source) {
+    if (source == Source::in_place) return operand.element;
+    return source == Source::float16 ? Element::f16 : S::kElement;
+  }
+
+  [[nodiscard]] float head_scale(const core::Operand& operand, int32_t row) const {
+    const int32_t head = tile_.work.kv_head + row / (tile_.rows / tile_.kv_heads);
+    return core::load_scale(operand,
+                            core::scale_offset(operand, tile_.work.sequence.index, 0, head, 0), 0);
   }
 
   void start() {
@@ -97,27 +113,21 @@ class Decode {
 
   [[nodiscard]] Group make_group(Range rows) const {
     Real* scores = scores_ + rows.begin * kScoreStride;
+    double scale = problem_.scale;
+    if (k_source_ == Source::float16)
+      scale = scale * float16_factor(problem_.k.element) * head_scale(problem_.k, rows.begin);
     Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_,
-                 static_cast<Real>(problem_.scale)},
+                 static_cast<Real>(scale)},
                 {nullptr, scores, values_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
-      with_operand_reader<S>(k_in_place_ ? problem_.k.element : S::kElement, [&](auto reader) {
+      with_operand_reader<S>(element_of(problem_.k, k_source_), [&](auto reader) {
         group.k.multiply = Group::template score<decltype(reader), decltype(count)::value>;
       });
-      with_widening_reader<Wide>(v_in_place_ ? problem_.v.element : S::kElement, [&](auto reader) {
+      with_widening_reader<Wide>(element_of(problem_.v, v_source_), [&](auto reader) {
         group.v.multiply = Group::template weigh<decltype(reader), decltype(count)::value>;
       });
     });
     return group;
-  }
-
-  // From the order of keys to the order of slots.
-  template <class T>
-  RAPT_SHARED static void deal(const T* __restrict by_key, T* __restrict by_slot, int32_t slots) {
-    const int64_t run = slots / kStreams;
-    for (int64_t step = 0; step < run; ++step)
-      for (int64_t stream = 0; stream < kStreams; ++stream)
-        by_slot[step * kStreams + stream] = by_key[stream * run + step];
   }
 
   // The place of each slot's key in a block.
@@ -125,7 +135,7 @@ class Decode {
     if (slots != placed_slots_) {
       Real by_key[kDecodeKeys];
       for (int32_t key = 0; key < slots; ++key) by_key[key] = static_cast<Real>(key);
-      deal(by_key, places_, slots);
+      deal(by_key, slots, places_, slots);
       placed_slots_ = slots;
     }
     return places_;
@@ -138,82 +148,73 @@ class Decode {
       live = tile_.live_keys({0, tile_.rows}, take_block(keys, kDecodeKeys));
     block.keys = live.keys;
     block.masked = live.masked;
-    const int32_t count = live.keys.size();
-    const int32_t slots = round_up(count, Group::kScoredSlots);
-    const auto locate = [&](const core::Operand& view, Rows& rows) {
-      RowAddress by_key[kDecodeKeys];
-      locate_rows<S>(problem_, tile_.work, view, block.keys, by_key);
-      for (int32_t key = count; key < slots; ++key) by_key[key] = by_key[count - 1];
-      deal(by_key, rows.at, slots);
-      rows.slots = slots;
-      if (core::is_quantized(view)) find_scales(view, block.keys, rows);
+    const auto locate = [&](const core::Operand& operand, Source source, SlotRows<S>& rows) {
+      rows.slots = round_up(live.keys.size(), Group::kScoredSlots);
+      rows.locate(problem_, tile_.work, operand, live.keys);
+      if (core::is_quantized(operand) && source == Source::operands)
+        rows.find_scales(problem_, tile_.work, operand, live.keys);
     };
-    locate(problem_.k, block.k);
-    locate(problem_.v, block.v);
+    locate(problem_.k, k_source_, block.k);
+    locate(problem_.v, v_source_, block.v);
   }
 
-  [[gnu::noinline]] void find_scales(const core::Operand& operand, Range keys, Rows& rows) const {
-    int64_t by_key[kDecodeKeys];
-    locate_scales<S>(problem_, tile_.work, operand, keys, by_key);
-    for (int32_t key = keys.size(); key < rows.slots; ++key) by_key[key] = by_key[keys.size() - 1];
-    deal(by_key, rows.scales, rows.slots);
+  // The hardware follows sequential streams best when left alone, unless arithmetic spaces out the
+  // reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
+  [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
+    constexpr int32_t kLongPage = kDecodeKeys / kStreams;
+    constexpr int32_t kManyProductsForALine = 32;
+    const int32_t line_vectors = kCacheLine / core::bytes_of(operand.element) / S::kLanes;
+    return operand.token_stride != dims || tile_.rows * line_vectors >= kManyProductsForALine ||
+           (problem_.keys.storage == core::Storage::paged && problem_.pages.page_size < kLongPage);
   }
 
   // Runs every group's product with the block's K, or with its V.
   template <bool kOfK>
-  void stream(const Rows& current, const Rows& upcoming) const {
-    const core::Operand& view = kOfK ? problem_.k : problem_.v;
+  void stream(const SlotRows<S>& block) const {
+    const core::Operand& operand = kOfK ? problem_.k : problem_.v;
     const int32_t dims = kOfK ? problem_.qk_dim : problem_.v_dim;
+    const Source source = kOfK ? k_source_ : v_source_;
     const int64_t stride = kOfK ? k_stride_ : v_stride_;
-    const int64_t element_bytes = core::bytes_of(view.element);
+    const int64_t head_bytes = operand.head_stride * core::bytes_of(operand.element);
+    const int64_t row_bytes = operand.dim_stride == 1 ? dims * core::bytes_of(operand.element) : 0;
+    const int64_t share = round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
+    const int32_t first_asking = needs_prefetch(operand, dims) ? 0 : block.slots - kLeadSlots;
+    RowAddress staged_rows[kStepSlots];
+    for (int32_t row = 0; row < kStepSlots; ++row)
+      staged_rows[row] = reinterpret_cast<RowAddress>(staged_ + row * stride);
+
     // Heads take turns as often as they can, to follow one another through a token's memory.
-    const int32_t step = tile_.kv_heads == 1 ? kStepSlots : kOfK ? Group::kScoredSlots : kStreams;
-    const bool sequential = problem_.keys.storage != core::Storage::paged &&
-                            view.token_stride == int64_t{dims} * tile_.kv_heads;
-    for (Range left{0, current.slots}; !left.empty();) {
+    const int32_t step = tile_.kv_heads == 1 ? kStepSlots : Group::kScoredSlots;
+    for (Range left{0, block.slots}; !left.empty();) {
       const Range slots = take_block(left, step);
-      if (view.dim_stride == 1 && (!sequential || left.size() < kLeadSlots))
-        prefetch_jumps(current, upcoming, slots, dims * element_bytes);
       const Group* group = groups_;
+      RowsInOrder in_order{block.at + slots.end, tile_.kv_heads, head_bytes};
       for (int32_t head = 0; head < tile_.kv_heads; ++head) {
-        const RowAddress* rows = current.at + slots.begin;
-        int64_t offset = head * view.head_stride * element_bytes;
-        RowAddress staged_rows[kStepSlots];
-        if (!(kOfK ? k_in_place_ : v_in_place_)) {
-          const RowCopy<S> copy{view, rows, slots.size(), dims, staged_, stride, offset};
-          if (core::is_quantized(view)) {
-            Dequantizer<S>::widen(copy, view, current.scales + slots.begin,
-                                  head * view.scales.head_stride);
+        const RowAddress* rows = block.at + slots.begin;
+        int64_t offset = head * head_bytes;
+        RowAddress later_rows[Group::kScoredSlots];
+        Upcoming ahead{tile_.kv_heads == 1 ? rows + kLeadSlots : in_order.take(later_rows), 0, 0};
+        const int64_t last_asked = slots.begin >= first_asking ? row_bytes : 0;
+        if (source != Source::in_place) {
+          const RowCopy<S> copy{operand, rows, slots.size(), dims, staged_, stride, offset};
+          if (source == Source::float16) {
+            Dequantizer<S>::as_float16(copy);
+          } else if (core::is_quantized(operand)) {
+            Dequantizer<S>::widen(copy, operand, block.scales + slots.begin,
+                                  head * operand.scales.head_stride);
           } else {
             kOfK ? copy.as_operands() : copy.widen();
           }
-          for (int32_t row = 0; row < kStepSlots; ++row)
-            staged_rows[row] = reinterpret_cast<RowAddress>(staged_ + row * stride);
           rows = staged_rows;
           offset = 0;
         }
         for (const Group* end = group + head_groups_; group < end; ++group) {
+          ahead.begin = ahead.end;
+          ahead.end = lesser(ahead.end + share, last_asked);
           const auto& side = kOfK ? group->k : group->v;
-          side.multiply(side, rows, offset, slots);
+          side.multiply(side, rows, offset, slots, ahead);
         }
       }
-    }
-  }
-
-  // The hardware follows a sequential stream best when left alone, but cannot foresee a jump: to a
-  // new page, over other heads, or between K and V. This asks for the first rows after each.
-  RAPT_SHARED void prefetch_jumps(const Rows& current, const Rows& upcoming, Range slots,
-                                  int64_t row_bytes) const {
-    const int64_t if_sequential = row_bytes * tile_.kv_heads * (kLeadSlots / kStreams);
-    const int32_t end = lesser(slots.end, current.slots + upcoming.slots - kLeadSlots);
-    for (int32_t slot = slots.begin; slot < end; ++slot) {
-      const int32_t ahead = slot + kLeadSlots;
-      const RowAddress row =
-          ahead < current.slots ? current.at[ahead] : upcoming.at[ahead - current.slots];
-      if (reinterpret_cast<intptr_t>(row) - reinterpret_cast<intptr_t>(current.at[slot]) ==
-          if_sequential)
-        continue;
-      for (int64_t line = 0; line < row_bytes; line += kCacheLine) __builtin_prefetch(row + line);
     }
   }
 
@@ -240,8 +241,7 @@ class Decode {
       Real by_key[kDecodeKeys];
       Real by_slot[kDecodeKeys];
       load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      fill<S>(by_key + keys.size(), slots - keys.size(), 0);
-      deal(by_key, by_slot, slots);
+      deal(by_key, keys.size(), by_slot, slots);
       change_scores(scores, slots, [&](Vec score, int32_t slot) {
         return add_bias<S>(score, S::load(by_slot + slot));
       });
@@ -263,20 +263,20 @@ class Decode {
     finish_scores(tile_.scorers[row], block, scores);
     const RowState before = states_[row];
     Vec top = before.top;
-    for (int32_t slot = 0; slot < slots; slot += S::kLanes)
+#pragma GCC unroll 4
+    for (int64_t slot = 0; slot < slots; slot += S::kLanes)
       top = S::max(S::load(scores + slot), top);
     top = S::max_of_lanes(top);
-    Vec sum{};
-    change_scores(scores, slots, [&](Vec score, int32_t) RAPT_INLINE_LAMBDA {
-      const Vec weight = exp_of<S>(score - top);
-      sum += weight;
-      return weight;
-    });
+    const Vec sum = to_weights<S>(scores, slots / S::kLanes, S::kLanes, top);
     const Vec rescale = exp_of<S>(before.top - top);
     states_[row] = {top, S::mul_add(before.sum, rescale, sum)};
+    scale_values(row, rescale);
+  }
+
+  RAPT_SHARED void scale_values(int32_t row, Vec factor) const {
     Real* values = values_ + row * v_stride_;
     for (Real* end = values + v_vectors_ * S::kLanes; values < end; values += S::kLanes)
-      S::store(values, S::load(values) * rescale);
+      S::store(values, S::load(values) * factor);
   }
 
   const Tile<S>& tile_;
@@ -285,8 +285,9 @@ class Decode {
   int32_t v_vectors_;
   int64_t k_stride_;
   int64_t v_stride_;
-  bool k_in_place_;
-  bool v_in_place_;
+  Source k_source_;
+  Source v_source_;
+  Block* blocks_;  // the current one and the next
   Real* places_;
   int32_t placed_slots_ = 0;
   Real* queries_;

@@ -19,7 +19,7 @@ template <class S>
 struct StagedBlock {
   using Real = typename S::Real;
   Range keys;
-  Real* k;
+  const Real* k;
   Real* v;
   int64_t k_stride;
   int64_t v_stride;
@@ -181,24 +181,20 @@ class Panel {
     Vec top[kVectors];
     for (int vector = 0; vector < kVectors; ++vector)
       top[vector] = S::load(at(state_.top, 0, vector));
-    for (int32_t key = 0; key < steps * S::kPerLane; ++key) {
+#pragma GCC unroll 4
+    for (int64_t key = 0; key < int64_t{steps} * S::kPerLane; ++key) {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector)
         top[vector] = S::max(S::load(at(scores, key, vector)), top[vector]);
     }
     for (int vector = 0; vector < kVectors; ++vector) {
       const Vec high = top[vector];
-      Vec sum{};
-#pragma GCC unroll 2
-      for (int64_t step = 0; step < steps; ++step) {
-        Vec weight = exp_of<S>(S::load(at(scores, step * S::kPerLane, vector)) - high);
-        sum += weight;
-        if constexpr (S::kPairs) {
-          const Vec second = exp_of<S>(S::load(at(scores, step * 2 + 1, vector)) - high);
-          sum += second;
-          weight = S::pair(weight, second);
-        }
-        S::store(at(scores, step, vector), weight);
+      const Vec sum =
+          to_weights<S>(at(scores, 0, vector), int64_t{steps} * S::kPerLane, kWidth, high);
+      if constexpr (S::kPairs) {
+        for (int64_t step = 0; step < steps; ++step)
+          S::store(at(scores, step, vector), S::pair(S::load(at(scores, step * 2, vector)),
+                                                     S::load(at(scores, step * 2 + 1, vector))));
       }
       rescale[vector] = exp_of<S>(S::load(at(state_.top, 0, vector)) - high);
       S::store(at(state_.top, 0, vector), high);

@@ -28,7 +28,7 @@ class RowsAhead {
         __builtin_prefetch(rows_[next_] + line, 0, 2);
   }
 
-  static constexpr int32_t kMostRows = 2 * kTileKeys;
+  static constexpr int32_t kMostRows = kMostTileRows + greater(2 * kTileKeys, kMostTileRows);
 
  private:
   RowAddress rows_[kMostRows];

@@ -21,12 +21,13 @@ class Prefill {
         vectors_(ceil_div(tile.rows, S::kLanes)),
         panel_count_(ceil_div(vectors_, kPanelVectors)),
         depth_(round_up(ceil_div(problem_.qk_dim, S::kPerLane), S::kLanes)),
-        dims_(round_up(problem_.v_dim, kOverrun)) {
+        dims_(round_up(problem_.v_dim, kOverrun)),
+        k_stride_(row_stride<Real>(depth_)) {
     const int64_t rows = round_up(tile.job.tile_rows, S::kLanes);
     block_.ahead = &ahead_;
-    block_.k_stride = row_stride<Real>(depth_);
     block_.v_stride = row_stride<Real>(dims_);
-    block_.k = arena.take<Real>((kTileKeys + kOverrun) * block_.k_stride);
+    staged_k_ = arena.take<Real>((kTileKeys + kOverrun) * k_stride_);
+    staged_q_ = arena.take<Real>(S::kLanes * k_stride_);
     block_.v = arena.take<Real>((kTileKeys / S::kPerLane + 1) * block_.v_stride);
     all_ = {{},
             arena.take<Real>(rows * depth_),
@@ -66,22 +67,32 @@ class Prefill {
     fill<S>(panel.values, width * dims_, 0);
     fill<S>(panel.top, width, S::kLowest);
     fill<S>(panel.sum, width, 0);
+  }
 
-    Real* staged = block_.k;
-    const int64_t stride = block_.k_stride;
+  // Put off until the panel's first product, so that earlier panels can prefetch its rows.
+  [[gnu::noinline]] void load_queries(const PanelState<S>& panel) const {
+    const int64_t width = width_of(panel);
     for (int32_t row = 0; row < width; row += S::kLanes) {
       const int32_t count = lesser(S::kLanes, panel.rows.size() - row);
-      tile_.stage_queries(first + row, count, staged, stride);
-      fill<S>(staged + count * stride, (S::kLanes - count) * stride, 0);
-      transpose_all(staged, stride, S::kLanes, panel.queries + row, width, S::kLanes * width,
+      tile_.stage_queries(panel.rows.begin + row, count, staged_q_, k_stride_);
+      fill<S>(staged_q_ + count * k_stride_, (S::kLanes - count) * k_stride_, 0);
+      transpose_all(staged_q_, k_stride_, S::kLanes, panel.queries + row, width, S::kLanes * width,
                     depth_);
     }
   }
 
-  // The next block's rows, unless the mask hides it.
+  // Queries not yet loaded; then the next block unless the mask hides it, or else the outputs.
   void look_ahead(Range later_keys) {
-    const Range next = tile_.live_keys({0, tile_.rows}, take_block(later_keys, kTileKeys)).keys;
     ahead_.clear();
+    for (int32_t row = loaded_panels_ + 1 < panel_count_ ? panels_[loaded_panels_ + 1].rows.begin
+                                                         : tile_.rows;
+         row < tile_.rows; ++row)
+      *ahead_.add(problem_.q, problem_.qk_dim, 1) = tile_.query_row(row);
+    if (later_keys.empty() && tile_.work.parts == 1) {
+      for (int32_t row = 0; row < tile_.rows; ++row)
+        *ahead_.add(problem_.out, problem_.v_dim, 1) = tile_.out_row(row);
+    }
+    const Range next = tile_.live_keys({0, tile_.rows}, take_block(later_keys, kTileKeys)).keys;
     locate_rows<S>(problem_, tile_.work, problem_.k, next,
                    ahead_.add(problem_.k, problem_.qk_dim, next.size()));
     locate_rows<S>(problem_, tile_.work, problem_.v, next,
@@ -99,16 +110,10 @@ class Prefill {
     if (block_.keys.empty()) return;
     look_ahead(later_keys);
 
-    RowAddress rows[kTileKeys];
-    const int32_t count = block_.keys.size();
-    locate_rows<S>(problem_, tile_.work, problem_.k, block_.keys, rows);
-    const RowCopy<S> k{problem_.k, rows, count, problem_.qk_dim, block_.k, block_.k_stride};
-    core::is_quantized(problem_.k) ? dequantize(k, problem_.k) : k.as_operands();
-    locate_rows<S>(problem_, tile_.work, problem_.v, block_.keys, rows);
-    const RowCopy<S> v{problem_.v, rows, count, problem_.v_dim, block_.v, block_.v_stride};
-    core::is_quantized(problem_.v) ? dequantize(v, problem_.v) : v.as_operands_across_rows();
-
+    stage_keys();
+    stage_values();
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
+      if (panel == loaded_panels_) load_queries(panels_[loaded_panels_++]);
       const LiveKeys live = live_[panel];
       if (live.keys.empty()) continue;
       with_constant<kPanelVectors>(width_of(panels_[panel]) / S::kLanes, [&](auto vectors) {
@@ -116,6 +121,32 @@ class Prefill {
             .attend(live.masked);
       });
     }
+  }
+
+  // Adjacent rows that need no widening are read in place, if the products' overrun is valid too.
+  void stage_keys() {
+    const core::Operand& k = problem_.k;
+    RowAddress rows[kTileKeys];
+    locate_rows<S>(problem_, tile_.work, k, block_.keys, rows);
+    if (k.element == S::kElement && k.dim_stride == 1 && k.token_stride == problem_.qk_dim &&
+        problem_.keys.storage != core::Storage::paged &&
+        tile_.work.sequence.keys.end - block_.keys.end >= kMostBroadcasts) {
+      block_.k = reinterpret_cast<const Real*>(rows[0]);
+      block_.k_stride = k.token_stride;
+      return;
+    }
+    const RowCopy<S> copy{k, rows, block_.keys.size(), problem_.qk_dim, staged_k_, k_stride_};
+    core::is_quantized(k) ? dequantize(copy, k) : copy.as_operands();
+    block_.k = staged_k_;
+    block_.k_stride = k_stride_;
+  }
+
+  void stage_values() const {
+    const core::Operand& v = problem_.v;
+    RowAddress rows[kTileKeys];
+    locate_rows<S>(problem_, tile_.work, v, block_.keys, rows);
+    const RowCopy<S> copy{v, rows, block_.keys.size(), problem_.v_dim, block_.v, block_.v_stride};
+    core::is_quantized(v) ? dequantize(copy, v) : copy.as_operands_across_rows();
   }
 
   [[gnu::noinline]] void dequantize(const RowCopy<S>& copy, const core::Operand& operand) const {
@@ -152,6 +183,10 @@ class Prefill {
   int32_t panel_count_;
   int32_t depth_;  // lanes in a row of q or k, padded
   int32_t dims_;   // of v, padded
+  int64_t k_stride_;
+  Real* staged_k_;
+  Real* staged_q_;
+  int32_t loaded_panels_ = 0;  // those whose queries are in place
   StagedBlock<S> block_{};
   RowsAhead ahead_;
   PanelState<S> all_{};

@@ -22,7 +22,7 @@ RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish) 
   for (int index = 0; index < kStreamed * kHeld; ++index)
     sums[index / kHeld][index % kHeld] = Vec{};
 
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int64_t step = 0; step < depth; ++step) {
     Vec held[kHeld];
 #pragma GCC unroll 8

@@ -9,19 +9,39 @@ namespace rapt::cpu {
 // The scale_offset of each key's row in `operand`, which is k or v.
 template <class S>
 void locate_scales(const core::Problem& problem, const core::Work& work,
-                   const core::Operand& operand, Range keys, int64_t* scales) {
+                   const core::Operand& of_operand, Range keys, int64_t* scales) {
+  const core::Operand operand = of_operand;  // Stores cannot alias copies.
+  const int32_t sequence = work.sequence.index;
+  const int32_t head = work.kv_head;
   for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINE_LAMBDA {
     for (int32_t key = 0; key < adjacent; ++key)
-      *scales++ = core::scale_offset(operand, work.sequence.index, place.outer, work.kv_head,
-                                     place.token + key);
+      *scales++ = core::scale_offset(operand, sequence, place.outer, head, place.token + key);
   });
 }
+
+// What a code is worth, over the float16 that holds its bits.
+RAPT_SHARED constexpr float float16_factor(Element element) {
+  return element == Element::e4m3 ? 256 : 1;
+}
+
+// A broadcast from this table replaces eight instructions.
+struct BlockScales {
+  float of[256];
+  constexpr BlockScales() : of() {
+    for (int code = 0; code < 256; ++code)
+      of[code] = __builtin_bit_cast(float, core::e8m0_bits(code));
+  }
+};
+inline constexpr BlockScales kBlockScales;
 
 // Does a RowCopy of a quantised operand.
 template <class S>
 class Dequantizer {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
+  static constexpr bool kSingle = S::kElement == Element::f32;
+  static constexpr int64_t kCodes = 2 * S::kLanes;  // as float16, these fill a vector
+  using Halves = Vector<uint16_t, kCodes>;
 
  public:
   // Row i has the scale_offset scales[i] + scale_shift.
@@ -29,69 +49,112 @@ class Dequantizer {
                                       const int64_t* scales, int64_t scale_shift = 0) {
     const RowCopy<S> copy = rows;  // Stores cannot alias copies.
     const core::Operand operand = of_operand;
+    int32_t done = 0;
+    if constexpr (kSingle) {
+      done = operand.element == Element::e4m3
+                 ? widen_vectors<Element::e4m3>(copy, operand, scales, scale_shift)
+                 : widen_vectors<Element::e5m2>(copy, operand, scales, scale_shift);
+    }
     const int32_t padded = round_up(copy.dims, S::kLanes);
-    for (int32_t row = 0; row < copy.count; ++row) {
-      const RowAddress codes = copy.rows[row] + copy.offset;
-      const int64_t scale_row = scales[row] + scale_shift;
+    for (int32_t row = 0; row < copy.count && done < padded; ++row) {
+      const int64_t offset = copy.rows[row] + copy.offset - static_cast<RowAddress>(operand.data);
       Real* to = copy.to + row * copy.to_stride;
-      int32_t dim = 0;
-      if constexpr (S::kElement == Element::f32) {
-        dim = operand.element == Element::e4m3
-                  ? widen_vectors<Element::e4m3>(operand, codes, scale_row, copy.dims, to)
-                  : widen_vectors<Element::e5m2>(operand, codes, scale_row, copy.dims, to);
-      }
-      const int64_t offset = codes - static_cast<RowAddress>(operand.data);
-      for (; dim < padded; ++dim)
-        to[dim] = dim < copy.dims ? core::load_quantized(operand, offset, scale_row, dim) : 0;
+      for (int32_t dim = done; dim < padded; ++dim)
+        to[dim] = dim < copy.dims
+                      ? core::load_quantized(operand, offset, scales[row] + scale_shift, dim)
+                      : 0;
+    }
+  }
+
+  // Whether as_float16 can take the operand, whose one scale for each head is then applied later.
+  static bool suits_float16(const core::Operand& operand, int32_t dims) {
+    return kSingle && operand.scaling == core::Scaling::per_head && operand.dim_stride == 1 &&
+           dims % kCodes == 0;
+  }
+
+  // Half the work of `widen`, for a multiple of 4 rows. The result lacks float16_factor and the
+  // scale.
+  [[gnu::noinline]] static void as_float16(const RowCopy<S>& rows) {
+    if constexpr (kSingle) {
+      rows.view.element == Element::e4m3 ? copy_codes<Element::e4m3>(rows)
+                                         : copy_codes<Element::e5m2>(rows);
     }
   }
 
  private:
-  // As core::widen_float8.
+  // As core::widen_float8, as far as float16.
   template <Element kElement>
-  RAPT_SHARED static Vec load_codes(RowAddress from) {
-    using Halves = Vector<uint16_t, S::kLanes>;
-    Halves halves = S::Isa::load_signed_bytes(from);
-    if constexpr (kElement == Element::e5m2) {
-      halves <<= 8;
-      return S::Isa::load_f16(&halves);
-    } else {
-      halves = halves << 7 & 0xBFFF;
-      halves |= (halves + 0x80) & 0x4000;  // only NaN's code carries, and then fills the exponent
-      return S::Isa::load_f16(&halves) * 256;
+  RAPT_SHARED static Halves load_codes(RowAddress from) {
+    const Halves codes = S::Isa::load_signed_bytes(from);
+    if constexpr (kElement == Element::e5m2) return codes << 8;
+    // The exponent's top bit now repeats the sign. It must be set only for NaN, whose code alone
+    // carries into it.
+    const Halves moved = codes << 7;
+    return moved ^ ((moved + 0x80) & 0x4000);
+  }
+
+  template <Element kElement>
+  RAPT_SHARED static void copy_codes(const RowCopy<S> copy) {
+    constexpr int kTogether = 4;
+    for (int32_t row = 0; row < copy.count; row += kTogether) {
+      RowAddress from[kTogether];
+      for (int each = 0; each < kTogether; ++each) from[each] = copy.rows[row + each] + copy.offset;
+      Real* to = copy.to + row * copy.to_stride;
+      for (int64_t dim = 0; dim < copy.dims; dim += kCodes, to += S::kLanes) {
+#pragma GCC unroll 4
+        for (int each = 0; each < kTogether; ++each)
+          write(to + each * copy.to_stride, load_codes<kElement>(from[each] + dim));
+      }
     }
   }
 
   // As core::widen_e8m0.
   RAPT_SHARED static Vec load_block_scales(const uint8_t* from) {
     using Bits = typename S::Bits;
-    const Bits codes = __builtin_convertvector(S::Isa::load_signed_bytes(from), Bits) & 0xFF;
+    const Bits codes = S::Isa::load_bytes(from);
     return S::from_bits(codes << 23 | (((codes + 1) & 0xFE) == 0 ? Bits{} + 0x400000 : Bits{}));
   }
 
-  // Returns how many of the row's elements it could take as whole vectors.
+  // Returns how many of each row's elements it could take as whole vectors.
   template <Element kElement>
-  RAPT_SHARED static int32_t widen_vectors(const core::Operand& operand, RowAddress codes,
-                                           int64_t scale_row, int32_t dims, Real* to) {
-    if (operand.dim_stride != 1) return 0;
-    const int32_t whole = dims / S::kLanes * S::kLanes;
-    const auto store = [&](int64_t dim, Vec scale) RAPT_INLINE_LAMBDA {
-      S::store(to + dim, load_codes<kElement>(codes + dim) * scale);
-    };
-    if (operand.scaling == core::Scaling::blocks_of_tokens) {
-      if (operand.scales.dim_stride != 1) return 0;
-      const uint8_t* scales = static_cast<const uint8_t*>(operand.scales.data) + scale_row;
-      for (int64_t dim = 0; dim < whole; dim += S::kLanes)
-        store(dim, load_block_scales(scales + dim));
-      return whole;
+  RAPT_SHARED static int32_t widen_vectors(const RowCopy<S>& copy, const core::Operand& operand,
+                                           const int64_t* scales, int64_t scale_shift) {
+    const bool by_tokens = operand.scaling == core::Scaling::blocks_of_tokens;
+    if (operand.dim_stride != 1 || (by_tokens && operand.scales.dim_stride != 1)) return 0;
+    const int64_t whole = copy.dims / kCodes * kCodes;
+    const auto* block_scales = static_cast<const uint8_t*>(operand.scales.data);
+    for (int32_t row = 0; row < copy.count; ++row) {
+      const RowAddress codes = copy.rows[row] + copy.offset;
+      const int64_t scale_row = scales[row] + scale_shift;
+      Real* to = copy.to + row * copy.to_stride;
+      const auto store = [=](int64_t dim, Vec low_scale, Vec high_scale) RAPT_INLINE_LAMBDA {
+        const Halves halves = load_codes<kElement>(codes + dim);
+        constexpr float kFactor = float16_factor(kElement);
+        S::store(to + dim, S::Isa::template widen_f16<0>(halves) * kFactor * low_scale);
+        S::store(to + dim + S::kLanes,
+                 S::Isa::template widen_f16<1>(halves) * kFactor * high_scale);
+      };
+      int64_t dim = 0;
+      if (by_tokens) {
+        for (const uint8_t* from = block_scales + scale_row; dim < whole; dim += kCodes)
+          store(dim, load_block_scales(from + dim), load_block_scales(from + dim + S::kLanes));
+        continue;
+      }
+      if (operand.scaling == core::Scaling::blocks_of_dims) {
+        for (int64_t at = scale_row; dim + core::kScaleBlock <= whole;
+             at += operand.scales.dim_stride) {
+          const Vec scale = S::splat(kBlockScales.of[block_scales[at]]);
+#pragma GCC unroll 4
+          for (int64_t part = 0; part < core::kScaleBlock / kCodes; ++part, dim += kCodes)
+            store(dim, scale, scale);
+        }
+      }
+      if (dim == whole) continue;
+      for (const Vec scale = S::splat(core::load_scale(operand, scale_row, dim)); dim < whole;
+           dim += kCodes)
+        store(dim, scale, scale);
     }
-    const int64_t sharing = operand.scaling == core::Scaling::per_head ? whole : core::kScaleBlock;
-    for (int64_t dim = 0; dim < whole;) {
-      const Vec scale = S::splat(core::load_scale(operand, scale_row, dim));
-      for (const int64_t end = lesser<int64_t>(dim + sharing, whole); dim < end; dim += S::kLanes)
-        store(dim, scale);
-    }
-    return whole;
+    return static_cast<int32_t>(whole);
   }
 };
 

@@ -1,16 +1,10 @@
 // The two products of decode, with dims in the lanes.
 #pragma once
 
-#include "cpu/tile/arena.hpp"
 #include "cpu/tile/product.hpp"
-#include "cpu/tile/rows.hpp"
+#include "cpu/tile/slots.hpp"
 
 namespace rapt::cpu {
-
-// A core reads memory fastest as several sequential streams. So a block of keys is cut into this
-// many runs, and its slots take one key from each run in turn.
-inline constexpr int32_t kStreams = 4;
-inline constexpr int32_t kDecodeKeys = 256;
 
 // The products of a few query rows of one KV head, which share each load of K and V.
 template <class S>
@@ -18,13 +12,14 @@ struct RowGroup {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   using Wide = Simd<typename S::Isa, Real>;  // weights times values never use pairs
-  static constexpr int kMostRows = S::Isa::kRegisters / 4;
+  static constexpr int kMostRows = S::Isa::kRegisters < 32 ? 4 : 6;
   static constexpr int32_t kScoredSlots = greater(kStreams, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
 
   // One of the two products. It reads the rows at `offset` bytes from each address.
   struct Side {
-    void (*multiply)(const Side&, const RowAddress* rows, int64_t offset, Range slots);
+    void (*multiply)(const Side&, const RowAddress* rows, int64_t offset, Range slots,
+                     const Upcoming&);
     Real* scores;
     Real* matrix;  // the queries, or the weighted values
     int64_t stride;
@@ -35,16 +30,24 @@ struct RowGroup {
 
   // Sets the scaled dot products of a multiple of kScoredSlots slots.
   template <class AnyReader, int kRows>
-  static void score(const Side& side, const RowAddress* rows, int64_t offset, Range slots) {
-    constexpr int kKeys = kRows * kStreams < kSumRegisters<S> ? kStreams : kStreams / 2;
+  static void score(const Side& side, const RowAddress* rows, int64_t offset, Range slots,
+                    const Upcoming& upcoming) {
+    constexpr int kKeys = kRows == 1                      ? lesser(8, kScoredSlots)
+                          : kRows * 4 <= kSumRegisters<S> ? 4
+                                                          : 2;
+    constexpr int kFolded = lesser(kKeys, S::kLanes);  // while they are in registers
     const Real* queries = side.matrix;
     const int64_t stride = side.stride;
     const Real scale = side.scale;
     const int64_t depth = side.vectors;
+    Upcoming ahead = upcoming;
     for (int32_t slot = slots.begin; slot < slots.end; slot += kScoredSlots) {
-      Vec products[kRows][kScoredSlots];
+      Vec products[kRows][kScoredSlots / kFolded];
 #pragma GCC unroll 1
-      for (int64_t first = 0; first < kScoredSlots; first += kKeys, rows += kKeys)
+      for (int64_t first = 0; first < kScoredSlots / kFolded;
+           first += kKeys / kFolded, rows += kKeys) {
+        ahead.fetch<kKeys>();
+        Vec sums[kRows][kKeys];
         multiply<S, kRows, kKeys>(
             depth,
             [=](int64_t step, int row)
@@ -52,34 +55,45 @@ struct RowGroup {
             [=](int64_t step, int key) RAPT_INLINE_LAMBDA {
               return AnyReader::load(rows[key] + offset + step * AnyReader::kBytes);
             },
-            [&](int row, int key, Vec sum)
-                RAPT_INLINE_LAMBDA { products[row][first + key] = sum; });
+            [&](int row, int key, Vec sum) RAPT_INLINE_LAMBDA { sums[row][key] = sum; });
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row)
+          for (int key = 0; key < kKeys; key += kFolded)
+            products[row][first + key / kFolded] = S::template fold<1, kFolded>(sums[row] + key);
+      }
       Real* scores = side.scores + slot;
-#pragma GCC unroll 1
+#pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
         for (int32_t first = 0; first < kScoredSlots; first += S::kLanes)
-          S::store(scores + row * kScoreStride + first, S::sum_each(products[row] + first) * scale);
+          S::store(scores + row * kScoreStride + first,
+                   S::template fold<kFolded, S::kLanes>(products[row] + first / kFolded) * scale);
     }
   }
 
-  // Adds the weighted values of a multiple of kStreams slots.
+  // Adds the weighted values of a multiple of kScoredSlots slots.
   template <class AnyReader, int kRows>
-  static void weigh(const Side& side, const RowAddress* rows, int64_t offset, Range slots) {
+  static void weigh(const Side& side, const RowAddress* rows, int64_t offset, Range slots,
+                    const Upcoming& upcoming) {
     const Side local = side;  // Stores cannot alias a copy.
-    for (int32_t slot = slots.begin; slot < slots.end; slot += kStreams, rows += kStreams)
+    Upcoming ahead = upcoming;
+    for (int32_t slot = slots.begin; slot < slots.end; slot += kWeighed, rows += kWeighed) {
+      ahead.fetch<kWeighed>();
       add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot);
+    }
   }
 
  private:
+  static constexpr int kWeighed = 4;  // keys for each load and store of the sums
+
   // The weights stay in registers, so that each row of V is read from its start to its end.
   template <class AnyReader, int kRows>
   RAPT_SHARED static void add_values(const Side& side, const RowAddress* rows, int64_t offset,
                                      const Real* weights) {
     Real* values = side.matrix;
-    Vec held[kStreams][kRows];
-    RowAddress from[kStreams];
+    Vec held[kWeighed][kRows];
+    RowAddress from[kWeighed];
 #pragma GCC unroll 4
-    for (int key = 0; key < kStreams; ++key) {
+    for (int key = 0; key < kWeighed; ++key) {
       from[key] = rows[key] + offset;
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
@@ -92,7 +106,7 @@ struct RowGroup {
       for (int row = 0; row < kRows; ++row)
         sums[row] = S::load(values + row * side.stride + vector * S::kLanes);
 #pragma GCC unroll 4
-      for (int key = 0; key < kStreams; ++key) {
+      for (int key = 0; key < kWeighed; ++key) {
         const Vec value = AnyReader::load(from[key] + vector * AnyReader::kBytes);
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row)

@@ -90,6 +90,13 @@ class Tile {
     copy.as_operands();
   }
 
+  [[nodiscard]] RowAddress query_row(int32_t row) const { return query_rows_[row]; }
+
+  [[nodiscard]] RowAddress out_row(int32_t row) const {
+    const auto [head, query] = names_[row];
+    return address_of(problem.out, core::query_offset(problem.out, work.sequence, head, query));
+  }
+
   [[nodiscard]] Range queries_of(Range some_rows) const {
     return {names_[some_rows.begin].query, names_[some_rows.end - 1].query + 1};
   }

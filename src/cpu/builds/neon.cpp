@@ -1,0 +1,10 @@
+#include "cpu/simd/neon.hpp"
+
+#include "cpu/tile/attend.hpp"
+
+namespace rapt::cpu {
+
+constinit const Routines kNeonFloat = make_routines<Simd<Neon, float>>();
+constinit const Routines kNeonDouble = make_routines<Simd<Neon, double>>();
+
+}  // namespace rapt::cpu

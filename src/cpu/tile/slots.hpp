@@ -1,0 +1,91 @@
+// The order in which decode reads a block's keys, and where their rows are.
+#pragma once
+
+#include "cpu/tile/arena.hpp"
+#include "cpu/tile/quantized_rows.hpp"
+
+namespace rapt::cpu {
+
+// A core reads memory fastest as several long sequential streams. So a block of keys is cut into
+// this many runs, and its slots take one key from each run in turn.
+inline constexpr int32_t kStreams = 4;
+inline constexpr int32_t kDecodeKeys = 1024;
+
+// How far software prefetches run ahead.
+inline constexpr int32_t kLeadSlots = 16;
+
+// From the order of keys to the order of slots. Spare slots repeat the last of `keys`.
+template <class T>
+RAPT_SHARED void deal(T* __restrict by_key, int32_t keys, T* __restrict by_slot, int32_t slots) {
+  for (int32_t key = keys; key < slots; ++key) by_key[key] = by_key[keys - 1];
+  const int64_t run = slots / kStreams;
+  for (int64_t step = 0; step < run; ++step)
+    for (int64_t stream = 0; stream < kStreams; ++stream)
+      by_slot[step * kStreams + stream] = by_key[stream * run + step];
+}
+
+// The rows of K or of V for each slot of a block.
+template <class S>
+struct SlotRows {
+  int32_t slots;
+  RowAddress at[kDecodeKeys + kLeadSlots];
+  int64_t scales[kDecodeKeys];
+
+  void locate(const core::Problem& problem, const core::Work& work, const core::Operand& operand,
+              Range keys) {
+    RowAddress by_key[kDecodeKeys];
+    locate_rows<S>(problem, work, operand, keys, by_key);
+    deal(by_key, keys.size(), at, slots);
+  }
+
+  [[gnu::noinline]] void find_scales(const core::Problem& problem, const core::Work& work,
+                                     const core::Operand& operand, Range keys) {
+    int64_t by_key[kDecodeKeys];
+    locate_scales<S>(problem, work, operand, keys, by_key);
+    deal(by_key, keys.size(), scales, slots);
+  }
+
+  // Lets prefetches run on into the rows that are read next.
+  void lead_into(const SlotRows& next) {
+    for (int32_t slot = 0; slot < kLeadSlots; ++slot)
+      at[slots + slot] = slot < next.slots ? next.at[slot] : at[0];
+  }
+};
+
+// Walks the rows of several KV heads as they lie in memory: in each stream, a token's heads in
+// turn.
+struct RowsInOrder {
+  const RowAddress* tokens;
+  int32_t heads;
+  int64_t head_bytes;
+  int32_t head = 0;
+
+  template <int kCount>
+  RAPT_SHARED const RowAddress* take(RowAddress (&rows)[kCount]) {
+    for (int first = 0; first < kCount; first += kStreams) {
+      for (int stream = 0; stream < kStreams; ++stream)
+        rows[first + stream] = tokens[stream] + head * head_bytes;
+      if (++head == heads) head = 0, tokens += kStreams;
+    }
+    return rows;
+  }
+};
+
+// For each slot, some bytes of a later slot's row. Asking for many at once would stall, so the
+// products ask for them as they go.
+struct Upcoming {
+  const RowAddress* at;
+  int64_t begin;
+  int64_t end;
+
+  template <int kSlots>
+  RAPT_SHARED void fetch() {
+    for (int64_t line = begin; line < end; line += kCacheLine) {
+#pragma GCC unroll 8
+      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line);
+    }
+    at += kSlots;
+  }
+};
+
+}  // namespace rapt::cpu

@@ -18,3 +18,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_test(NAME cpu_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
            "-DOBJECTS=$<TARGET_OBJECTS:rapt_cpu>" -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu_symbols.cmake)
 endif()
+
+add_test(NAME cuda_architectures
+         COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures.cmake)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from outside import ROOT, TOOLS, Outside
@@ -16,12 +15,12 @@ def url(tmp_path_factory):
     return server.folder.as_uri()
 
 
-def path_with_a_gpu_and_no_toolkit(folder):
+def a_gpu_and_no_toolkit(folder):
+    """CMake looks for nvcc beyond PATH, unless CUDACXX names one."""
     (folder / "bin").mkdir()
     (folder / "bin/nvidia-smi").write_text("#!/bin/sh\necho 9.0\n")
     (folder / "bin/nvidia-smi").chmod(0o755)
-    kept = [each for each in os.get_exec_path() if not Path(each, "nvcc").exists()]
-    return os.pathsep.join([str(folder / "bin"), *kept])
+    return {"PATH": f"{folder}/bin:{os.environ['PATH']}", "CUDACXX": f"{folder}/absent/nvcc"}
 
 
 @pytest.mark.parametrize("toolkit", [True, False], ids=["with_toolkit", "without_toolkit"])
@@ -30,7 +29,7 @@ def test_pip_installs_from_a_git_url(url, toolkit, tmp_path):
         pytest.skip("there is no nvcc on PATH")
     user = Outside(tmp_path)
     if not toolkit:
-        user.variables |= {"PATH": path_with_a_gpu_and_no_toolkit(tmp_path), "CUDACXX": ""}
+        user.variables |= a_gpu_and_no_toolkit(tmp_path)
     log = user.pip_install("--verbose", f"rapt-attention[ort] @ git+{url}")
     assert ("There is a GPU but no nvcc" in log) != toolkit
     user.check_readme_example()

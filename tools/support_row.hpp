@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -90,11 +91,17 @@ class Row {
     const Probes floats = float_probes();
     const Probes caches = eight_bit_probes(false);
     const Probes all_narrow = eight_bit_probes(true);
-    const Probe base = first_taken({&floats, &caches, &all_narrow});
-    return joined(
-        {hardware_, joined(names_of(floats, true), ", "), formats(caches), formats(all_narrow),
-         head_sizes(base), joined(names_of(option_probes(base), false), ", ")},
-        " | ");
+    const std::optional<Probe> narrow = first_taken({&caches, &all_narrow});
+    const std::optional<Probe> base = first_taken({&floats, &caches, &all_narrow});
+    if (!base) throw std::runtime_error(std::string(kernel_.name) + " takes no type that is tried");
+    const auto limit = [&](std::string (Row::*words)(const Probe&) const) {
+      const std::string usual = (this->*words)(*base);
+      const std::string other = narrow ? (this->*words)(*narrow) : usual;
+      return other == usual ? usual : usual + ". With 8 bits: " + other;
+    };
+    return joined({hardware_, joined(names_of(floats, true), ", "), formats(caches),
+                   formats(all_narrow), limit(&Row::head_sizes), limit(&Row::declined_options)},
+                  " | ");
   }
 
  private:
@@ -135,7 +142,8 @@ class Row {
     return names;
   }
 
-  [[nodiscard]] Probe first_taken(std::initializer_list<const Probes*> groups) const {
+  [[nodiscard]] std::optional<Probe> first_taken(
+      std::initializer_list<const Probes*> groups) const {
     for (const Probes* probes : groups) {
       for (auto [name, probe] : *probes) {
         if (accepts(probe)) return probe;
@@ -143,7 +151,11 @@ class Row {
         if (accepts(probe)) return probe;
       }
     }
-    throw std::runtime_error(std::string(kernel_.name) + " takes none of the types that are tried");
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::string declined_options(const Probe& base) const {
+    return joined(names_of(option_probes(base), false), ", ");
   }
 
   [[nodiscard]] std::string formats(const Probes& probes) const {
@@ -160,7 +172,8 @@ class Row {
     return takes_all ? "All" : joined(names, ", ");
   }
 
-  [[nodiscard]] std::string head_sizes(Probe probe) const {
+  [[nodiscard]] std::string head_sizes(const Probe& base) const {
+    Probe probe = base;
     constexpr int64_t kLargest = 1024;
     Words sizes;
     int64_t step = 0;

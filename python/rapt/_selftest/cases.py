@@ -1,4 +1,4 @@
-"""The calls that each kernel is given: every compiled variant, storage, option and 8-bit format."""
+"""The calls that each kernel is given: each head size, type, storage, option and format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -81,9 +81,9 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
     for base in (Case(lengths, format="fp8"), Case(lengths, format="mxfp8")):
         for quantized_q in (False, True):
             form = replace(base, quantized_q=quantized_q)
-            yield from (replace(form, dim=dim, v_dim=v_dim) for dim, v_dim in HEAD_SIZES)
+            yield from variants(form)
             yield replace(form, element="e5m2", storage="packed")
-            yield replace(form, dtype="float16", storage="paged", softcap=3.0)
+            yield replace(form, dtype="float16", storage="paged")
             if form.format == "mxfp8":
                 form = replace(form, v_blocked_along_tokens=True)
                 yield from (replace(form, dim=dim, v_dim=dim) for dim in (64, 128, 256))

@@ -17,7 +17,9 @@ RUN := PYTHONPATH=$(abspath $(BUILD))/python $(BIN)/python
 CONFIGURE := $(CMAKE) -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
   -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
 CONFIGURE_BUILD := $(CONFIGURE) -B $(BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(CUDA_ARCHITECTURES)"
-CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON
+CHIP_TESTS := $(if $(WHEEL_ARCHITECTURES),rapt_chip_tests)
+CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON \
+  -DRAPT_BUILD_CHIP_TESTS=$(if $(CHIP_TESTS),ON,OFF)
 NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
@@ -63,10 +65,9 @@ format: .venv/has-lint
 
 # Compiles the GPU code and tests it on made-up chips, which needs nvcc but no GPU.
 cuda: .venv/has-build .venv/has-cudnn
-	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS) \
-	  -DRAPT_BUILD_CHIP_TESTS=ON
-	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort rapt_chip_tests
-	$(BUILD)/cuda/tests/chips/rapt_chip_tests --gtest_brief=1
+	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
+	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort $(CHIP_TESTS)
+	$(if $(CHIP_TESTS),$(BUILD)/cuda/tests/chips/$(CHIP_TESTS) --gtest_brief=1)
 
 support-table: cuda
 	$(CMAKE) --build $(BUILD)/cuda --target write_support_table

@@ -33,8 +33,13 @@ bool always(const Device& /*unused*/) { return true; }
 
 constexpr Build kPortable{always, &kPortableFloat, &kPortableDouble};
 
+// Another architecture's kernels keep their entries, so that every build has the same table.
+constexpr Build kForeign{[](const Device&) { return false; }, &kPortableFloat, &kPortableDouble};
+
 #ifdef __aarch64__
 constexpr Build kNeon{always, &kNeonFloat, &kNeonDouble};
+#else
+constexpr Build kNeon = kForeign;
 #endif
 
 #ifdef __x86_64__
@@ -63,6 +68,10 @@ bool has_avx512bf16(const Device& device) {
 constexpr Build kAvx2{has_avx2, &kAvx2Float, &kAvx2Double};
 constexpr Build kAvx512{has_avx512, &kAvx512Float, &kAvx512Double};
 constexpr Build kAvx512Bf16{has_avx512bf16, &kAvx512Pairs, nullptr};
+#else
+constexpr Build kAvx2 = kForeign;
+constexpr Build kAvx512 = kForeign;
+constexpr Build kAvx512Bf16{kForeign.available, kForeign.single, nullptr};
 #endif
 
 template <const Build& kBuild, Phase kPhase>
@@ -84,17 +93,14 @@ constexpr core::Kernel make_kernel(const char* name) {
 }
 
 constexpr std::array kKernels{
-#ifdef __x86_64__
     make_kernel<kAvx512Bf16, Phase::decode>("cpu_avx512bf16_decode"),
     make_kernel<kAvx512Bf16, Phase::prefill>("cpu_avx512bf16_prefill"),
     make_kernel<kAvx512, Phase::decode>("cpu_avx512_decode"),
     make_kernel<kAvx512, Phase::prefill>("cpu_avx512_prefill"),
     make_kernel<kAvx2, Phase::decode>("cpu_avx2_decode"),
     make_kernel<kAvx2, Phase::prefill>("cpu_avx2_prefill"),
-#elif defined(__aarch64__)
     make_kernel<kNeon, Phase::decode>("cpu_neon_decode"),
     make_kernel<kNeon, Phase::prefill>("cpu_neon_prefill"),
-#endif
     make_kernel<kPortable, Phase::decode>("cpu_portable_decode"),
     make_kernel<kPortable, Phase::prefill>("cpu_portable_prefill"),
 };

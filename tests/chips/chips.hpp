@@ -87,7 +87,7 @@ struct Call {
     const auto operand = [](Format format, int64_t heads, int64_t tokens, int64_t size) {
       const core::View view{memory.data(), tokens * heads * size, size, heads * size, 1,
                             format.element};
-      return core::Operand{view, {memory.data()}, format.scaling};
+      return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling};
     };
     core::Problem problem;
     problem.batch = 2;

@@ -61,6 +61,8 @@ def test_random_crosses(seed):
         case.mask, case.softcap, case.alibi = None, 0.0, None
         case.scale = abs(case.scale) if case.scale else None
         case.page_size = case.page_size and 32 * math.ceil(case.page_size / 32)
+    if along_tokens and case.page_size:
+        case.page_size = 16 * math.ceil(case.page_size / 16)
     check_case(case, along_tokens, elements, rng.choice([0, 20, -20]))
 
 

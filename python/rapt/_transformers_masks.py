@@ -70,13 +70,20 @@ def _reach(pattern: Pattern) -> tuple[int, int] | None:
     return left, right
 
 
+def _is_recorded(tensor: torch.Tensor) -> bool:
+    """Whether this work goes into a graph, which later runs on other values."""
+    return torch.compiler.is_compiling() or (
+        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def _padding_options(valid: torch.Tensor) -> Options:
     """Each sequence's first and last valid key, and a mask over the keys if there may be holes."""
     starts = (valid.cumsum(1) == 0).sum(1)
     ends = valid.shape[1] - (valid.flip(1).cumsum(1) == 0).sum(1)
     options = {"kv_starts": starts, "kv_lens": ends}
-    # Finding out on a GPU would wait for it. Its kernels skip the tiles that a mask leaves whole.
-    if not valid.is_cpu or (valid.sum(1) < ends - starts).any():
+    # This waits for a GPU, once for all the layers that share the mask, to spare them reading one.
+    if _is_recorded(valid) or (valid.sum(1) < ends - starts).any():
         options["mask"] = valid[:, None, None, :]
     return options
 
@@ -99,6 +106,16 @@ def _mask_options(request: Options) -> Options:
 
 
 @torch.compiler.disable
+def _lazy_mask(request: Options, dtype: torch.dtype) -> LazyMask:
+    shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+    mask: LazyMask = torch.Tensor._make_wrapper_subclass(
+        LazyMask, shape, dtype=dtype, device=request["device"]
+    )
+    mask.options = _mask_options(request)
+    mask.make_dense = functools.partial(masking_utils.eager_mask, **request, dtype=dtype)
+    return mask
+
+
 def make_mask(
     batch_size: int,
     q_length: int,
@@ -121,10 +138,4 @@ def make_mask(
         "kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask,
         "device": device, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False,
     }  # fmt: skip
-    shape = (batch_size, 1, q_length, kv_length)
-    mask: LazyMask = torch.Tensor._make_wrapper_subclass(
-        LazyMask, shape, dtype=dtype, device=device
-    )
-    mask.options = _mask_options(request)
-    mask.make_dense = functools.partial(masking_utils.eager_mask, **request, dtype=dtype)
-    return mask
+    return _lazy_mask(request, dtype)

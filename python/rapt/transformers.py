@@ -43,7 +43,6 @@ def _add_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
 
 
-@torch.compiler.disable
 def _attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -79,5 +78,22 @@ def _attend(
     return forward_only(out, q, k, v, options.get("mask"), s_aux), None
 
 
-AttentionInterface.register("rapt", _attend)
+_attend_untraced = torch.compiler.disable(_attend)
+
+
+def _attention_forward(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    *settings: Any,
+    **named: Any,
+) -> tuple[torch.Tensor, None]:
+    """`torch.compile` cannot see into a lazy mask, so only calls without one stay in its graph."""
+    attend = _attend_untraced if isinstance(attention_mask, LazyMask) else _attend
+    return attend(module, query, key, value, attention_mask, *settings, **named)
+
+
+AttentionInterface.register("rapt", _attention_forward)
 masking_utils.AttentionMaskInterface.register("rapt", make_mask)

@@ -1,11 +1,15 @@
 """`attn_implementation="rapt"` against "eager", on small models with random weights."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
-from harness.graphs import no_waiting
+from harness.checks import assert_right
+from harness.graphs import capture_any, no_waiting
 from harness.simple import normal
+
+import rapt
 
 SIZES = {
     "vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
@@ -72,11 +76,11 @@ def assert_same_generation(pair, inputs, **options):
     torch.testing.assert_close(got.logits, want.logits, rtol=1e-4, atol=1e-4)
 
 
-def assert_lengths_not_masks(calls, device, holes=False):
-    """Only holes in the padding, which a GPU is not asked about, need a mask: one over the keys."""
+def assert_lengths_not_masks(calls, holes=False):
+    """Only holes in the padding need a mask: one over the keys."""
     masks = [call["mask"] for call in calls if "mask" in call]
     assert calls and all(mask.shape[1:3] == (1, 1) for mask in masks)
-    assert device == "cuda" or bool(masks) == holes
+    assert bool(masks) == holes
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -84,7 +88,7 @@ def test_padded_forward(device, padding, rapt_calls):
     inputs = batch(device, padding)
     assert_same_outputs(models(device), inputs, inputs["attention_mask"].bool())
     assert len(rapt_calls) == 2
-    assert_lengths_not_masks(rapt_calls, device, holes=padding == "holes")
+    assert_lengths_not_masks(rapt_calls, holes=padding == "holes")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -92,7 +96,7 @@ def test_padded_forward(device, padding, rapt_calls):
 def test_generation(device, padding, cache, rapt_calls):
     assert_same_generation(models(device), batch(device, padding), cache_implementation=cache)
     assert len(rapt_calls) == 2 * 6
-    assert_lengths_not_masks(rapt_calls, device, holes=padding in ("right", "holes"))
+    assert_lengths_not_masks(rapt_calls, holes=padding in ("right", "holes"))
 
 
 @torch.no_grad()
@@ -139,7 +143,7 @@ def test_decoders(device, family, rapt_calls):
     for cache in ("dynamic", "static"):
         assert_same_generation(pair, batch(device, "left"), cache_implementation=cache)
     assert len(rapt_calls) == 2 * (2 + 2 * 6)
-    assert_lengths_not_masks(rapt_calls, device)
+    assert_lengths_not_masks(rapt_calls)
     slides = "sliding_window" in DECODERS[family]
     assert any(call["window"] == (3, 0) for call in rapt_calls) == slides
 
@@ -160,7 +164,7 @@ def test_a_window_on_both_sides(rapt_calls):
     pair = models("cpu", "mistral", sliding_window=2, is_causal=False)
     inputs = batch("cpu", "right")
     assert_same_outputs(pair, inputs, inputs["attention_mask"].bool())
-    assert_lengths_not_masks(rapt_calls, "cpu")
+    assert_lengths_not_masks(rapt_calls)
     assert all(call["window"] == (2, 2) for call in rapt_calls)
 
 
@@ -168,7 +172,7 @@ def test_a_window_on_both_sides(rapt_calls):
 def test_bert(device, padding, rapt_calls):
     assert_same_outputs(models(device, "bert", "AutoModel"), batch(device, padding))
     assert len(rapt_calls) == 2
-    assert_lengths_not_masks(rapt_calls, device)
+    assert_lengths_not_masks(rapt_calls)
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])
@@ -207,27 +211,62 @@ def test_whisper(device, rapt_calls):
     assert len(rapt_calls) == 2 * 3 * 2
     for cache in ("dynamic", "static"):
         assert_same_generation(pair, audio, cache_implementation=cache)
-    assert_lengths_not_masks(rapt_calls, device)
+    assert_lengths_not_masks(rapt_calls)
 
 
 @pytest.mark.gpu
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_gpu_gets_tuned_kernels_and_no_wait(family, rapt_kernels):
+def test_a_gpu_gets_tuned_kernels_and_no_wait(family, rapt_kernels, rapt_calls):
+    """No layer waits. Making the masks, which comes before them, does."""
     fast, eager = models("cuda", family, **DECODERS[family])
     inputs = batch("cuda", "left") | {"use_cache": False}  # making a sliding cache waits
     fast.half()(**inputs)
-    with no_waiting():
+    with contextlib.ExitStack() as stack:
+        fast.model.layers[0].register_forward_pre_hook(lambda *_: stack.enter_context(no_waiting()))
         got = fast(**inputs).logits
+    assert_lengths_not_masks(rapt_calls)
     assert rapt_kernels and "cuda_general" not in rapt_kernels
     want = eager.half().float()(**inputs).logits
     valid = inputs["attention_mask"].bool()
     assert (got - want)[valid].norm() < 1e-2 * want[valid].norm()
 
 
+@pytest.mark.gpu
+def test_a_captured_mask_serves_padding_that_gains_holes():
+    from rapt._transformers_masks import make_mask
+
+    q, k, v = (normal("cuda", 3, 2, 9, 64, seed=seed) for seed in range(3))
+    padding = batch("cuda", "left")["attention_mask"].bool()
+
+    def attend():
+        mask = make_mask(3, 9, 9, attention_mask=padding, device="cuda")
+        return rapt.attention(q, k, v, return_lse=True, **mask.options)
+
+    replay = capture_any(attend)
+    padding.copy_(batch("cuda", "holes")["attention_mask"])
+    assert_right(*replay(), q, k, v, causal=True, mask=padding[:, None, None, :])
+
+
+def test_an_exported_model_serves_padding_that_gains_holes():
+    fast, eager = models("cpu", use_cache=False)
+    exported = torch.export.export(fast, (), batch("cpu", "left")).module()
+    inputs = batch("cpu", "holes")
+    assert_same_outputs([exported, eager], inputs, inputs["attention_mask"].bool())
+
+
+def test_an_encoder_without_padding_is_one_graph():
+    fast, eager = models("cpu", "vit", "AutoModel", image_size=16, patch_size=4)
+    compiled = torch.compile(fast, fullgraph=True, backend="eager")
+    pixels = normal("cpu", 2, 3, 16, 16, dtype=torch.float32)
+    assert_same_outputs([compiled, eager], {"pixel_values": pixels})
+
+
 def test_a_compiled_model():
     fast, eager = models("cpu")
     fast.forward = torch.compile(fast.forward, backend="eager")
+    inputs = batch("cpu", "holes")
+    assert_same_outputs([fast, eager], inputs, inputs["attention_mask"].bool())
     assert_same_generation([fast, eager], batch("cpu", "left"), cache_implementation="static")
 
 

@@ -183,6 +183,17 @@ struct AppendOptions {
   Layout layout = Layout::bhsd;
   Tensor cu_seqlens{};
   Tensor page_table{};
+
+  // Done in the same pass, for caches without scales: see rapt_append_args.
+  Tensor new_kv_lens{};  // written, if given
+  Tensor rotary_cos{};
+  Tensor rotary_sin{};
+  Tensor rotary_positions{};
+  Tensor q{};
+  Tensor rotated_q{};  // written, if given
+  Tensor cu_seqlens_q{};
+  bool rotary_interleaved = false;
+  bool q_at_first_position = false;
 };
 
 struct Explanation {
@@ -308,6 +319,15 @@ inline void append(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k
   args.layout = static_cast<rapt_layout>(options.layout);
   args.k_scales = k_cache.scales();
   args.v_scales = v_cache.scales();
+  args.new_kv_lens = options.new_kv_lens.descriptor();
+  args.rotary_cos = options.rotary_cos.descriptor();
+  args.rotary_sin = options.rotary_sin.descriptor();
+  args.rotary_positions = options.rotary_positions.descriptor();
+  args.q = options.q.descriptor();
+  args.rotated_q = options.rotated_q.descriptor();
+  args.cu_seqlens_q = options.cu_seqlens_q.descriptor();
+  args.rotary_interleaved = options.rotary_interleaved ? 1 : 0;
+  args.q_at_first_position = options.q_at_first_position ? 1 : 0;
   detail::check(rapt_append(&args, &context));
 }
 

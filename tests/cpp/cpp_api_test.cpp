@@ -89,6 +89,34 @@ TEST_F(CppApi, AppendWritesPackedTokens) {
   EXPECT_EQ(values_, (std::array<float, 4>{1, 2, 9, 4}));
 }
 
+TEST_F(CppApi, AppendRotatesAndGivesTheNewLengths) {
+  // Position 1 is a quarter turn, and position 2 a half turn.
+  const std::array<float, 6> cosines{1, 1, 0, 0, -1, -1};
+  const std::array<float, 6> sines{0, 0, 1, 1, 0, 0};
+  const std::array<float, 8> fresh{1, 2, 3, 4, 5, 6, 7, 8};
+  const std::array<int32_t, 2> sums{0, 2};
+  std::array<float, 8> keys{};
+  std::array<float, 8> values{};
+  std::array<float, 8> queries{};
+  int32_t length = 0;
+  const Tensor tokens(fresh.data(), {1, 1, 2, 4});
+  rapt::append({keys.data(), {1, 1, 2, 4}}, {values.data(), {1, 1, 2, 4}}, tokens, tokens,
+               integer(0),
+               {.new_kv_lens = {&length, {1}},
+                .rotary_cos = {cosines.data(), {3, 2}},
+                .rotary_sin = {sines.data(), {3, 2}},
+                .rotary_positions = integer(1),
+                .q = {fresh.data(), {2, 1, 4}},
+                .rotated_q = {queries.data(), {2, 1, 4}},
+                .cu_seqlens_q = {sums.data(), {2}},
+                .rotary_interleaved = true,
+                .q_at_first_position = true});
+  EXPECT_EQ(length, 2);
+  EXPECT_EQ(keys, (std::array<float, 8>{-2, 1, -4, 3, -5, -6, -7, -8}));
+  EXPECT_EQ(queries, (std::array<float, 8>{-2, 1, -4, 3, -6, 5, -8, 7}));
+  EXPECT_EQ(values, fresh);
+}
+
 TEST_F(CppApi, ExplainFollowsAForcedKernel) {
   const Tensor q(nullptr, rapt::DType::bfloat16, {1, 1, 64, 64});
   const Tensor kv(nullptr, rapt::DType::bfloat16, {1, 1, 65536, 64});

@@ -12,6 +12,14 @@ Tensor: TypeAlias = Any
 """A NumPy array, a PyTorch tensor or any other object that speaks DLPack."""
 
 
+def is_traced() -> bool:
+    """Whether PyTorch is tracing: to compile, to export, or in a mode such as `make_fx`'s."""
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is None:
+        return False
+    return compiler.is_compiling() or sys.modules["torch"]._C._len_torch_dispatch_stack() > 0
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -79,8 +87,7 @@ def attention(
         q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
         num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
     )  # fmt: skip
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is not None and compiler.is_compiling():
+    if is_traced():
         from rapt._torch_ops import trace_attention
 
         return trace_attention(arguments)

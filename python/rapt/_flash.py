@@ -9,9 +9,9 @@ from torch import Tensor
 
 import rapt
 from rapt import _native
-from rapt._attention import arguments_of
+from rapt._attention import arguments_of, is_traced
 from rapt._inference_only import forward_only
-from rapt._torch_ops import as_tensor, step_cache
+from rapt._torch_ops import as_tensor, require_tensor, step_cache
 
 Options = dict[str, Any]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -39,6 +39,7 @@ def score_options(
 
 
 def unstack(name: str, stacked: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
+    require_tensor(name, stacked)
     if stacked.dim() != rank or stacked.shape[-3] != parts:
         tokens = "batch, seqlen" if rank == 5 else "total"
         raise ValueError(
@@ -64,6 +65,8 @@ def _descaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> An
 def _operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
     if descales is None:
         return q, k, v
+    for name, given in (("q", q), ("k", k), ("v", v)):
+        require_tensor(name, given)
     q_descale, k_descale, v_descale = descales
     kv_heads = k.shape[-2] if k.dim() > 1 else 1
     return (
@@ -100,6 +103,7 @@ def cache_options(
     packed: bool = False,
 ) -> Options:
     """Where each sequence's keys are. A row of a dense cache is picked as one large page."""
+    require_tensor("k_cache", k_cache)
     if k_cache.dim() != 4:
         raise ValueError(f"the keys have shape {tuple(k_cache.shape)}; they need four axes")
     page_table = as_tensor(page_table, k_cache)
@@ -160,7 +164,7 @@ def attend_cache(
         return attend(q, k_cache, v_cache, options, descales)
 
     queries, keys, values = _operands(q, k_cache, v_cache, descales)
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         _native.explain(arguments_of(queries, keys, values, options))  # fails before any write
     moved: Sequence[Any] = (k_cache, v_cache, new.k, new.v)
     if k_cache.dtype in _FLOAT8:

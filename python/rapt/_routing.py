@@ -1,6 +1,7 @@
 """Sending PyTorch's own attention calls to rapt."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -48,8 +49,24 @@ def _replace(owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
+def _route_causal_biases(bias_type: Any, original: Any) -> None:
+    """A bias knows attention by the name that is replaced, and would make the result a bias too."""
+    hook = vars(bias_type)["__torch_function__"]
+
+    def dispatch(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is original:
+            return scaled_dot_product_attention(*args, **(kwargs or {}))
+        return hook.__func__(cls, function, types, args, kwargs)
+
+    _undo.callback(setattr, bias_type, "__torch_function__", hook)
+    bias_type.__torch_function__ = classmethod(dispatch)
+
+
 def _install() -> None:
     """Uses no TorchFunctionMode, which would slow every other operation of the model."""
+    # Importing the biases takes seconds, so it is left to the programs that use them.
+    if biases := sys.modules.get("torch.nn.attention.bias"):
+        _route_causal_biases(biases.CausalBias, getattr(torch.nn.functional, _OPERATOR))
     _replace(torch.nn.functional, _OPERATOR, scaled_dot_product_attention)
 
     # For callers that took the function earlier, as by `from torch.nn.functional import ...`.

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import rapt
 from rapt._inference_only import forward_only, refuse_dropout
+from rapt._torch_ops import require_tensor
 
 
 def scaled_dot_product_attention(
@@ -37,8 +38,7 @@ def scaled_dot_product_attention(
     if dropout_p:
         refuse_dropout("dropout_p", dropout_p)
     for name, given in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(given, Tensor):
-            raise TypeError(f"{name} is a {type(given).__name__}; it needs a PyTorch tensor")
+        require_tensor(name, given)
         if given.is_nested:
             raise NotImplementedError(f'{name} is nested; rapt.attention packs with layout="thd"')
     mask, q_offset = attn_mask, 0

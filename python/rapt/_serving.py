@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from rapt import _native
-from rapt._attention import Tensor
+from rapt._attention import Tensor, is_traced
 
 
 def merge(
@@ -20,6 +20,10 @@ def merge(
     out_parts, lse_parts = _parts("outs", outs), _parts("lses", lses)
     if len(lse_parts) != len(out_parts):
         raise ValueError(f"lses has {len(lse_parts)} parts; it needs the {len(out_parts)} of outs")
+    if is_traced():
+        from rapt._torch_ops import trace_merge
+
+        return trace_merge(out_parts, lse_parts, layout)
     return _native.merge(out_parts, lse_parts, layout)
 
 
@@ -60,4 +64,9 @@ def append(
     Raises:
         ValueError: On the CPU, if a token has no place in the cache. A GPU drops such tokens.
     """
-    _native.append((k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table))
+    arguments = (k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table)
+    if is_traced():
+        from rapt._torch_ops import trace_append
+
+        return trace_append(arguments)
+    _native.append(arguments)

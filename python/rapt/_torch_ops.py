@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from rapt import _native
-from rapt._attention import DEFAULTS, arguments_of
+from rapt._attention import DEFAULTS, arguments_of, is_traced
 from rapt._dtypes import float_type_code, type_name
 from rapt._quantized import Quantized
 
@@ -40,6 +40,35 @@ def define(schema: str, run: Any, outline: Any) -> Any:
     return getattr(torch.ops.rapt, name).default
 
 
+def _parts(operand: Any) -> tuple[Any, ...]:
+    if not isinstance(operand, Quantized):
+        return operand, None, _UNSCALED, -1
+    scale = as_tensor(operand.scale, operand.data, torch.float32)
+    return operand.data, scale, operand.format, operand.block_axis
+
+
+def _take_apart(operands: tuple[Any, ...]) -> tuple[list[Any], list[Any], str, list[int]]:
+    """Their data, scales, formats and block axes, since an operator takes no `Quantized`."""
+    parts = [_parts(operand) for operand in operands]
+    data, scales, formats, block_axes = ([part[index] for part in parts] for index in range(4))
+    return data, scales, " ".join(formats), block_axes
+
+
+def _put_together(
+    operands: list[torch.Tensor], scales: list[Any], formats: str, block_axes: list[int]
+) -> list[Any]:
+    return [
+        data if format == _UNSCALED else Quantized(data, scale, format, block_axis=axis)
+        for data, scale, format, axis in zip(
+            operands, scales, formats.split(), block_axes, strict=True
+        )
+    ]
+
+
+def _are_tensors(given: list[Any]) -> bool:
+    return all(isinstance(each, torch.Tensor) for each in given)
+
+
 def _attend(
     out: torch.Tensor | None,
     operands: list[torch.Tensor],
@@ -48,12 +77,7 @@ def _attend(
     block_axes: list[int],
     *values: Any,
 ) -> Pair:
-    q, k, v = (
-        data if format == _UNSCALED else Quantized(data, scale, format, block_axis=axis)
-        for data, scale, format, axis in zip(
-            operands, scales, formats.split(), block_axes, strict=True
-        )
-    )
+    q, k, v = _put_together(operands, scales, formats, block_axes)
     options = dict(zip(_OPTIONS, values, strict=True), out=out)
     if (offsets := options.pop("q_offsets")) is not None:
         options["q_offset"] = offsets
@@ -88,6 +112,11 @@ _attention_into = define(
 )
 
 
+def require_tensor(name: str, given: Any) -> None:
+    if not isinstance(given, torch.Tensor):
+        raise TypeError(f"{name} is a {type(given).__name__}; it needs a PyTorch tensor")
+
+
 def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
     """A list, number or array as a tensor beside `like`. A tensor or None stays as it is."""
     if given is None or isinstance(given, torch.Tensor):
@@ -95,19 +124,10 @@ def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) 
     return torch.tensor(given, dtype=dtype, device=like.device)
 
 
-def _parts(operand: Any) -> tuple[Any, ...]:
-    """Its data, scale, format and block axis."""
-    if not isinstance(operand, Quantized):
-        return operand, None, _UNSCALED, -1
-    scale = as_tensor(operand.scale, operand.data, torch.float32)
-    return operand.data, scale, operand.format, operand.block_axis
-
-
 def trace_attention(arguments: tuple[Any, ...]) -> Any:
     """What `rapt.attention` is while PyTorch traces it."""
-    parts = [_parts(operand) for operand in arguments[:3]]
-    operands, scales, formats, block_axes = ([part[index] for part in parts] for index in range(4))
-    if not all(isinstance(operand, torch.Tensor) for operand in operands):
+    operands, scales, formats, block_axes = _take_apart(arguments[:3])
+    if not _are_tensors(operands):
         return _native.attention(arguments)
 
     q = operands[0]
@@ -123,13 +143,72 @@ def trace_attention(arguments: tuple[Any, ...]) -> Any:
     if options["out_dtype"] is not None:
         options["out_dtype"] = str(options["out_dtype"])
 
-    values = (operands, scales, " ".join(formats), block_axes, *[options[key] for key in _OPTIONS])
+    values = (operands, scales, formats, block_axes, *[options[key] for key in _OPTIONS])
     with torch.no_grad():
         if (out := options["out"]) is None:
             out, lse = _attention(*values)
         else:
             lse = _attention_into(out, *values)
     return (out, lse) if options["return_lse"] else out
+
+
+_merge = define(
+    "merge(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)",
+    lambda outs, lses, layout: _native.merge(outs, lses, layout),
+    lambda outs, lses, _layout: (
+        outs[0].new_empty(outs[0].shape),
+        lses[0].new_empty(lses[0].shape),
+    ),
+)
+
+
+def trace_merge(outs: list[Any], lses: list[Any], layout: str) -> Pair:
+    """What `rapt.merge` is while PyTorch traces it."""
+    if not _are_tensors(outs + lses):
+        return _native.merge(outs, lses, layout)
+    with torch.no_grad():
+        return _merge(outs, lses, layout)
+
+
+def _append_to_parts(
+    caches: list[torch.Tensor],
+    written_scales: list[torch.Tensor],
+    read_scales: list[torch.Tensor | None],
+    formats: str,
+    block_axes: list[int],
+    *rest: Any,
+) -> None:
+    written = iter(written_scales)
+    scales = [
+        next(written) if format == "mxfp8" else scale
+        for format, scale in zip(formats.split(), read_scales, strict=True)
+    ]
+    _native.append((*_put_together(caches, scales, formats, block_axes), *rest))
+
+
+_append = define(
+    "append(Tensor(a!)[] caches, Tensor(b!)[] written_scales, Tensor?[] read_scales, str formats, "
+    "int[] block_axes, Tensor k, Tensor v, Tensor kv_lens, str layout, Tensor? cu_seqlens, "
+    "Tensor? page_table) -> ()",
+    _append_to_parts,
+    lambda *_arguments: None,
+)
+
+
+def trace_append(arguments: tuple[Any, ...]) -> None:
+    """What `rapt.append` is while PyTorch traces it. It writes the scales of "mxfp8" alone."""
+    caches, scales, formats, block_axes = _take_apart(arguments[:2])
+    k, v, kv_lens, layout, cu_seqlens, page_table = arguments[2:]
+    if not _are_tensors([*caches, k, v]):
+        return _native.append(arguments)
+    by_format = list(zip(formats.split(), scales, strict=True))
+    written = [scale for format, scale in by_format if format == "mxfp8"]
+    read = [None if format == "mxfp8" else scale for format, scale in by_format]
+    with torch.no_grad():
+        _append(
+            caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
+            as_tensor(cu_seqlens, k), as_tensor(page_table, k),
+        )  # fmt: skip
 
 
 def _step_cache(*arguments: Any) -> Pair:
@@ -155,7 +234,7 @@ _step = define(
 
 def step_cache(*arguments: Any) -> Pair:
     """Rotates and appends in one pass. Gives the new lengths, and the rotated q if there is one."""
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         return _native.step_cache(arguments)
     with torch.no_grad():
         return _step(*arguments)

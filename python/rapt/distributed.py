@@ -9,7 +9,7 @@ import torch.distributed as dist
 import rapt
 from rapt._dtypes import float_type_code, type_name
 from rapt._inference_only import forward_only
-from rapt._torch_ops import as_tensor
+from rapt._torch_ops import as_tensor, require_tensor
 
 __all__ = ["attention"]
 
@@ -70,8 +70,7 @@ def attention(
 
 def _data_of(name: str, operand: Any) -> torch.Tensor:
     data = operand.data if isinstance(operand, rapt.Quantized) else operand
-    if not isinstance(data, torch.Tensor):
-        raise TypeError(f"{name} is a {type(data).__name__}; it needs a PyTorch tensor")
+    require_tensor(name, data)
     return data
 
 

@@ -212,6 +212,8 @@ def flash_attn_with_kvcache(
         The output; or with `return_softmax_lse`, (output, LSE of (batch, heads, seqlen)).
     """
     options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     options |= _flash.cache_options(
         k_cache, q.shape[0], cache_seqlens, cache_batch_idx, block_table
     )

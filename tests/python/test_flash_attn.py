@@ -115,7 +115,8 @@ def test_compiled(device, version):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("into", [False, True])
-def test_combine(device, dtype, into):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_combine(device, dtype, into, compiled):
     q, k, v = (normal(device, 2, 9, 3, 32, dtype=torch.float32, seed=seed) for seed in range(3))
     parts = [
         flash_attn3.flash_attn_func(q, k[:, keys], v[:, keys], return_attn_probs=True)
@@ -123,7 +124,11 @@ def test_combine(device, dtype, into):
     ]
     outs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
     given = torch.empty_like(q, dtype=dtype) if into else None
-    out, lse = flash_attn3.flash_attn_combine(outs, lses.transpose(2, 3), given, dtype)
+    combine = flash_attn3.flash_attn_combine
+    if compiled:
+        torch.compiler.reset()
+        combine = torch.compile(combine, fullgraph=True, backend="aot_eager")
+    out, lse = combine(outs, lses.transpose(2, 3), given, dtype)
     assert out.dtype == (dtype or torch.float32) and (out is given) == into
     for want in reference(q, k, v, layout="bshd"):
         error = out[want.outer].transpose(0, 1) - want.out
@@ -151,12 +156,23 @@ def test_lists_serve_as_tensors(module):
     assert same_bits(got, want)
 
 
+def test_version_2_uses_the_first_rows_of_a_larger_cache():
+    exact, larger = decode_step(), decode_step()
+    caches = ("k_cache", "v_cache")
+    larger |= {name: larger[name].repeat(2, 1, 1, 1) for name in caches}
+    got, want = (flash_attn2.flash_attn_with_kvcache(**step) for step in (larger, exact))
+    assert same_bits(got, want)
+    for name in caches:
+        assert same_bits(larger[name], torch.cat([exact[name], decode_step()[name]]))
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "words"),
     [
         ({"q": normal("cpu", 2, 1, 3, 16)}, ValueError, "heads"),
         ({"cache_seqlens": torch.tensor([3, 8])}, ValueError, "capacity"),
         ({"cache_seqlens": None}, ValueError, "cache_seqlens"),
+        ({"q": normal("cpu", 2, 1, 4, 16).numpy()}, TypeError, "q is a ndarray"),
         ({"v": None}, ValueError, "needs v"),
         ({"k": None, "v": None}, ValueError, "rotary_cos is given"),
         ({"rotary_sin": None}, ValueError, "rotary_sin"),

@@ -148,6 +148,14 @@ def test_compiled_for_any_length(device):
             assert_as_math(compiled(q, k[0], v[0], is_causal=True), q, k[0], v[0], is_causal=True)
 
 
+def test_make_fx_records_the_call():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    q, k, v = qkv("cpu")
+    recorded = make_fx(lambda q, k, v: scaled_dot_product_attention(q, k, v))(q, k, v)
+    assert_as_math(recorded(q, v, k), q, v, k)
+
+
 @pytest.mark.gpu
 def test_cuda_graphs():
     operands = qkv("cuda")
@@ -218,6 +226,17 @@ def test_route_reaches_every_caller(device, rapt_calls):
         assert len(rapt_calls) == 3
 
 
+def test_route_reaches_a_causal_bias_given_to_the_function_imported_by_name(rapt_calls):
+    from torch.nn.attention.bias import causal_lower_right
+
+    operands, bias = qkv("cpu"), causal_lower_right(5, 7)
+    with route():
+        got = pytorch_attention(*operands, attn_mask=bias)
+    assert type(got) is torch.Tensor
+    assert_as_math(got, *operands, torch.ones(5, 7, dtype=torch.bool).tril(2))
+    assert type(pytorch_attention(*operands, bias)) is torch.Tensor and len(rapt_calls) == 1
+
+
 def test_route_ends_on_an_error():
     q = qkv("cpu")[0].float().requires_grad_()
     with pytest.raises(NotImplementedError, match="backward"), route():
@@ -268,3 +287,28 @@ def test_attention_compiled_with_every_kind_of_argument(device):
     lse, quantized = torch.compile(calls, fullgraph=True, backend="aot_eager")(out)
     assert_right(out, lse, q, k, v, **options)
     assert same_bits(quantized, calls(out)[1])
+
+
+@pytest.mark.parametrize("formats", [(None, None), ("fp8", "mxfp8"), ("mxfp8", None)])
+def test_append_and_merge_compiled(device, formats):
+    q, k, v = qkv(device)
+
+    def caches():
+        return [
+            rapt.quantize(each, format) if format else each.clone()
+            for each, format in zip((k, v), formats, strict=True)
+        ]
+
+    def step(k_cache, v_cache):
+        rapt.append(k_cache, v_cache, q[:, :, :2] / 2, q[:, :, 2:4] * 8, kv_lens=[5, 1])
+        first = rapt.attention(q, k_cache, v_cache, kv_lens=[3, 3], return_lse=True)
+        second = rapt.attention(q, k_cache, v_cache, kv_starts=[3, 3], return_lse=True)
+        return rapt.merge([first[0], second[0]], [first[1], second[1]])
+
+    torch.compiler.reset()
+    traced, eager = caches(), caches()
+    got = torch.compile(step, fullgraph=True, backend="aot_eager")(*traced)
+    assert all(map(same_bits, got, step(*eager)))
+    values = [each if torch.is_tensor(each) else each.dequantize() for each in eager]
+    assert_right(*got, q, *values)
+    assert same_bits(rapt.attention(q, *traced), rapt.attention(q, *eager))

@@ -13,6 +13,7 @@ export CCACHE_BASEDIR ?= $(CURDIR)
 
 BIN := $(CURDIR)/.venv/bin
 CMAKE := $(BIN)/cmake
+APT = $(if $(filter 0,$(shell id -u)),,sudo) apt-get --yes -qq
 RUN := PYTHONPATH=$(abspath $(BUILD))/python $(BIN)/python
 CONFIGURE := $(CMAKE) -S . -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja \
   -DPython_EXECUTABLE=$(BIN)/python $(CMAKE_FLAGS)
@@ -23,7 +24,7 @@ CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_P
 NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: build plugin demo test bench lint format cuda support-table check-support-table \
+.PHONY: build plugin demo test test-aarch64 bench lint format cuda support-table check-support-table \
   wheel check-wheel check-install clean
 .NOTPARALLEL:
 
@@ -44,6 +45,14 @@ test: .venv/has-build .venv/has-cudnn .venv/has-test
 	$(CMAKE) --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(RUN) -m pytest $(PYTEST_FLAGS)
+
+# The NEON kernels under an emulator. The tools come from Debian or Ubuntu, if they are missing.
+test-aarch64: .venv/has-build
+	@(command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64) >/dev/null || \
+	  { $(APT) update && $(APT) install --no-install-recommends g++-aarch64-linux-gnu qemu-user; }
+	$(CMAKE) -S tests/aarch64 -B $(BUILD)/aarch64 -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja
+	$(CMAKE) --build $(BUILD)/aarch64 --target rapt_tests
+	$(BIN)/ctest --test-dir $(BUILD)/aarch64 --parallel 2 --output-on-failure --no-tests=error
 
 bench: plugin .venv/has-bench
 	$(RUN) -m bench $(BENCH_FLAGS)

@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <cstdlib>
+#include <string>
 #include <string_view>
 
 #include "cpu/backend.hpp"
@@ -51,6 +53,14 @@ core::HostThreads pretend_threads(int32_t threads) {
     while (count > 0) task(argument, --count);
   };
   return {run, nullptr, threads};
+}
+
+// An emulator is too slow for them all, so RAPT_TEST_SEED_LIMIT can cap the count.
+std::vector<uint32_t> seeds(uint32_t first, size_t count) {
+  const char* limit = std::getenv("RAPT_TEST_SEED_LIMIT");
+  std::vector<uint32_t> some(limit != nullptr ? std::min<size_t>(count, std::stoul(limit)) : count);
+  std::iota(some.begin(), some.end(), first);
+  return some;
 }
 
 double bound_of(Element element) {
@@ -109,7 +119,7 @@ class CpuRoutines : public ::testing::TestWithParam<Subject> {
 };
 
 TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
-  for (uint32_t seed = 0; seed < 500; ++seed) {
+  for (const uint32_t seed : seeds(0, 500)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const Case test(random_shape(seed, element_for(seed)));
     run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode,
@@ -120,7 +130,7 @@ TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
 
 TEST_P(CpuRoutines, EightBitCachesAgreeWithFloat64) {
   if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
-  for (uint32_t seed = 2000; seed < 2144; ++seed) {
+  for (const uint32_t seed : seeds(2000, 144)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Shape shape = random_shape(seed, element_for(seed / 48));
     const Element element = seed / 24 % 2 == 0 ? Element::e4m3 : Element::e5m2;
@@ -152,7 +162,7 @@ TEST_P(CpuRoutines, EveryEightBitCodeIsWidenedExactly) {
 }
 
 TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
-  for (uint32_t seed = 3000; seed < 3024; ++seed) {
+  for (const uint32_t seed : seeds(3000, 24)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Shape shape = random_shape(seed, element_for(seed));
     shape.group = std::min(shape.group, 7);
@@ -199,7 +209,7 @@ class Poisoned {
 
 TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
   const cpu::Routines& routines = *GetParam().routines;
-  for (uint32_t seed = 1000; seed < 1100; ++seed) {
+  for (const uint32_t seed : seeds(1000, 100)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const Case test(random_shape(seed, element_for(seed)));
     cpu::Plan plan =
@@ -249,7 +259,7 @@ TEST_P(CpuRoutines, LongUnsplitKeysKeepTheirAccuracy) {
 }
 
 TEST_P(CpuRoutines, InvariantBitsIgnoreBatchLayoutAndThreads) {
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (const uint32_t seed : seeds(0, 60)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Shape crowded = random_shape(seed, element_for(seed));
     crowded.batch_invariant = true;

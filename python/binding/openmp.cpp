@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <atomic>
 #include <fstream>
 #include <sstream>
 #include <string>
@@ -33,6 +32,8 @@ struct Runtime {
   using Parallel = void(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
   Parallel* parallel = find_loaded<Parallel>("GOMP_parallel");
   int (*team_size)() = find_loaded<int()>("omp_get_max_threads");
+  int (*thread_number)() = find_loaded<int()>("omp_get_thread_num");
+  int (*threads_running)() = find_loaded<int()>("omp_get_num_threads");
   int (*in_parallel)() = find_loaded<int()>("omp_in_parallel");
 
   // In a forked child, GCC's runtime waits for ever for its parent's threads.
@@ -41,25 +42,28 @@ struct Runtime {
 
   [[nodiscard]] bool has_threads(int count) const {
     return safe && !forked && parallel != nullptr && team_size != nullptr &&
-           in_parallel != nullptr && in_parallel() == 0 && team_size() >= count;
+           thread_number != nullptr && threads_running != nullptr && in_parallel != nullptr &&
+           in_parallel() == 0 && team_size() >= count;
   }
 };
 
 struct Tasks {
+  const Runtime& runtime;
   void (*task)(void*, size_t);
   void* argument;
   size_t count;
-  std::atomic<size_t> next{0};
 };
 
 void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, size_t count) {
   const auto take_tasks = [](void* shared) {
-    auto& tasks = *static_cast<Tasks*>(shared);
-    for (size_t index = 0; (index = tasks.next++) < tasks.count;) tasks.task(tasks.argument, index);
+    const auto& tasks = *static_cast<const Tasks*>(shared);
+    const size_t step = tasks.runtime.threads_running();
+    for (size_t index = tasks.runtime.thread_number(); index < tasks.count; index += step)
+      tasks.task(tasks.argument, index);
   };
-  Tasks tasks{task, argument, count};
+  Tasks tasks{*static_cast<Runtime*>(runtime), task, argument, count};
   // The whole team, since asking for fewer would end the other threads.
-  static_cast<Runtime*>(runtime)->parallel(take_tasks, &tasks, 0, 0);
+  tasks.runtime.parallel(take_tasks, &tasks, 0, 0);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/float_mode.hpp"
+#include "cpu/placement.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -20,9 +21,12 @@ struct Loop {
   LoopBody body;
   const void* context;
   int64_t count;
+  int workers;
+  CallersCpu callers_cpu{};
   alignas(64) std::atomic<int64_t> next{0};
 
   void work(int worker) {
+    callers_cpu.make_way(workers);
     const DefaultFloatMode mode;
     for (int64_t index = 0; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;)
       body(context, index, worker);
@@ -70,10 +74,10 @@ class Signal {
 class Pool {
  public:
   // False if the pool is serving another caller.
-  bool try_run(Loop& loop, int workers) {
+  bool try_run(Loop& loop) {
     if (in_use_.exchange(true, std::memory_order_acquire)) return false;
-    hire(workers - 1);
-    const int offered = std::min(workers - 1, helpers_);
+    hire(loop.workers - 1);
+    const int offered = std::min(loop.workers - 1, helpers_);
     loop_ = &loop;
     finished_ = 0;
     seats_ = offered;
@@ -144,8 +148,8 @@ int available_threads(const core::HostThreads& host) {
 
 void run_loop(const core::HostThreads& host, int workers, int64_t count, LoopBody body,
               const void* context) {
-  Loop loop{body, context, count};
   workers = static_cast<int>(std::min<int64_t>(workers, count));
+  Loop loop{body, context, count, workers};
   if (workers > 1 && host.run != nullptr) {
     const auto task = [](void* shared, size_t worker) {
       static_cast<Loop*>(shared)->work(static_cast<int>(worker));
@@ -154,7 +158,7 @@ void run_loop(const core::HostThreads& host, int workers, int64_t count, LoopBod
     return;
   }
   Pool* pool = workers > 1 ? find_pool() : nullptr;
-  if (pool == nullptr || !pool->try_run(loop, workers)) loop.work(0);
+  if (pool == nullptr || !pool->try_run(loop)) loop.work(0);
 }
 
 }  // namespace rapt::cpu

@@ -32,4 +32,5 @@ foreach(type Float Double)
   add_test(NAME Neon${type} COMMAND rapt_tests --gtest_filter=*Neon${type}-*LongUnsplit*:*Invariant*)
   set_property(TEST Neon${type} PROPERTY ENVIRONMENT RAPT_TEST_SEED_LIMIT=48)
 endforeach()
-add_test(NAME threads COMMAND rapt_tests --gtest_filter=CpuThreads.*)
+# QEMU 7 itself aborts when a forked child starts a thread.
+add_test(NAME threads COMMAND rapt_tests --gtest_filter=CpuThreads.*-*Forked*)

@@ -107,6 +107,22 @@ TEST(CpuPlan, ATinyCallWakesNobody) {
   EXPECT_EQ(plan_for(problem, 64).workers, 1);
 }
 
+TEST(CpuPlan, MemoryStaysSmallAndDoesNotOutgrowTheSequence) {
+  const auto bytes = [](int32_t heads, int32_t tokens, int threads) {
+    const Batch batch{"prompt", heads, heads, {tokens}, {tokens}};
+    const core::Problem problem = batch.causal_problem();
+    const Plan plan = plan_for(problem, threads);
+    return kPortableFloat.scratch_bytes(plan.job) * plan.workers +
+           kPortableFloat.partial_bytes(problem) * plan.totals.partials;
+  };
+  for (const int threads : {2, 16, 64}) {
+    for (const int32_t heads : {1, 32}) {
+      EXPECT_LT(bytes(heads, 16384, threads), 64'000'000) << heads << " heads, " << threads;
+      EXPECT_LE(bytes(heads, 65536, threads), 4 * bytes(heads, 16384, threads));
+    }
+  }
+}
+
 TEST(CpuPlan, ALongPromptKeepsNoPartialResults) {
   const Batch batch{"long", 32, 8, {16384}, {16384}};
   const core::Problem problem = batch.causal_problem();

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cpu/backend.hpp"
+#include "cpu/placement.hpp"
 #include "cpu/threads.hpp"
 
 namespace rapt::cpu {
@@ -99,6 +100,30 @@ TEST_F(CpuThreads, ALoopRoundsToNearestAndRestoresTheCallersMode) {
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(inside, 1);
   EXPECT_GT(after, 1);
+}
+
+TEST_F(CpuThreads, MakingWayKeepsAThreadsAffinity) {
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  const int cpu = sched_getcpu();
+  const auto pin = [&] {
+    cpu_set_t one{};
+    CPU_SET(cpu, &one);
+    sched_setaffinity(0, sizeof one, &one);
+  };
+  std::jthread([&] {
+    pin();
+    const CallersCpu callers_cpu;
+    std::jthread([&] {
+      callers_cpu.make_way(2);
+      EXPECT_EQ(sched_getcpu(), cpu) << "a pinned thread must stay";
+      sched_setaffinity(0, sizeof allowed, &allowed);
+      callers_cpu.make_way(2);
+      cpu_set_t after;
+      sched_getaffinity(0, sizeof after, &after);
+      EXPECT_TRUE(CPU_EQUAL(&allowed, &after));
+    });
+  });
 }
 
 TEST_F(CpuThreads, TheCountComesFromTheCallerOrElseTheEnvironment) {

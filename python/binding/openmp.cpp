@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <fstream>
 #include <sstream>
 #include <string>
+#include <thread>
 
 namespace rapt::python {
 namespace {
@@ -52,14 +54,18 @@ struct Tasks {
   void (*task)(void*, size_t);
   void* argument;
   size_t count;
+  std::atomic<size_t> arrived{0};
 };
 
 void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, size_t count) {
   const auto take_tasks = [](void* shared) {
-    const auto& tasks = *static_cast<const Tasks*>(shared);
+    auto& tasks = *static_cast<Tasks*>(shared);
+    ++tasks.arrived;
     const size_t step = tasks.runtime.threads_running();
     for (size_t index = tasks.runtime.thread_number(); index < tasks.count; index += step)
       tasks.task(tasks.argument, index);
+    // OpenMP would spin here, even on the CPU that a late thread is waiting for.
+    while (tasks.arrived < step) std::this_thread::yield();
   };
   Tasks tasks{*static_cast<Runtime*>(runtime), task, argument, count};
   // The whole team, since asking for fewer would end the other threads.

@@ -1,12 +1,25 @@
 #include "tensors.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
 
 namespace rapt::python {
 namespace {
 
 constexpr rapt_dtype kByteSwapped = -1;  // from numpy_type_code
 constexpr int32_t kOtherDevice = -1;
+
+// Faulting in a large result's pages one by one can take as long as computing it. NumPy asks too.
+void ask_for_huge_pages(const rapt_tensor& fresh) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  size_t bytes = (fresh.dtype & 0xFF) / 8;
+  for (int32_t axis = 0; axis < fresh.ndim; ++axis) bytes *= fresh.shape[axis];
+  void* first = fresh.data;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, first, bytes) != nullptr)
+    madvise(first, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
 
 int32_t device_kind(dlpack::Device device) {
   switch (device.device_type) {
@@ -85,6 +98,7 @@ rapt_tensor Tensors::outline(std::span<const int64_t> shape, rapt_dtype dtype) {
 nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
   const nb::handle object = keep(kind_.empty(leader_, as_tuple(tensor), tensor.dtype));
   tensor = see(name, object, tensor_kind(name, object)).tensor;
+  if (tensor.device.kind == RAPT_CPU) ask_for_huge_pages(tensor);
   return object;
 }
 

@@ -62,7 +62,9 @@ def wall_timer(turn: Sequence[Call]) -> Timer:
 
 
 def cpu_timer(calls: Sequence[Call]) -> Timer:
-    return wall_timer(rotation(calls, CPU_TURN_SECONDS / wall_timer(calls[:1])()))
+    one_call = wall_timer(calls[:1])
+    # The first may have to wake threads, and would make the turn too short.
+    return wall_timer(rotation(calls, CPU_TURN_SECONDS / min(one_call(), one_call())))
 
 
 def host_timer(calls: Sequence[Call]) -> Timer:

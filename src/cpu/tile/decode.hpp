@@ -104,7 +104,8 @@ class Decode {
     for (int32_t row = 0; row < tile_.rows; ++row) states_[row] = {S::splat(S::kLowest), Vec{}};
 
     const int32_t head_rows = tile_.rows / tile_.kv_heads;
-    head_groups_ = ceil_div(head_rows, Group::kMostRows);
+    head_groups_ = ceil_div(
+        head_rows, head_rows <= 2 * Group::kMostRows ? Group::kMostRows : Group::kBestRows);
     Group* group = groups_;
     for (int32_t first = 0; first < tile_.rows; first += head_rows)
       for (int32_t index = 0; index < head_groups_; ++index)
@@ -158,13 +159,14 @@ class Decode {
     locate(problem_.v, v_source_, block.v);
   }
 
-  // The hardware follows sequential streams best when left alone, unless arithmetic spaces out the
+  // The hardware follows sequential streams best when left alone, unless other work spaces out the
   // reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
   [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
     constexpr int32_t kLongPage = kDecodeKeys / kStreams;
     constexpr int32_t kManyProductsForALine = 32;
     const int32_t line_vectors = kCacheLine / core::bytes_of(operand.element) / S::kLanes;
-    return operand.token_stride != dims || tile_.rows * line_vectors >= kManyProductsForALine ||
+    return operand.token_stride != dims || core::is_quantized(operand) ||
+           tile_.rows * line_vectors >= kManyProductsForALine ||
            (problem_.keys.storage == core::Storage::paged && problem_.pages.page_size < kLongPage);
   }
 

@@ -11,8 +11,9 @@ template <class S>
 struct RowGroup {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
-  using Wide = Simd<typename S::Isa, Real>;  // weights times values never use pairs
-  static constexpr int kMostRows = S::Isa::kRegisters < 32 ? 4 : 6;
+  using Wide = Simd<typename S::Isa, Real>;               // weights times values never use pairs
+  static constexpr int kBestRows = kSumRegisters<S> / 4;  // their sums just fill the registers
+  static constexpr int kMostRows = greater(kBestRows, 4);
   static constexpr int32_t kScoredSlots = greater(kStreams, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
 

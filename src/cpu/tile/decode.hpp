@@ -31,7 +31,9 @@ class Decode {
         v_stride_(row_stride<Real>(problem_.v_dim)),
         k_source_(source_of(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
         v_source_(source_of(problem_.v, problem_.v_dim, S::kLanes)) {
-    const int64_t rows = tile.job.tile_rows;
+    const Job& job = tile.job;
+    const auto rows =
+        lesser<int64_t>(job.tile_rows, int64_t{job.decode_queries} * job.tiling.heads);
     queries_ = arena.take<Real>(rows * k_stride_);
     values_ = arena.take<Real>(rows * v_stride_);
     scores_ = arena.take<Real>(rows * kScoreStride);

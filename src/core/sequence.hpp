@@ -142,15 +142,16 @@ struct KeyPlace {
   int64_t token = 0;
 };
 
+RAPT_SHARED KeyPlace find_page(const PageTable& pages, int32_t sequence, uint32_t key) {
+  const auto page = static_cast<int32_t>(key / static_cast<uint32_t>(pages.page_size));
+  const auto entry = clamp<int64_t>(page_entry(pages, sequence, page), 0, pages.pool_pages - 1);
+  return {static_cast<int32_t>(entry), static_cast<int32_t>(key) - page * pages.page_size};
+}
+
 RAPT_SHARED KeyPlace find_key(const Problem& problem, const Sequence& sequence, int32_t key) {
   if (problem.keys.storage == Storage::dense) return {sequence.index, key};
   if (problem.keys.storage == Storage::packed) return {0, sequence.first_key_row + key};
-  const PageTable& pages = problem.pages;
-  const auto page =
-      static_cast<int32_t>(static_cast<uint32_t>(key) / static_cast<uint32_t>(pages.page_size));
-  const auto entry =
-      clamp<int64_t>(page_entry(pages, sequence.index, page), 0, pages.pool_pages - 1);
-  return {static_cast<int32_t>(entry), key - page * pages.page_size};
+  return find_page(problem.pages, sequence.index, static_cast<uint32_t>(key));
 }
 
 // The element offset of a key's row in k or v.

@@ -1,8 +1,9 @@
 // Decode's schedule: every key tile of the batch in one line, cut into equal shares.
 //
-// A team of blocks takes one share. Its members read neighbouring heads of the same tokens at the
-// same time, which suits DRAM. A lane is one query tile of the heads that a team covers at once,
-// and a cell is one key tile of a lane.
+// A team of workers takes one share. Its members read neighbouring heads of the same tokens at the
+// same time, which suits DRAM. A worker is a block, or a cluster of blocks that share its keys. A
+// lane is one query tile of the heads that a team covers at once, and a cell is one key tile of a
+// lane.
 //
 // One GPU thread runs this while the rest wait, so it counts in 32 bits and avoids divisions.
 #pragma once
@@ -16,30 +17,62 @@ namespace rapt::core {
 
 struct Teams {
   uint32_t count = 0;
-  uint32_t member_bits = 0;  // a team has 2^member_bits blocks, which divides the head groups
+  uint32_t member_bits = 0;   // a team has 2^member_bits workers, which divides the head groups
+  uint32_t cluster_bits = 0;  // a worker has 2^cluster_bits blocks
+  uint32_t lanes = 0;         // of clusters, whose count is a multiple of this
+  uint32_t least_cut = 0;     // of clusters: a lane is cut into no fewer cells than this
 
   RAPT_SHARED uint32_t members() const { return 1U << member_bits; }
-  RAPT_SHARED uint32_t blocks() const { return count << member_bits; }
+  RAPT_SHARED uint32_t workers() const { return count << member_bits; }
+  RAPT_SHARED uint32_t cluster_size() const { return 1U << cluster_bits; }
+  RAPT_SHARED uint32_t blocks() const { return workers() << cluster_bits; }
+  RAPT_SHARED uint32_t worker_of(uint32_t block) const { return block >> cluster_bits; }
+  RAPT_SHARED uint32_t rank_of(uint32_t block) const { return block & (cluster_size() - 1); }
+
+  // The block's nearly equal part of what its worker has.
+  RAPT_SHARED Range part_of(Range whole, uint32_t block) const {
+    const auto size = static_cast<uint32_t>(whole.size());
+    const uint32_t rank = rank_of(block);
+    return {whole.begin + static_cast<int32_t>(size * rank >> cluster_bits),
+            whole.begin + static_cast<int32_t>(size * (rank + 1) >> cluster_bits)};
+  }
 };
 
 // Slots for partial results that a launch may use.
 inline int64_t share_slots(const Tiling& tiling, const Teams& teams) {
-  return int64_t{2} * teams.blocks() * tiling.rows();
+  return int64_t{2} * teams.workers() * tiling.rows();
+}
+
+inline uint32_t member_bits_for(const Tiling& tiling, uint32_t workers) {
+  constexpr int32_t kMostMembers = 8;
+  const auto members = static_cast<uint32_t>(std::gcd(tiling.head_groups, kMostMembers));
+  return static_cast<uint32_t>(std::bit_width(lesser(members, workers)) - 1);
 }
 
 // `query_tiles` is the batch's likely total. Memory is the bound, so a few idle blocks cost less
 // than the cuts that teams out of step with equal lanes would add.
 inline Teams form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
                         uint32_t blocks) {
-  constexpr int32_t kMostMembers = 8;
-  const auto members = static_cast<uint32_t>(std::gcd(tiling.head_groups, kMostMembers));
-  const auto bits = static_cast<uint32_t>(std::bit_width(lesser(members, blocks)) - 1);
+  const uint32_t bits = member_bits_for(tiling, blocks);
   const int64_t lanes = query_tiles * (tiling.head_groups >> bits);
   const int64_t most =
       lesser<int64_t>(blocks >> bits, lanes * greater<int64_t>(most_lane_cells, 1));
   const int64_t in_step =
       lanes > most ? ceil_div(lanes, ceil_div(lanes, most)) : most / lanes * lanes;
   return {static_cast<uint32_t>(in_step * 8 >= most * 7 ? in_step : most), bits};
+}
+
+// Teams of at most `clusters` clusters, the same number for each lane. There are none if the lanes
+// are more. Equal lanes are then whole unless they are long.
+inline Teams form_cluster_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
+                                uint32_t cluster_bits, uint32_t clusters) {
+  constexpr uint32_t kCellsWorthACut = 1;  // for each block
+  if (query_tiles * tiling.head_groups > clusters) return {};
+  const uint32_t bits = member_bits_for(tiling, clusters);
+  const auto lanes = static_cast<uint32_t>(query_tiles * (tiling.head_groups >> bits));
+  const uint32_t least_cut = kCellsWorthACut << cluster_bits;
+  const auto each = clamp<int64_t>(most_lane_cells / least_cut, 1, (clusters >> bits) / lanes);
+  return {lanes * static_cast<uint32_t>(each), bits, cluster_bits, lanes, least_cut};
 }
 
 struct Cells {
@@ -60,7 +93,7 @@ RAPT_SHARED Cells cells_of(const Sequence& sequence, const Tiling& tiling, const
 struct Segment {
   Work work;
   int32_t part = 0;
-  int32_t first_block = 0;  // which has part 0; no other cut lane starts in that block
+  int32_t first_block = 0;  // of this rank that has part 0; no other cut lane starts there
   int32_t first_slot = 0;   // of part 0's partial results; each part has tiling.rows() slots
 };
 
@@ -77,8 +110,13 @@ struct ShareCursor {
   RAPT_SHARED void take_share(uint32_t batch_cells, const Teams& teams, uint32_t block) {
     // Past this many parts, a combine takes longer than a second cell does.
     constexpr uint32_t kMostSingleCells = 16;
-    share = greater(ceil_div(batch_cells, teams.count), batch_cells > kMostSingleCells ? 2U : 1U);
-    cell = (block >> teams.member_bits) * share;
+    if (teams.cluster_bits > 0) {
+      const uint32_t each = greater(batch_cells / (teams.lanes * teams.least_cut), 1U);
+      share = greater(ceil_div(batch_cells, lesser(each * teams.lanes, teams.count)), 1U);
+    } else {
+      share = greater(ceil_div(batch_cells, teams.count), batch_cells > kMostSingleCells ? 2U : 1U);
+    }
+    cell = (teams.worker_of(block) >> teams.member_bits) * share;
     end = lesser(cell + share, batch_cells);
   }
 
@@ -104,7 +142,8 @@ struct ShareCursor {
     }
     const uint32_t lane_begin = sequence_cell + lane * cells.in_lane;
     const uint32_t lane_end = lane_begin + cells.in_lane;
-    const uint32_t member = block & (teams.members() - 1);
+    const uint32_t worker = teams.worker_of(block);
+    const uint32_t member = worker & (teams.members() - 1);
     const uint32_t stop = lesser(end, lane_end);
 
     Segment segment;
@@ -120,12 +159,15 @@ struct ShareCursor {
       // its own.
       const uint32_t first_team = lane_begin / share;
       work.parts = static_cast<int32_t>((lane_end - 1) / share - first_team + 1);
-      segment.part = static_cast<int32_t>((block >> teams.member_bits) - first_team);
-      segment.first_block = static_cast<int32_t>((first_team << teams.member_bits) + member);
+      segment.part = static_cast<int32_t>((worker >> teams.member_bits) - first_team);
+      segment.first_block = static_cast<int32_t>(
+          (((first_team << teams.member_bits) + member) << teams.cluster_bits) +
+          teams.rank_of(block));
       segment.first_slot =
           static_cast<int32_t>(2 * (member * teams.count + first_team)) * tiling.rows();
       work.first_partial = segment.first_slot + segment.part * tiling.rows();
     }
+    work.key_tiles = teams.part_of(work.key_tiles, block);
     cell = stop;
     return segment;
   }

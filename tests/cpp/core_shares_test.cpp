@@ -46,6 +46,15 @@ void expect_whole_and_in_order(const std::vector<Segment>& parts, Range wanted,
   EXPECT_EQ(covered, expected);
 }
 
+// A cluster's blocks have the same segment, but for their own keys and counters.
+void join(Segment& whole, const Segment& next, uint32_t rank) {
+  EXPECT_EQ(next.work.parts, whole.work.parts);
+  EXPECT_EQ(next.work.first_partial, whole.work.first_partial);
+  EXPECT_TRUE(whole.work.parts == 1 || next.first_block == int64_t{whole.first_block} + rank);
+  EXPECT_EQ(next.work.key_tiles.begin, whole.work.key_tiles.end);
+  whole.work.key_tiles.end = next.work.key_tiles.end;
+}
+
 TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
   int64_t cut_lanes = 0;
   for (uint64_t seed = 0; seed < 2000; ++seed) {
@@ -56,12 +65,16 @@ TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
     problem.q_heads = problem.kv_heads * random.pick({1, 3, 8});
     const Tiling tiling =
         make_decode_tiling(problem, random.between(1, 6), random.pick({4, 16}), 8);
-    const Teams teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
+    Teams teams = form_cluster_teams(tiling, problem.batch, 200, random.between(1, 2), 264);
+    if (teams.count == 0 || random.between(0, 1) == 0)
+      teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
     std::map<TileName, std::vector<Segment>> tiles;
     for (uint32_t block = 0; block < teams.blocks(); ++block)
       for (const Segment& segment : segments_of(problem, tiling, teams, block)) {
         const Work& work = segment.work;
-        tiles[{work.sequence.index, work.first_head, work.queries.begin}].push_back(segment);
+        auto& parts = tiles[{work.sequence.index, work.first_head, work.queries.begin}];
+        teams.rank_of(block) == 0 ? parts.push_back(segment)
+                                  : join(parts.back(), segment, teams.rank_of(block));
       }
 
     size_t expected_tiles = 0;

@@ -45,6 +45,8 @@ def draw_forms(rng, case, kernel):
         q, k = q and "dims", "dims"
     if usual < 0.6:
         elements[:2] = "e4m3", "e4m3"
+    if v == "tokens" and case.page_size:
+        case.page_size = 16 * math.ceil(case.page_size / 16)
     if kernel.name == "sm90_prefill":
         case.mask, case.alibi, case.softcap = None, None, 0.0
         case.scale = abs(case.scale) if case.scale else None

@@ -27,35 +27,72 @@ DeviceGuard::~DeviceGuard() {
 
 namespace {
 
-void set_up(const void* kernel, KernelState& state, int shared_bytes, uint64_t device_bit) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        "reserving shared memory");
+uint64_t bit_of(const core::Device& device) { return uint64_t{1} << device.index; }
+
+void set_up(const void* kernel, KernelState& state, const Grid& grid, const core::Device& device) {
+  if ((state.ready & bit_of(device)) != 0) return;
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+      "reserving shared memory");
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   // Code compiled for an older chip has no instruction to wait with.
-  if (attributes.ptxVersion >= 90) state.starts_early |= device_bit;
-  state.ready |= device_bit;
+  if (attributes.ptxVersion >= 90) state.starts_early |= bit_of(device);
+  state.ready |= bit_of(device);
 }
+
+class LaunchConfig {
+ public:
+  explicit LaunchConfig(const Grid& grid) {
+    config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+    config.blockDim = dim3(grid.threads);
+    config.dynamicSmemBytes = grid.shared_bytes;
+    config.attrs = attributes_.data();
+    if (grid.cluster_bits > 0)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {1U << grid.cluster_bits, 1, 1};
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config.numAttrs].id = id;
+    return attributes_[config.numAttrs++].val;
+  }
+
+  cudaLaunchConfig_t config{};
+
+ private:
+  std::array<cudaLaunchAttribute, 2> attributes_{};
+};
 
 }  // namespace
 
 void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* argument,
                    const core::Launch& launch) {
-  const uint64_t device_bit = uint64_t{1} << launch.device.index;
-  if ((state.ready & device_bit) == 0) set_up(kernel, state, grid.shared_bytes, device_bit);
-
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
-  config.blockDim = dim3(grid.threads);
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(launch.stream);
-  config.attrs = &early_start;
-  config.numAttrs = (state.starts_early & device_bit) != 0 ? 1 : 0;
+  set_up(kernel, state, grid, launch.device);
+  LaunchConfig settings(grid);
+  settings.config.stream = static_cast<cudaStream_t>(launch.stream);
+  if ((state.starts_early & bit_of(launch.device)) != 0)
+    settings.add(cudaLaunchAttributeProgrammaticStreamSerialization)
+        .programmaticStreamSerializationAllowed = 1;
   std::array<void*, 1> arguments{const_cast<void*>(argument)};
-  check(cudaLaunchKernelExC(&config, kernel, arguments.data()), "launching a kernel");
+  check(cudaLaunchKernelExC(&settings.config, kernel, arguments.data()), "launching a kernel");
+}
+
+// Where a partitioned GPU or its driver refuses such clusters, there are none.
+int count_resident_clusters(const void* kernel, KernelState& state, const Grid& grid,
+                            const core::Device& device) {
+  const DeviceGuard guard(device.index);
+  set_up(kernel, state, grid, device);
+  LaunchConfig settings(grid);
+  settings.config.gridDim = dim3(1U << grid.cluster_bits);
+  int count = 0;
+  if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ==
+          cudaSuccess &&
+      cudaOccupancyMaxActiveClusters(&count, kernel, &settings.config) == cudaSuccess)
+    return count;
+  cudaGetLastError();
+  return 0;
 }
 
 void copy_to_host(void* to, const void* from, size_t bytes, const core::Launch& launch) {

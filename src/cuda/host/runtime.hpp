@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <atomic>
 
 #include "core/kernel.hpp"
@@ -31,6 +32,7 @@ struct Grid {
   int64_t blocks = 1;
   int threads = 0;
   int shared_bytes = 0;  // the same in every launch of one kernel
+  int cluster_bits = 0;  // 2^this blocks form a cluster
 };
 
 // What has been set up for one kernel, a bit for each device.
@@ -39,6 +41,9 @@ struct KernelState {
   std::atomic<uint64_t> starts_early{0};
 };
 
+template <auto Kernel>
+inline KernelState kernel_state;
+
 void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* argument,
                    const core::Launch& launch);
 
@@ -46,9 +51,23 @@ void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, con
 // kernel has ended, so it must call ptx::await_earlier_kernels() before it touches global memory.
 template <auto Kernel, class Argument>
 void launch_kernel(const Grid& grid, const Argument& argument, const core::Launch& launch) {
-  static KernelState state;
   void (*typed)(Argument) = Kernel;
-  launch_kernel(reinterpret_cast<const void*>(typed), state, grid, &argument, launch);
+  launch_kernel(reinterpret_cast<const void*>(typed), kernel_state<Kernel>, grid, &argument,
+                launch);
+}
+
+int count_resident_clusters(const void* kernel, KernelState& state, const Grid& grid,
+                            const core::Device& device);
+
+// How many of the grid's clusters can run at once. That differs from card to card.
+template <auto Kernel>
+int resident_clusters(const Grid& grid, const core::Device& device) {
+  static std::array<std::array<std::atomic<int>, 5>, kMaxDevices> known;  // the count, plus 1
+  std::atomic<int>& count = known[device.index][grid.cluster_bits];
+  if (count == 0)
+    count = 1 + count_resident_clusters(reinterpret_cast<const void*>(Kernel), kernel_state<Kernel>,
+                                        grid, device);
+  return count - 1;
 }
 
 }  // namespace rapt::cuda

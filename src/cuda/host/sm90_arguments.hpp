@@ -8,10 +8,13 @@
 namespace rapt::cuda::sm90 {
 
 struct Arguments {
-  CUtensorMap q, k, v, mask;
+  CUtensorMap q{}, k{}, v{}, mask{};
   Job job;
   int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
   bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
+  // A word for each block of a levelling launch: whether it met a key that it could not level.
+  uint32_t* failed_blocks = nullptr;
+  int32_t redoes = 0;  // above 0, the launch runs only if one of so many of those words is set
 };
 
 // The bytes in a row of each input's boxes.

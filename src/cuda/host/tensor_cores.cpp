@@ -27,9 +27,17 @@ Verdict judge_types(const core::Problem& problem) {
     return Verdict::cannot("it needs a float16, bfloat16 or 8-bit q");
   if (problem.qk_dim % 16 != 0 || problem.v_dim % 16 != 0)
     return Verdict::cannot("it needs 8-bit head sizes that are multiples of 16");
-  for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v})
-    if (std::abs(operand->scales.dim_stride) > INT32_MAX)
-      return Verdict::cannot("it needs a row's scales to be under 2^31 bytes apart");
+  for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
+    const core::View& scales = operand->scales;
+    if (static_cast<uint64_t>(scales.dim_stride | scales.token_stride) > INT32_MAX)
+      return Verdict::cannot("it needs scales from 0 to 2^31 bytes apart");
+  }
+  if (problem.v.scaling != core::Scaling::blocks_of_tokens || problem.keys.capacity == 0) return {};
+  if (problem.keys.storage == core::Storage::paged && problem.pages.page_size % 16 != 0)
+    return Verdict::cannot("it needs pages of a multiple of 16 for a v blocked along tokens");
+  if (!has_aligned_rows(problem.v.scales, 8))
+    return Verdict::cannot(
+        "it needs contiguous rows of scales that start on 8 bytes, for a v blocked along tokens");
   return {};
 }
 

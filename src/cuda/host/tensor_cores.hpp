@@ -19,11 +19,11 @@ struct Widening {
 Widening widening_for(const core::Problem& problem);
 
 // Calls visit(Variant<...>{}) with the head sizes that serve the problem.
-template <core::Element E, bool General, Inputs I, class Visit>
+template <core::Element E, bool General, Inputs I, bool Has96 = I == Inputs::halves, class Visit>
 auto with_head_size(const core::Problem& problem, Visit visit) {
   const int widest = core::greater(problem.qk_dim, problem.v_dim);
   if (widest <= 64) return visit(Variant<E, General, 64, 64, I>{});
-  if constexpr (I == Inputs::halves) {
+  if constexpr (Has96) {
     if (widest <= 96) return visit(Variant<E, General, 96, 96, I>{});
   }
   if (widest <= 128) return visit(Variant<E, General, 128, 128, I>{});
@@ -86,23 +86,25 @@ template <template <class> class Call, class Variants>
 inline constexpr Launcher kLauncher{variant_workspace<Call, Variants>,
                                     launch_variant<Call, Variants>};
 
-// The entry of a kernel that has a launcher for 8-bit inputs beside its Call for 16-bit ones.
-template <template <class> class Call, const Launcher& ForBytes>
-constexpr core::Kernel tensor_core_kernel(const char* name,
-                                          decltype(core::Kernel::available) available,
-                                          decltype(core::Kernel::judge) judge) {
+// The table entry of a kernel that has several launchers.
+template <const Launcher& (*Choose)(const core::Problem&)>
+constexpr core::Kernel kernel_with(const char* name, decltype(core::Kernel::available) available,
+                                   decltype(core::Kernel::judge) judge) {
   return {name,
           core::DeviceKind::cuda,
           available,
           judge,
           [](const core::Problem& problem, const core::Device& device) {
-            return core::has_quantized_input(problem) ? ForBytes.workspace_bytes(problem, device)
-                                                      : variant_workspace<Call>(problem, device);
+            return Choose(problem).workspace_bytes(problem, device);
           },
           [](const core::Problem& problem, const core::Launch& launch) {
-            core::has_quantized_input(problem) ? ForBytes.launch(problem, launch)
-                                               : launch_variant<Call>(problem, launch);
+            Choose(problem).launch(problem, launch);
           }};
+}
+
+template <template <class> class Call, const Launcher& For8Bits>
+const Launcher& by_input_width(const core::Problem& problem) {
+  return core::has_quantized_input(problem) ? For8Bits : kLauncher<Call, HalfVariants>;
 }
 
 // How many blocks share a multiprocessor, which keeps 1 KB for each.

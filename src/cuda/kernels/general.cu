@@ -89,8 +89,8 @@ class Attention {
           const int four = first / 4 + 16 * half + column_;
           const Real* mine = sums[r] + 4 * half;
           if (four < fours_in_row(job_))
-            store_piece<Real>(job_, work_, first_row_ + r, four,
-                              {weights[r], {mine[0], mine[1], mine[2], mine[3]}});
+            store_piece<Real, 1>(job_, work_, first_row_ + r, four,
+                                 {weights[r], {mine[0], mine[1], mine[2], mine[3]}});
         }
     }
   }

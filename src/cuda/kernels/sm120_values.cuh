@@ -220,8 +220,7 @@ class WidenedValues {
         row.scales + (along_dims ? column / core::kScaleBlock : column) * v.scales.dim_stride;
     const int64_t step = along_dims ? 0 : v.scales.dim_stride;
     const auto pair = [&](int i) {
-      return detail::scale_in_bf16(scales[i * step]) | detail::scale_in_bf16(scales[(i + 1) * step])
-                                                           << 16;
+      return ptx::scales_in_bf16(scales[i * step], scales[(i + 1) * step]);
     };
     const uint4 factors{pair(0), pair(2), pair(4), pair(6)};
     return v.element == core::Element::e4m3

@@ -1,4 +1,4 @@
-// Which problems decode takes, and its 16-bit kernels.
+// Which problems decode takes, and which of its bodies serves each.
 #include "cuda/backend.hpp"
 #include "cuda/kernels/sm80_decode_call.cuh"
 
@@ -24,15 +24,45 @@ core::Verdict judge(const core::Problem& problem, const core::Device& device) {
     return core::Verdict::cannot("it counts the batch's key tiles in 32 bits");
   const int64_t queries = decode::likely_queries(problem);
   if (queries > kMostQueries) return core::Verdict::defers("a sequence may have over 16 queries");
+  // With lengths on the device, the prefill must also pay for its planning launch.
+  const int64_t most_rows = problem.uniform() ? decode::kMostRows / 2 : decode::kMostRows;
   if (device.architecture == 90 && queries > 1 &&
-      queries * problem.q_heads > int64_t{decode::kMostRows} * problem.kv_heads)
-    return core::Verdict::defers("a KV head has over 64 query rows, which wgmma serves faster");
+      queries * problem.q_heads > most_rows * problem.kv_heads)
+    return core::Verdict::defers("a KV head has so many query rows that wgmma serves it faster");
   return verdict;
+}
+
+bool has_near_rows(const core::View& view) {
+  return view.token_stride >= 0 && view.token_stride <= INT32_MAX;
+}
+
+bool suits_direct_body(const core::Problem& problem) {
+  const bool plain = !problem.mask && problem.softcap == 0 && !problem.alibi_slopes;
+  const bool whole_runs =
+      problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
+  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
+  if (!plain || !whole_runs || !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
+      core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
+    return false;
+  if (!core::has_quantized_input(problem)) return true;
+  // Widening to float16 is so cheap that deeper stages count for more.
+  const Widening widening = widening_for(problem);
+  if (widening.element == core::Element::f16 && widening.inputs == Inputs::widened) return false;
+  const auto is_like_k = [&](const core::Operand& operand) {
+    return operand.element == core::Element::e4m3 && operand.scaling == problem.k.scaling &&
+           (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
+  };
+  return is_like_k(problem.k) && is_like_k(problem.v) &&
+         (!core::is_quantized(problem.q) || is_like_k(problem.q));
+}
+
+const Launcher& launcher_for(const core::Problem& problem) {
+  if (suits_direct_body(problem)) return decode::direct;
+  return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
 }
 
 }  // namespace
 
-const core::Kernel sm80_decode = tensor_core_kernel<decode::Call, decode::for_8_bit_inputs>(
-    "sm80_decode", is_sm80_or_later, judge);
+const core::Kernel sm80_decode = kernel_with<launcher_for>("sm80_decode", is_sm80_or_later, judge);
 
 }  // namespace rapt::cuda

@@ -1,8 +1,12 @@
-// Decode's kernels for 8-bit inputs.
+// The staged decode's kernels for 8-bit inputs.
 #include "cuda/kernels/sm80_decode_call.cuh"
+#include "cuda/kernels/sm80_decode_staged.cuh"
 
 namespace rapt::cuda::decode {
 
-const Launcher for_8_bit_inputs = kLauncher<Call, WideningVariants>;
+template <class V>
+using StagedCall = Call<Staged<V>>;
+
+const Launcher staged_8_bit = kLauncher<StagedCall, WideningVariants>;
 
 }  // namespace rapt::cuda::decode

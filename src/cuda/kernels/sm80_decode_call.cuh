@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cuda/backend.hpp"
 #include "cuda/host/tensor_cores.hpp"
 #include "cuda/kernels/sm80_decode.cuh"
 
@@ -10,6 +11,12 @@ namespace rapt::cuda::decode {
 
 // The most partial values that one block adds up sooner than a second launch would.
 inline constexpr int64_t kMostCombinedAlone = 20000;
+
+inline constexpr uint32_t kMostClusterBits = 2;  // larger ones are spread unevenly over the GPU
+inline constexpr int kMostClusterRows = 8;       // more take too long to fetch from another block
+
+// Later chips have them too, but only this one has run them.
+inline bool has_clusters(const core::Device& device) { return sm90_prefill.available(device); }
 
 // The longest that a sequence's queries are likely to be. A packed batch can be longer only if some
 // of its sequences are empty, and then takes more tiles.
@@ -19,41 +26,68 @@ inline int32_t likely_queries(const core::Problem& problem) {
       core::clamp<int64_t>(problem.queries.capacity - others, 1, core::kMaxTokens));
 }
 
-template <class V>
+template <class Body>
 struct Call {
-  using Shape = decode::Shape<V>;
   PreparedJob prepared;
   core::Teams teams;
   core::Segment* cuts = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(
-            problem,
-            core::make_decode_tiling(problem, likely_queries(problem), kMostRows, Shape::kKeys),
-            workspace) {
-    const int blocks = resident_blocks(device, Shape::kSharedBytes, 2);
+      : prepared(problem,
+                 core::make_decode_tiling(problem, likely_queries(problem), kMostRows, Body::kKeys),
+                 workspace) {
+    const int blocks = resident_blocks(device, kSharedBytes<Body>, 2);
     if (problem.num_splits > 0)
       prepared.schedule(device, blocks);
     else
-      share_out(problem, blocks);
+      share_out(problem, device, blocks);
   }
 
-  void share_out(const core::Problem& problem, int blocks) {
+  void share_out(const core::Problem& problem, const core::Device& device, int blocks) {
     const core::Tiling& tiling = prepared.job.tiling;
     const int64_t lane_cells = core::ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
     const int64_t query_tiles =
         int64_t{problem.batch} * core::ceil_div(likely_queries(problem), tiling.tokens);
+    const int64_t lanes = query_tiles * tiling.head_groups;
     teams = core::form_teams(tiling, query_tiles, lane_cells, blocks);
-    if (lane_cells <= 1 || teams.count == 1) return;
+    if (has_clusters(device) && tiling.rows() <= kMostClusterRows)
+      prefer_clusters(device, query_tiles, lane_cells);
+    const bool whole_lanes = problem.uniform() && lanes % teams.workers() == 0;
+    if (lane_cells <= 1 || teams.count == 1 || whole_lanes) return;
 
     prepared.reserve_partials(core::share_slots(tiling, teams));
-    const int64_t likely_parts =
-        core::ceil_div<int64_t>(teams.blocks(), query_tiles * tiling.head_groups);
+    const int64_t likely_parts = core::ceil_div<int64_t>(teams.workers(), lanes);
     if (core::greater<int64_t>(likely_parts, 8) * tiling.rows() * problem.v_dim <=
-        kMostCombinedAlone)
+        kMostCombinedAlone << teams.cluster_bits)
       prepared.reserve_counters(teams.blocks());
     else
-      cuts = prepared.arena.take<core::Segment>(2 * teams.blocks());
+      cuts = prepared.arena.take<core::Segment>(2 * teams.workers());
+  }
+
+  // A cluster adds up its parts far sooner than separate blocks do, but its size is a power of 2,
+  // so some of the GPU may idle.
+  void prefer_clusters(const core::Device& device, int64_t query_tiles, int64_t lane_cells) {
+    constexpr int kCellsSaved = 3;
+    const core::Tiling& tiling = prepared.job.tiling;
+    const int64_t cells = query_tiles * tiling.head_groups * lane_cells;
+    const int64_t affordable = cells * 8 / (7 * teams.blocks()) + kCellsSaved;
+    for (uint32_t bits = kMostClusterBits; bits > 0; --bits) {
+      if (lane_cells <= 1 << (bits - 1)) continue;
+      const core::Teams clusters =
+          core::form_cluster_teams(tiling, query_tiles, lane_cells, bits,
+                                   resident_clusters<sm80_decode<Body>>(grid(bits), device));
+      if (clusters.count > 0 && cells <= affordable * clusters.blocks()) {
+        teams = clusters;
+        return;
+      }
+    }
+  }
+
+  [[nodiscard]] Grid grid(uint32_t cluster_bits) const {
+    Grid grid = prepared.grid(kThreads, kSharedBytes<Body>);
+    if (teams.count > 0) grid.blocks = teams.blocks();
+    grid.cluster_bits = static_cast<int>(cluster_bits);
+    return grid;
   }
 
   void run(const core::Launch& launch) const {
@@ -61,14 +95,22 @@ struct Call {
     const Arguments arguments{prepared.job, teams, cuts,
                               static_cast<int32_t>(std::bit_width(row_warps - 1)),
                               is_usual(prepared.job.problem)};
-    Grid grid = prepared.grid(kThreads, Shape::kSharedBytes);
-    if (teams.count > 0) grid.blocks = teams.blocks();
-    prepared.run(launch, [&] { launch_kernel<sm80_decode<V>>(grid, arguments, launch); });
+    prepared.run(launch, [&] {
+      launch_kernel<sm80_decode<Body>>(grid(teams.cluster_bits), arguments, launch);
+    });
     if (cuts != nullptr)
-      launch_kernel<combine_cuts<V::kVDim>>({2 * grid.blocks, kThreads}, arguments, launch);
+      launch_kernel<combine_cuts<Body::V::kVDim>>({2 * teams.workers(), kThreads}, arguments,
+                                                  launch);
   }
 };
 
-extern const Launcher for_8_bit_inputs;
+// For a body that comes as a std::type_identity.
+template <class Named>
+using NamedCall = Call<typename Named::type>;
+
+// Each is compiled in a file of its own.
+extern const Launcher direct;
+extern const Launcher staged;
+extern const Launcher staged_8_bit;
 
 }  // namespace rapt::cuda::decode

@@ -1,25 +1,31 @@
-// How a decode block finds its work, and how cut lanes are put together again.
+// How a decode block finds its work.
 #pragma once
 
 #include "core/shares.hpp"
+#include "cuda/job.hpp"
 #include "cuda/tile/batch_scan.cuh"
-#include "cuda/tile/combine.cuh"
-#include "cuda/tile/shared_tile.cuh"
 
 namespace rapt::cuda::decode {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kMostRows = 16 * kWarps;
 
 struct Arguments {
   Job job;
   core::Teams teams;  // a count of 0 follows job.schedule in place of equal shares
-  // If set, each block leaves its two cut segments here for combine_cuts. Otherwise the block that
-  // finishes a lane last combines it.
+  // If set, each worker leaves its two cut segments here for combine_cuts. Otherwise the block that
+  // finishes a slice of a lane last combines it.
   core::Segment* cuts = nullptr;
   // 2^this warps lie side by side along the rows; the rest share out the keys.
   int32_t row_warp_bits = 0;
   bool usual = false;
+
+  RAPT_DEVICE int first_row() const { return (warp_id() & ((1 << row_warp_bits) - 1)) * 16; }
+  RAPT_DEVICE bool lists_cuts() const { return cuts != nullptr && teams.rank_of(blockIdx.x) == 0; }
+  RAPT_DEVICE core::Segment& cut(int which) const {
+    return cuts[2 * teams.worker_of(blockIdx.x) + which];
+  }
 };
 
 // A usual decode has a thread for each sequence, and nothing but its key count tells one from
@@ -56,50 +62,39 @@ RAPT_DEVICE int32_t read_own_keys(const core::Problem& problem) {
                               core::lesser<int64_t>(problem.keys.capacity, core::kMaxTokens));
 }
 
-// Starts the last keys of a dense work on their way to the L2, which is safe at any time.
-RAPT_DEVICE void prefetch_keys(const core::Problem& problem, const core::Work& work,
-                               int tile_keys) {
-  const int64_t end =
-      core::lesser<int64_t>(int64_t{work.key_tiles.end} * tile_keys, work.sequence.keys.end);
-  const int64_t key = end - 1 - threadIdx.x;
-  if (problem.keys.storage != core::Storage::dense || key < work.key_tiles.begin * tile_keys)
-    return;
-  const auto prefetch = [&](const core::View& view, int dim) {
-    const int bytes = core::bytes_of(view.element) == 1 ? 1 : 2;
-    const char* row =
-        row_address<1>(view, bytes * view.offset(work.sequence.index, work.kv_head, key));
-#pragma unroll
-    for (int byte = 0; byte < 512; byte += 128)
-      if (byte < bytes * dim) ptx::prefetch_to_l2(row + byte);
-  };
-  prefetch(problem.k, problem.qk_dim);
-  prefetch(problem.v, problem.v_dim);
-}
-
 // Hands a block its segments, in shared memory. One thread, the guide, holds the block's place.
 template <int Keys>
 class Route {
  public:
-  // Finding the first segment is much of a short call. A usual decode does it while the
-  // kernel before still runs, and again only if that kernel then changes a length.
+  // Finding the first segment is much of a short call. A usual decode guesses it while the kernel
+  // before still runs, and finds it again only if that kernel then changes a length.
+  RAPT_DEVICE explicit Route(const Arguments& arguments) : guessing_(arguments.usual) {
+    if (!guessing_) begin_writing(arguments);
+  }
+
   RAPT_DEVICE bool advance(const Arguments& arguments) {
-    const core::Problem& problem = arguments.job.problem;
-    for (bool guessing = !started_ && arguments.usual;; guessing = false) {
-      int32_t own_keys = 0;
-      if (!started_) {
-        if (!guessing) begin_writing(arguments);
-        if (arguments.usual) own_keys = read_own_keys(problem);
-        guide_ = arguments.teams.count > 0 ? find_share(arguments, own_keys) : start_schedule();
-      }
-      const bool more = next_segment(arguments);
-      if (guessing) {
-        if (more) prefetch_keys(problem, segment().work, Keys);
-        begin_writing(arguments);
-        if (__syncthreads_or(read_own_keys(problem) != own_keys)) continue;
-      }
+    if (!started_) {
+      if (arguments.usual) own_keys_ = read_own_keys(arguments.job.problem);
+      guide_ = arguments.teams.count > 0 ? find_share(arguments, own_keys_) : start_schedule();
       started_ = true;
-      return more;
     }
+    return next_segment(arguments);
+  }
+
+  RAPT_DEVICE bool guessing() const { return guessing_; }
+
+  // Waits for the earlier kernels. Loads may start before guessed_wrong() is given the result.
+  RAPT_DEVICE int32_t begin_check(const Arguments& arguments) const {
+    if (!guessing_) return 0;
+    begin_writing(arguments);
+    return read_own_keys(arguments.job.problem);
+  }
+
+  RAPT_DEVICE bool guessed_wrong(int32_t check) {
+    if (!guessing_) return false;
+    guessing_ = false;
+    started_ = !__syncthreads_or(check != own_keys_);
+    return !started_;
   }
 
   static RAPT_DEVICE core::Segment& segment() { return in_shared_memory<core::Segment>(); }
@@ -110,8 +105,7 @@ class Route {
 
   static RAPT_DEVICE void begin_writing(const Arguments& arguments) {
     ptx::await_earlier_writes();
-    if (arguments.cuts != nullptr && threadIdx.x < 2)
-      arguments.cuts[2 * blockIdx.x + threadIdx.x].work.parts = 1;
+    if (arguments.lists_cuts() && threadIdx.x < 2) arguments.cut(threadIdx.x).work.parts = 1;
   }
 
   static RAPT_DEVICE bool start_schedule() {
@@ -165,41 +159,10 @@ class Route {
     return holds;
   }
 
+  int32_t own_keys_ = 0;
+  bool guessing_;
   bool started_ = false;
   bool guide_ = false;
 };
-
-// This thread's part of combining a cut lane, as number `thread` of `threads`.
-template <int VDim, int AtOnce>
-RAPT_DEVICE void combine_segment(const Job& job, const core::Segment& segment, int thread,
-                                 int threads) {
-  const core::Work& work = segment.work;
-  const int fours = live_queries(work).size() * job.tiling.heads * (VDim / 4);
-  int way_bits = 0;
-  while (way_bits < kMostWayBits && AtOnce << way_bits < work.parts && fours << way_bits < threads)
-    ++way_bits;
-#pragma unroll 1
-  for (uint32_t index = thread >> way_bits; index < fours; index += threads >> way_bits) {
-    const int tile_row = index / (VDim / 4);
-    const int four = index % (VDim / 4);
-    const Row row = find_row(job, work, tile_row);
-    if (four < fours_in_row(job))
-      combine_fours<float, AtOnce>(job, work.sequence, row.head, row.query,
-                                   {segment.first_slot + tile_row, job.tiling.rows(), work.parts},
-                                   four, 1 << way_bits);
-  }
-}
-
-// For lanes too large for one block to combine quickly: each part's block takes a slice.
-template <int VDim>
-__global__ __launch_bounds__(kThreads) void combine_cuts(
-    const __grid_constant__ Arguments arguments) {
-  ptx::await_earlier_kernels(arguments);
-  const core::Segment segment = arguments.cuts[blockIdx.x];
-  if (segment.work.parts > 1)
-    combine_segment<VDim, kPartsAtOnce>(arguments.job, segment,
-                                        segment.part * kThreads + threadIdx.x,
-                                        segment.work.parts * kThreads);
-}
 
 }  // namespace rapt::cuda::decode

@@ -11,7 +11,7 @@ core::Verdict judge(const core::Problem& problem, const core::Device&) {
 
 }  // namespace
 
-const core::Kernel sm80_prefill =
-    tensor_core_kernel<sm80::Call, sm80::for_8_bit_inputs>("sm80_prefill", is_sm80_or_later, judge);
+const core::Kernel sm80_prefill = kernel_with<by_input_width<sm80::Call, sm80::for_8_bit_inputs>>(
+    "sm80_prefill", is_sm80_or_later, judge);
 
 }  // namespace rapt::cuda

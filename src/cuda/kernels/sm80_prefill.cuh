@@ -33,14 +33,15 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
   using Stage = typename Shape::Stage;
   using LoadedStage = typename Shape::LoadedStage;
   constexpr int kWarpRows = 16 * Shape::kBlocks;
-  constexpr int kWarpKeys = Shape::kBlocks * Shape::kVDim > 128 ? 32 : Shape::kKeys;
-  const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
+  constexpr int kCrowdedKeys = V::kInputs == Inputs::two_terms ? 16 : 32;
+  constexpr int kWarpKeys = Shape::kBlocks * Shape::kVDim > 128 ? kCrowdedKeys : Shape::kKeys;
+  const int warp = warp_id();
   const int first_row = warp * kWarpRows;
   const typename Shape::Queries queries{memory};
   const uint32_t stages = memory + Shape::Queries::kBytes;
   const KeyWalk<V::kGeneral> walk(job, work);
   const core::Range clear = clear_tiles<Shape::kKeys>(job, work);
-  StageWidener<V, Stage> widener;
+  StageWidener<V, Stage> widener(job, work);
   const auto landing = [&](int stage) {
     return V::kWidens ? LoadedStage(stages + Stage::kBytes, 0) : LoadedStage(stages, stage);
   };
@@ -59,13 +60,14 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
     ptx::load_matrices(to, queries.fragment(first_row + 16 * block, step));
   };
 
-  WarpAttention<V, Shape::kBlocks> attention(job, work, first_row);
+  WarpAttention<V, Shape::kBlocks> attention;
+  attention.begin(job, work, first_row);
   const bool has_rows = first_row < live_queries(work).size() * job.tiling.heads;
   for (int stage = 0; walk.holds(tile); stage ^= V::kWidens ? 0 : 1) {
     const int next = walk.below(job, tile);
     ptx::await_copies<0>();
     __syncthreads();
-    widener.widen(job, landing(stage), Stage(stages, 0));
+    widener.widen(job, work, tile, landing(stage), Stage(stages, 0));
     if (walk.holds(next)) load(stage ^ 1, next);
     ptx::commit_copies();
     const int first_key = tile * Shape::kKeys;

@@ -1,4 +1,4 @@
-// The Hopper prefill's converter warpgroup, which readies 8-bit tiles for the matmuls.
+// The Hopper prefill's converter warpgroups, which ready 8-bit tiles for the matmuls.
 #pragma once
 
 #include "cuda/kernels/sm90_levelling.cuh"
@@ -6,112 +6,185 @@
 
 namespace rapt::cuda::sm90 {
 
+// Takes a work's tiles through some parts, each of which has begin(), fetch(), settle() and
+// convert(). A tile's scales are fetched while the one before is converted.
+template <class... Parts>
+RAPT_DEVICE void convert_tiles(const core::Work& work, uint32_t& at, Parts... parts) {
+  const int bottom = warp_uniform(work.key_tiles.begin);
+  int tile = warp_uniform(work.key_tiles.end - 1);
+  (parts.begin(work), ...);
+  (parts.fetch(work, tile), ...);
+  for (; tile >= bottom; --tile, ++at) {
+    (parts.settle(), ...);
+    (parts.fetch(work, max(tile - 1, bottom)), ...);
+    (parts.convert(work, tile, at), ...);
+  }
+}
+
+template <class Widener, class From, class To>
+struct WideningPart {
+  const core::Problem& problem;
+  From& from;
+  To& to;
+  Widener widener;
+
+  RAPT_DEVICE void begin(const core::Work& work) { widener.begin(problem, work); }
+  RAPT_DEVICE void fetch(const core::Work& work, int tile) { widener.fetch(problem, work, tile); }
+  RAPT_DEVICE void settle() { widener.settle(); }
+  RAPT_DEVICE void convert(const core::Work& work, int tile, uint32_t at) {
+    from.await_full(at);
+    to.await_free(at);
+    widener.widen(problem, work, tile, from.tile(at), to.tile(at));
+    to.publish(at);
+    from.release(at);
+    __syncwarp();
+  }
+};
+
+// The largest of a converter warpgroup's values, in its call number `at`.
+template <Design D>
+RAPT_DEVICE uint32_t top_over_warpgroup(Shared<D>& shared, uint32_t at, uint32_t own) {
+  const uint32_t warp = warp_id();
+  const uint32_t converter = warp / 4 - 1 - D.groups;
+  uint32_t* of_warps = shared.levels.top_scales[converter][at % 2];
+  of_warps[warp % 4] = __reduce_max_sync(kWholeWarp, own);
+  ptx::named_sync(1 + D.groups + converter, 128);  // after the barriers of the consumers' turns
+  const uint4 all = *reinterpret_cast<const uint4*>(of_warps);
+  return warp_uniform(max(max(all.x, all.y), max(all.z, all.w)));
+}
+
+template <Design D>
+struct LevellingPart {
+  using Scales = BlockScales<D.keys, D.qk_dim>;
+
+  const core::Problem& problem;
+  Shared<D>& shared;
+  int level_of_keys;
+  bool& failed;
+  ScaleRows rows;
+  Scales scales;
+  typename Scales::Packed shifts;
+
+  RAPT_DEVICE void begin(const core::Work& work) { rows.begin(problem, problem.k, work, false); }
+
+  RAPT_DEVICE void fetch(const core::Work& work, int tile) {
+    const uint32_t key = uint32_t(tile) * D.keys + Scales::row();
+    scales.fetch_along_row(rows.near(problem, problem.k, work, key, false), problem.k,
+                           problem.qk_dim);
+  }
+
+  RAPT_DEVICE void settle() {
+    failed |= static_cast<int>(scales.top()) > level_of_keys;
+    shifts = in_each_byte<typename Scales::Packed>(level_of_keys) - scales.packed();
+  }
+
+  RAPT_DEVICE void convert(const core::Work&, int, uint32_t at) {
+    shared.keys.await_full(at);
+    level<Scales>(shared.keys.tile(at), shifts);
+    shared.levelled_keys.publish(at);
+  }
+};
+
 template <core::Element E, Design D>
 class Converter {
  public:
-  RAPT_DEVICE Converter(const Job& job, Shared<D>& shared) : job_(job), shared_(shared) {}
+  RAPT_DEVICE Converter(const Arguments& arguments, Shared<D>& shared)
+      : arguments_(arguments), problem_(arguments.job.problem), shared_(shared) {}
 
-  RAPT_DEVICE void run() {
+  // With Values, it converts those too.
+  template <bool Values>
+  RAPT_DEVICE void convert_keys() {
+    bool failed = false;
+    for_each_work([&](const core::Work& work) {
+      const auto run = [&](auto part) {
+        if constexpr (Values)
+          convert_tiles(work, at_, part, values<ValueWidener<E, D.keys, D.v_dim>>());
+        else
+          convert_tiles(work, at_, part);
+      };
+      if constexpr (D.feed == Feed::levelled) {
+        run(LevellingPart<D>{problem_, shared_, weigh_queries<Values>(work).byte, failed});
+      } else {
+        if (shared_.widens_queries(problem_)) widen_queries(work, query_at_++);
+        run(WideningPart<RowWidener<E, true, D.keys, D.qk_dim>, typename Shared<D>::KeyBytes,
+                         typename Shared<D>::Keys>{problem_, shared_.key_bytes, shared_.keys});
+      }
+    });
+    if constexpr (D.feed == Feed::levelled)
+      arguments_.failed_blocks[blockIdx.x] = top_over_warpgroup(shared_, query_at_, failed);
+  }
+
+  // Each kind of V has a loop of its own, since a branch costs a lone warp some 50 cycles.
+  RAPT_DEVICE void convert_values() {
+    for_each_work([&](const core::Work& work) {
+      if constexpr (D.feed == Feed::levelled) weigh_queries<true>(work);
+      if constexpr (E == core::Element::bf16) {
+        if (problem_.v.scaling == core::Scaling::blocks_of_tokens) {
+          using Usual = ColumnWidener<D.keys, D.v_dim, true>;
+          return Usual::is_usual(problem_, work)
+                     ? convert_tiles(work, at_, values<Usual>())
+                     : convert_tiles(work, at_, values<ColumnWidener<D.keys, D.v_dim>>());
+        }
+      }
+      convert_tiles(work, at_, values<RowWidener<E, false, D.keys, D.v_dim>>());
+    });
+  }
+
+ private:
+  template <class Convert>
+  RAPT_DEVICE void for_each_work(Convert convert) {
     shared_.for_each_item([&](const core::Work& work, bool attends) {
       if (attends) convert(work);
     });
   }
 
- private:
-  static constexpr bool kLevels = D.feed == Feed::levelled;
-  static constexpr bool kWidensKeys = D.feed == Feed::widened;
-  static constexpr int kBarrier = 1 + D.groups;  // after the consumers' turns
+  template <class Widener>
+  RAPT_DEVICE auto values() {
+    return WideningPart<Widener, typename Shared<D>::ValueBytes, typename Shared<D>::Values>{
+        problem_, shared_.value_bytes, shared_.values};
+  }
 
-  // In the consumers' order, which has K a tile ahead of V. Each one's scales are fetched before
-  // the other is converted.
-  RAPT_DEVICE void convert(const core::Work& work) {
-    const int top = warp_uniform(work.key_tiles.end - 1);
-    const int bottom = warp_uniform(work.key_tiles.begin);
-    fetch_for_keys(work, top);
-    convert_queries(work);
-    for (int tile = top; tile >= bottom - 1; --tile) {
-      if (tile < top) values_.fetch(job_, work, tile + 1);
-      if (tile >= bottom) convert_keys();
-      if (tile > bottom) fetch_for_keys(work, tile - 1);
-      if (tile < top) widen(values_, shared_.value_bytes, shared_.values, value_at_++);
+  // Finds the level that suits a work's Q. The converter of V, which has less to do, also Levels Q.
+  template <bool Levels>
+  RAPT_DEVICE KeyLevel weigh_queries(const core::Work& work) {
+    using Scales = BlockScales<D.rows(), D.qk_dim>;
+    const uint32_t at = query_at_++;
+    Scales scales;
+    scales.fetch_for_queries(arguments_.job, work, 0);
+    const uint32_t top = top_over_warpgroup(shared_, at, scales.top());
+    const KeyLevel keys = key_level(arguments_.job, top);
+    if constexpr (Levels) {
+      shared_.queries.await_full(at);
+      shared_.levels.scales[at % 2] = keys.scale;
+      level<Scales>(shared_.queries.tile(at),
+                    in_each_byte<typename Scales::Packed>(top) - scales.packed());
+      shared_.levelled_queries.publish(at);
     }
+    return keys;
   }
 
-  RAPT_DEVICE void convert_queries(const core::Work& work) {
-    if constexpr (kLevels) {
-      BlockScales<D.rows(), D.qk_dim> scales;
-      scales.fetch_for_queries(job_, work, 0);
-      top_of_queries_ = warp_uniform(top_of(scales));
-      shared_.queries.await_full(query_at_);
-      level(shared_.queries.tile(query_at_), scales, top_of_queries_);
-      shared_.levelled_queries.publish(query_at_++);
-    } else if constexpr (kWidensKeys) {
-      if (!shared_.widens_queries(job_.problem)) return;
-      shared_.queries.await_free(query_at_);
-      widen_queries<E, D.rows(), 128>(job_, work, 0, shared_.queries.tile(query_at_));
-      shared_.queries.publish(query_at_++);
-    }
+  RAPT_DEVICE void widen_queries(const core::Work& work, uint32_t at) {
+    shared_.queries.await_free(at);
+    cuda::widen_queries<E, D.rows(), 128>(arguments_.job, work, 0, shared_.queries.tile(at));
+    shared_.queries.publish(at);
   }
 
-  RAPT_DEVICE void fetch_for_keys(const core::Work& work, int tile) {
-    if constexpr (kLevels) key_scales_.template fetch_for_tile<true>(job_, work, tile);
-    if constexpr (kWidensKeys) keys_.fetch(job_, work, tile);
-  }
-
-  RAPT_DEVICE void convert_keys() {
-    if constexpr (kLevels) level_keys(key_at_++);
-    if constexpr (kWidensKeys) widen(keys_, shared_.key_bytes, shared_.keys, key_at_++);
-  }
-
-  template <class TileWidener, class From, class To>
-  RAPT_DEVICE void widen(TileWidener& widener, From& from, To& to, uint32_t at) {
-    from.await_full(at);
-    to.await_free(at);
-    widener.widen(job_, from.tile(at), to.tile(at), shared_.converter.column_factors);
-    to.publish(at);
-    from.release(at);
-    __syncwarp();
-  }
-
-  RAPT_DEVICE void level_keys(uint32_t at) {
-    const uint32_t top = top_of(key_scales_);
-    const float scale = levelled_scale(job_, top_of_queries_, top);
-    shared_.keys.await_full(at);
-    if (__any_sync(kWholeWarp, scale != 0)) {
-      level(shared_.keys.tile(at), key_scales_, top);
-    } else {
-      auto* kept = shared_.converter.key_scales[shared_.keys.slot(at)] + key_scales_.first_block();
-#pragma unroll
-      for (int block = 0; block < key_scales_.kBlocks; ++block)
-        kept[block][key_scales_.row()] = key_scales_[block];
-    }
-    shared_.note(at).levelled_scale = scale;
-    shared_.levelled_keys.publish(at);
-  }
-
-  // The largest scale of the whole tile.
-  template <class Scales>
-  RAPT_DEVICE uint32_t top_of(const Scales& scales) {
-    uint32_t top = 0;
-#pragma unroll
-    for (int block = 0; block < Scales::kBlocks; ++block) top = max(top, scales[block]);
-    uint32_t* of_warps = shared_.converter.top_scales[tops_taken_++ % 2];
-    of_warps[ptx::unhoisted_thread() / 32 % 4] = __reduce_max_sync(kWholeWarp, top);
-    ptx::named_sync(kBarrier, 128);
-    const uint4 all = *reinterpret_cast<const uint4*>(of_warps);
-    return max(max(all.x, all.y), max(all.z, all.w));
-  }
-
-  const Job& job_;
+  const Arguments& arguments_;
+  const core::Problem& problem_;
   Shared<D>& shared_;
+  uint32_t at_ = 0;
   uint32_t query_at_ = 0;
-  uint32_t key_at_ = 0;
-  uint32_t value_at_ = 0;
-  uint32_t tops_taken_ = 0;
-  uint32_t top_of_queries_ = 0;
-  BlockScales<D.keys, D.qk_dim> key_scales_;
-  Widener<E, true, D.keys, D.qk_dim> keys_;
-  Widener<E, false, D.keys, D.v_dim> values_;
 };
+
+template <core::Element E, Design D>
+RAPT_DEVICE void convert(const Arguments& arguments, Shared<D>& shared, int which) {
+  Converter<E, D> converter(arguments, shared);
+  if constexpr (D.feed == Feed::fp8)
+    converter.convert_values();
+  else if constexpr (D.converters == 1)
+    converter.template convert_keys<true>();
+  else
+    which == 0 ? converter.template convert_keys<false>() : converter.convert_values();
+}
 
 }  // namespace rapt::cuda::sm90

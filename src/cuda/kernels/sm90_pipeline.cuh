@@ -8,7 +8,7 @@
 
 namespace rapt::cuda::sm90 {
 
-// How the inputs reach the matmuls. All but the first have a converter warpgroup, which widens V.
+// How the inputs reach the matmuls. All but the first need converters, and widen V.
 enum class Feed {
   halves,
   widened,   // K is widened too, and so is an 8-bit Q
@@ -30,16 +30,17 @@ struct Design {
   Feed feed = Feed::halves;
   int byte_stages = 0;  // for tiles that wait to be widened
   int producer_registers = 40;
+  int converters = 0;  // warpgroups; of two, the first has K and the second V
   int converter_registers = 0;
 
   RAPT_SHARED constexpr bool converts() const { return feed != Feed::halves; }
   RAPT_SHARED constexpr bool fp8_scores() const { return feed >= Feed::fp8; }
   RAPT_SHARED constexpr int rows() const { return 64 * groups; }
-  RAPT_SHARED constexpr int warpgroups() const { return groups + 1 + converts(); }
+  RAPT_SHARED constexpr int warpgroups() const { return groups + 1 + converters; }
   RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
   RAPT_SHARED constexpr int consumer_registers() const {
     const int all = 65536 / threads() / 8 * 8 * warpgroups();
-    return (all - producer_registers - converter_registers) / groups / 8 * 8;
+    return (all - producer_registers - converters * converter_registers) / groups / 8 * 8;
   }
 };
 
@@ -104,7 +105,6 @@ struct Step {
 struct alignas(32) TileNote {
   core::Corner corner;  // of an edge
   Step step;
-  float levelled_scale;  // from a dot product into exp2, or 0 if the tile could not be levelled
 };
 
 enum class ItemKind : int32_t { attends, sees_nothing, end };
@@ -114,15 +114,10 @@ struct Item {
   ItemKind kind;
 };
 
-// What only the converter warpgroup needs.
-template <Design D>
-struct ConverterMemory {
-  static constexpr bool kLevels = D.feed == Feed::levelled;
-
-  ColumnFactors<D.keys, D.v_dim> column_factors;
-  alignas(16) uint32_t top_scales[2][4];  // each warp's, for this tile and the one before
-  // Of the tiles that were not levelled, by block and key.
-  uint8_t key_scales[kLevels ? D.key_stages : 1][D.qk_dim / 32][kLevels ? D.keys : 2];
+// For this tile of Q and the one before.
+struct Levels {
+  alignas(16) uint32_t top_scales[2][2][4];  // each converter warp's
+  float scales[2];                           // from levelled dot products into exp2
 };
 
 template <Design D>
@@ -155,7 +150,7 @@ struct Shared {
   ptx::Barrier item_wanted;
   Item items[kItems];
   const char* row_lists[2][D.keys];  // for V and for K, where TMA cannot load a tile
-  std::conditional_t<D.converts(), ConverterMemory<D>, char> converter;
+  Levels levels;
 
   static RAPT_DEVICE bool widens_queries(const core::Problem& problem) {
     return kWidensKeys && core::is_quantized(problem.q);
@@ -163,7 +158,7 @@ struct Shared {
 
   RAPT_DEVICE void init(const Arguments& arguments) {
     constexpr int kConsumers = 4 * D.groups;
-    constexpr int kConverters = 4 * D.converts();
+    constexpr int kConverters = 4;
     queries.init(kConsumers, widens_queries(arguments.job.problem) ? kConverters : 1);
     keys.init(kConsumers, kWidensKeys ? kConverters : 1);
     values.init(kConsumers, D.converts() ? kConverters : 1);
@@ -174,7 +169,7 @@ struct Shared {
       levelled_queries.init(kConsumers, kConverters);
       levelled_keys.init(kConsumers, kConverters);
     }
-    item_ring.init(kConsumers + kConverters + (arguments.stages_mask ? 3 : 2));
+    item_ring.init(kConsumers + kConverters * D.converters + (arguments.stages_mask ? 3 : 2));
     item_wanted.init(1);
     ptx::publish_to_async_units();
   }

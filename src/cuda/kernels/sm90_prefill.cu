@@ -51,7 +51,7 @@ core::Verdict judge(const core::Problem& problem, const core::Device&) {
 
 }  // namespace
 
-const core::Kernel sm90_prefill = tensor_core_kernel<Call, sm90::for_8_bit_inputs>(
+const core::Kernel sm90_prefill = kernel_with<by_input_width<Call, sm90::for_8_bit_inputs>>(
     "sm90_prefill", [](const core::Device& device) { return device.architecture == 90; }, judge);
 
 }  // namespace rapt::cuda

@@ -65,7 +65,8 @@ class Consumer {
     for (;;) {
 #pragma unroll 1
       while (!step_.last())
-        if (step()) softmax_.rescale(sums_);
+        if (step()) [[unlikely]]
+          softmax_.rescale(sums_);
       if (!D.chain || shared_.await_item(item_at_ + 1) != ItemKind::attends) break;
       const Softmax<General> ended = softmax_;
       const uint32_t ended_at = item_at_;
@@ -108,6 +109,7 @@ class Consumer {
     if constexpr (D.converts() && !kLevelled) take_head_scales();
     kLevelled ? shared_.levelled_queries.await_full(query_at_)
               : shared_.queries.await_full(query_at_);
+    if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.levels.scales[query_at_ % 2];
     if constexpr (D.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll
@@ -128,7 +130,6 @@ class Consumer {
   RAPT_DEVICE void await_keys() {
     kLevelled ? shared_.levelled_keys.await_full(key_at_) : shared_.keys.await_full(key_at_);
     step_ = shared_.note(key_at_).step;
-    if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.note(key_at_).levelled_scale;
   }
 
   RAPT_DEVICE void start_scores() {
@@ -153,7 +154,7 @@ class Consumer {
     ptx::pin(scores_);
     const core::Work& work = shared_.item(item_at_).work;
     const PreparedTile tile{*this, work, key_at_};
-    const RowScales scales = settle_scales(work);
+    const RowScales scales = settle_scales();
     shared_.keys.release(key_at_++);
     if (!D.queries_in_registers && step_.last()) shared_.queries.release(query_at_++);
     make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
@@ -162,16 +163,9 @@ class Consumer {
   }
 
   // What is left to scale this tile's dot products by, once the rare cases are dealt with.
-  RAPT_DEVICE RowScales settle_scales(const core::Work& work) {
+  RAPT_DEVICE RowScales settle_scales() {
     if constexpr (!D.converts()) return {};
-    if constexpr (kLevelled) {
-      if (__any_sync(kWholeWarp, scales_.of[0] == 0)) {
-        multiply_block_by_block(scores_, job_, work, first_row_, shared_.keys.tile(key_at_),
-                                shared_.converter.key_scales[shared_.keys.slot(key_at_)]);
-        __syncwarp();
-        return {{job_.scale_log2, job_.scale_log2}};
-      }
-    } else if (odd_scales_) {
+    if (odd_scales_) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < D.keys / 2; ++i) scores_[i] *= scales_.of[i / 2 % 2];
       return {{1, 1}};
@@ -242,6 +236,14 @@ class Consumer {
   float sums_[D.v_dim / 2];
 };
 
+RAPT_DEVICE bool any_block_failed(const Arguments& arguments) {
+  ptx::await_earlier_kernels();
+  bool failed = false;
+  for (int block = threadIdx.x; block < arguments.redoes; block += blockDim.x)
+    failed |= arguments.failed_blocks[block] != 0;
+  return __syncthreads_or(failed);
+}
+
 // The design comes as a type's member, since nvcc cannot name a kernel that takes a struct value.
 template <class Choice>
 __global__ __launch_bounds__(Choice::kDesign.threads(),
@@ -252,7 +254,10 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
   extern __shared__ __align__(1024) char pipeline[];
   auto& shared = *reinterpret_cast<Shared<D>*>(pipeline);
   static_assert(sizeof(shared) <= 227 * 1024);
-  const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
+  const int warp = warp_id();
+  if constexpr (D.feed == Feed::widened) {
+    if (arguments.redoes > 0 && !any_block_failed(arguments)) return;
+  }
   if (threadIdx.x == 0) shared.init(arguments);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(arguments.q);
@@ -269,7 +274,7 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
   } else if (D.converts() && warp >= 4 + 4 * D.groups) {
     if constexpr (D.converts()) {
       ptx::shrink_registers<D.converter_registers>();
-      Converter<E, D>(arguments.job, shared).run();
+      convert<E>(arguments, shared, warp / 4 - 1 - D.groups);
     }
   } else {
     ptx::grow_registers<D.consumer_registers()>();

@@ -6,10 +6,13 @@ namespace {
 
 using core::Element;
 
-constexpr Design design_for(int qk_dim, int v_dim, Feed feed) {
+constexpr Design design_for(int qk_dim, int v_dim, Element element, Feed feed) {
   Design design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = 128, .feed = feed, .byte_stages = 2};
   design.producer_registers = 32;
-  design.converter_registers = 48;
+  // One is too slow for two inputs that become bfloat16, but the widest sums leave room for no
+  // more.
+  design.converters = element == Element::f16 || v_dim > 128 ? 1 : 2;
+  design.converter_registers = design.converters == 1 ? 48 : 32;
   if (feed == Feed::widened) {
     design.keys = qk_dim > 128 ? 64 : 128;
     design.byte_stages = qk_dim == 128 || qk_dim == 256 ? 1 : 2;
@@ -23,14 +26,17 @@ constexpr Design design_for(int qk_dim, int v_dim, Feed feed) {
 
 template <class V, Feed F>
 struct Choice : V {
-  static constexpr Design kDesign = design_for(V::kQkDim, V::kVDim, F);
+  static constexpr Design kDesign = design_for(V::kQkDim, V::kVDim, V::kElement, F);
+  using Exact = Choice<V, Feed::widened>;
 };
 
 Feed feed_for(const core::Problem& problem) {
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
       problem.q.scaling != problem.k.scaling)
     return Feed::widened;
-  if (problem.q.scaling == core::Scaling::blocks_of_dims) return Feed::levelled;
+  // One sequence's blocks can make the whole batch fall back.
+  if (problem.q.scaling == core::Scaling::blocks_of_dims)
+    return problem.batch_invariant ? Feed::widened : Feed::levelled;
   return problem.v.scaling == core::Scaling::per_head ? Feed::fp8 : Feed::widened;
 }
 

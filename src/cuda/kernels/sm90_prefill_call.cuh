@@ -6,29 +6,60 @@
 
 namespace rapt::cuda::sm90 {
 
-// A Choice is a Variant with its kDesign.
+template <class Choice>
+Arguments arguments_for(const Job& job) {
+  using Memory = Shared<Choice::kDesign>;
+  constexpr Spans kByteSpans{Memory::Queries::Tile::kSpan, Memory::KeyBytes::Tile::kSpan,
+                             Memory::ValueBytes::Tile::kSpan};
+  Arguments arguments =
+      make_arguments(job, Choice::kDesign.converts() ? kByteSpans : Spans{128, 128, 128});
+  if (Choice::kDesign.mask_stages > 0) map_mask(arguments);
+  return arguments;
+}
+
+template <class Choice>
+void launch_choice(int64_t blocks, const Arguments& arguments, const core::Launch& launch) {
+  launch_kernel<sm90_prefill<Choice>>(
+      {blocks, Choice::kDesign.threads(), sizeof(Shared<Choice::kDesign>)}, arguments, launch);
+}
+
+// A Choice is a Variant with its kDesign. One that levels also names the Exact choice behind it.
 template <class Choice>
 struct Call {
   static constexpr Design kDesign = Choice::kDesign;
-  using Memory = Shared<kDesign>;
+  static constexpr bool kLevels = kDesign.feed == Feed::levelled;
   PreparedJob prepared;
+  uint32_t* failed_blocks = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem, core::make_tiling(problem, kDesign.rows(), kDesign.keys), workspace) {
     prepared.schedule(device, device.multiprocessors);
     if (!problem.uniform() || prepared.most_items() > device.multiprocessors)
-      prepared.reserve_counters(1);
+      prepared.reserve_counters(1 + kLevels);
+    if (kLevels) failed_blocks = prepared.arena.take<uint32_t>(device.multiprocessors);
   }
 
   void run(const core::Launch& launch) const {
-    constexpr Spans kByteSpans{Memory::Queries::Tile::kSpan, Memory::KeyBytes::Tile::kSpan,
-                               Memory::ValueBytes::Tile::kSpan};
-    Arguments arguments =
-        make_arguments(prepared.job, kDesign.converts() ? kByteSpans : Spans{128, 128, 128});
-    if (kDesign.mask_stages > 0) map_mask(arguments);
-    const Grid grid{core::lesser<int64_t>(prepared.most_items(), launch.device.multiprocessors),
-                    kDesign.threads(), sizeof(Memory)};
-    prepared.run(launch, [&] { launch_kernel<sm90_prefill<Choice>>(grid, arguments, launch); });
+    const auto blocks = core::lesser<int64_t>(prepared.most_items(), launch.device.multiprocessors);
+    Arguments arguments = arguments_for<Choice>(prepared.job);
+    arguments.failed_blocks = failed_blocks;
+    prepared.run(launch, [&] {
+      launch_choice<Choice>(blocks, arguments, launch);
+      if constexpr (kLevels) redo_if_failed<typename Choice::Exact>(blocks, launch);
+    });
+  }
+
+  // The schedule holds for any number of keys in a tile.
+  template <class Exact>
+  void redo_if_failed(int64_t blocks, const core::Launch& launch) const {
+    static_assert(Exact::kDesign.rows() == kDesign.rows());
+    Job job = prepared.job;
+    job.tiling.keys = Exact::kDesign.keys;
+    if (job.counters.words != nullptr) ++job.counters.words;
+    Arguments arguments = arguments_for<Exact>(job);
+    arguments.failed_blocks = failed_blocks;
+    arguments.redoes = static_cast<int32_t>(blocks);
+    launch_choice<Exact>(blocks, arguments, launch);
   }
 };
 

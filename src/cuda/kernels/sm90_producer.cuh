@@ -15,13 +15,13 @@ RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared, uin
   shared.queries.await_free(at);
   if (lane_id() != 0) return;
   const bool packed = arguments.job.problem.queries.storage == core::Storage::packed;
+  const int token = static_cast<int>(work.sequence.first_query_row) + work.queries.begin;
   ptx::Barrier& landed = shared.queries.full(at);
   landed.arrive_expecting(arguments.job.tiling.rows() * Tile::kSpan * Tile::kBoxes);
 #pragma unroll
   for (int box = 0; box < Tile::kBoxes; ++box)
     ptx::load_box(shared.queries.tile(at).address + box * Tile::kBoxBytes, arguments.q, landed,
-                  Tile::kBoxColumns * box, work.first_head,
-                  static_cast<int>(work.sequence.first_query_row) + work.queries.begin,
+                  Tile::kBoxColumns * box, work.first_head, token,
                   packed ? 0 : work.sequence.index);
 }
 

@@ -15,6 +15,15 @@ RAPT_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Two E8M0 bytes as bfloat16. Byte 0 is a subnormal, and infinity times 0 makes 255 a NaN.
+RAPT_DEVICE uint32_t scales_in_bf16(uint32_t low, uint32_t high) {
+  uint32_t pair = low * 0x80 + high * 0x800000;
+  asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %0;"
+      : "+r"(pair)
+      : "r"(0x00400040), "r"(0));
+  return pair;
+}
+
 // Two e4m3 codes, each in the high byte of its half, as float16 values 256 times too small.
 RAPT_SHARED constexpr uint32_t e4m3_in_f16_fields(uint32_t codes) {
   const uint32_t magnitudes = codes >> 1 & 0x3F803F80;

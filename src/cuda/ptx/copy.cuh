@@ -29,6 +29,15 @@ RAPT_DEVICE uint32_t load_shared_16(uint32_t address) {
   return value;
 }
 
+RAPT_DEVICE uint2 load_shared_64(uint32_t address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 RAPT_DEVICE uint4 load_shared(uint32_t address) {
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
@@ -38,16 +47,28 @@ RAPT_DEVICE uint4 load_shared(uint32_t address) {
   return chunk;
 }
 
-RAPT_DEVICE void store_shared(uint32_t address, uint4 chunk, bool wanted = true) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.shared.v4.b32 [%0], {%1,%2,%3,%4};}" ::"r"(
-          address),
-      "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w), "r"(int{wanted})
-      : "memory");
+RAPT_DEVICE void store_shared(uint32_t address, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y),
+               "r"(chunk.z), "r"(chunk.w)
+               : "memory");
 }
 
-// Or else 0. The load stays where it stands, and nothing waits for it there.
-RAPT_DEVICE uint32_t load_byte_if(bool wanted, const uint8_t* from) {
+// 2 or 4 words, or else nothing. The load stays where it stands, and nothing waits for it there.
+template <int Words>
+RAPT_DEVICE void load_words_if(bool wanted, uint32_t* to, const void* from) {
+  if constexpr (Words == 2)
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.L2::128B.v2.b32 {%0,%1}, [%3];}"
+                 : "+r"(to[0]), "+r"(to[1])
+                 : "r"(int{wanted}), "l"(from));
+  else
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.L2::128B.v4.b32 {%0,%1,%2,%3}, [%5];}"
+        : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+        : "r"(int{wanted}), "l"(from));
+}
+
+// The same for a byte, which is otherwise 0.
+RAPT_DEVICE uint32_t load_byte_if(bool wanted, const void* from) {
   uint32_t byte = 0;
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2];}"
                : "+r"(byte)

@@ -17,6 +17,8 @@ RAPT_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
+RAPT_DEVICE int warp_id() { return warp_uniform(static_cast<int>(threadIdx.x / 32)); }
+
 // Keeps what is computed from `value` where it stands. Hoisted out of a loop, it would hold
 // registers.
 RAPT_DEVICE int unhoisted(int value) {
@@ -75,8 +77,9 @@ RAPT_DEVICE void await_earlier_kernels(const Argument&... argument) {
   await_earlier_writes();
 }
 
-RAPT_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+RAPT_DEVICE void prefetch_to_l2(const void* address, bool wanted = true) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
+               "r"(int{wanted}));
 }
 
 RAPT_DEVICE uint64_t increment_in_order(void* word) {

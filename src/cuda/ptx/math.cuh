@@ -16,12 +16,6 @@ RAPT_DEVICE float tanh(float x) {
   return x;
 }
 
-// Fast math would flush a subnormal factor.
-RAPT_DEVICE float multiply_subnormals(float a, float b) {
-  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
 // score + bias, but -inf wherever the bias is, even if the score is NaN.
 RAPT_DEVICE float add_bias(float score, float bias) {
   asm("{.reg .pred hides; setp.eq.f32 hides, %1, 0fFF800000; @hides mov.f32 %0, 0f00000000;"

@@ -29,6 +29,27 @@ struct Piece {
     }
     return total;
   }
+
+  // The sum over `ways` neighbouring lanes, in each of them. `lanes` are those that call this.
+  RAPT_DEVICE Piece over_lanes(uint32_t lanes, int ways) const {
+    if (ways == 1) return *this;
+    Piece total{{weight.empty() ? Real{-INFINITY} : weight.top, weight.sum}};
+#pragma unroll 1
+    for (int distance = 1; distance < ways; distance *= 2)
+      total.weight.top = fmax(total.weight.top, __shfl_xor_sync(lanes, total.weight.top, distance));
+    const Real factor = weight.factor_to(total.weight.top);
+    total.weight.sum *= factor;
+#pragma unroll
+    for (int i = 0; i < 4 * Fours; ++i) total.values[i] = values[i] * factor;
+#pragma unroll 1
+    for (int distance = 1; distance < ways; distance *= 2) {
+      total.weight.sum += __shfl_xor_sync(lanes, total.weight.sum, distance);
+#pragma unroll
+      for (int i = 0; i < 4 * Fours; ++i)
+        total.values[i] += __shfl_xor_sync(lanes, total.values[i], distance);
+    }
+    return total;
+  }
 };
 
 template <class Real>
@@ -36,11 +57,20 @@ struct alignas(16) Four {
   Real values[4];
 };
 
-template <class Real>
-RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four, const Piece<Real>& piece) {
+// A thread with several fours of a row has them this far apart, so that a warp's accesses coalesce.
+inline constexpr int kFoursApart = 8;
+
+template <class Real, int Fours>
+RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four,
+                               const Piece<Real, Fours>& piece) {
   if (four == 0) static_cast<core::RowWeight<Real>*>(job.partials.weights)[slot] = piece.weight;
-  static_cast<Four<Real>*>(job.partials.values)[slot * fours_in_row(job) + four] = {
-      {piece.values[0], piece.values[1], piece.values[2], piece.values[3]}};
+  auto* to = static_cast<Four<Real>*>(job.partials.values) + slot * fours_in_row(job) + four;
+#pragma unroll
+  for (int n = 0; n < Fours; ++n) {
+    const Real* values = piece.values + 4 * n;
+    if (n == 0 || four + n * kFoursApart < fours_in_row(job))
+      to[n * kFoursApart] = {{values[0], values[1], values[2], values[3]}};
+  }
 }
 
 // These load past the L1, which does not see what other blocks of the same launch wrote.
@@ -63,46 +93,49 @@ RAPT_DEVICE void load_four(double* to, const double* from) {
   for (int i = 0; i < 4; ++i) to[i] = __ldcg(from + i);
 }
 
-// A thread with several fours of a row has them this far apart, so that a warp's accesses coalesce.
-inline constexpr int kFoursApart = 8;
-
-template <class Real>
-RAPT_DEVICE void store_four(const Job& job, int64_t row, int four, const Real* values,
-                            Real factor) {
-  const core::View& out = job.problem.out;
-  if (core::bytes_of(out.element) == 2 && job.aligned_out && 4 * four + 4 <= job.problem.v_dim) {
-    const auto pack = [&](int i) {
-      const float low = values[i] * factor;
-      const float high = values[i + 1] * factor;
-      return out.element == core::Element::f16 ? ptx::pack<core::Element::f16>(low, high)
-                                               : ptx::pack<core::Element::bf16>(low, high);
-    };
-    reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + row)[four] = {pack(0), pack(2)};
-    return;
-  }
-#pragma unroll 1
-  for (int i = 0; i < min(4, job.problem.v_dim - 4 * four); ++i) {
-    const Real value = i == 0 ? values[0] : i == 1 ? values[1] : i == 2 ? values[2] : values[3];
-    core::store_real<Real>(out.data, out.element, row + (4 * four + i) * out.dim_stride,
-                           value * factor);
+// Straight-line code for the usual output.
+template <core::Element E, class Real, int Fours>
+RAPT_DEVICE void store_halves(const Job& job, int64_t row, int four,
+                              const Piece<Real, Fours>& piece, Real factor) {
+  auto* to = reinterpret_cast<uint2*>(static_cast<uint16_t*>(job.problem.out.data) + row) + four;
+#pragma unroll
+  for (int n = 0; n < Fours; ++n) {
+    const Real* values = piece.values + 4 * n;
+    if (4 * (four + n * kFoursApart) < job.problem.v_dim)
+      to[n * kFoursApart] = {ptx::pack<E>(values[0] * factor, values[1] * factor),
+                             ptx::pack<E>(values[2] * factor, values[3] * factor)};
   }
 }
 
 template <class Real, int Fours>
 RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
                                 int four, const Piece<Real, Fours>& piece) {
+  const core::View& out = job.problem.out;
   const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
   if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
-  const int64_t row = core::query_offset(job.problem.out, sequence, head, query);
+  const int64_t row = core::query_offset(out, sequence, head, query);
+  const bool whole_fours = job.aligned_out && job.problem.v_dim % 4 == 0;
+  if (whole_fours && out.element == core::Element::bf16)
+    return store_halves<core::Element::bf16>(job, row, four, piece, result.factor);
+  if (whole_fours && out.element == core::Element::f16)
+    return store_halves<core::Element::f16>(job, row, four, piece, result.factor);
+    // Any type and any stride, in little code. Selecting keeps the values out of local memory.
+#pragma unroll 1
+  for (int i = 0; i < 4 * Fours; ++i) {
+    const int column = 4 * (four + i / 4 * kFoursApart) + i % 4;
+    Real value = 0;
 #pragma unroll
-  for (int n = 0; n < Fours; ++n)
-    store_four(job, row, four + n * kFoursApart, piece.values + 4 * n, result.factor);
+    for (int n = 0; n < 4 * Fours; ++n) value = n == i ? piece.values[n] : value;
+    if (column < job.problem.v_dim)
+      core::store_real<Real>(out.data, out.element, row + column * out.dim_stride,
+                             value * result.factor);
+  }
 }
 
-// Stores four columns of a work's row: to its partial slot, or finished.
-template <class Real>
+// Stores some columns of a work's row: to its partial slot, or finished.
+template <class Real, int Fours>
 RAPT_DEVICE void store_piece(const Job& job, const core::Work& work, int tile_row, int four,
-                             Piece<Real> piece) {
+                             Piece<Real, Fours> piece) {
   const Row row = find_row(job, work, tile_row);
   if (!row.exists) return;
   if (piece.weight.empty() || row.query >= work.sequence.queries) piece = {};
@@ -158,15 +191,7 @@ RAPT_DEVICE void combine_fours(const Job& job, const core::Sequence& sequence, i
     for (int left = slots.count - way; left > 0; left -= AtOnce * ways)
       add.template operator()<AtOnce>(left);
   }
-  const uint32_t group = ((1U << ways) - 1) << (lane_id() - way);
-#pragma unroll 1
-  for (int distance = 1; distance < ways; distance *= 2) {
-    const auto theirs = [&](Real value) { return __shfl_xor_sync(group, value, distance); };
-    Part other{{theirs(total.weight.top), theirs(total.weight.sum)}};
-#pragma unroll
-    for (int i = 0; i < 4 * Fours; ++i) other.values[i] = theirs(total.values[i]);
-    total = Part::sum({total, other});
-  }
+  total = total.over_lanes(((1U << ways) - 1) << (lane_id() - way), ways);
   if (way == 0) store_finished(job, sequence, head, query, four, total);
 }
 

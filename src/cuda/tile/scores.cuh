@@ -81,7 +81,8 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
     }
     if (needs.mask) tile.apply_mask(scores, first_row);
   }
-  if (!needs.edge) return;
+  if (!needs.edge) [[likely]]
+    return;
   const core::Corner corner = tile.corner();
 #pragma unroll
   for (int half = 0; half < 2; ++half)

@@ -30,6 +30,19 @@ struct SharedTile {
            index / kChunks * kBoxBytes;
   }
 
+  // chunk(row, first + n), where `first` is a multiple of Run and n is below it. For a constant n
+  // this takes one instruction at most, wherever the sum carries nothing.
+  template <int Run>
+  RAPT_DEVICE uint32_t chunk_in_run(int row, uint32_t first, uint32_t n) const {
+    if constexpr (Run % kChunks != 0 && kChunks % Run != 0) return chunk(row, first + n);
+    return (chunk(row, first) ^ n % kChunks * 16) + n / kChunks * kBoxBytes;
+  }
+
+  // The same place `rows` further down, where adding those to its row carries nothing.
+  static RAPT_DEVICE uint32_t below(uint32_t place, int rows) {
+    return (place ^ swizzle(rows) * 16) + rows * kSpan;
+  }
+
   // Where a matmul step starts, before the swizzle.
   static RAPT_DEVICE constexpr int step_offset(int step) {
     return step / kBoxSteps * kBoxBytes + step % kBoxSteps * 32;

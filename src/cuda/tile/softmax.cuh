@@ -25,24 +25,34 @@ class Softmax {
   // The same for plain scores whose scales into exp2, which are positive, differ from the job's.
   template <bool RoundToHalf = false, int N>
   RAPT_DEVICE bool weigh(float (&scores)[N], RowScales scales) {
-    float high[2];
-    float offset[2];
-    bool unusual = false;
+    float offset[2] = {offset_of(top_[0]), offset_of(top_[1])};
+    float high[2] = {};
+    const auto exceeds = [&](int half) {
+      return fmaf(high[half], scales.of[half], -offset[half]) > kHeadroom;
+    };
+    bool unusual = true;
+    if (has_quick_check<N>() && ordinary_) [[likely]] {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
-      offset[half] = offset_of(top_[half]);
-      unusual |=
-          fmaf(high[half], scales.of[half], -offset[half]) > kHeadroom || is_huge(top_[half]);
+      for (int half = 0; half < 2; ++half) high[half] = highest_if_positive(scores, half);
+      unusual = __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | isnan(high[0] + high[1]));
     }
-    unusual = __any_sync(kWholeWarp, unusual);
     if (unusual) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
+      unusual =
+          __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | is_huge(top_[0]) | is_huge(top_[1]));
+    }
+    if (unusual) [[unlikely]] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         raise_top(half, high[half], scales.of[half]);
         offset[half] = offset_of(top_[half]);
       }
-      if (is_huge(top_[0]) | is_huge(top_[1])) recentre(scores, offset, scales);
+      const bool huge = is_huge(top_[0]) | is_huge(top_[1]);
+      if (huge) recentre(scores, offset, scales);
+      if (has_quick_check<N>())
+        ordinary_ = __all_sync(kWholeWarp, !huge & (fminf(offset[0], offset[1]) >= -kHeadroom));
     }
 #pragma unroll
     for (int i = 0; i < N; ++i)
@@ -77,6 +87,27 @@ class Softmax {
   // The fused multiply-add exposes the offset's rounding, which past this would spoil the weights.
   // Such a row subtracts its top first: a general one's may be the lowest float.
   static RAPT_DEVICE bool is_huge(float top) { return fabsf(top) > (General ? 0x1p8F : 0x1p20F); }
+
+  // sm_90 has an integer maximum of three, which halves the instructions of the usual check.
+  template <int N>
+  static RAPT_DEVICE constexpr bool has_quick_check() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    return !General && N >= 32;
+#else
+    return false;
+#endif
+  }
+
+  // Otherwise it is some score that is not positive, which no ordinary row's headroom is below.
+  template <int N>
+  static RAPT_DEVICE float highest_if_positive(const float (&scores)[N], int half) {
+    const auto bits = [&](int n) { return __float_as_int(scores[element_of(half, n)]); };
+    int chains[2] = {max(bits(0), bits(1)), max(bits(2), bits(3))};
+#pragma unroll
+    for (int n = 4; n < N / 2; n += 2)
+      chains[n / 2 % 2] = __vimax3_s32(chains[n / 2 % 2], bits(n), bits(n + 1));
+    return __int_as_float(max(chains[0], chains[1]));
+  }
 
   // Two chains a row, for the pipeline's sake.
   template <int N, class Combine>
@@ -121,6 +152,7 @@ class Softmax {
   float top_[2] = {-FLT_MAX, -FLT_MAX};  // in exp2's units, or the scores' own if General
   float sum_[2] = {0, 0};                // over this lane's columns
   float shrink_[2] = {1, 1};
+  bool ordinary_ = false;  // each row of the warp has a top that is neither huge nor far below 0
 };
 
 // Weights as the A operand of the second matmul, four registers for each 16 keys.

@@ -1,12 +1,10 @@
 // One warp's attention on mma.sync: Blocks * 16 query rows against runs of keys in shared memory.
 #pragma once
 
-#include "cuda/ptx/convert.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/tile/head_scales.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "cuda/tile/softmax.cuh"
-#include "cuda/variant.hpp"
+#include "cuda/tile/terms.cuh"
 
 namespace rapt::cuda {
 
@@ -18,7 +16,7 @@ class WarpAttention {
   float sums[Blocks][V::kVDim / 2] = {};
   Softmax<V::kGeneral> softmax[Blocks];
 
-  RAPT_DEVICE WarpAttention(const Job& job, const core::Work& work, int first_row) {
+  RAPT_DEVICE void begin(const Job& job, const core::Work& work, int first_row) {
     static_assert(V::kGeneral || !V::kWidens, "a head's scale may be of any sign");
 #pragma unroll
     for (int block = 0; block < Blocks; ++block)
@@ -35,14 +33,11 @@ class WarpAttention {
     float scores[Blocks][Keys / 2] = {};
 #pragma unroll
     for (int step = 0; step < Stage::KeyTile::kDim / 16; ++step) {
-      Terms a[Blocks];
+      Terms<V> a[Blocks];
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) {
         queries(a[block].high, block, step);
-        if constexpr (kTwoTerms) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) a[block].set(i, ptx::unpack_f16(a[block].high[i]));
-        }
+        a[block].spread();
       }
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
@@ -53,7 +48,7 @@ class WarpAttention {
       }
     }
 
-    Terms weights[Blocks][Keys / 16];
+    Terms<V> weights[Blocks][Keys / 16];
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
       make_scores<V::kGeneral>(scores[block], job, work, first_row + 16 * block, first_key, needs,
@@ -87,26 +82,9 @@ class WarpAttention {
   }
 
  private:
-  static constexpr bool kTwoTerms = V::kInputs == Inputs::two_terms;
-
-  // An A operand.
-  struct Terms {
-    uint32_t high[4];
-    uint32_t low[4];
-
-    RAPT_DEVICE void set(int i, float2 pair) {
-      high[i] = kTwoTerms ? ptx::truncate_to_bf16(pair) : ptx::pack<V::kOperand>(pair.x, pair.y);
-      if constexpr (kTwoTerms) low[i] = ptx::rest_in_bf16(pair);
-    }
-  };
-
-  static RAPT_DEVICE void multiply(float* product, const Terms& a, const uint32_t (&b)[4]) {
-    ptx::mma<V::kOperand>(product, a.high, b);
-    ptx::mma<V::kOperand>(product + 4, a.high, b + 2);
-    if constexpr (kTwoTerms) {
-      ptx::mma<V::kOperand>(product, a.low, b);
-      ptx::mma<V::kOperand>(product + 4, a.low, b + 2);
-    }
+  static RAPT_DEVICE void multiply(float* product, const Terms<V>& a, const uint32_t (&b)[4]) {
+    a.multiply(product, b);
+    a.multiply(product + 4, b + 2);
   }
 
   RowScales scales_[Blocks];

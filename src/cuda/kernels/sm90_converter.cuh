@@ -105,7 +105,7 @@ class Converter {
       if constexpr (D.feed == Feed::levelled) {
         run(LevellingPart<D>{problem_, shared_, weigh_queries<Values>(work).byte, failed});
       } else {
-        if (shared_.widens_queries(problem_)) widen_queries(work, query_at_++);
+        if (Values) widen_queries(work);
         run(WideningPart<RowWidener<E, true, D.keys, D.qk_dim>, typename Shared<D>::KeyBytes,
                          typename Shared<D>::Keys>{problem_, shared_.key_bytes, shared_.keys});
       }
@@ -118,6 +118,7 @@ class Converter {
   RAPT_DEVICE void convert_values() {
     for_each_work([&](const core::Work& work) {
       if constexpr (D.feed == Feed::levelled) weigh_queries<true>(work);
+      if constexpr (D.feed == Feed::widened) widen_queries(work);
       if constexpr (E == core::Element::bf16) {
         if (problem_.v.scaling == core::Scaling::blocks_of_tokens) {
           using Usual = ColumnWidener<D.keys, D.v_dim, true>;
@@ -163,7 +164,9 @@ class Converter {
     return keys;
   }
 
-  RAPT_DEVICE void widen_queries(const core::Work& work, uint32_t at) {
+  RAPT_DEVICE void widen_queries(const core::Work& work) {
+    if (!shared_.widens_queries(problem_)) return;
+    const uint32_t at = query_at_++;
     shared_.queries.await_free(at);
     cuda::widen_queries<E, D.rows(), 128>(arguments_.job, work, 0, shared_.queries.tile(at));
     shared_.queries.publish(at);

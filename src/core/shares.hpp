@@ -20,7 +20,6 @@ struct Teams {
   uint32_t member_bits = 0;   // a team has 2^member_bits workers, which divides the head groups
   uint32_t cluster_bits = 0;  // a worker has 2^cluster_bits blocks
   uint32_t lanes = 0;         // of clusters, whose count is a multiple of this
-  uint32_t least_cut = 0;     // of clusters: a lane is cut into no fewer cells than this
 
   RAPT_SHARED uint32_t members() const { return 1U << member_bits; }
   RAPT_SHARED uint32_t workers() const { return count << member_bits; }
@@ -63,16 +62,14 @@ inline Teams form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_
 }
 
 // Teams of at most `clusters` clusters, the same number for each lane. There are none if the lanes
-// are more. Equal lanes are then whole unless they are long.
+// are more. A lane is cut only where each block still gets a cell.
 inline Teams form_cluster_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
                                 uint32_t cluster_bits, uint32_t clusters) {
-  constexpr uint32_t kCellsWorthACut = 1;  // for each block
   if (query_tiles * tiling.head_groups > clusters) return {};
   const uint32_t bits = member_bits_for(tiling, clusters);
   const auto lanes = static_cast<uint32_t>(query_tiles * (tiling.head_groups >> bits));
-  const uint32_t least_cut = kCellsWorthACut << cluster_bits;
-  const auto each = clamp<int64_t>(most_lane_cells / least_cut, 1, (clusters >> bits) / lanes);
-  return {lanes * static_cast<uint32_t>(each), bits, cluster_bits, lanes, least_cut};
+  const auto each = clamp<int64_t>(most_lane_cells >> cluster_bits, 1, (clusters >> bits) / lanes);
+  return {lanes * static_cast<uint32_t>(each), bits, cluster_bits, lanes};
 }
 
 struct Cells {
@@ -111,7 +108,7 @@ struct ShareCursor {
     // Past this many parts, a combine takes longer than a second cell does.
     constexpr uint32_t kMostSingleCells = 16;
     if (teams.cluster_bits > 0) {
-      const uint32_t each = greater(batch_cells / (teams.lanes * teams.least_cut), 1U);
+      const uint32_t each = greater(batch_cells / (teams.lanes << teams.cluster_bits), 1U);
       share = greater(ceil_div(batch_cells, lesser(each * teams.lanes, teams.count)), 1U);
     } else {
       share = greater(ceil_div(batch_cells, teams.count), batch_cells > kMostSingleCells ? 2U : 1U);

@@ -127,6 +127,15 @@ def test_some_tiles_have_blocks_far_apart(kernel):
     check_quantized(kernel, *zip(*pairs, strict=True), causal=True)
 
 
+@pytest.mark.parametrize("kernel", kernel_params())
+def test_small_keys_that_all_lean_one_way_count(kernel):
+    signs = torch.tensor([1.0, -1.0], device=kernel.device).repeat(100)[:, None]
+    q = torch.full((1, 1, 128, 192), 1.75, device=kernel.device)
+    k, v = (signs.expand(1, 1, 200, dim) * size for dim, size in ((192, 2**-7), (128, 1)))
+    inputs = [rapt.quantize(x, "mxfp8") for x in (q, k, v)]
+    check_quantized(kernel, inputs, (q, k, v))
+
+
 @pytest.mark.parametrize(
     "kernel", kernel_params(each for each in QUANTIZED_KERNELS if each.name != "sm90_prefill")
 )

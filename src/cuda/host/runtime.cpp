@@ -87,10 +87,7 @@ int count_resident_clusters(const void* kernel, KernelState& state, const Grid& 
   LaunchConfig settings(grid);
   settings.config.gridDim = dim3(1U << grid.cluster_bits);
   int count = 0;
-  if (cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1) ==
-          cudaSuccess &&
-      cudaOccupancyMaxActiveClusters(&count, kernel, &settings.config) == cudaSuccess)
-    return count;
+  if (cudaOccupancyMaxActiveClusters(&count, kernel, &settings.config) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
 }

@@ -106,7 +106,7 @@ class Direct {
       multiply_keys(now, scores);
       if (!kSetsKeysAside && left_ > 0) {
         load_keys(next);
-        if (V::kWidens) load_values(next);
+        if (kSetsValuesAside) load_values(next);
       }
 
 #pragma unroll
@@ -118,7 +118,7 @@ class Direct {
           [[unlikely]]
         softmax_.rescale(sums_);
       multiply_values(now, scores);
-      if (!V::kWidens && left_ > 0) load_values(next);
+      if (!kSetsValuesAside && left_ > 0) load_values(next);
     }
     if constexpr (V::kWidens && !Blocks) apply_value_scale(sums_, job_, work_);
   }
@@ -141,7 +141,13 @@ class Direct {
   static constexpr int kPrefetchedTurns = 4;
   static constexpr int kBoxes = V::kVDim / 64;
 
-  static constexpr bool kSetsKeysAside = V::kInputs == Inputs::widened;  // and not only values
+  // As far as the registers allow. Before sm_89 the conversion itself needs more of them.
+  static constexpr bool kSetsKeysAside = V::kInputs == Inputs::widened;
+#if __CUDA_ARCH__ >= 890
+  static constexpr bool kSetsValuesAside = V::kWidens;
+#else
+  static constexpr bool kSetsValuesAside = kSetsKeysAside;
+#endif
 
   // The lane's share of 16 keys.
   struct Pieces {

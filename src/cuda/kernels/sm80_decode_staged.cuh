@@ -84,6 +84,9 @@ class Staged {
   using Stage = typename Shape::Stage;
   using LoadedStage = typename Shape::LoadedStage;
   using Loader = StageLoader<LoadedStage, kWarps>;
+  // Beside the widest sums, no registers are left to keep addresses and scales in from tile to
+  // tile.
+  static constexpr bool kAnew = Variant::kWidens && Variant::kVDim > 128;
 
  public:
   using V = Variant;
@@ -122,7 +125,7 @@ class Staged {
   RAPT_DEVICE void start() {
     ahead_ = tile_ = walk_.below(job_, work_.key_tiles.end);
     if (walk_.holds(tile_)) {
-      widener_.fetch(job_, work_, tile_);
+      if (!kAnew) widener_.fetch(job_, work_, tile_);
       if (Shape::kSharedQueries) queries_.load(job_, work_, arguments_.first_row());
     }
 #pragma unroll 1
@@ -145,13 +148,17 @@ class Staged {
       const int keys = min(end_key - first_key, kKeys);
       const TileNeeds needs = walk_.needs(job_, clear, tile_);
       const Stage ready = V::kWidens ? Stage(stages_ - Stage::kBytes, 0) : Stage(stages_, stage);
+      if constexpr (kAnew) {
+        widener_ = {job_, work_};
+        widener_.fetch(job_, work_, tile_);
+      }
       tile_ = walk_.below(job_, tile_);
       ptx::await_copies<Shape::kStages - 1>();
       __syncthreads();
       if constexpr (V::kWidens) {
         widener_.widen(job_, work_, first_key / kKeys, LoadedStage(stages_, stage), ready);
         load_next(stage);
-        if (walk_.holds(tile_)) widener_.fetch(job_, work_, tile_);
+        if (!kAnew && walk_.holds(tile_)) widener_.fetch(job_, work_, tile_);
       }
 #pragma unroll 1
       for (int key = first_chunk; key < keys; key += chunk_stride)
@@ -180,8 +187,6 @@ class Staged {
  private:
   RAPT_DEVICE void load_next(int stage) {
     if (walk_.holds(ahead_)) {
-      // Beside the widest sums, a widener leaves no registers to keep the loader in.
-      constexpr bool kAnew = V::kWidens && V::kVDim > 128;
       (kAnew ? Loader(job_, work_, unhoisted(warp_id())) : loader_)
           .load(job_, work_, LoadedStage(stages_, stage), ahead_);
       ahead_ = walk_.below(job_, ahead_);

@@ -41,13 +41,10 @@ struct WideningPart {
   }
 };
 
-// The largest of a converter warpgroup's values, in its call number `at`.
+// The largest of one converter's values. Two calls in a row must not use the same `of_warps`.
 template <Design D>
-RAPT_DEVICE uint32_t top_over_warpgroup(Shared<D>& shared, uint32_t at, uint32_t own) {
-  const uint32_t warp = warp_id();
-  const uint32_t converter = warp / 4 - 1 - D.groups;
-  uint32_t* of_warps = shared.levels.top_scales[converter][at % 2];
-  of_warps[warp % 4] = __reduce_max_sync(kWholeWarp, own);
+RAPT_DEVICE uint32_t top_over_warpgroup(int converter, uint32_t* of_warps, uint32_t own) {
+  of_warps[ptx::unhoisted_thread() / 32 % 4] = __reduce_max_sync(kWholeWarp, own);
   ptx::named_sync(1 + D.groups + converter, 128);  // after the barriers of the consumers' turns
   const uint4 all = *reinterpret_cast<const uint4*>(of_warps);
   return warp_uniform(max(max(all.x, all.y), max(all.z, all.w)));
@@ -103,7 +100,11 @@ class Converter {
           convert_tiles(work, at_, part);
       };
       if constexpr (D.feed == Feed::levelled) {
-        run(LevellingPart<D>{problem_, shared_, weigh_queries<Values>(work).byte, failed});
+        const uint32_t at = query_at_++;
+        if (Values) level_queries(work, at);
+        LevellingPart<D> part{problem_, shared_, 0, failed};
+        part.level_of_keys = choose_key_level(work, at, part);
+        run(part);
       } else {
         if (Values) widen_queries(work);
         run(WideningPart<RowWidener<E, true, D.keys, D.qk_dim>, typename Shared<D>::KeyBytes,
@@ -111,13 +112,14 @@ class Converter {
       }
     });
     if constexpr (D.feed == Feed::levelled)
-      arguments_.failed_blocks[blockIdx.x] = top_over_warpgroup(shared_, query_at_, failed);
+      arguments_.failed_blocks[blockIdx.x] =
+          top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], failed);
   }
 
   // Each kind of V has a loop of its own, since a branch costs a lone warp some 50 cycles.
   RAPT_DEVICE void convert_values() {
     for_each_work([&](const core::Work& work) {
-      if constexpr (D.feed == Feed::levelled) weigh_queries<true>(work);
+      if constexpr (D.feed == Feed::levelled) level_queries(work, query_at_++);
       if constexpr (D.feed == Feed::widened) widen_queries(work);
       if constexpr (E == core::Element::bf16) {
         if (problem_.v.scaling == core::Scaling::blocks_of_tokens) {
@@ -145,23 +147,34 @@ class Converter {
         problem_, shared_.value_bytes, shared_.values};
   }
 
-  // Finds the level that suits a work's Q. The converter of V, which has less to do, also Levels Q.
-  template <bool Levels>
-  RAPT_DEVICE KeyLevel weigh_queries(const core::Work& work) {
-    using Scales = BlockScales<D.rows(), D.qk_dim>;
-    const uint32_t at = query_at_++;
-    Scales scales;
+  using QueryScales = BlockScales<D.rows(), D.qk_dim>;
+
+  RAPT_DEVICE int choose_key_level(const core::Work& work, uint32_t at,
+                                   LevellingPart<D> first_tile) {
+    QueryScales queries;
+    queries.fetch_for_queries(arguments_.job, work, 0);
+    const uint32_t own_queries = unhoisted(queries.top());
+    first_tile.begin(work);
+    first_tile.fetch(work, work.key_tiles.end - 1);
+    const uint32_t own_keys = first_tile.scales.top();
+    const int top_of_queries =
+        top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], own_queries);
+    const int top_of_keys = top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[1], own_keys);
+    const KeyLevel keys = key_level(arguments_.job, top_of_queries, top_of_keys);
+    shared_.levels.scale(at) = keys.scale;
+    return keys.byte;
+  }
+
+  // The converter of V does this, since it has less to do.
+  RAPT_DEVICE void level_queries(const core::Work& work, uint32_t at) {
+    QueryScales scales;
     scales.fetch_for_queries(arguments_.job, work, 0);
-    const uint32_t top = top_over_warpgroup(shared_, at, scales.top());
-    const KeyLevel keys = key_level(arguments_.job, top);
-    if constexpr (Levels) {
-      shared_.queries.await_full(at);
-      shared_.levels.scales[at % 2] = keys.scale;
-      level<Scales>(shared_.queries.tile(at),
-                    in_each_byte<typename Scales::Packed>(top) - scales.packed());
-      shared_.levelled_queries.publish(at);
-    }
-    return keys;
+    const uint32_t top = top_over_warpgroup<D>(
+        D.converters - 1, shared_.levels.tops_for_queries[at % 2], scales.top());
+    shared_.queries.await_full(at);
+    level<QueryScales>(shared_.queries.tile(at),
+                       in_each_byte<typename QueryScales::Packed>(top) - scales.packed());
+    shared_.levelled_queries.publish(at);
   }
 
   RAPT_DEVICE void widen_queries(const core::Work& work) {

@@ -1,6 +1,6 @@
 // MXFP8 scores on a chip with no block-scaled matmul. A tile of Q is shifted down to its largest
-// scale, and K to the largest at which the bits that this loses cannot show in a score. If any key
-// is above that, a second launch does the whole call again with widened, exact inputs.
+// scale, and a work's K to one a little above its first tile's. If any key lies above that, a
+// second launch does the whole call again with widened, exact inputs.
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
@@ -13,11 +13,13 @@ struct KeyLevel {
   float scale;  // from levelled dot products into exp2
 };
 
-// A shifted code is off by at most 2^-10 and meets codes of at most 448. So while the scale is
-// under 2^-8, a weight is off by about 1% at the very worst. Normal inputs have 2^7 of room.
-RAPT_DEVICE KeyLevel key_level(const Job& job, int top_of_queries) {
+// A shifted code is off by at most 2^-10 and meets codes of at most 448, so at the highest level a
+// product moves a score by at most 2^-9. Far below that level a lower one gains nothing.
+RAPT_DEVICE KeyLevel key_level(const Job& job, int top_of_queries, int top_of_first_keys) {
+  constexpr int kRoomForLaterKeys = 6;
   const int exponent_of_scale = static_cast<int>(core::bits_of(job.scale_log2) >> 23) - 126;
-  const int byte = min(254 - 8 - exponent_of_scale - top_of_queries, 254);
+  const int highest = min(254 - 8 - exponent_of_scale - top_of_queries, 254);
+  const int byte = core::clamp(top_of_first_keys + kRoomForLaterKeys, highest - 8, highest);
   return {top_of_queries == 255 ? -1 : byte,
           job.scale_log2 * core::float_of((top_of_queries + byte - 127) << 23)};
 }

@@ -114,17 +114,21 @@ struct Item {
   ItemKind kind;
 };
 
-// For this tile of Q and the one before.
+inline constexpr int kItems = 4;
+
 struct Levels {
-  alignas(16) uint32_t top_scales[2][2][4];  // each converter warp's
-  float scales[2];                           // from levelled dot products into exp2
+  alignas(16) uint32_t tops_for_keys[2][4];  // a value from each warp of a converter
+  alignas(16) uint32_t tops_for_queries[2][4];
+  float scales[kItems];
+
+  // From a work's levelled dot products into exp2. It comes with the first tile of K.
+  RAPT_DEVICE float& scale(uint32_t work) { return scales[work % kItems]; }
 };
 
 template <Design D>
 struct Shared {
   static constexpr int kScoreBytes = D.fp8_scores() ? 1 : 2;
   static constexpr bool kWidensKeys = D.feed == Feed::widened;
-  static constexpr int kItems = 4;
   static constexpr int kNotes = 8;  // they are read after K's buffer is given back
   static_assert(2 * D.key_stages + kWidensKeys * D.byte_stages <= kNotes);
 

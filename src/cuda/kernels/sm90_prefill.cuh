@@ -58,6 +58,8 @@ class Consumer {
   RAPT_DEVICE void attend() {
     take_queries();
     await_keys();
+    static_assert(!kLevelled || !(D.chain || D.queries_in_registers));
+    if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.levels.scale(query_at_);
     start_scores();
     ptx::await_matmuls<0>();
     weigh_scores();
@@ -109,7 +111,6 @@ class Consumer {
     if constexpr (D.converts() && !kLevelled) take_head_scales();
     kLevelled ? shared_.levelled_queries.await_full(query_at_)
               : shared_.queries.await_full(query_at_);
-    if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.levels.scales[query_at_ % 2];
     if constexpr (D.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll

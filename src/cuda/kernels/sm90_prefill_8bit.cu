@@ -12,7 +12,7 @@ constexpr Design design_for(int qk_dim, int v_dim, Element element, Feed feed) {
   // One is too slow for two inputs that become bfloat16, but the widest sums leave room for no
   // more.
   design.converters = element == Element::f16 || v_dim > 128 ? 1 : 2;
-  design.converter_registers = design.converters == 1 ? 48 : 32;
+  design.converter_registers = design.converters == 1 ? 48 : v_dim == 64 ? 40 : 32;
   if (feed == Feed::widened) {
     design.keys = qk_dim > 128 ? 64 : 128;
     design.byte_stages = qk_dim == 128 || qk_dim == 256 ? 1 : 2;

@@ -64,10 +64,12 @@ struct LevellingPart {
 
   RAPT_DEVICE void begin(const core::Work& work) { rows.begin(problem, problem.k, work, false); }
 
+  RAPT_DEVICE const uint8_t* row_of(const core::Work& work, int tile) const {
+    return rows.near(problem, problem.k, work, uint32_t(tile) * D.keys + Scales::row(), false);
+  }
+
   RAPT_DEVICE void fetch(const core::Work& work, int tile) {
-    const uint32_t key = uint32_t(tile) * D.keys + Scales::row();
-    scales.fetch_along_row(rows.near(problem, problem.k, work, key, false), problem.k,
-                           problem.qk_dim);
+    scales.fetch_along_row(row_of(work, tile), problem.k, problem.qk_dim);
   }
 
   RAPT_DEVICE void settle() {
@@ -151,10 +153,11 @@ class Converter {
 
   RAPT_DEVICE int choose_key_level(const core::Work& work, uint32_t at,
                                    LevellingPart<D> first_tile) {
+    first_tile.begin(work);
+    ptx::prefetch_to_l2(first_tile.row_of(work, work.key_tiles.end - 1));
     QueryScales queries;
     queries.fetch_for_queries(arguments_.job, work, 0);
     const uint32_t own_queries = unhoisted(queries.top());
-    first_tile.begin(work);
     first_tile.fetch(work, work.key_tiles.end - 1);
     const uint32_t own_keys = first_tile.scales.top();
     const int top_of_queries =

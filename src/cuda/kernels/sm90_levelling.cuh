@@ -30,7 +30,7 @@ RAPT_DEVICE void level(Tile tile, typename Scales::Packed shifts) {
   const auto chunk = [tile, row = Scales::row(), first = 2 * Scales::first_block()](int n) {
     return tile.template chunk_in_run<2 * Scales::kBlocks>(row, first, n);
   };
-  uint4 next = ptx::load_shared(chunk(0));
+  uint4 next[2] = {ptx::load_shared(chunk(0)), ptx::load_shared(chunk(1))};
 #pragma unroll
   for (int block = 0; block < Scales::kBlocks; ++block) {
     const float down =
@@ -45,9 +45,8 @@ RAPT_DEVICE void level(Tile tile, typename Scales::Packed shifts) {
     };
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const uint4 codes = next;
-      if (2 * block + n + 1 < 2 * Scales::kBlocks)
-        next = ptx::load_shared(chunk(2 * block + n + 1));
+      const uint4 codes = next[n];
+      if (block + 1 < Scales::kBlocks) next[n] = ptx::load_shared(chunk(2 * block + 2 + n));
       ptx::store_shared(chunk(2 * block + n),
                         {shift(codes.x), shift(codes.y), shift(codes.z), shift(codes.w)});
     }

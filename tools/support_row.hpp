@@ -15,10 +15,11 @@ inline constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
 
 // The hardware that the tests have run on. Nothing in the code can know this.
 inline constexpr int kTestedArchitecture = 90;
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kTestedCpus{{
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kTestedCpus{{
     {"portable", "Any CPU: tested on x86-64"},
     {"avx2", "avx2: tested"},
-    {"avx512", "avx512: tested under Bochs, not on a chip"},
+    {"avx512", "avx512: tested under Bochs, and by the self-test on a Xeon"},
+    {"avx512bf16", "avx512bf16: tested by the self-test on a Xeon"},
     {"neon", "neon: tested under QEMU, not on a chip"},
 }};
 

@@ -155,27 +155,23 @@ class Consumer {
     ptx::pin(scores_);
     const core::Work& work = shared_.item(item_at_).work;
     const PreparedTile tile{*this, work, key_at_};
+    const RowScales scales = settle_scales();
     shared_.keys.release(key_at_++);
     if (!D.queries_in_registers && step_.last()) shared_.queries.release(query_at_++);
-    const auto finish_scores = [&] {
-      make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
-                           tile);
-    };
-    if constexpr (!D.converts()) {
-      finish_scores();
-      return softmax_.weigh(scores_, job_);
-    }
-    // One branch passes over both rare cases.
-    RowScales scales = scales_;
-    if (odd_scales_ | step_.needs().edge) [[unlikely]] {
-      if (odd_scales_) {
+    make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
+                         tile);
+    return D.converts() ? softmax_.weigh(scores_, scales) : softmax_.weigh(scores_, job_);
+  }
+
+  // What is left to scale this tile's dot products by, once the rare cases are dealt with.
+  RAPT_DEVICE RowScales settle_scales() {
+    if constexpr (!D.converts()) return {};
+    if (odd_scales_) [[unlikely]] {
 #pragma unroll
-        for (int i = 0; i < D.keys / 2; ++i) scores_[i] *= scales_.of[i / 2 % 2];
-        scales = {{1, 1}};
-      }
-      finish_scores();
+      for (int i = 0; i < D.keys / 2; ++i) scores_[i] *= scales_.of[i / 2 % 2];
+      return {{1, 1}};
     }
-    return softmax_.weigh(scores_, scales);
+    return scales_;
   }
 
   RAPT_DEVICE void apply_mask(const core::Work& work, int first_row) {

@@ -47,7 +47,7 @@ struct Exponentials {
   static constexpr int kTerms = kSingle ? 5 : 12;
 
   // Of (2^f - 1) / f for |f| <= 1/2: a minimax fit with relative error 4.4e-7, or Taylor's series.
-  static consteval Real coefficient(int term) {
+  static constexpr Real coefficient(int term) {
     constexpr float kFit[] = {0.6931471F, 0.24022351F, 0.055505004F, 0.009666245F, 0.0013333538F};
     if (kSingle) return kFit[term];
     double value = 1;

@@ -42,10 +42,11 @@ struct Runtime {
   static inline bool forked = false;
   bool safe = !started_as_fork() && pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
 
+  // A larger team would all wake and spin, since asking for fewer ends the other threads.
   [[nodiscard]] bool has_threads(int count) const {
     return safe && !forked && parallel != nullptr && team_size != nullptr &&
            thread_number != nullptr && threads_running != nullptr && in_parallel != nullptr &&
-           in_parallel() == 0 && team_size() >= count;
+           in_parallel() == 0 && team_size() == count;
   }
 };
 
@@ -68,7 +69,6 @@ void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, siz
     while (tasks.arrived < step) std::this_thread::yield();
   };
   Tasks tasks{*static_cast<Runtime*>(runtime), task, argument, count};
-  // The whole team, since asking for fewer would end the other threads.
   tasks.runtime.parallel(take_tasks, &tasks, 0, 0);
 }
 

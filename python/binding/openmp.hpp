@@ -6,7 +6,7 @@
 namespace rapt::python {
 
 // OpenMP's threads spin for a while after each operator, and would hold the cores that rapt's own
-// need. Leaves `context` alone if there is no such runtime, or it has too few threads or is unsafe.
+// need. Leaves `context` alone if there is no such runtime, or it has another count or is unsafe.
 void lend_openmp_threads(rapt_context& context);
 
 }  // namespace rapt::python

@@ -121,3 +121,16 @@ def test_pytorch_tensors_run_on_pytorchs_threads_where_that_is_safe():
         assert np.array_equal(shared, call())
     """)
     assert printed.split() == ["True", "False", "True", "True"]
+
+
+def test_a_lower_thread_count_leaves_pytorchs_threads_alone():
+    printed = run_python("""
+        import os, torch
+        torch.set_num_threads(6)
+        rapt.set_num_threads(2)
+        q = torch.from_numpy(np.ones((1, 8, 512, 64), np.float32))
+        before = len(os.listdir("/proc/self/task"))
+        rapt.attention(q, q, q)
+        print(len(os.listdir("/proc/self/task")) - before)
+    """)
+    assert printed == "1"

@@ -6,6 +6,8 @@
 
 namespace rapt::python {
 
+inline constexpr int32_t kMaxRank = 4;
+
 struct Kind {
   nb::handle framework;   // a rapt._frameworks.Framework, or None for a type that is no tensor
   nb::handle empty;       // its method of that name

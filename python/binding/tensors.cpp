@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
+
+#include "shortcut.hpp"
 
 namespace rapt::python {
 namespace {
@@ -44,12 +47,17 @@ const Kind& tensor_kind(const char* name, nb::handle object) {
   return kind;
 }
 
-nb::object as_tuple(const rapt_tensor& tensor) {
-  nb::object shape = nb::steal(PyTuple_New(tensor.ndim));
-  if (!shape.is_valid()) throw nb::python_error();
-  for (int32_t axis = 0; axis < tensor.ndim; ++axis)
-    PyTuple_SetItem(shape.ptr(), axis, nb::int_(tensor.shape[axis]).release().ptr());
-  return shape;
+// Calls mostly repeat a few dtype objects, and comparing addresses is much cheaper than hashing.
+rapt_dtype numpy_type_code(const nb::object& dtype) {
+  // Guarded by the GIL. It keeps each dtype alive, so that no other can take its address.
+  static std::array<std::pair<nb::handle, rapt_dtype>, 8> recent;
+  static size_t oldest = 0;
+  for (const auto& [known, code] : recent) {
+    if (known.is(dtype)) return code;
+  }
+  const auto code = nb::cast<rapt_dtype>(helpers.numpy_type_code(dtype));
+  std::exchange(recent[oldest++ % recent.size()], {dtype.inc_ref(), code}).first.dec_ref();
+  return code;
 }
 
 }  // namespace
@@ -96,7 +104,10 @@ rapt_tensor Tensors::outline(std::span<const int64_t> shape, rapt_dtype dtype) {
 }
 
 nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
-  const nb::handle object = keep(kind_.empty(leader_, as_tuple(tensor), tensor.dtype));
+  nb::object fresh = allocate_by_shortcut(kind_, tensor);
+  if (!fresh.is_valid())
+    fresh = kind_.empty(leader_, as_tuple(tensor.shape, tensor.ndim), tensor.dtype);
+  const nb::handle object = keep(std::move(fresh));
   tensor = see(name, object, tensor_kind(name, object)).tensor;
   if (tensor.device.kind == RAPT_CPU) ask_for_huge_pages(tensor);
   return object;
@@ -142,7 +153,7 @@ Tensors::Seen Tensors::see_numpy(const char* name, nb::handle object) {
   static PyObject* const kDtype = PyUnicode_InternFromString("dtype");
   const nb::object dtype = nb::getattr(object, kDtype);
   Seen seen;
-  seen.tensor.dtype = nb::cast<rapt_dtype>(helpers.numpy_type_code(dtype));
+  seen.tensor.dtype = numpy_type_code(dtype);
   if (seen.tensor.dtype == RAPT_ABSENT)
     raise(PyExc_TypeError, "%s has type %S; it needs a float, integer or boolean type", name,
           dtype.ptr());

@@ -39,8 +39,6 @@ class Tensors {
   void write_back() const;
 
  private:
-  static constexpr int32_t kMaxRank = 4;
-
   // What keeps one description valid.
   struct Hold {
     Hold() = default;

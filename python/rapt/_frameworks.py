@@ -1,7 +1,8 @@
 """What the binding needs from each array library, none of which rapt imports but NumPy."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ _DLPACK_DEFAULT_STREAM = 1
 
 def _on_gpu(tensor: Any) -> bool:
     return tensor.__dlpack_device__()[0] in _DLPACK_GPUS
+
+
+class Shortcut(NamedTuple):
+    """A native function that the binding calls in place of `Framework.empty`, to save time."""
+
+    function: Callable[..., Any]  # of (shape, dtype), or of (shape, strides, dtype)
+    dtype: Any
+    takes_strides: bool = False
+    current_device: Callable[[], int] | None = None  # the one GPU that it allocates on
 
 
 class Framework:
@@ -46,6 +56,9 @@ class Framework:
         namespace = self._namespace(like)
         return namespace.empty(shape, dtype=getattr(namespace, type_name(code)), device=like.device)
 
+    def shortcut(self, code: int, on_gpu: bool) -> Shortcut | None:
+        return None
+
     def to_gpu(self, like: Any, array: np.ndarray) -> Any:
         return self._namespace(like).asarray(array, device=like.device)
 
@@ -68,8 +81,8 @@ class Framework:
 class NumPy(Framework):
     is_numpy = True
 
-    def empty(self, like: Any, shape: Shape, code: int) -> Any:
-        return np.empty(shape, numpy_type(code))
+    def shortcut(self, code: int, on_gpu: bool) -> Shortcut | None:
+        return Shortcut(np.empty, numpy_type(code))
 
     def plain_copy(self, tensor: Any) -> Any:
         return np.array(tensor, tensor.dtype.newbyteorder("="), order="C")
@@ -79,8 +92,9 @@ class PyTorch(Framework):
     has_stream = True
     uses_openmp = True
 
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, kind: type) -> None:
         self._torch = torch
+        self._is_subclass = kind is not torch.Tensor
 
     def stream(self, like: Any) -> int | None:
         return self._torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else None
@@ -91,11 +105,20 @@ class PyTorch(Framework):
         return super().export(tensor.detach(), stream)
 
     def empty(self, like: Any, shape: Shape, code: int) -> Any:
-        dtype = getattr(self._torch, type_name(code))
-        # PyTorch parses loose extents in about half the time of a tuple.
-        if dtype is like.dtype and shape:
-            return like.new_empty(*shape)
-        return like.new_empty(*shape or [()], dtype=dtype)
+        return like.new_empty(shape, dtype=getattr(self._torch, type_name(code)))
+
+    def shortcut(self, code: int, on_gpu: bool) -> Shortcut | None:
+        """What compiled graphs allocate with. It is private to PyTorch, so it may be missing."""
+        if self._is_subclass:
+            return None
+        native = self._torch._C
+        try:
+            guards = native._dynamo.guards
+            function = guards._empty_strided_cuda if on_gpu else guards._empty_strided_cpu
+            current_device = native._cuda_getDevice if on_gpu else None
+        except AttributeError:
+            return None
+        return Shortcut(function, getattr(self._torch, type_name(code)), True, current_device)
 
     def to_gpu(self, like: Any, array: np.ndarray) -> Any:
         return self._torch.tensor(array, device=like.device)
@@ -135,7 +158,7 @@ def framework_of(kind: type) -> Framework | None:
     if issubclass(kind, np.ndarray):
         return NumPy()
     if (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
-        return PyTorch(torch)
+        return PyTorch(torch, kind)
     if (cupy := sys.modules.get("cupy")) and issubclass(kind, cupy.ndarray):
         return CuPy(cupy)
     if not hasattr(kind, "__dlpack__") or issubclass(kind, np.generic):

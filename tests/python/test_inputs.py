@@ -156,6 +156,32 @@ def test_torch_tensors(device, form, num_splits):
     assert same_bits(out.as_subclass(torch.Tensor), expected)
 
 
+@pytest.mark.parametrize("queries", [0, 1, 5])
+def test_results_are_tensors_like_any_other(device, queries):
+    (q, k, v), _ = clean_call(device)
+    for result in rapt.attention(q[:, :, :queries], k, v, return_lse=True):
+        usual = q.new_empty(result.shape)
+        assert type(result) is torch.Tensor and not result.is_inference()
+        assert (result.device, result.stride()) == (usual.device, usual.stride())
+        assert result.resize_(10_000).numel() == 10_000
+
+
+def test_a_subclass_of_tensor_gets_a_result_of_its_class(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    (q, k, v), _ = clean_call(device)
+    assert type(rapt.attention(q.as_subclass(Tagged), k, v)) is Tagged
+
+
+def test_short_lived_numpy_dtypes_are_not_mistaken_for_one_another():
+    ones = np.ones((1, 1, 2, 8))
+    for name in ["<f4", ">f4", "<f8", ">f8", "<f2"] * 8:
+        q = ones.astype(np.dtype(name, metadata={"fresh": True}))
+        out = rapt.attention(q, q, q)
+        assert out.itemsize == q.itemsize and np.array_equal(out, ones)
+
+
 def test_inference_mode(device):
     with torch.inference_mode():
         operands, (expected, _) = clean_call(device)

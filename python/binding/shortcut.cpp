@@ -1,0 +1,62 @@
+#include "shortcut.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+
+namespace rapt::python {
+namespace {
+
+// A rapt._frameworks.Shortcut, which is never released.
+struct Shortcut {
+  nb::handle function;
+  nb::handle dtype;
+  bool takes_strides = false;
+  nb::handle current_device;
+};
+
+const Shortcut& shortcut_of(const Kind& kind, const rapt_tensor& outline) {
+  // Guarded by the GIL.
+  static auto* const known = new std::map<std::tuple<const Kind*, rapt_dtype, bool>, Shortcut>();
+  const bool on_gpu = outline.device.kind == RAPT_CUDA;
+  const std::tuple key{&kind, outline.dtype, on_gpu};
+  if (const auto found = known->find(key); found != known->end()) return found->second;
+  const nb::handle given = kind.framework.attr("shortcut")(outline.dtype, on_gpu).release();
+  Shortcut shortcut;
+  if (!given.is_none())
+    shortcut = {given.attr("function"), given.attr("dtype"),
+                nb::cast<bool>(given.attr("takes_strides")), given.attr("current_device")};
+  return known->try_emplace(key, shortcut).first->second;
+}
+
+}  // namespace
+
+nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& outline) {
+  const Shortcut& shortcut = shortcut_of(kind, outline);
+  if (!shortcut.function.is_valid()) return {};
+  if (!shortcut.current_device.is_none() &&
+      nb::cast<int32_t>(shortcut.current_device()) != outline.device.index)
+    return {};
+  const nb::object shape = as_tuple(outline.shape, outline.ndim);
+  if (!shortcut.takes_strides) return shortcut.function(shape, shortcut.dtype);
+
+  std::array<int64_t, kMaxRank> strides{};
+  int64_t elements = 1;
+  for (int32_t axis = outline.ndim - 1; axis >= 0; --axis) {
+    strides[axis] = elements;
+    if (__builtin_mul_overflow(elements, std::max<int64_t>(outline.shape[axis], 1), &elements))
+      return {};
+  }
+  return shortcut.function(shape, as_tuple(strides.data(), outline.ndim), shortcut.dtype);
+}
+
+nb::object as_tuple(const int64_t* values, int32_t count) {
+  nb::object tuple = nb::steal(PyTuple_New(count));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int32_t index = 0; index < count; ++index)
+    PyTuple_SetItem(tuple.ptr(), index, nb::int_(values[index]).release().ptr());
+  return tuple;
+}
+
+}  // namespace rapt::python

@@ -1,23 +1,19 @@
-"""What the FlashAttention 2 and 3 front ends share."""
+"""The options and operands of FlashAttention 2 and 3, as `rapt.attention` takes them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import rapt
-from rapt import _native
-from rapt._attention import arguments_of, is_traced
 from rapt._inference_only import forward_only
-from rapt._torch_ops import as_tensor, require_tensor, step_cache
+from rapt._torch_tensors import as_tensor, require_tensor
 
 Options = dict[str, Any]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
-_INTEGERS = (int, np.integer, torch.SymInt)
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def score_options(
@@ -49,7 +45,7 @@ def unstack(name: str, stacked: Tensor, parts: int, rank: int) -> tuple[Tensor, 
 
 
 def _descaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> Any:
-    if x.dtype not in _FLOAT8:
+    if x.dtype not in FLOAT8:
         if descale is not None:
             raise TypeError(f"{name}_descale is given, and {name} is {x.dtype}; it needs float8")
         return x
@@ -62,7 +58,7 @@ def _descaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> An
     return rapt.Quantized(x, descale, "fp8")
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
+def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
     if descales is None:
         return q, k, v
     for name, given in (("q", q), ("k", k), ("v", v)):
@@ -79,102 +75,4 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tup
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, descales: Descales | None = None
 ) -> Any:
-    return forward_only(rapt.attention(*_operands(q, k, v, descales), **options), q, k, v)
-
-
-class NewTokens(NamedTuple):
-    """What a call appends to its cache, and how it rotates that and its queries."""
-
-    k: Tensor | None
-    v: Tensor | None
-    rotary_cos: Tensor | None
-    rotary_sin: Tensor | None
-    rotary_interleaved: bool
-    rotary_seqlens: Tensor | None = None
-    cu_seqlens_k_new: Tensor | None = None
-
-
-def cache_options(
-    k_cache: Tensor,
-    batch: int,
-    cache_seqlens: int | Tensor | None,
-    cache_batch_idx: Tensor | None,
-    page_table: Tensor | None,
-    packed: bool = False,
-) -> Options:
-    """Where each sequence's keys are. A row of a dense cache is picked as one large page."""
-    require_tensor("k_cache", k_cache)
-    if k_cache.dim() != 4:
-        raise ValueError(f"the keys have shape {tuple(k_cache.shape)}; they need four axes")
-    page_table = as_tensor(page_table, k_cache)
-    if cache_batch_idx is not None:
-        cache_batch_idx = as_tensor(cache_batch_idx, k_cache)
-        if cache_batch_idx.shape != (batch,):
-            raise ValueError(
-                f"cache_batch_idx has shape {tuple(cache_batch_idx.shape)}; it needs ({batch},)"
-            )
-        page_table = cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
-    elif page_table is None and packed:
-        if k_cache.shape[0] != batch:
-            raise ValueError(f"the keys have a batch of {k_cache.shape[0]}; they need {batch}")
-        page_table = torch.arange(batch, dtype=torch.int32, device=k_cache.device)[:, None]
-    if cache_seqlens is None and page_table is not None:
-        cache_seqlens = page_table.shape[-1] * k_cache.shape[1]
-    if isinstance(cache_seqlens, _INTEGERS):
-        cache_seqlens = k_cache.new_full((batch,), cache_seqlens, dtype=torch.int32)
-    return {"kv_lens": cache_seqlens, "page_table": page_table}
-
-
-def _check_new_tokens(new: NewTokens, has_lengths: bool) -> None:
-    if new.k is None:
-        for name in ("v", "rotary_cos", "rotary_sin", "rotary_seqlens", "cu_seqlens_k_new"):
-            if getattr(new, name) is not None:
-                raise ValueError(f"{name} is given; it needs k, the new keys")
-    elif new.v is None or not has_lengths:
-        raise ValueError("k is given; it needs v and cache_seqlens")
-
-
-def _as_halves(k_cache: Tensor, v_cache: Tensor, new: NewTokens) -> list[Tensor]:
-    """8-bit tokens are appended as they are, so they are copied two elements at a time."""
-    if new.rotary_cos is not None:
-        raise NotImplementedError("rotary_cos is not served with a float8 cache")
-    tensors = []
-    for name, cache, tokens in (("k", k_cache, new.k), ("v", v_cache, new.v)):
-        assert tokens is not None
-        if tokens.dtype != cache.dtype or cache.dtype not in _FLOAT8:
-            raise TypeError(f"{name} and {name}_cache need one float8 type, beside a float8 cache")
-        if cache.stride(-1) != 1 or cache.shape[-1] % 2:
-            raise ValueError(f"{name}_cache needs contiguous rows of an even size, to get float8")
-        tensors += [cache.view(torch.float16), tokens.contiguous().view(torch.float16)]
-    return [*tensors[::2], *tensors[1::2]]
-
-
-def attend_cache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    new: NewTokens,
-    has_lengths: bool,
-    options: Options,
-    descales: Descales | None = None,
-) -> Any:
-    """Appends any new tokens in one launch, and attends."""
-    _check_new_tokens(new, has_lengths)
-    if new.k is None:
-        return attend(q, k_cache, v_cache, options, descales)
-
-    queries, keys, values = _operands(q, k_cache, v_cache, descales)
-    if not is_traced():
-        _native.explain(arguments_of(queries, keys, values, options))  # fails before any write
-    moved: Sequence[Any] = (k_cache, v_cache, new.k, new.v)
-    if k_cache.dtype in _FLOAT8:
-        moved = _as_halves(k_cache, v_cache, new)
-    rotates = new.rotary_cos is not None
-    options["kv_lens"], rotated = step_cache(
-        *moved, options["kv_lens"], "bshd", new.cu_seqlens_k_new, options["page_table"],
-        new.rotary_cos, new.rotary_sin, new.rotary_seqlens,
-        q if rotates else None, options.get("cu_seqlens_q") if rotates else None,
-        new.rotary_interleaved, not options["causal"] and options["window"] == (-1, -1),
-    )  # fmt: skip
-    result = rapt.attention(rotated if rotates else queries, keys, values, **options)
-    return forward_only(result, q, k_cache, v_cache, new.k, new.v)
+    return forward_only(rapt.attention(*operands(q, k, v, descales), **options), q, k, v)

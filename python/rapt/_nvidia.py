@@ -1,17 +1,13 @@
-"""NVIDIA's driver and cuDNN through ctypes, so that the command line needs no framework."""
+"""NVIDIA's driver through ctypes, so that the command line needs no framework."""
 
 import contextlib
 import ctypes
 import functools
-import importlib.util
-import os
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-_CUDNN = "libcudnn.so.9"
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
@@ -90,29 +86,3 @@ def driver_version() -> str:
     """The newest CUDA that the driver serves."""
     version = _ask(c_int, "cuDriverGetVersion")
     return f"{version // 1000}.{version % 1000 // 10}"
-
-
-def _in_nvidia_wheels(pattern: str) -> list[str]:
-    package = importlib.util.find_spec("nvidia")
-    folders = (package and package.submodule_search_locations) or []
-    return sorted(str(path) for each in folders for path in Path(each).glob(f"*/lib/{pattern}"))
-
-
-def load_cudnn() -> str:
-    """Loads cuDNN for the `cudnn` kernel, and gives its version and file. Raises OSError.
-
-    The copy in NVIDIA's wheels comes before the system's, as it does in a program that has imported
-    PyTorch.
-    """
-    path = os.environ.get("RAPT_CUDNN_LIBRARY") or _CUDNN
-    if path == _CUDNN and (copies := _in_nvidia_wheels(_CUDNN)):
-        path = copies[0]
-        # These are opened by name later, and the loader does not look in wheels.
-        for companion in ("libcudart.so.*", "libnvrtc-builtins.so.*", "libnvrtc.so.*"):
-            for newest in _in_nvidia_wheels(companion)[-1:]:
-                ctypes.CDLL(newest)
-    library = ctypes.CDLL(path)
-    if not hasattr(library, "cudnnGetVersion"):
-        raise OSError(f"{path} is not cuDNN")
-    version = library.cudnnGetVersion()
-    return f"{version // 10000}.{version // 100 % 100}.{version % 100} ({path})"

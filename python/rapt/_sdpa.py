@@ -8,7 +8,7 @@ from torch import Tensor
 
 import rapt
 from rapt._inference_only import forward_only, refuse_dropout
-from rapt._torch_ops import require_tensor
+from rapt._torch_tensors import require_tensor
 
 
 def scaled_dot_product_attention(

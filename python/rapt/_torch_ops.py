@@ -9,8 +9,8 @@ import torch
 
 from rapt import _native
 from rapt._attention import DEFAULTS, arguments_of, is_traced
-from rapt._dtypes import float_type_code, type_name
 from rapt._quantized import Quantized
+from rapt._torch_tensors import as_tensor, result_type, sum_type
 
 _INTEGER_TENSORS = (
     "q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "q_offsets",
@@ -90,14 +90,12 @@ def _outline_attention(
 ) -> Pair:
     q, _, v = operands
     options = dict(zip(_OPTIONS, values, strict=True))
-    dtype = q.dtype if scales[0] is None else torch.bfloat16
-    if options["out_dtype"] is not None:
-        dtype = getattr(torch, type_name(float_type_code(options["out_dtype"])))
+    dtype = result_type(q, scales[0] is not None, options["out_dtype"])
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     if not options["return_lse"]:
         return out, out.new_empty(0)
     rows = (q if options["layout"] == "bhsd" else q.transpose(-3, -2)).shape[:-1]
-    return out, q.new_empty(rows, dtype=q.dtype if q.dtype == torch.float64 else torch.float32)
+    return out, q.new_empty(rows, dtype=sum_type(q))
 
 
 _attention = define(
@@ -110,18 +108,6 @@ _attention_into = define(
     lambda out, *arguments: _attend(out, *arguments)[1],
     lambda _out, *arguments: _outline_attention(*arguments)[1],
 )
-
-
-def require_tensor(name: str, given: Any) -> None:
-    if not isinstance(given, torch.Tensor):
-        raise TypeError(f"{name} is a {type(given).__name__}; it needs a PyTorch tensor")
-
-
-def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
-    """A list, number or array as a tensor beside `like`. A tensor or None stays as it is."""
-    if given is None or isinstance(given, torch.Tensor):
-        return given
-    return torch.tensor(given, dtype=dtype, device=like.device)
 
 
 def trace_attention(arguments: tuple[Any, ...]) -> Any:

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 
 import rapt
-from rapt._dtypes import float_type_code, type_name
 from rapt._inference_only import forward_only
-from rapt._torch_ops import as_tensor, require_tensor
+from rapt._torch_tensors import as_tensor, require_tensor, result_type, sum_type
 
 __all__ = ["attention"]
 
@@ -48,11 +47,9 @@ def attention(
     rank = dist.get_rank(group)
     if rank < 0:
         raise ValueError("this process is not a member of group; only its members may call")
-    dtype = queries.dtype if queries is q else torch.bfloat16
-    if out_dtype is not None:
-        dtype = getattr(torch, type_name(float_type_code(out_dtype)))
+    dtype = result_type(queries, queries is not q, out_dtype)
     # Parts stay wide, so that the result is rounded once.
-    wide = torch.float64 if queries.dtype == torch.float64 else torch.float32
+    wide = sum_type(queries)
     options |= {"layout": layout, "causal": causal, "window": window, "out_dtype": wide}
     # Bad arguments fail on every rank that has them, and before anything is sent.
     rapt.explain(q, k, v, q_offset=q_offset, sinks=sinks, **options)

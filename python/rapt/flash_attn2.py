@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from rapt import _flash
+from rapt._flash_cache import NewTokens, attend_cache, cache_options
 from rapt._inference_only import refuse_dropout
-from rapt._torch_ops import as_tensor
+from rapt._torch_tensors import as_tensor
 
 __all__ = [
     "flash_attn_func",
@@ -214,12 +215,10 @@ def flash_attn_with_kvcache(
     options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
-    options |= _flash.cache_options(
-        k_cache, q.shape[0], cache_seqlens, cache_batch_idx, block_table
-    )
+    options |= cache_options(k_cache, q.shape[0], cache_seqlens, cache_batch_idx, block_table)
     options["kv_starts"] = cache_leftpad
     options["alibi_slopes"] = alibi_slopes
     options["num_splits"] = num_splits if num_splits > 0 else None
-    new = _flash.NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    result = _flash.attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options)
+    new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    result = attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options)
     return _with_empty_rows_positive(*result) if return_softmax_lse else result

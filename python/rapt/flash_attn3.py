@@ -14,6 +14,7 @@ from torch import Tensor
 
 import rapt
 from rapt import _flash
+from rapt._flash_cache import NewTokens, attend_cache, cache_options
 from rapt._inference_only import forward_only
 
 __all__ = [
@@ -141,7 +142,7 @@ def flash_attn_varlen_func(
     if cu_seqlens_q is not None:
         options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q}
         if cu_seqlens_k is None:
-            options |= _flash.cache_options(k, k.shape[0], seqused_k, None, None, packed=True)
+            options |= cache_options(k, k.shape[0], seqused_k, None, None, packed=True)
     elif cu_seqlens_k is not None:
         return _attend_dense_to_packed(q, k, v, options, descales)
     return _flash.attend(q, k, v, options, descales)
@@ -244,18 +245,14 @@ def flash_attn_with_kvcache(
     if cu_seqlens_q is not None:
         options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q}
         batch, packed = len(cu_seqlens_q) - 1, True
-    options |= _flash.cache_options(
-        k_cache, batch, cache_seqlens, cache_batch_idx, page_table, packed
-    )
+    options |= cache_options(k_cache, batch, cache_seqlens, cache_batch_idx, page_table, packed)
     options["kv_starts"] = cache_leftpad
     options["num_splits"] = num_splits if num_splits > 0 else None
-    new = _flash.NewTokens(
+    new = NewTokens(
         k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, cu_seqlens_k_new
     )
     descales = (q_descale, k_descale, v_descale)
-    result = _flash.attend_cache(
-        q, k_cache, v_cache, new, cache_seqlens is not None, options, descales
-    )
+    result = attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options, descales)
     if not return_softmax_lse:
         return result
     nothing = result[1].new_empty(0)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import rapt
 from rapt import _native, _nvidia
+from rapt._cudnn import load_cudnn
 from rapt.ort import _plugin
 
 PACKAGE = Path(_native.__file__).parent
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(PACKAGE / "cmake")
         return 0
 
-    cudnn = found(_nvidia.load_cudnn)  # before the kernels, which then include `cudnn`
+    cudnn = found(load_cudnn)  # before the kernels, which then include `cudnn`
     kernels = rapt.kernels()
     on_cpu = [name for name in kernels if name.startswith("cpu_")]
     built = ", ".join(f"sm_{name}" for name in _native.cuda_architectures().split())

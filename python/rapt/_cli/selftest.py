@@ -6,6 +6,7 @@ import contextlib
 import rapt
 from rapt import _nvidia
 from rapt._cli import info, terminal
+from rapt._cudnn import load_cudnn
 from rapt._selftest.runner import Report, run_isolated
 
 SHOWN_FAULTS = 10
@@ -25,7 +26,7 @@ def find_devices(wanted: str | None) -> dict[str, str]:
         return devices
     with contextlib.suppress(OSError):
         devices |= {f"cuda:{gpu.index}": str(gpu) for gpu in _nvidia.find_gpus()}
-        _nvidia.load_cudnn()
+        load_cudnn()
     chosen = {
         name: text for name, text in devices.items() if wanted in (None, name, name.split(":")[0])
     }

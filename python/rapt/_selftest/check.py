@@ -10,6 +10,7 @@ import numpy as np
 
 import rapt
 from rapt import _nvidia
+from rapt._cudnn import load_cudnn
 from rapt._reference import BOUNDS
 from rapt._selftest.cases import Case, all_cases
 from rapt._selftest.gpu_array import GpuArray
@@ -66,7 +67,7 @@ def main(device: str, kernel: str) -> None:
     gpu = None if device == "cpu" else _nvidia.find_gpus()[int(device.removeprefix("cuda:"))]
     if kernel == "cudnn":
         with contextlib.suppress(OSError):  # the kernel then declines, and says why
-            _nvidia.load_cudnn()
+            load_cudnn()
     for case in all_cases():
         print(json.dumps({"case": str(case)}), flush=True)
         print(json.dumps(check(case, kernel, gpu)), flush=True)

@@ -1,0 +1,30 @@
+"""How the front ends for PyTorch read their arguments, and type their results."""
+
+from typing import Any
+
+import torch
+
+from rapt._dtypes import float_type_code, type_name
+
+
+def require_tensor(name: str, given: Any) -> None:
+    if not isinstance(given, torch.Tensor):
+        raise TypeError(f"{name} is a {type(given).__name__}; it needs a PyTorch tensor")
+
+
+def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
+    """A list, number or array as a tensor beside `like`. A tensor or None stays as it is."""
+    if given is None or isinstance(given, torch.Tensor):
+        return given
+    return torch.tensor(given, dtype=dtype, device=like.device)
+
+
+def result_type(q: torch.Tensor, quantized: bool, out_dtype: Any) -> torch.dtype:
+    if out_dtype is not None:
+        return getattr(torch, type_name(float_type_code(out_dtype)))
+    return torch.bfloat16 if quantized else q.dtype
+
+
+def sum_type(q: torch.Tensor) -> torch.dtype:
+    """The type in which a call keeps its sums, and gives its LSE."""
+    return torch.float64 if q.dtype == torch.float64 else torch.float32

@@ -1,6 +1,6 @@
 """The options and operands of FlashAttention 2 and 3, as `rapt.attention` takes them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 import rapt
 from rapt._inference_only import forward_only
-from rapt._torch_tensors import as_tensor, require_tensor
+from rapt._torch_tensors import as_tensor, require_tensor, require_tensors
 
 Options = dict[str, Any]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -24,7 +24,7 @@ def score_options(
     return_lse: bool,
 ) -> Options:
     """To FlashAttention, any negative side of a window is open, and a negative softcap is off."""
-    if len(window_size) != 2:
+    if not isinstance(window_size, Sized) or len(window_size) != 2:
         raise ValueError(f"window_size is {window_size!r:.80}; it needs (left, right)")
     left, right = window_size
     return {
@@ -61,8 +61,7 @@ def _descaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> An
 def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
     if descales is None:
         return q, k, v
-    for name, given in (("q", q), ("k", k), ("v", v)):
-        require_tensor(name, given)
+    require_tensors(q=q, k=k, v=v)
     q_descale, k_descale, v_descale = descales
     kv_heads = k.shape[-2] if k.dim() > 1 else 1
     return (

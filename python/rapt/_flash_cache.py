@@ -13,7 +13,7 @@ from rapt._attention import arguments_of, is_traced
 from rapt._flash import FLOAT8, Descales, Options, attend, operands
 from rapt._inference_only import forward_only
 from rapt._torch_ops import step_cache
-from rapt._torch_tensors import as_tensor, require_tensor
+from rapt._torch_tensors import as_tensor
 
 _INTEGERS = (int, np.integer, torch.SymInt)
 
@@ -30,6 +30,14 @@ class NewTokens(NamedTuple):
     cu_seqlens_k_new: Tensor | None = None
 
 
+def _pick_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """A row that does not exist gets no pages. Indexing would wrap, or lose a GPU's context."""
+    if table.dim() != 2 or (len(indices) > 0 and len(table) == 0):
+        raise ValueError(f"the page table has shape {tuple(table.shape)}; it needs rows of pages")
+    rows = indices.clamp(0, len(table) - 1)
+    return torch.where((rows == indices)[:, None], table[rows], -1)
+
+
 def cache_options(
     k_cache: Tensor,
     batch: int,
@@ -39,7 +47,6 @@ def cache_options(
     packed: bool = False,
 ) -> Options:
     """Where each sequence's keys are. A row of a dense cache is picked as one large page."""
-    require_tensor("k_cache", k_cache)
     if k_cache.dim() != 4:
         raise ValueError(f"the keys have shape {tuple(k_cache.shape)}; they need four axes")
     page_table = as_tensor(page_table, k_cache)
@@ -49,7 +56,12 @@ def cache_options(
             raise ValueError(
                 f"cache_batch_idx has shape {tuple(cache_batch_idx.shape)}; it needs ({batch},)"
             )
-        page_table = cache_batch_idx[:, None] if page_table is None else page_table[cache_batch_idx]
+        if cache_batch_idx.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"cache_batch_idx is {cache_batch_idx.dtype}; it needs int32 or int64")
+        if page_table is None:
+            page_table = cache_batch_idx[:, None]
+        else:
+            page_table = _pick_rows(page_table, cache_batch_idx)
     elif page_table is None and packed:
         if k_cache.shape[0] != batch:
             raise ValueError(f"the keys have a batch of {k_cache.shape[0]}; they need {batch}")

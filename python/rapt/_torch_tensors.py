@@ -12,6 +12,11 @@ def require_tensor(name: str, given: Any) -> None:
         raise TypeError(f"{name} is a {type(given).__name__}; it needs a PyTorch tensor")
 
 
+def require_tensors(**named: Any) -> None:
+    for name, given in named.items():
+        require_tensor(name, given)
+
+
 def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) -> Any:
     """A list, number or array as a tensor beside `like`. A tensor or None stays as it is."""
     if given is None or isinstance(given, torch.Tensor):

@@ -14,7 +14,7 @@ from torch import Tensor
 from rapt import _flash
 from rapt._flash_cache import NewTokens, attend_cache, cache_options
 from rapt._inference_only import refuse_dropout
-from rapt._torch_tensors import as_tensor
+from rapt._torch_tensors import as_tensor, require_tensors
 
 __all__ = [
     "flash_attn_func",
@@ -130,6 +130,8 @@ def flash_attn_varlen_func(
     options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q, "alibi_slopes": alibi_slopes}
     if block_table is None:
         options["cu_seqlens_kv"] = cu_seqlens_k
+    elif cu_seqlens_k is None:
+        raise ValueError("block_table is given; it needs cu_seqlens_k")
     else:
         options |= {"page_table": block_table, "kv_lens": as_tensor(cu_seqlens_k, k).diff()}
     return _attend(q, k, v, dropout_p, options)
@@ -213,6 +215,7 @@ def flash_attn_with_kvcache(
         The output; or with `return_softmax_lse`, (output, LSE of (batch, heads, seqlen)).
     """
     options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     options |= cache_options(k_cache, q.shape[0], cache_seqlens, cache_batch_idx, block_table)

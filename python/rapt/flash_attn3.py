@@ -6,6 +6,7 @@ an LSE of -inf. float8 inputs take float32 descales of (batch, KV heads), and gi
 the `max_seqlen` arguments change nothing.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ import rapt
 from rapt import _flash
 from rapt._flash_cache import NewTokens, attend_cache, cache_options
 from rapt._inference_only import forward_only
+from rapt._torch_tensors import as_tensor, require_tensors
 
 __all__ = [
     "flash_attn_combine",
@@ -83,6 +85,7 @@ def flash_attn_qkvpacked_func(
 
     With `num_heads_q`, qkv may be (batch, seqlen, heads, dim), holding the heads of q, k and v.
     """
+    require_tensors(qkv=qkv)
     if qkv.dim() == 4 and num_heads_q is not None:
         kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
         if kv_heads < 1 or odd or num_heads_q < 1:
@@ -128,8 +131,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed (total, heads, dim) tensors. A side with no prefix sums is dense.
 
-    Only the first `seqused_q` and `seqused_k` tokens of each sequence count. The results of other
-    packed rows are not written.
+    Only the first `seqused_q` and `seqused_k` tokens of each sequence count. Other dense rows give
+    zeros, and the results of other packed rows are not written.
 
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (heads, total)).
@@ -137,6 +140,7 @@ def flash_attn_varlen_func(
     _refuse_unserved(qv, attention_chunk)
     options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
     options["num_splits"] = num_splits if num_splits > 1 else None
+    require_tensors(q=q, k=k)
     options |= {"q_lens": seqused_q, "kv_lens": seqused_k, "cu_seqlens_kv": cu_seqlens_k}
     descales = (q_descale, k_descale, v_descale)
     if cu_seqlens_q is not None:
@@ -157,9 +161,16 @@ def _attend_dense_to_packed(
     starts = torch.arange(rows[0] + 1, device=q.device) * rows[1]
     options |= {"layout": "thd", "cu_seqlens_q": starts}
     result = _flash.attend(q.flatten(0, 1), k, v, options, descales)
-    if not options["return_lse"]:
-        return result.unflatten(0, rows)
-    return result[0].unflatten(0, rows), result[1].unflatten(1, rows).transpose(0, 1).contiguous()
+    out, lse = result if options["return_lse"] else (result, None)
+    out = out.unflatten(0, rows)
+    if lse is not None:
+        lse = lse.unflatten(1, rows).transpose(0, 1).contiguous()
+    if options["q_lens"] is not None:
+        # As packed rows of no sequence, the padding has not been written.
+        padding = torch.arange(rows[1], device=q.device) >= as_tensor(options["q_lens"], q)[:, None]
+        out = out.masked_fill(padding[:, :, None, None], 0)
+        lse = None if lse is None else lse.masked_fill(padding[:, None], -math.inf)
+    return out if lse is None else (out, lse)
 
 
 def flash_attn_combine(
@@ -178,6 +189,7 @@ def flash_attn_combine(
     Returns:
         The output, and the LSE of (batch, seqlen, heads).
     """
+    require_tensors(out_partial=out_partial, lse_partial=lse_partial)
     if out_partial.dim() != 5 or lse_partial.shape != out_partial.shape[:4]:
         raise ValueError(
             f"out_partial and lse_partial have shapes {tuple(out_partial.shape)} and "
@@ -185,7 +197,8 @@ def flash_attn_combine(
             "and the same without dim"
         )
     dtype = out_dtype or out_partial.dtype
-    if not dtype.is_floating_point or (out is not None and out.dtype != dtype):
+    is_float = isinstance(dtype, torch.dtype) and dtype.is_floating_point
+    if not is_float or (out is not None and out.dtype != dtype):
         raise TypeError(f"out_dtype is {dtype}; it needs a float type, and that of any out")
     if out is not None and out.shape != out_partial.shape[1:]:
         raise ValueError(
@@ -241,6 +254,7 @@ def flash_attn_with_kvcache(
     """
     _refuse_unserved(qv, attention_chunk)
     options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    require_tensors(q=q, k_cache=k_cache)
     batch, packed = q.shape[0], False
     if cu_seqlens_q is not None:
         options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q}

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness.checks import BOUNDS, reported_in_one_line
+from harness.checks import BOUNDS, assert_right, reported_in_one_line
 from harness.flash_cases import FLOAT8, Draw, assert_cache, assert_results
 from harness.graphs import capture_any
 from harness.memory import same_bits
@@ -182,6 +182,11 @@ def test_version_2_uses_the_first_rows_of_a_larger_cache():
         ({"rotary_seqlens": torch.tensor([0, 8])}, ValueError, "8 positions"),
         ({"cache_batch_idx": torch.tensor([0])}, ValueError, "cache_batch_idx"),
         ({"cache_batch_idx": torch.tensor([0, 2])}, ValueError, "is 2"),
+        ({"cache_batch_idx": torch.tensor([True, True])}, TypeError, "cache_batch_idx"),
+        ({"cache_batch_idx": [0, -1], "page_table": [[0], [1]]}, ValueError, "page of the pool"),
+        ({"cache_batch_idx": [0, 2], "page_table": [[0], [1]]}, ValueError, "page of the pool"),
+        ({"cache_batch_idx": [0, 1], "page_table": [0, 1]}, ValueError, "rows of pages"),
+        ({"window_size": None}, ValueError, "window_size"),
         ({"softcap": math.nan}, ValueError, "softcap"),
         ({"k_descale": torch.ones(2, 2)}, TypeError, "k_descale"),
         ({"qv": normal("cpu", 2, 1, 4, 16)}, NotImplementedError, "qv"),
@@ -193,6 +198,47 @@ def test_a_bad_call_leaves_the_cache_alone(changes, error, words):
     with pytest.raises(error, match=words):
         flash_attn3.flash_attn_with_kvcache(**step | changes)
     assert all(same_bits(step[name], decode_step()[name]) for name in ("k_cache", "v_cache"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", [-1, 2])
+def test_a_gpu_drops_the_tokens_of_a_row_outside_the_table(index):
+    step = {name: given.cuda() for name, given in decode_step().items()}
+    flash_attn3.flash_attn_with_kvcache(**step, cache_batch_idx=[0, index], page_table=[[0], [1]])
+    want = decode_step()["v_cache"]
+    want[0, 3] = decode_step()["v"][0, 0]
+    assert same_bits(step["v_cache"].cpu(), want)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dense_queries_over_packed_keys_give_zeros_past_their_lengths(device, compiled):
+    q, keys = normal(device, 2, 3, 2, 16), normal(device, 2, 4, 2, 16, seed=1)
+    packed, used = keys.flatten(0, 1), torch.tensor([1, 2], device=device)
+    attend = flash_attn3.flash_attn_varlen_func
+    if compiled:
+        torch.compiler.reset()
+        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    arguments = (q, packed, packed, None, [0, 4, 8], 3, 4, used)
+    out, lse = attend(*arguments, causal=True, return_attn_probs=True)
+    assert_right(out, lse, q, keys, keys, layout="bshd", q_lens=used, causal=True)
+    assert same_bits(attend(*arguments, causal=True), out)
+
+
+def test_what_is_no_tensor_is_named():
+    q = normal("cpu", 1, 4, 2, 16)
+    for name, call in (
+        ("k_cache", lambda: flash_attn2.flash_attn_with_kvcache(q, None, q)),
+        ("k_cache", lambda: flash_attn3.flash_attn_with_kvcache(q, None, q)),
+        ("qkv", lambda: flash_attn3.flash_attn_qkvpacked_func(None)),
+        ("k", lambda: flash_attn3.flash_attn_varlen_func(q[0], None, q, [0, 4], None, 4, 4)),
+        ("lse_partial", lambda: flash_attn3.flash_attn_combine(q[None], None)),
+    ):
+        with pytest.raises(TypeError, match=f"^{name} is a NoneType"):
+            call()
+    with pytest.raises(TypeError, match="out_dtype is float16"):
+        flash_attn3.flash_attn_combine(q[None], q[None, ..., 0].float(), out_dtype="float16")
+    with pytest.raises(ValueError, match="needs cu_seqlens_k"):
+        flash_attn2.flash_attn_varlen_func(q[0], q, q, [0, 4], None, 4, 4, block_table=[[0]])
 
 
 def test_what_is_not_served_raises():

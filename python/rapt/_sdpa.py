@@ -43,8 +43,7 @@ def scaled_dot_product_attention(
             raise NotImplementedError(f'{name} is nested; rapt.attention packs with layout="thd"')
     mask, q_offset = attn_mask, 0
     if mask is not None and type(mask).__name__ == "CausalBias":
-        q_offset = mask.seq_len_kv - mask.seq_len_q if mask.variant.name == "LOWER_RIGHT" else 0
-        mask, is_causal = None, True
+        mask, is_causal, q_offset = None, True, _offset_of(mask, query, key)
     device_type = "cuda" if query.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
@@ -64,6 +63,19 @@ def scaled_dot_product_attention(
     if leading is not None:
         out = out.view(*leading, *out.shape[2:])
     return forward_only(out, query, key, value, mask)
+
+
+def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
+    """Like PyTorch, this takes a square bias for a top-left one of any size."""
+    if bias.variant.name != "LOWER_RIGHT" or bias.seq_len_q == bias.seq_len_kv:
+        return 0
+    offset: int = bias.seq_len_kv - bias.seq_len_q
+    if min(query.dim(), key.dim()) > 1 and offset != key.shape[-2] - query.shape[-2]:
+        raise ValueError(
+            f"attn_mask is causal_lower_right({bias.seq_len_q}, {bias.seq_len_kv}); it needs "
+            f"the lengths of query and key, ({query.shape[-2]}, {key.shape[-2]})"
+        )
+    return offset
 
 
 def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
@@ -106,8 +118,9 @@ def _to_four_axes(
 
     kv_heads = k_heads if v_heads in (1, k_heads) else v_heads if k_heads == 1 else heads
     q, k, v = _fold(q, batch, heads), _fold(k, batch, kv_heads), _fold(v, batch, kv_heads)
-    if mask is not None and len(batch) > 1 and mask.dim() > 3:
-        mask = _fold_mask(mask, batch)
+    if mask is not None and len(batch) > 1:
+        require_tensor("attn_mask", mask)
+        mask = _fold_mask(mask, batch) if mask.dim() > 3 else mask
     return q, k, v, mask, leading[len(leading) - (rank - 2) :]
 
 

@@ -110,6 +110,14 @@ _attention_into = define(
 )
 
 
+def _as_mask(given: Any, q: torch.Tensor) -> Any:
+    """A list's floats are narrowed no further than the sums are."""
+    mask = as_tensor(given, q)
+    if isinstance(given, (list, tuple)) and mask.is_floating_point():
+        return as_tensor(given, q, sum_type(q))
+    return mask
+
+
 def trace_attention(arguments: tuple[Any, ...]) -> Any:
     """What `rapt.attention` is while PyTorch traces it."""
     operands, scales, formats, block_axes = _take_apart(arguments[:3])
@@ -125,9 +133,9 @@ def trace_attention(arguments: tuple[Any, ...]) -> Any:
         options[name] = as_tensor(options[name], q)
     for name in _FLOAT_TENSORS:
         options[name] = as_tensor(options[name], q, torch.float32)
-    options["mask"] = as_tensor(options["mask"], q)
-    if options["out_dtype"] is not None:
-        options["out_dtype"] = str(options["out_dtype"])
+    options["mask"] = _as_mask(options["mask"], q)
+    if (dtype := options["out_dtype"]) is not None:
+        options["out_dtype"] = dtype.__name__ if isinstance(dtype, type) else str(dtype)
 
     values = (operands, scales, formats, block_axes, *[options[key] for key in _OPTIONS])
     with torch.no_grad():

@@ -6,6 +6,7 @@ import sys
 import types
 import unittest
 
+import numpy as np
 import pytest
 import torch
 from harness.checks import BOUNDS, assert_right
@@ -116,6 +117,13 @@ def test_causal_biases_need_no_mask(rapt_calls):
     assert [call["mask"] for call in rapt_calls] == [None, None]
 
 
+def test_a_causal_bias_of_other_lengths_is_refused():
+    from torch.nn.attention.bias import causal_lower_right
+
+    with pytest.raises(ValueError, match=r"causal_lower_right\(2, 9\); it needs .* \(5, 7\)"):
+        scaled_dot_product_attention(*qkv("cpu"), causal_lower_right(2, 9))
+
+
 def test_a_mask_combines_with_causality():
     operands, mask = qkv("cpu"), normal("cpu", 5, 7) > -1
     got = scaled_dot_product_attention(*operands, mask, is_causal=True)
@@ -196,6 +204,7 @@ def test_bad_calls_name_their_cause():
         (ValueError, "multiple", (q, k[:, :3], v), {"enable_gqa": True}),
         (ValueError, "two axes", (q[0, 0, 0], k, v), {}),
         (ValueError, "attn_mask", (q[None], k, v, torch.ones(3, 1, 1, 5, 7) > 0), {}),
+        (TypeError, "attn_mask", (q[None], k, v, [[True] * 7] * 5), {}),
         (TypeError, "value", (q, k, v.numpy()), {}),
         (TypeError, "k has type", (q, k.float(), v), {}),
     ):
@@ -287,6 +296,19 @@ def test_attention_compiled_with_every_kind_of_argument(device):
     lse, quantized = torch.compile(calls, fullgraph=True, backend="aot_eager")(out)
     assert_right(out, lse, q, k, v, **options)
     assert same_bits(quantized, calls(out)[1])
+
+
+@pytest.mark.parametrize(
+    "options", [{"mask": [0.1 * key for key in range(7)]}, {"out_dtype": np.float32}], ids=str
+)
+def test_compiling_changes_no_bit_of_float64(options):
+    operands = qkv("cpu", dtype=torch.float64)
+
+    def call():
+        return rapt.attention(*operands, **options)
+
+    torch.compiler.reset()
+    assert same_bits(torch.compile(call, fullgraph=True, backend="aot_eager")(), call())
 
 
 @pytest.mark.parametrize("formats", [(None, None), ("fp8", "mxfp8"), ("mxfp8", None)])

@@ -1,9 +1,9 @@
 """The error that each 8-bit format gives attention on a model's Q, K and V, as a Markdown table.
 
-Argument: a file of {layer: (q, k, v)} in "bhsd", as tests/python/test_model_activations.py saves.
+It reads a file of {layer: (q, k, v)} in "bhsd", as tests/python/test_model_activations.py saves.
 """
 
-import sys
+import argparse
 from typing import Any
 
 import torch
@@ -57,4 +57,6 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("path")
+    main(parser.parse_args().path)

@@ -116,6 +116,24 @@ def test_saved_results_are_shown_and_drawn_without_pytorch(saved, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_saved_shape_is_chosen_by_its_first_letters(tmp_path, capsys):
+    rows = [Result(name, {"rapt": Entry(False, seconds=1)}) for name in ("sq=40", "batch=2")]
+    Record("A CPU", None, rows).save(tmp_path / "saved.json")
+    assert main(["bench", "--load", str(tmp_path / "saved.json"), "--rows", "sq"]) == 0
+    printed = capsys.readouterr().out
+    assert "sq=40" in printed and "batch=2" not in printed
+
+
+@pytest.mark.parametrize(
+    "rows", [[], [{"row": "P1", "entries": []}], [{"row": "P1", "entries": {}}]], ids=str
+)
+def test_a_saved_run_with_no_result_of_rapt_is_refused(tmp_path, rows):
+    path = tmp_path / "saved.json"
+    path.write_text(json.dumps({"machine": "A CPU", "ceilings": None, "rows": rows}))
+    with pytest.raises(ValueError, match="is not a file that --json wrote"):
+        Record.load(path)
+
+
 @pytest.mark.parametrize("has_rich", [True, False])
 def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
     if not has_rich:
@@ -141,6 +159,8 @@ def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
         (["--load", __file__], None, "is not a file that --json wrote"),
         (["--load", "saved.json", "--quick"], None, "takes no --quick"),
         (["--load", "saved.json", "--rows", "D"], None, "there are P1, H1"),
+        (["--load", "saved.json", "--rows", "P1,"], None, "no row ''"),
+        (["--device", "cpu", "--kernel", "fastest"], None, "--kernel is 'fastest'; it needs one"),
         (["--device", "cpu", "--peers", "fa3"], None, "no peer fa3 on cpu"),
     ],
 )

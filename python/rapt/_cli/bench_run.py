@@ -5,6 +5,7 @@ import dataclasses
 
 import torch
 
+import rapt
 from rapt._cli import info, terminal
 from rapt.bench import ceilings, report, sweep
 from rapt.bench.measure import PEERS, first_line, measure
@@ -23,6 +24,8 @@ def choose_rows(arguments: argparse.Namespace) -> list[Row]:
     if arguments.sweep < 0:
         raise ValueError(f"--sweep is a count of shapes, got {arguments.sweep}")
     rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed)
+    if arguments.kernel and arguments.kernel not in (known := rapt.kernels()):
+        raise ValueError(f"--kernel is {arguments.kernel!r}; it needs one of {', '.join(known)}")
     forced = {"kernel": arguments.kernel} if arguments.kernel else {}
     return [dataclasses.replace(row, options=row.options | forced) for row in rows]
 

@@ -15,9 +15,10 @@ Item = TypeVar("Item")
 def select(by_name: dict[str, Item], words: str, place: str) -> list[Item]:
     """The rows whose names start with one of the words, such as "P1,D"."""
     chosen = []
-    for start in words.upper().split(","):
-        if not (matches := [row for name, row in by_name.items() if name.startswith(start)]):
-            raise ValueError(f"no row {start} {place}; there are {', '.join(by_name)}")
+    for start in words.split(","):
+        matches = [row for name, row in by_name.items() if name.lower().startswith(start.lower())]
+        if not (start and matches):
+            raise ValueError(f"no row {start!r} {place}; there are {', '.join(by_name)}")
         chosen += matches
     return chosen
 
@@ -78,6 +79,8 @@ class Result:
 def _result_from(fields: dict[str, Any]) -> Result:
     result = Result(**fields)
     result.entries = {name: Entry(**entry) for name, entry in fields["entries"].items()}
+    if "rapt" not in result.entries:
+        raise ValueError(f"row {result.row} has no entry for rapt")
     if target := fields.get("cpu_target"):
         result.cpu_target = CpuTarget(**target)
     return result
@@ -107,6 +110,8 @@ class Record:
         try:
             saved = json.loads(path.read_text())
             ceilings = saved["ceilings"] and Ceilings(**saved["ceilings"])
+            if not saved["rows"]:
+                raise ValueError("it has no rows")
             return cls(saved["machine"], ceilings, [_result_from(row) for row in saved["rows"]])
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"{path} is not a file that --json wrote: {error!r}") from None

@@ -177,11 +177,10 @@ class Row {
 
   [[nodiscard]] std::string head_sizes(const Probe& base) const {
     Probe probe = base;
-    constexpr int64_t kLargest = 1024;
     Words sizes;
     int64_t step = 0;
     int64_t largest = 0;
-    for (int64_t dim = 1; dim <= kLargest; ++dim) {
+    for (int64_t dim = 1; dim <= core::kMaxHeadSize; ++dim) {
       probe.dim = probe.v_dim = dim;
       if (!accepts(probe)) continue;
       sizes.push_back(std::to_string(dim));

@@ -38,11 +38,6 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   }
 
-  template <int kHalf>
-  RAPT_SHARED static Floats widen_f16(Halves halves) {
-    return _mm256_cvtph_ps(_mm256_extracti128_si256(__builtin_bit_cast(__m256i, halves), kHalf));
-  }
-
   RAPT_SHARED static Halves load_signed_bytes(const void* from) {
     return __builtin_bit_cast(Halves, _mm256_cvtepi8_epi16(read<__m128i>(from)));
   }

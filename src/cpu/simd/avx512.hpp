@@ -40,11 +40,6 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
   }
 
-  template <int kHalf>
-  RAPT_SHARED static Floats widen_f16(Halves halves) {
-    return _mm512_cvtph_ps(_mm512_extracti32x8_epi32(__builtin_bit_cast(__m512i, halves), kHalf));
-  }
-
   RAPT_SHARED static Halves load_signed_bytes(const void* from) {
     return __builtin_bit_cast(Halves, _mm512_cvtepi8_epi16(read<__m256i>(from)));
   }

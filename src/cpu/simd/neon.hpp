@@ -28,12 +28,6 @@ struct Neon {
     return vcvt_f32_f16(read<float16x4_t>(from));
   }
 
-  template <int kHalf>
-  RAPT_SHARED static Floats widen_f16(Halves halves) {
-    const float16x8_t values = vreinterpretq_f16_u16(halves);
-    return kHalf == 0 ? vcvt_f32_f16(vget_low_f16(values)) : vcvt_high_f32_f16(values);
-  }
-
   RAPT_SHARED static Halves load_signed_bytes(const void* from) {
     return vreinterpretq_u16_s16(vmovl_s8(read<int8x8_t>(from)));
   }

@@ -39,11 +39,6 @@ struct Portable {
     return floats(bits(magnitude) | top_exponent | (halves & 0x8000) << 16);
   }
 
-  template <int kHalf>
-  RAPT_SHARED static Floats widen_f16(Halves halves) {
-    return load_f16(reinterpret_cast<const std::byte*>(&halves) + kHalf * sizeof halves / 2);
-  }
-
   RAPT_SHARED static Halves load_signed_bytes(const void* from) {
     return __builtin_convertvector(read<Vector<int8_t, 2 * kLanes>>(from), Halves);
   }

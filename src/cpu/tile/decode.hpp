@@ -106,8 +106,10 @@ class Decode {
     for (int32_t row = 0; row < tile_.rows; ++row) states_[row] = {S::splat(S::kLowest), Vec{}};
 
     const int32_t head_rows = tile_.rows / tile_.kv_heads;
-    head_groups_ = ceil_div(
-        head_rows, head_rows <= 2 * Group::kMostRows ? Group::kMostRows : Group::kBestRows);
+    // Widening bfloat16 takes turns from the multiply-adds, so it is shared as widely as it can be.
+    const bool tall =
+        head_rows <= 2 * Group::kMostRows || element_of(problem_.v, v_source_) == Element::bf16;
+    head_groups_ = ceil_div(head_rows, tall ? Group::kMostRows : Group::kBestRows);
     Group* group = groups_;
     for (int32_t first = 0; first < tile_.rows; first += head_rows)
       for (int32_t index = 0; index < head_groups_; ++index)

@@ -50,11 +50,7 @@ class Dequantizer {
     const RowCopy<S> copy = rows;  // Stores cannot alias copies.
     const core::Operand operand = of_operand;
     int32_t done = 0;
-    if constexpr (kSingle) {
-      done = operand.element == Element::e4m3
-                 ? widen_vectors<Element::e4m3>(copy, operand, scales, scale_shift)
-                 : widen_vectors<Element::e5m2>(copy, operand, scales, scale_shift);
-    }
+    if constexpr (kSingle) done = widen_vectors(copy, operand, scales, scale_shift);
     const int32_t padded = round_up(copy.dims, S::kLanes);
     for (int32_t row = 0; row < copy.count && done < padded; ++row) {
       const int64_t offset = copy.rows[row] + copy.offset - static_cast<RowAddress>(operand.data);
@@ -72,7 +68,7 @@ class Dequantizer {
            dims % kCodes == 0;
   }
 
-  // Half the work of `widen`, for a multiple of 4 rows. The result lacks float16_factor and the
+  // The first half of `widen`, for rows of whole vectors. It leaves out float16_factor and the
   // scale.
   [[gnu::noinline]] static void as_float16(const RowCopy<S>& rows) {
     if constexpr (kSingle) {
@@ -95,16 +91,20 @@ class Dequantizer {
 
   template <Element kElement>
   RAPT_SHARED static void copy_codes(const RowCopy<S> copy) {
-    constexpr int kTogether = 4;
-    for (int32_t row = 0; row < copy.count; row += kTogether) {
-      RowAddress from[kTogether];
-      for (int each = 0; each < kTogether; ++each) from[each] = copy.rows[row + each] + copy.offset;
-      Real* to = copy.to + row * copy.to_stride;
-      for (int64_t dim = 0; dim < copy.dims; dim += kCodes, to += S::kLanes) {
+    int32_t row = 0;
+    for (; row + kStreams <= copy.count; row += kStreams) copy_rows<kElement, kStreams>(copy, row);
+    for (; row < copy.count; ++row) copy_rows<kElement, 1>(copy, row);
+  }
+
+  template <Element kElement, int kRows>
+  RAPT_SHARED static void copy_rows(const RowCopy<S>& copy, int32_t first) {
+    RowAddress from[kRows];
+    for (int row = 0; row < kRows; ++row) from[row] = copy.rows[first + row] + copy.offset;
+    Real* to = copy.to + first * copy.to_stride;
+    for (int64_t dim = 0; dim < copy.dims; dim += kCodes, to += S::kLanes) {
 #pragma GCC unroll 4
-        for (int each = 0; each < kTogether; ++each)
-          write(to + each * copy.to_stride, load_codes<kElement>(from[each] + dim));
-      }
+      for (int row = 0; row < kRows; ++row)
+        write(to + row * copy.to_stride, load_codes<kElement>(from[row] + dim));
     }
   }
 
@@ -116,45 +116,75 @@ class Dequantizer {
   }
 
   // Returns how many of each row's elements it could take as whole vectors.
-  template <Element kElement>
   RAPT_SHARED static int32_t widen_vectors(const RowCopy<S>& copy, const core::Operand& operand,
                                            const int64_t* scales, int64_t scale_shift) {
     const bool by_tokens = operand.scaling == core::Scaling::blocks_of_tokens;
     if (operand.dim_stride != 1 || (by_tokens && operand.scales.dim_stride != 1)) return 0;
-    const int64_t whole = copy.dims / kCodes * kCodes;
-    const auto* block_scales = static_cast<const uint8_t*>(operand.scales.data);
-    for (int32_t row = 0; row < copy.count; ++row) {
-      const RowAddress codes = copy.rows[row] + copy.offset;
-      const int64_t scale_row = scales[row] + scale_shift;
-      Real* to = copy.to + row * copy.to_stride;
-      const auto store = [=](int64_t dim, Vec low_scale, Vec high_scale) RAPT_INLINE_LAMBDA {
-        const Halves halves = load_codes<kElement>(codes + dim);
-        constexpr float kFactor = float16_factor(kElement);
-        S::store(to + dim, S::Isa::template widen_f16<0>(halves) * kFactor * low_scale);
-        S::store(to + dim + S::kLanes,
-                 S::Isa::template widen_f16<1>(halves) * kFactor * high_scale);
-      };
-      int64_t dim = 0;
-      if (by_tokens) {
-        for (const uint8_t* from = block_scales + scale_row; dim < whole; dim += kCodes)
-          store(dim, load_block_scales(from + dim), load_block_scales(from + dim + S::kLanes));
-        continue;
+    RowCopy<S> halves = copy;
+    halves.dims = static_cast<int32_t>(copy.dims / kCodes * kCodes);
+    halves.to += halves.dims / 2;
+    as_float16(halves);
+
+    const HalfRows rows{copy.to, copy.to_stride, halves.dims, float16_factor(operand.element)};
+    if (by_tokens) {
+      apply_shared_scales(rows, copy.count,
+                          static_cast<const uint8_t*>(operand.scales.data) + scale_shift, scales);
+    } else {
+      for (int32_t row = 0; row < copy.count; ++row)
+        apply_row_scales(rows, row, operand, scales[row] + scale_shift);
+    }
+    return halves.dims;
+  }
+
+  // Rows whose second half holds their codes as float16, which widens fastest from memory. Widened
+  // from the front, no code is overwritten before it is read.
+  struct HalfRows {
+    Real* first;
+    int64_t stride;
+    int64_t dims;
+    float factor;
+
+    RAPT_SHARED void widen(int64_t row, int64_t dim, Vec scale) const {
+      Real* to = first + row * stride;
+      const RowAddress halves = reinterpret_cast<RowAddress>(to + dims / 2);
+      S::store(to + dim, S::Isa::load_f16(halves + dim * 2) * factor * scale);
+    }
+  };
+
+  RAPT_SHARED static void apply_row_scales(const HalfRows& rows, int32_t row,
+                                           const core::Operand& operand, int64_t scale_offset) {
+    int64_t dim = 0;
+    if (operand.scaling == core::Scaling::blocks_of_dims) {
+      const uint8_t* code = static_cast<const uint8_t*>(operand.scales.data) + scale_offset;
+      for (; dim + core::kScaleBlock <= rows.dims; code += operand.scales.dim_stride) {
+        const Vec scale = S::splat(kBlockScales.of[*code]);
+#pragma GCC unroll 8
+        for (int part = 0; part < core::kScaleBlock / S::kLanes; ++part, dim += S::kLanes)
+          rows.widen(row, dim, scale);
       }
-      if (operand.scaling == core::Scaling::blocks_of_dims) {
-        for (int64_t at = scale_row; dim + core::kScaleBlock <= whole;
-             at += operand.scales.dim_stride) {
-          const Vec scale = S::splat(kBlockScales.of[block_scales[at]]);
-#pragma GCC unroll 4
-          for (int64_t part = 0; part < core::kScaleBlock / kCodes; ++part, dim += kCodes)
-            store(dim, scale, scale);
+    }
+    if (dim == rows.dims) return;
+    const Vec scale = S::splat(core::load_scale(operand, scale_offset, dim));
+    for (; dim < rows.dims; dim += S::kLanes) rows.widen(row, dim, scale);
+  }
+
+  // Rows kStreams apart are near tokens in decode as in prefill, so they mostly share their scales.
+  RAPT_SHARED static void apply_shared_scales(const HalfRows& rows, int32_t count,
+                                              const uint8_t* codes, const int64_t* scales) {
+    for (int32_t stream = 0; stream < kStreams; ++stream) {
+      for (int32_t first = stream, end = first; first < count; first = end) {
+        while (end < count && scales[end] == scales[first]) end += kStreams;
+        const uint8_t* shared = codes + scales[first];
+        for (int64_t dim = 0; dim < rows.dims; dim += kCodes) {
+          const Vec low = load_block_scales(shared + dim);
+          const Vec high = load_block_scales(shared + dim + S::kLanes);
+          for (int32_t row = first; row < end; row += kStreams) {
+            rows.widen(row, dim, low);
+            rows.widen(row, dim + S::kLanes, high);
+          }
         }
       }
-      if (dim == whole) continue;
-      for (const Vec scale = S::splat(core::load_scale(operand, scale_row, dim)); dim < whole;
-           dim += kCodes)
-        store(dim, scale, scale);
     }
-    return static_cast<int32_t>(whole);
   }
 };
 

@@ -6,9 +6,6 @@
 
 namespace rapt::cpu {
 
-// A core reads memory fastest as several long sequential streams. So a block of keys is cut into
-// this many runs, and its slots take one key from each run in turn.
-inline constexpr int32_t kStreams = 4;
 inline constexpr int32_t kDecodeKeys = 1024;
 
 // How far software prefetches run ahead.

@@ -25,7 +25,7 @@ NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools 
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: build plugin demo test test-aarch64 bench lint format cuda support-table check-support-table \
-  wheel check-wheel check-install clean
+  wheel check-wheel check-install sanitize-gpu clean
 .NOTPARALLEL:
 
 build: .venv/has-build .venv/has-cudnn
@@ -53,6 +53,10 @@ test-aarch64: .venv/has-build
 	$(CMAKE) -S tests/aarch64 -B $(BUILD)/aarch64 -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja
 	$(CMAKE) --build $(BUILD)/aarch64 --target rapt_tests
 	$(BIN)/ctest --test-dir $(BUILD)/aarch64 --parallel 2 --output-on-failure --no-tests=error
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize-gpu: build
+	$(RUN) tests/sanitize_gpu/run.py --logs $(BUILD)/sanitize-gpu
 
 bench: plugin .venv/has-bench
 	$(RUN) -m bench $(BENCH_FLAGS)

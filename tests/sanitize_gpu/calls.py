@@ -1,0 +1,197 @@
+"""Small calls that reach every family of GPU code, and whose results are checked on the CPU.
+
+As a program, it makes one shard of one family's calls: `calls.py cuda sm80_decode 0 2`. It does not
+import PyTorch, so the only kernels are rapt's, and each tensor is an allocation of its exact size.
+"""
+
+import dataclasses
+import sys
+from dataclasses import replace
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import rapt
+from rapt import _native, _nvidia
+from rapt._selftest.cases import DECODE, FEW_QUERIES, Case
+from rapt._selftest.check import check
+from rapt._selftest.gpu_array import GpuArray
+
+HELPERS = "helpers"  # the family of everything but attention
+BFLOAT16 = ml_dtypes.bfloat16
+SHORT_PREFILL = ((141, 200), (5, 37))
+# More sequences than the plan has threads, and more work than a GPU has blocks.
+CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
+
+# These kernels keep counters at the end of their workspace, and by design read whatever lies there.
+COUNTER_BYTES = {"sm80_decode": 4096, "sm90_prefill": 1536}
+
+HALVES = (
+    {},
+    {"dim": 64, "v_dim": 64, "dtype": "float16", "storage": "padded", "causal": False},
+    {"dim": 192, "storage": "paged"},
+    {"dim": 256, "v_dim": 256, "storage": "paged", "page_size": 128},
+    {"dim": 96, "v_dim": 96, "storage": "paged", "page_size": 3},
+    {"storage": "packed", "num_splits": 3, "sinks": True},
+    {"mask": "bias", "storage": "padded", "softcap": 3.0, "alibi": True, "window": (100, 0)},
+    {"lengths": ((9, 320),), "mask": "boolean", "causal": False},  # aligned rows of the mask
+    {"lengths": CROWD, "storage": "packed", "dim": 64, "v_dim": 64},
+)
+MXFP8 = {"format": "mxfp8", "quantized_q": True}
+EIGHT_BITS = (
+    {"format": "fp8", "storage": "paged"},
+    {"format": "fp8", "dtype": "float16", "element": "e5m2", "storage": "packed"},
+    {"format": "fp8", "quantized_q": True},
+    {"format": "mxfp8", "storage": "paged", "page_size": 128},
+    {"format": "mxfp8", "dtype": "float16"},
+    MXFP8 | {"dim": 192, "storage": "padded"},
+    MXFP8 | {"v_blocked_along_tokens": True},
+    MXFP8 | {"v_blocked_along_tokens": True, "storage": "paged", "page_size": 32, "num_splits": 2},
+    MXFP8 | {"storage": "packed", "softcap": 3.0},
+)
+# Parts that meet in a cluster, through a counter, and in a second launch.
+DECODE_MEETINGS = (
+    {"lengths": ((1, 3000),)},
+    {"lengths": ((1, 3000),), "heads": 12},
+    {"lengths": ((1, 3000),), "heads": 64},
+    {"lengths": FEW_QUERIES, "storage": "padded", "heads": 8},
+)
+WIDE = (
+    {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
+    {"dtype": "float64", "dim": 5, "v_dim": 64, "num_splits": 2},
+)
+
+
+class Array(GpuArray):
+    """With the types of every result."""
+
+    float16, bfloat16, int32 = np.float16, BFLOAT16, np.int32
+    float8_e4m3fn, float8_e5m2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+
+    def __array_namespace__(self):
+        return Array
+
+
+class Gpu(_nvidia.Gpu):
+    """Fills the last `counter_bytes` of each allocation, and leaves the rest uninitialised."""
+
+    counter_bytes = 0
+
+    def allocate(self, size):
+        address, filled = super().allocate(size), min(size, self.counter_bytes)
+        if filled:
+            self.upload(address + size - filled, np.full(filled, 0xFF, np.uint8))
+        return address
+
+
+def attend(case, kernel, gpu):
+    result = check(case, kernel, gpu)
+    assert "fault" not in result, result["fault"]
+    return "declined" if "refusal" in result else "right"
+
+
+def attention_calls(kernel):
+    decodes = kernel.endswith("_decode")
+    base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
+    if kernel == "sm120_prefill":
+        changes = [each for each in EIGHT_BITS if MXFP8.items() <= each.items()]
+    elif kernel == "cuda_general":
+        changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE]
+    else:
+        changes = [*HALVES, *EIGHT_BITS, *DECODE_MEETINGS * decodes]
+    cases = [replace(base, **each) for each in changes]
+    return [(str(case), partial(attend, case, kernel)) for case in cases]
+
+
+def convert(value, change):
+    if isinstance(value, rapt.Quantized):
+        return dataclasses.replace(value, data=change(value.data), scale=change(value.scale))
+    if isinstance(value, list | tuple):
+        return [convert(each, change) for each in value]
+    return change(value)
+
+
+def values_in(result):
+    if isinstance(result, list):
+        return np.concatenate([values_in(each) for each in result])
+    values = result.dequantize() if isinstance(result, rapt.Quantized) else result
+    return values.astype(np.float64).ravel()
+
+
+def compare_with_the_cpu(call, arguments, gpu):
+    copy = np.copy if gpu is None else partial(Array.asarray, device=gpu)
+    got = call(*convert(arguments, copy))
+    got = convert(got, np.asarray if gpu is None else Array.to_numpy)
+    want = convert(call(*convert(arguments, np.copy)), np.asarray)
+    np.testing.assert_allclose(values_in(got), values_in(want), rtol=2e-2, atol=2e-2)
+    return "right"
+
+
+def append(k_cache, v_cache, k, v, lens, table=None, sums=None):
+    layout = "bshd" if sums is None else "thd"
+    places = {"kv_lens": lens, "page_table": table, "cu_seqlens": sums, "layout": layout}
+    rapt.append(k_cache, v_cache, k, v, **places)
+    return k_cache, v_cache
+
+
+def rotate_and_append(k_cache, v_cache, k, v, lens, cos, sin, q):
+    arguments = (k_cache, v_cache, k, v, lens, "bshd", None, None, cos, sin, None, q, None)
+    return k_cache, v_cache, *_native.step_cache((*arguments, True, False))
+
+
+def tile_and_untile_scales(x):
+    return rapt.Quantized(
+        x.data, _native.import_scales((x.data, x.to_f8_128x4(), -1, "bhsd")), "mxfp8"
+    )
+
+
+def onnx_with_a_past(q, k, v, past_key, past_value):
+    return rapt.onnx_attention(q, k, v, None, past_key, past_value, num_outputs=4, is_causal=1)
+
+
+def helper_calls():
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, dtype=BFLOAT16):
+        return rng.standard_normal(shape).astype(dtype)
+
+    def parts(count, dim):
+        return list(normal(count, 2, 3, 5, dim)), list(normal(count, 2, 3, 5, dtype=np.float32))
+
+    x, new, packed = normal(2, 3, 45, 80), normal(2, 2, 3, 2, 64), normal(2, 5, 2, 64)
+    caches, pools = normal(2, 2, 20, 2, 64), normal(2, 10, 4, 2, 64)
+    lens, table = np.int32([17, 0]), rng.permutation(10).astype(np.int32).reshape(2, 5)
+    fp8, mxfp8 = ([rapt.quantize(each, name) for each in pools] for name in ("fp8", "mxfp8"))
+    step = (*caches, *new, lens, *normal(2, 20, 24), normal(2, 3, 4, 64))
+    calls = {
+        "merge": (rapt.merge, parts(3, 64)),
+        "merge of many odd parts": (rapt.merge, parts(20, 37)),
+        "append": (append, (*caches, *new, lens)),
+        "append to pages": (append, (*pools, *packed, lens, table, np.int32([0, 1, 5]))),
+        "append in fp8": (append, (*fp8, *new, lens, table)),
+        "append in mxfp8": (append, (*mxfp8, *new, lens, table)),
+        "rotary append": (rotate_and_append, step),
+        "quantize to fp8": (partial(rapt.quantize, format="fp8", per="head"), [x]),
+        "quantize to mxfp8": (partial(rapt.quantize, format="mxfp8"), [x]),
+        "quantize along tokens": (partial(rapt.quantize, format="mxfp8", block_axis=2), [x]),
+        "dequantize": (rapt.Quantized.dequantize, mxfp8[:1]),
+        "tiled scales": (tile_and_untile_scales, [rapt.quantize(x, "mxfp8")]),
+        "copy and score matrix": (onnx_with_a_past, (*new, new[0], *normal(2, 2, 3, 9, 64))),
+    }
+    return [(name, partial(compare_with_the_cpu, *call)) for name, call in calls.items()]
+
+
+def main(device, family, shard, shards):
+    gpu = None
+    if device == "cuda":
+        gpu = Gpu(_nvidia.find_gpus()[0].index)
+        gpu.counter_bytes = COUNTER_BYTES.get(family, 0)
+    calls = helper_calls() if family == HELPERS else attention_calls(family)
+    for name, call in calls[int(shard) :: int(shards)]:
+        print(f"call: {name}", flush=True)
+        print(f"result: {call(gpu)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,102 +1,27 @@
 """Attention over 8-bit inputs, against float64 on the values that they stand for."""
 
 import math
-import random
 
 import pytest
 import torch
-from harness.cases import draw_case
-from harness.checks import reported_in_one_line
-from harness.inputs import build, integers
-from harness.kernels import KERNELS, marks_of
+from harness.inputs import integers
+from harness.kernels import KERNELS, kernel_params
 from harness.quantized import (
     ELEMENTS,
     QUANTIZED_KERNELS,
-    TOKEN_AXES,
     block_factors,
     by_block,
-    by_head,
     check_quantized,
-    kernel_params,
 )
 from harness.simple import normal
 
 import rapt
 
-CASES = {"cpu": 504, "cuda": 1200}
-BUDGETS = {"cpu": 6e7, "cuda": 1e9}
-BY_HEAD = ["tensor", "head", "sequence_head"]
-FORMS = [*BY_HEAD, "dims", "dims", "dims"]
 TENSOR_CORES = [each for each in QUANTIZED_KERNELS if each.tensor_cores]
 ORDINARY_CORES = [each for each in QUANTIZED_KERNELS if not each.tensor_cores]
 
 
-def draw_forms(rng, case, kernel):
-    """How each of q, k and v is stored, and its element. None leaves it in the case's type."""
-    elements = [rng.choice(list(ELEMENTS)) for _ in "qkv"]
-    q = rng.choice(FORMS) if case.dtype != torch.float64 and rng.random() < 0.65 else None
-    k, v = rng.choice(FORMS), rng.choice([*FORMS, "tokens", "tokens", "tokens"])
-    if not kernel.tensor_cores:
-        return rng.choice([(q, k, v)] * 8 + [(q, k, None), (q, None, v)]), elements
-    usual = rng.random()  # the mixes that people use have variants of their own
-    if usual < 0.3:
-        q, k, v = q and rng.choice(BY_HEAD), rng.choice(BY_HEAD), rng.choice(BY_HEAD)
-    elif usual < 0.6:
-        q, k = q and "dims", "dims"
-    if usual < 0.6:
-        elements[:2] = "e4m3", "e4m3"
-    if v == "tokens" and case.page_size:
-        case.page_size = 16 * math.ceil(case.page_size / 16)
-    if kernel.name == "sm90_prefill":
-        case.mask, case.alibi, case.softcap = None, None, 0.0
-        case.scale = abs(case.scale) if case.scale else None
-        if not q and {k, v} - set(BY_HEAD):
-            case.dtype = torch.bfloat16
-    return (q, k, v), elements
-
-
-def cross_params():
-    for device, count in CASES.items():
-        kernels = [each for each in QUANTIZED_KERNELS if each.device == device]
-        for seed in range(count):
-            kernel = kernels[seed % len(kernels)]
-            yield pytest.param(kernel, seed, id=f"{kernel.name}-{seed}", marks=marks_of(kernel))
-
-
-@pytest.mark.parametrize(("kernel", "seed"), list(cross_params()))
-def test_random_crosses(kernel, seed):
-    device = kernel.device
-    case = draw_case(kernel, 10_000 + seed, BUDGETS[device])
-    if kernel.tensor_cores:
-        case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
-    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    forms, elements = draw_forms(rng, case, kernel)
-    if forms[0]:  # the values of q are then float32, and so is the bound
-        case.trend = math.copysign(8, case.trend) if case.trend else 0
-        case.out_dtype = rng.choice([None, torch.float16, torch.float32, torch.float32])
-        if case.mask == "same" and case.dtype != torch.bfloat16:
-            case.mask = "float32"
-    shift = rng.choice([0, 20, -20]) if forms[:2] == ("dims", "dims") else 0
-
-    with reported_in_one_line(f"{kernel.name} {forms} {elements} shift={shift} {case}"):
-        arguments = build(case, device)
-        pairs = []
-        for name, form, element, own_shift in zip(
-            "qkv", forms, elements, (shift, -shift, 0), strict=True
-        ):
-            x, style = arguments[name], getattr(case, f"{name}_style")
-            if form is None:
-                pairs.append((x, x))
-            elif form in ("dims", "tokens"):
-                axis = -1 if form == "dims" else TOKEN_AXES[case.layout]
-                pairs.append(by_block(x, element, axis, style, generator, own_shift))
-            else:
-                pairs.append(by_head(name, arguments, element, FORMS.index(form), style, generator))
-        options = {name: value for name, value in arguments.items() if name not in ("q", "k", "v")}
-        check_quantized(kernel, *zip(*pairs, strict=True), out_style=case.out_style, **options)
-
-
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 @pytest.mark.parametrize("block", range(6))
 def test_every_block_counts(kernel, block):
     """One block of q is 2^20 times the others, and the same block of k 2^-20 times."""
@@ -113,7 +38,7 @@ def test_every_block_counts(kernel, block):
     check_quantized(kernel, *zip(*pairs, strict=True), causal=True, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 def test_some_tiles_have_blocks_far_apart(kernel):
     """A few keys have a block so large, and so ignored by q, that it must not set their scale."""
     q, k, v = (
@@ -127,7 +52,7 @@ def test_some_tiles_have_blocks_far_apart(kernel):
     check_quantized(kernel, *zip(*pairs, strict=True), causal=True)
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 def test_small_keys_that_all_lean_one_way_count(kernel):
     signs = torch.tensor([1.0, -1.0], device=kernel.device).repeat(100)[:, None]
     q = torch.full((1, 1, 128, 192), 1.75, device=kernel.device)
@@ -150,7 +75,7 @@ def test_a_float16_query_over_blocks_beyond_its_range(kernel):
     check_quantized(kernel, *zip(*pairs, strict=True), scale=2.0**-23, out_dtype=torch.float32)
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 @pytest.mark.parametrize("scales", [(-0.5, 0.25), (0.0, 1.0), (2.0**40, 2.0**-42)], ids=str)
 def test_odd_head_scales(kernel, scales):
     """Head 0 has the odd scales, and shares its tiles with head 1."""
@@ -164,7 +89,7 @@ def test_odd_head_scales(kernel, scales):
     check_quantized(kernel, inputs, values, causal=True)
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])
 @pytest.mark.parametrize("spoilt", "qkv")
 def test_a_nan_reaches_its_rows(kernel, format, spoilt):
@@ -178,7 +103,7 @@ def test_a_nan_reaches_its_rows(kernel, format, spoilt):
     assert spoilt == "v" or nan_rows.sum() == (1 if spoilt == "q" else 50)
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])
 def test_long_sums_and_small_weights_are_kept(kernel, format):
     def attend(q, k, v):
@@ -228,7 +153,7 @@ def test_kernels_widen_every_code_under_every_scale(kernel, element, axis):
     assert torch.equal(out[want.isfinite()], want[want.isfinite()])
 
 
-@pytest.mark.parametrize("kernel", kernel_params())
+@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
 @pytest.mark.parametrize("storage", ["dense", "packed", "paged"])
 @pytest.mark.parametrize("queries", [1, 70])
 def test_the_scale_of_v_is_kept_on_every_path(kernel, storage, queries):

@@ -1,38 +1,44 @@
-"""Seeded random crosses of every option, on every kernel, against float64."""
+"""Seeded random crosses of every option and format, on every kernel, against float64."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from harness.cases import draw_case
-from harness.checks import attend, check, reported_in_one_line
-from harness.inputs import build
-from harness.kernels import KERNELS, kernel_named, on_kernels
-from harness.memory import same_bits
+from harness.crosses import DEFAULT, check_cross
+from harness.kernels import KERNELS, SM120, kernel_params
 
 import rapt
 
-SEEDS = range(int(os.environ.get("RAPT_TEST_SEEDS", "150")))
+SEEDS = range(int(os.environ.get("RAPT_TEST_SEEDS", "250")))
 
 
-@on_kernels()
+@pytest.mark.parametrize("kernel", kernel_params([*KERNELS, SM120]))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_forced(kernel, seed):
-    case = draw_case(kernel, seed)
-    with reported_in_one_line(case):
-        check(kernel, **build(case, kernel.device), out_style=case.out_style)
+    assert check_cross(kernel.device, kernel.name, seed)[0] == kernel
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_default_dispatch(device, seed):
-    kernels = [kernel for kernel in KERNELS if kernel.device == device]
-    case = draw_case(kernels[seed % len(kernels)], -1 - seed)
-    with reported_in_one_line(case):
-        arguments = build(case, device)
-        chosen = kernel_named(rapt.explain(**arguments).kernel)
-    with reported_in_one_line(f"{chosen.name} {case}"):
-        assert chosen.device == device
-        if any(kernel.tensor_cores and kernel.takes(**case.needs) for kernel in kernels):
-            assert chosen.tensor_cores, "a tuned kernel takes this"
-        out, _ = check(None, **arguments, out_style=case.out_style)
-        forced, _ = attend(chosen, **arguments, out_style=case.out_style)
-        assert same_bits(out, forced), "the kernel that explain names gives other bits"
+    assert check_cross(device, DEFAULT, seed)[0].device == device
+
+
+def test_the_long_mode_counts_what_each_kernel_took():
+    script = Path(__file__).with_name("long_crosses.py")
+    command = [sys.executable, script, "--count", "60", "--first", "1000", "--workers", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "60 of 60 passed" in done.stdout
+    assert all(name in done.stdout for name in rapt.kernels() if name.startswith("cpu_"))
+
+
+def test_a_failure_ends_in_the_command_that_reproduces_it(monkeypatch):
+    attention = rapt.attention
+    monkeypatch.setattr(rapt, "attention", lambda *x, **y: attention(*x, **y | {"scale": 9.0}))
+    with pytest.raises(pytest.fail.Exception) as failure:
+        for seed in range(20):
+            check_cross("cpu", DEFAULT, seed, "light")
+    (line,) = str(failure.value).splitlines()
+    assert line.endswith(f"--device cpu --kernel default --size light --first {seed} --count 1")

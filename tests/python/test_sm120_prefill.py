@@ -1,16 +1,16 @@
 """The block-scaled MXFP8 prefill. On Hopper, its one special instruction is a software twin."""
 
 import math
-import random
 
 import pytest
 import torch
-from harness.cases import Case, draw_case
+from harness.cases import Case
 from harness.checks import reported_in_one_line
-from harness.inputs import build, integers
+from harness.crosses import check_case
+from harness.inputs import integers
 from harness.kernels import SM120, marks_of
 from harness.memory import same_bits
-from harness.quantized import ELEMENTS, TOKEN_AXES, block_factors, by_block, check_quantized
+from harness.quantized import block_factors, by_block, check_quantized
 from harness.simple import normal
 
 import rapt
@@ -18,52 +18,6 @@ import rapt
 pytestmark = marks_of(SM120)
 
 HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
-ALL_E4M3 = ("e4m3",) * 3
-
-
-def rounds_weights_to_8_bits(case, along_tokens, elements):
-    plain = not (case.mask or case.softcap or case.alibi) and (case.scale or 1) > 0
-    whole_blocks = case.page_size % 32 == 0 if case.page_size else case.layout != "thd"
-    return plain and case.scale != 0 and whole_blocks and along_tokens and elements == ALL_E4M3
-
-
-def check_case(case, along_tokens, elements=ALL_E4M3, shift=0):
-    """The first block of q is 2^shift times as large as it was drawn, and that of k 2^-shift."""
-    generator = torch.Generator().manual_seed(case.seed)
-    axes = (-1, -1, TOKEN_AXES[case.layout] if along_tokens else -1)
-    narrow = rounds_weights_to_8_bits(case, along_tokens, elements)
-    with reported_in_one_line(f"{elements} {along_tokens=} {narrow=} {shift=} {case}"):
-        options = build(case, "cuda")
-        pairs = [
-            by_block(
-                options.pop(name), element, axis, getattr(case, f"{name}_style"), generator, by
-            )
-            for name, element, axis, by in zip(
-                "qkv", elements, axes, (shift, -shift, 0), strict=True
-            )
-        ]
-        precision = torch.float8_e4m3fn if narrow else torch.bfloat16
-        inputs, values = zip(*pairs, strict=True)
-        check_quantized(
-            SM120, inputs, values, out_style=case.out_style, precision=precision, **options
-        )
-
-
-@pytest.mark.parametrize("seed", range(500))
-def test_random_crosses(seed):
-    rng, case = random.Random(seed), draw_case(SM120, seed, 1e9)
-    case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
-    case.trend = math.copysign(8, case.trend) if case.trend else 0
-    case.out_dtype = rng.choice([None, None, torch.float16, torch.float32])
-    along_tokens, elements = rng.random() < 0.5, tuple(rng.choices(list(ELEMENTS), k=3))
-    if seed % 2:  # towards the variant whose second matmul is block-scaled too
-        along_tokens, elements = True, ALL_E4M3
-        case.mask, case.softcap, case.alibi = None, 0.0, None
-        case.scale = abs(case.scale) if case.scale else None
-        case.page_size = case.page_size and 32 * math.ceil(case.page_size / 32)
-    if along_tokens and case.page_size:
-        case.page_size = 16 * math.ceil(case.page_size / 16)
-    check_case(case, along_tokens, elements, rng.choice([0, 20, -20]))
 
 
 @pytest.mark.parametrize("along_tokens", [False, True])
@@ -73,8 +27,10 @@ def test_each_variant_with_more_work_than_blocks(dim, v_dim, along_tokens, page_
     case = Case(
         [700, 333], [901, 333], torch.bfloat16, kv_heads=4, group=6, dim=dim, v_dim=v_dim,
         causal=True, kv_spare=70, kv_starts=[45, 0], page_size=page_size,
+        forms=("dims", "dims", "tokens" if along_tokens else "dims"),
     )  # fmt: skip
-    check_case(case, along_tokens)
+    with reported_in_one_line(case):
+        check_case(SM120, case, "cuda")
 
 
 @pytest.mark.parametrize("v_axis", [2, 3])

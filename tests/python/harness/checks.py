@@ -22,19 +22,36 @@ UNDERFLOW = 1e-150  # below this, the reference takes a row for empty, as its sq
 LSE_ROUNDING = {torch.float32: 1e-6, torch.float64: 2e-15}
 
 
+def data_of(operand):
+    return operand.data if isinstance(operand, rapt.Quantized) else operand
+
+
+def usual_out_dtype(q):
+    return torch.bfloat16 if isinstance(q, rapt.Quantized) else q.dtype
+
+
+def guarded_out(q, v, dtype=None, style="compact"):
+    shape = (*data_of(q).shape[:-1], data_of(v).shape[-1])
+    return Guarded(shape, dtype or usual_out_dtype(q), data_of(q).device, style)
+
+
+def assert_guards_whole(**buffers):
+    for name, guarded in buffers.items():
+        broken = guarded.broken_guards()
+        assert not broken, f"wrote {len(broken)} elements outside {name}, at offsets {broken[:4]}"
+
+
 def attend(kernel, q, k, v, *, out_style="compact", **options):
     """(out, lse) from `kernel`, or from the default dispatch if that is None."""
-    dtype = options.get("out_dtype") or q.dtype
-    guarded = Guarded((*q.shape[:-1], v.shape[-1]), dtype, q.device, out_style)
+    guarded = guarded_out(q, v, options.get("out_dtype"), out_style)
     name = kernel.name if kernel else None
     options = dict(options, kernel=name, return_lse=True, out=guarded.tensor)
     plan = rapt.explain(q, k, v, **options)
     assert name in (None, plan.kernel), f"{plan.kernel} ran in place of {name}"
-    lse_bytes = math.prod(q.shape[:-1]) * max(q.element_size(), 4)
-    poison_next_allocations(q.device, lse_bytes, plan.workspace_bytes)
+    lse_bytes = math.prod(guarded.tensor.shape[:-1]) * max(data_of(q).element_size(), 4)
+    poison_next_allocations(guarded.tensor.device, lse_bytes, plan.workspace_bytes)
     _, lse = rapt.attention(q, k, v, **options)
-    broken = guarded.broken_guards()
-    assert not broken, f"wrote {len(broken)} elements outside out, at offsets {broken[:4]}"
+    assert_guards_whole(out=guarded)
     return guarded.tensor, lse
 
 

@@ -7,6 +7,7 @@ import torch
 
 from harness.memory import amid_nan, restrided
 from harness.reference import heads_first
+from harness.values import Values
 
 
 def integers(values, device, dtype=torch.int32):
@@ -14,44 +15,16 @@ def integers(values, device, dtype=torch.int32):
 
 
 class Builder:
-    """Token values follow from the seed and the lengths alone, however they are then stored."""
+    """Stores the values as the case says."""
 
-    def __init__(self, case, device):
-        self.case, self.device = case, device
+    def __init__(self, case, values):
+        self.case, self.values, self.device = case, values, values.device
         self.rng = random.Random(case.seed)
-        self.generator = torch.Generator(device).manual_seed(case.seed)
-
-    def normal(self, *shape):
-        return torch.randn(shape, generator=self.generator, device=self.device)
-
-    def uniform(self, *shape):
-        return torch.rand(shape, generator=self.generator, device=self.device)
+        self.generator = torch.Generator(self.device).manual_seed(case.seed)
 
     def lengths(self, values):
         tensor = integers(values, self.device, self.rng.choice([torch.int32, torch.int64]))
-        return restrided(tensor, "every_second") if self.rng.random() < 0.15 else tensor
-
-    def tokens(self):
-        """q, k and v as lists of (heads, length, dim) tensors."""
-        case = self.case
-
-        def draw(heads, lens, dim):
-            values = self.normal(heads, sum(lens), dim)
-            if case.dtype == torch.float64:
-                values = values.double() * (1 + 2**-30)  # fills the bits that float32 lacks
-            return values.to(case.dtype).split(lens, dim=1)
-
-        q = draw(case.heads, case.q_lens, case.dim)
-        k = draw(case.kv_heads, case.kv_lens, case.dim)
-        v = draw(case.kv_heads, case.kv_lens, case.v_dim)
-        if case.trend:
-            edge = case.trend / 2 / (8 * (case.scale or case.dim**-0.5))
-            for queries, keys in zip(q, k, strict=True):
-                queries[..., 0] = 8
-                keys[..., 0] = torch.linspace(-edge, edge, keys.shape[1], device=self.device)
-        for keys, values, start in zip(k, v, case.kv_starts or [], strict=False):
-            keys[:, :start] = values[:, :start] = math.nan
-        return q, k, v
+        return restrided(tensor, "every_second" if self.rng.random() < 0.15 else "compact")
 
     def blank(self, outer, rows, like, style):
         heads, _, dim = like.shape
@@ -110,51 +83,30 @@ class Builder:
                 view[page, :, slot] = sequences[index][:, first:end].transpose(0, 1)
         return pools, restrided(table, self.rng.choice(["compact", "odd_rows", "columns"]))
 
-    def visible(self, shape):
-        pattern = self.case.mask_pattern
-        if pattern != "tiles":
-            return self.uniform(*shape) < {"random": 0.7, "sparse": 0.02, "open": 2}[pattern]
-        rows, columns = (self.rng.choice([64, 128, 200, 256]) for _ in "qk")
-        tiles = self.uniform(*shape[:2], shape[2] // rows + 1, shape[3] // columns + 1) < 0.5
-        tiles = tiles.repeat_interleave(min(rows, shape[2]), 2)[:, :, : shape[2]]
-        return tiles.repeat_interleave(min(columns, shape[3]), 3)[..., : shape[3]]
-
     def mask(self):
-        case = self.case
-        queries, keys = max(case.q_lens), max(case.kv_lens)
+        """With NaN, or True, past the longest sequence."""
+        case, values = self.case, self.values.mask
         packed = case.layout == "thd"
-        queries += self.rng.choice([0, 3]) if packed else case.q_spare
-        keys += self.rng.choice([0, 3, 64]) if packed or case.page_size else case.kv_spare
-        extents = zip("bhqk", (case.batch, case.heads, queries, keys), strict=True)
-        shape = [extent if axis in case.mask_axes else 1 for axis, extent in extents]
-        mask = self.visible(shape)
-        if case.mask != "bool":
-            mask = self.normal(*shape).masked_fill(~mask, -math.inf)
-            mask = mask.to(case.dtype if case.mask == "same" else torch.float32)
-            for index in range(case.batch if "b" in case.mask_axes else 0):
-                if "q" in case.mask_axes:
-                    mask[index, :, case.q_lens[index] :] = math.nan
-                if "k" in case.mask_axes:
-                    mask[index, :, :, case.kv_lens[index] :] = math.nan
-        mask = restrided(mask, case.mask_style)
+        shape = list(values.shape)
+        if "q" in case.mask_axes:
+            shape[2] += self.rng.choice([0, 3]) if packed else case.q_spare
+        if "k" in case.mask_axes:
+            shape[3] += self.rng.choice([0, 3, 64]) if packed or case.page_size else case.kv_spare
+        mask = amid_nan(shape, values.dtype, self.device, case.mask_style)
+        if case.mask == "bool":
+            mask.fill_(True)
+        mask[:, :, : values.shape[2], : values.shape[3]] = values
         while mask.dim() > 1 and len(mask) == 1 and self.rng.random() < 0.6:
             mask = mask[0]
         return mask
 
-    def slopes(self):
-        case = self.case
-        # If a mask hides all near keys, steep slopes make scores too large for float32's bound.
-        steepest = 8 / max(*case.kv_lens, 16) if case.mask else 0.5
-        shape = (case.batch, case.heads) if case.alibi == "sequence" else (case.heads,)
-        return steepest * 2 ** (-7 * self.uniform(*shape))
-
     def arguments(self):
-        case = self.case
-        q, k, v = self.tokens()
+        case, values = self.case, self.values
+        q, k, v = values.q, values.k, values.v
         (q,), q_lens, cu_q = self.side(case.q_lens, case.q_form, case.q_spare, [(q, case.q_style)])
         operands = [(k, case.k_style), (v, case.v_style)]
-        sinks = 3 * self.normal(case.heads) if case.sinks else None
-        slopes = self.slopes() if case.alibi else None
+        sinks = restrided(values.sinks, "compact") if case.sinks else None
+        slopes = restrided(values.slopes, "compact") if case.alibi else None
         table = cu_kv = None
         if case.page_size:
             (k, v), table = self.pools(operands)
@@ -175,4 +127,5 @@ class Builder:
 
 
 def build(case, device):
-    return Builder(case, device).arguments()
+    """With q, k and v in the case's float type: `quantized_operands` makes them 8-bit."""
+    return Builder(case, Values(case, device)).arguments()

@@ -18,6 +18,7 @@ class Kernel:
     dtypes: tuple = FLOATS
     tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to 256
     batch_invariant: bool = True
+    eight_bits: bool = True
 
     @property
     def decodes(self):
@@ -33,7 +34,9 @@ class Kernel:
 
 
 def cpu_kernel(name):
-    return Kernel(name, "cpu", (torch.bfloat16,) if "bf16" in name else FLOATS)
+    if "bf16" in name:
+        return Kernel(name, "cpu", (torch.bfloat16,), eight_bits=False)
+    return Kernel(name, "cpu")
 
 
 KERNELS = [
@@ -43,9 +46,9 @@ KERNELS = [
     Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True),
     Kernel("cuda_general", "cuda"),
 ]
-# It declines most options and compiles for each shape, so test_cudnn.py has its tests.
-CUDNN = Kernel("cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False)
-# It takes only MXFP8, so test_sm120_prefill.py has its tests.
+# It declines most options and compiles for each shape, so test_cudnn*.py have most of its tests.
+CUDNN = Kernel("cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False, eight_bits=False)
+# It takes only MXFP8, so the tests that have float inputs leave it out.
 SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True)
 ALL_KERNELS = (*KERNELS, CUDNN, SM120)
 
@@ -62,10 +65,12 @@ def marks_of(kernel):
     return [pytest.mark.gpu, pytest.mark.skipif(other_gpu, reason=f"no {kernel.name} on this GPU")]
 
 
+def kernel_params(kernels):
+    return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in kernels]
+
+
 def on_kernels(device=None, *, tensor_cores=False, **needs):
     """Runs a test's `kernel` over all that take a problem with these needs."""
     chosen = [each for each in KERNELS if each.takes(**needs) and device in (None, each.device)]
     chosen = [each for each in chosen if each.tensor_cores or not tensor_cores]
-    return pytest.mark.parametrize(
-        "kernel", [pytest.param(each, id=each.name, marks=marks_of(each)) for each in chosen]
-    )
+    return pytest.mark.parametrize("kernel", kernel_params(chosen))

@@ -59,6 +59,10 @@ class Guarded:
         self.place = (tuple(shape), strides, GUARD_ELEMENTS + (style == "shifted"))
         self.tensor = poison(self.buffer.as_strided(*self.place))
 
+    def move_to(self, device):
+        self.buffer = self.buffer.to(device)
+        self.tensor = self.buffer.as_strided(*self.place)
+
     def broken_guards(self):
         """The offsets, from the tensor's first element, of guard elements that were written."""
         whole = bits(torch.full((8,), self.guard_byte, dtype=torch.uint8).view(self.buffer.dtype))
@@ -74,6 +78,16 @@ def amid_nan(shape, dtype, device, style="compact"):
 
 def restrided(tensor, style):
     return amid_nan(tensor.shape, tensor.dtype, tensor.device, style).copy_(tensor)
+
+
+def storage_of(tensor):
+    """The bytes of a tensor and of all that lies round it."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def copy_with_surroundings(tensor, device):
+    storage = storage_of(tensor).to(device, copy=True).view(tensor.dtype)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def poison_next_allocations(device, *byte_counts):

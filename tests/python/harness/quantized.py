@@ -4,24 +4,20 @@ import math
 
 import ml_dtypes
 import numpy as np
-import pytest
 import torch
 
 import rapt
-from harness.checks import assert_right
-from harness.kernels import KERNELS, marks_of
-from harness.memory import Guarded, poison_next_allocations, restrided
+from harness.cases import BY_HEAD
+from harness.checks import assert_right, attend, usual_out_dtype
+from harness.kernels import KERNELS
+from harness.memory import restrided
 from harness.reference import heads_first, locate
 
 ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 NUMPY_ELEMENTS = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
 TOKEN_AXES = {"bhsd": -2, "bshd": -3, "thd": -3}
-QUANTIZED_KERNELS = [each for each in KERNELS if each.tensor_cores or torch.float32 in each.dtypes]
-
-
-def kernel_params(kernels=QUANTIZED_KERNELS):
-    return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in kernels]
+QUANTIZED_KERNELS = [each for each in KERNELS if each.eight_bits]
 
 
 def codes_of(quantized):
@@ -96,7 +92,7 @@ def by_head(name, arguments, element, rank, style, generator):
         used = heads_first(x, layout).isfinite().any(-1, keepdim=True).any(1, keepdim=True)
         scale[~torch.isin(torch.arange(batch, device=x.device), owners[used])] = math.nan
     data = stored(to_codes(x, factors, element), element, style)
-    scale = restrided(scale, style) if rank else scale
+    scale = restrided(scale, style) if rank else restrided(scale[None], "compact")[0]
     return rapt.Quantized(data, scale, "fp8"), data.float() * factors
 
 
@@ -111,18 +107,29 @@ def by_block(x, element, axis, style, generator, first_block_shift=0):
     return quantized, data.float() * block_factors(scale, axis, x.shape[axis])
 
 
+def quantized_operands(case, arguments):
+    """q, k and v in the case's formats; and their values."""
+    generator, pairs = torch.Generator().manual_seed(case.seed), []
+    shifts = (case.shift, -case.shift, 0)
+    for name, form, element, shift in zip("qkv", case.forms, case.elements, shifts, strict=True):
+        x, style = arguments[name], getattr(case, f"{name}_style")
+        if form is None:
+            pairs.append((x, x))
+        elif form in BY_HEAD:
+            pairs.append(by_head(name, arguments, element, BY_HEAD.index(form), style, generator))
+        else:
+            axis = -1 if form == "dims" else TOKEN_AXES[case.layout]
+            pairs.append(by_block(x, element, axis, style, generator, shift))
+    return zip(*pairs, strict=True)
+
+
+def precision_of(kernel, q):
+    """Where weights keep 16 bits or more, an 8-bit q is held to far less than the promised 4e-2."""
+    return usual_out_dtype(q) if kernel.tensor_cores else None
+
+
 def check_quantized(kernel, inputs, values, *, out_style="compact", precision=None, **options):
     """Runs attention on `inputs`, and holds it to the reference on their `values`."""
-    q, _, v = values
-    usual = torch.bfloat16 if isinstance(inputs[0], rapt.Quantized) else q.dtype
-    dtype = options.get("out_dtype") or usual
-    # Where weights keep 16 bits, an 8-bit q is held to far less than the contract's 4e-2.
-    precision = precision or (usual if kernel.tensor_cores else None)
-    guarded = Guarded((*q.shape[:-1], v.shape[-1]), dtype, q.device, out_style)
-    call = dict(options, kernel=kernel.name, return_lse=True, out=guarded.tensor)
-    plan = rapt.explain(*inputs, **call)
-    assert plan.kernel == kernel.name
-    poison_next_allocations(q.device, math.prod(q.shape[:-1]) * 4, plan.workspace_bytes)
-    out, lse = rapt.attention(*inputs, **call)
-    assert not guarded.broken_guards()
+    out, lse = attend(kernel, *inputs, out_style=out_style, **options)
+    precision = precision or precision_of(kernel, inputs[0])
     assert_right(out, lse, *values, precision=precision, **options)

@@ -1,11 +1,13 @@
 """A captured call stays right when lengths and pages change between replays."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from harness.checks import assert_right, attend
-from harness.graphs import capture
+from harness.front_ends import FRONT_ENDS
+from harness.graphs import capture, capture_any
 from harness.inputs import integers
 from harness.kernels import on_kernels
 from harness.memory import same_bits
@@ -44,14 +46,24 @@ def advance(batch, step):
     batch["page_table"].copy_(pages.view(4, -1))
 
 
-@on_kernels("cuda")
-def test_no_stale_schedule(kernel):
-    q, k, v = ramp("cuda", 1, 2048, batch=4)
+def assert_no_stale_schedule(capture_call):
     lens = integers([1, 1, 1, 1], "cuda")
-    replay = capture(kernel, q, k, v, kv_lens=lens)
+    replay = capture_call(*ramp("cuda", 1, 2048, batch=4), kv_lens=lens)
     assert_rows(replay(), [1, 1, 1, 1])
     lens.copy_(integers([2047, 0, 129, 1], "cuda"))
     assert_rows(replay(), [1024, EMPTY, 65, 1])
+
+
+@on_kernels("cuda")
+def test_no_stale_schedule(kernel):
+    assert_no_stale_schedule(partial(capture, kernel))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["c_abi", "flash_attn2", "flash_attn3", "onnx_attention"])
+def test_no_stale_schedule_in_a_front_end(name):
+    function = FRONT_ENDS[name]
+    assert_no_stale_schedule(lambda *x, **lens: capture_any(partial(function, *x, **lens)))
 
 
 @on_kernels("cuda")

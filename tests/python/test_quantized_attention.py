@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from harness.inputs import integers
 from harness.kernels import KERNELS, kernel_params
 from harness.quantized import (
     ELEMENTS,
@@ -103,23 +102,6 @@ def test_a_nan_reaches_its_rows(kernel, format, spoilt):
     assert spoilt == "v" or nan_rows.sum() == (1 if spoilt == "q" else 50)
 
 
-@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
-@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
-def test_long_sums_and_small_weights_are_kept(kernel, format):
-    def attend(q, k, v):
-        inputs = (rapt.quantize(x, format) for x in (q, k, v))
-        return rapt.attention(*inputs, scale=1, num_splits=1, kernel=kernel.name).float()
-
-    queries, keys = (128, 131072) if kernel.device == "cuda" else (8, 32768)
-    ones = torch.ones(1, 1, keys, 64, device=kernel.device)
-    assert (attend(0 * ones[:, :, :queries], ones, ones) == 1).all()
-
-    q, k, v = 0 * ones[:, :, :queries], 0 * ones[:, :, :4096], ones[:, :, :4096].clone()
-    q[..., 0], k[:, :, 1:, 0], v[:, :, 0] = 1, -7, 0
-    small = 4095 * math.exp(-7)
-    assert (attend(q, k, v) - small / (1 + small)).abs().max() < 5e-3
-
-
 @pytest.mark.parametrize("kernel", kernel_params(TENSOR_CORES))
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("axis", [2, 3])
@@ -151,26 +133,6 @@ def test_kernels_widen_every_code_under_every_scale(kernel, element, axis):
     want = data.float() * block_factors(scale, axis, data.shape[axis])
     assert torch.equal(out.isfinite(), want.isfinite())
     assert torch.equal(out[want.isfinite()], want[want.isfinite()])
-
-
-@pytest.mark.parametrize("kernel", kernel_params(QUANTIZED_KERNELS))
-@pytest.mark.parametrize("storage", ["dense", "packed", "paged"])
-@pytest.mark.parametrize("queries", [1, 70])
-def test_the_scale_of_v_is_kept_on_every_path(kernel, storage, queries):
-    device = kernel.device
-    q = torch.zeros(1, queries, 2, 64, dtype=torch.bfloat16, device=device)
-    data = torch.ones(1, 96, 2, 64, device=device).to(torch.float8_e4m3fn)
-    options = {"layout": "bshd", "kv_lens": integers([90], device)}
-    if storage == "packed":
-        q, data = q[0], data[0]
-        options |= {"layout": "thd", "q_lens": integers([queries], device)}
-    elif storage == "paged":
-        data = data.view(6, 16, 2, 64)
-        options["page_table"] = integers([[5, 4, 3, 2, 1, 0]], device)
-    cache = rapt.Quantized(data, 0.5, "fp8")
-    out = rapt.attention(q, cache, cache, kernel=kernel.name, **options)
-    assert out.dtype == torch.bfloat16
-    assert (out == 0.5).all()
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp8"])

@@ -77,20 +77,23 @@ def call(function, *arguments):
         raise ERRORS.get(status, RuntimeError)(LIBRARY.rapt_last_error().decode())
 
 
+def is_capturing(device):
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @contextlib.contextmanager
 def guarded_context(workspace_bytes, device):
     """The current stream, and a poisoned workspace of just this size between guard bytes."""
-    on_gpu = torch.device(device).type == "cuda"
     size = workspace_bytes + 2 * WORKSPACE_GUARD
     memory = torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=device)
     memory[WORKSPACE_GUARD:-WORKSPACE_GUARD] = 0xFF
     yield sized(
         Context,
-        stream=torch.cuda.current_stream().cuda_stream if on_gpu else None,
+        stream=torch.cuda.current_stream().cuda_stream if memory.is_cuda else None,
         workspace=memory.data_ptr() + WORKSPACE_GUARD,
         workspace_bytes=workspace_bytes,
     )
-    if not (on_gpu and torch.cuda.is_current_stream_capturing()):
+    if not is_capturing(memory.device):
         guards = torch.cat([memory[:WORKSPACE_GUARD], memory[-WORKSPACE_GUARD:]])
         assert guards.cpu().eq(GUARD_BYTE).all(), "wrote outside the workspace"
 
@@ -129,5 +132,6 @@ def attend(q, k, v, *, out_dtype=None, styles=("compact", "compact"), home=None,
     name = attention(q=q, k=k, v=v, out=out.tensor, lse=lse.tensor, **options)
     for guarded in (out, lse) if home else ():
         guarded.move_to(home)
-    assert_guards_whole(out=out, lse=lse)
+    if not is_capturing(out.tensor.device):
+        assert_guards_whole(out=out, lse=lse)
     return name, (out.tensor, lse.tensor)

@@ -119,21 +119,22 @@ class Comparison:
 def find_faults(out, lse, q, k, v, *, precision=None, **options):
     """What is wrong with a result whose `out` was poisoned beforehand, in words.
 
-    `precision` is the type whose bound holds, if that is not q's.
+    `precision` is the type whose bound holds, if that is not q's. `lse` may be None.
     """
     layout = options.get("layout", "bhsd")
     bound = max(PRECISIONS[precision or q.dtype], BOUNDS[out.dtype])
     out = heads_first(out, layout)
-    lse = lse[None] if layout == "thd" else lse
+    lse = lse[None] if layout == "thd" else lse  # only dense front ends give none
     lse_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
-    if lse.shape != out.shape[:3] or lse.dtype != lse_dtype:
+    if lse is not None and (lse.shape != out.shape[:3] or lse.dtype != lse_dtype):
         return [f"lse is {lse.dtype} {tuple(lse.shape)}"]
 
     strays = ~is_poison(out)
     comparisons = []
     for expected in reference(q, k, v, **options):
         place = (expected.outer, slice(None), expected.rows)
-        comparisons.append(Comparison(expected, out[place], lse[place], bound))
+        own_lse = expected.lse if lse is None else lse[place]
+        comparisons.append(Comparison(expected, out[place], own_lse, bound))
         strays[place] = False
     faults = [f"wrote rows of no sequence, {where(strays[0])}"] if strays.any() else []
     if not comparisons:

@@ -37,7 +37,8 @@ def capture_any(call):
 
     def replay():
         for result in results if isinstance(results, tuple) else [results]:
-            poison(result)
+            if result is not None:
+                poison(result)
         graph.replay()
         return results
 

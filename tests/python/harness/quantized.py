@@ -39,6 +39,16 @@ def block_factors(scale, axis, length):
     return factors.repeat_interleave(32, axis).narrow(axis, 0, length)
 
 
+def values_of(operand):
+    """The values of MXFP8, or of FP8 with one scale, in float32. A float tensor is its own."""
+    if not isinstance(operand, rapt.Quantized):
+        return operand
+    data, axis = operand.data.float(), operand.block_axis
+    if operand.format == "fp8":
+        return data * operand.scale
+    return data * block_factors(operand.scale, axis, data.shape[axis])
+
+
 def block_scales(x, element, axis, rounding="up"):
     top = block_tops(x, axis).cpu().clamp(min=2.0**-200)
     if rounding == "up":

@@ -30,13 +30,21 @@ def packed_ramp(device, q_lens, kv_lens, **heads):
     ]
 
 
+def first_rows(result, count):
+    """Of a dense result with one head."""
+    out, lse = result
+    return out[:, :, :count], None if lse is None else lse[:, :, :count]
+
+
 def assert_rows(result, values):
     """Row i of a result, in the order of its storage, is filled with values[i] or is EMPTY."""
     out, lse = result
-    lse = lse.T if out.dim() == 3 else lse
     got = out.reshape(len(values), -1).double().cpu()
     want = torch.tensor([value or 0.0 for value in values], dtype=torch.float64)[:, None]
     right = (got - want).abs() <= BOUNDS[out.dtype] * want.abs()
     assert right.all(), f"got {got[:8, 0].tolist()}, want {values[:8]}; {int((~right).sum())} wrong"
+    if lse is None:
+        return
+    lse = lse.T if out.dim() == 3 else lse
     for row, value in zip(lse.reshape(len(values), -1).cpu(), values, strict=True):
         assert (row == -math.inf).all() if value is EMPTY else row.isfinite().all(), f"lse {row}"

@@ -13,7 +13,12 @@ import rapt
 GPU_HANG_SECONDS = 60
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests at scale")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs at scale, and only with --slow")
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     # PyTorch's threads spin at barriers, which on a busy machine is many times slower than one.
     torch.set_num_threads(1)
@@ -34,6 +39,8 @@ def device(request):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it runs only with --slow")
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         if os.environ.get("RAPT_REQUIRE_GPU") == "1":
             pytest.fail(f"RAPT_REQUIRE_GPU=1, but {reason}", pytrace=False)

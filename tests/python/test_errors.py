@@ -179,15 +179,50 @@ def test_a_kernel_of_the_other_device(device):
     assert_refused(device, "dense", {"kernel": name}, NotImplementedError, f"{name} .* tensors are")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["k", "v", "mask", "kv_lens", "sinks", "out"])
-def test_tensors_on_different_devices(name):
+def with_every_tensor(device, form):
     given = arguments(
-        "cuda", "dense", mask=Ones(5), kv_lens=Ones(2, dtype=torch.int32), sinks=Ones(4),
-        out=Ones(2, 4, 3, 16),
+        device, form, mask=Ones(8), sinks=Ones(4), alibi_slopes=Ones(4), q_lens=[2, 3],
+        kv_lens=[3, 5], kv_starts=[0, 1], q_offset=[1, 2],
     )  # fmt: skip
+    return {
+        name: torch.tensor(value, dtype=torch.int32, device=device)
+        if type(value) is list
+        else value
+        for name, value in given.items()
+    }
+
+
+TENSORS = [
+    *(("packed", name) for name in ("k", "v", "mask", "sinks", "alibi_slopes", "q_lens")),
+    *(("packed", name) for name in ("kv_starts", "q_offset", "cu_seqlens_q", "cu_seqlens_kv")),
+    ("paged", "kv_lens"),
+    ("paged", "page_table"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "name"), [*TENSORS, ("paged", "out")])
+def test_tensors_on_different_devices(form, name):
+    given = with_every_tensor("cuda", form)
+    given["out"] = rapt.attention(**given)
     with pytest.raises(ValueError, match=f"{name} is on the CPU; .* device of q, cuda:0"):
         rapt.attention(**given | {name: given[name].cpu()})
+    on_cpu = with_every_tensor("cpu", form)
+    with pytest.raises(ValueError, match=f"{name} is on cuda:0; .* device of q, the CPU"):
+        rapt.attention(**on_cpu | {name: given[name]})
+
+
+@pytest.mark.parametrize(("form", "name"), TENSORS)
+def test_an_out_that_overlaps_any_input(device, form, name):
+    given = with_every_tensor(device, form)
+    want, original = rapt.attention(**given), given[name]
+    memory = torch.zeros(want.numel() + original.numel(), device=device)
+    # They share one element.
+    out, shared = memory[: want.numel()].view_as(want), memory[want.numel() - 1 : -1]
+    given[name] = shared.view(original.dtype).view_as(original).copy_(original)
+    with pytest.raises(ValueError, match=f"out overlaps {name}"):
+        rapt.attention(**given, out=out)
+    assert torch.equal(given[name], original) and not memory[: want.numel() - 1].any()
 
 
 def test_sizes_past_the_limits_are_named_rather_than_allocated():

@@ -1,30 +1,9 @@
 """rapt as a guest in a Python process: imports, the GIL, threads and exit."""
 
-import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
-
 import numpy as np
+from harness.processes import run_python
 
 import rapt
-
-
-def run_python(program):
-    """What the program prints, once it has exited cleanly."""
-    path = os.pathsep.join([str(Path(rapt.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    prelude = "import sys, threading\nimport numpy as np\nimport rapt\n"
-    done = subprocess.run(
-        [sys.executable, "-c", prelude + textwrap.dedent(program)],
-        env=os.environ | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout.strip()
 
 
 def test_a_numpy_user_imports_no_other_framework():

@@ -1,8 +1,6 @@
 """What must not change a result: the form of lengths, the rest of the batch, an earlier call."""
 
 import itertools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -13,6 +11,7 @@ from harness.checks import attend, check
 from harness.inputs import build, integers
 from harness.kernels import on_kernels
 from harness.memory import poison_next_allocations, same_bits
+from harness.processes import run_python
 from harness.simple import normal, ramp
 
 import rapt
@@ -161,19 +160,14 @@ def test_decode_at_every_length_from_8_threads(device):
     torch.testing.assert_close(outs[:, 0, 0].double(), means, rtol=1e-4, atol=0)
 
 
-FORK_SCRIPT = """
-import os, sys
-import numpy as np
-import rapt
-
-q = np.random.default_rng(0).standard_normal((1, 8, 256, 64), dtype=np.float32)
-want = rapt.attention(q, q, q)
-if (child := os.fork()) == 0:
-    sys.exit(0 if np.array_equal(rapt.attention(q, q, q), want) else 1)
-sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-"""
-
-
 def test_a_call_and_a_clean_exit_in_a_forked_child():
-    script = f"import sys; sys.path[:] = {sys.path!r}\n{FORK_SCRIPT}"
-    assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0
+    printed = run_python("""
+        import os, warnings
+        warnings.simplefilter("ignore")  # that forking beside threads is a risk
+        q = np.random.default_rng(0).standard_normal((1, 8, 256, 64), dtype=np.float32)
+        want = rapt.attention(q, q, q)
+        if (child := os.fork()) == 0:
+            sys.exit(0 if np.array_equal(rapt.attention(q, q, q), want) else 1)
+        print(os.waitpid(child, 0)[1])
+    """)
+    assert printed == "0"

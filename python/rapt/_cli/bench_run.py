@@ -10,16 +10,15 @@ from rapt._cli import info, terminal
 from rapt.bench import ceilings, report, sweep
 from rapt.bench.measure import PEERS, first_line, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result, select
-from rapt.bench.rows import CPU_ROWS, GPU_ROWS, Row, parse_shape
+from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row, parse_shape
 
 
 def choose_rows(arguments: argparse.Namespace) -> list[Row]:
     standard = GPU_ROWS if arguments.device == "cuda" else CPU_ROWS
     rows = [] if arguments.rows or arguments.shape or arguments.sweep else list(standard)
     if arguments.rows:
-        rows += select(
-            {row.name: row for row in standard}, arguments.rows, f"on {arguments.device}"
-        )
+        by_name = {row.name: row for row in (*standard, *CLIFF_ROWS)}
+        rows += select(by_name, arguments.rows, f"on {arguments.device}")
     rows += [parse_shape(text) for text in arguments.shape]
     if arguments.sweep < 0:
         raise ValueError(f"--sweep is a count of shapes, got {arguments.sweep}")

@@ -133,6 +133,13 @@ CPU_ROWS = [
     decode("C8", [32768], heads=8, kv_heads=1, variants=INVARIANT, cpu_target=CpuTarget(10, 0.5)),
 ]  # fmt: skip
 
+# Timed only when they are named. A speed cliff would set apart E1 and E2, or any of E3 to E6.
+CLIFF_ROWS = [
+    decode("E1", [2048], capacity=2560),
+    decode("E2", [2048], capacity=131072),
+    *(decode(f"E{3 + step}", [32768], queries=2**step) for step in range(4)),
+]
+
 
 def parse_shape(text: str) -> Row:
     """A row from words such as 'batch=4,sq=1,skv=8192,dtype=float16'."""

@@ -5,6 +5,7 @@
 #include <new>
 #include <utility>
 
+#include "core/per_thread.hpp"
 #include "cpu/threads.hpp"
 
 namespace rapt::cpu {
@@ -18,10 +19,22 @@ constexpr size_t kMostKeptBytes = size_t{64} << 20;
 // Values that a worker must have to combine before it is worth waking.
 constexpr int64_t kCombinedPerWorker = 1 << 16;
 
+struct Free {
+  void operator()(std::byte* data) const { std::free(data); }
+};
+using Pointer = std::unique_ptr<std::byte, Free>;
+
+struct Block {
+  Pointer data;
+  size_t bytes = 0;
+};
+
+const core::PerThread<Block> kept_blocks;
+
 // The calling thread's memory, on loan: a host's pool may start another call on this thread.
 class Memory {
  public:
-  explicit Memory(size_t bytes) : block_(std::exchange(kept, {})) {
+  explicit Memory(size_t bytes) : kept_(kept_blocks.get()), block_(std::exchange(kept_, {})) {
     if (block_.bytes >= bytes) return;
     block_ = {};
     bytes = core::round_up(bytes, kPageBytes);
@@ -29,7 +42,7 @@ class Memory {
     if (!block_.data) throw std::bad_alloc();
   }
   ~Memory() {
-    if (block_.bytes <= kMostKeptBytes) kept = std::move(block_);
+    if (block_.bytes <= kMostKeptBytes) kept_ = std::move(block_);
   }
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
@@ -37,15 +50,7 @@ class Memory {
   [[nodiscard]] std::byte* data() const { return block_.data.get(); }
 
  private:
-  struct Free {
-    void operator()(std::byte* data) const { std::free(data); }
-  };
-  using Pointer = std::unique_ptr<std::byte, Free>;
-  struct Block {
-    Pointer data;
-    size_t bytes;
-  };
-  static inline thread_local Block kept;
+  Block& kept_;
   Block block_;
 };
 

@@ -5,8 +5,8 @@
  * Each operator has three calls.
  *   _shapes   checks the inputs and attributes, and gives the shape of every output. It ignores the
  *             output fields and reads no tensor's memory.
- *   _explain  says what the run would do. It reads no tensor but lengths in host memory; outputs
- *             may have NULL data, and the first may be left out.
+ *   _explain  says what the run would do. It reads no tensor but lengths in host memory; any
+ *             may have NULL data, and the first output may be left out.
  *   the run   writes the outputs that are given. If `kernel` is not NULL, it gets the name of the
  *             attention kernel that served the call, which lasts as long as the process.
  */

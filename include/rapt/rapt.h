@@ -84,9 +84,10 @@ typedef struct rapt_context {
   size_t size;
   void* stream; /* a cudaStream_t of the tensors' device */
 
-  /* Scratch memory on the tensors' device, with any alignment and any contents. It must last until
-   * the stream has run the call. If it is too small, `allocate` is called once, and the caller
-   * frees what it returned. With neither, a CPU call uses the heap and a GPU call fails. */
+  /* Scratch memory on the tensors' device, with any alignment and any contents. The part that a
+   * call takes may not overlap its tensors. It must last until the stream has run the call. If it
+   * is too small, `allocate` is called once, and the caller frees what it returned. With neither, a
+   * CPU call uses the heap and a GPU call fails. */
   void* workspace;
   size_t workspace_bytes;
   void* (*allocate)(void* allocator, size_t bytes);
@@ -184,14 +185,16 @@ typedef struct rapt_tiled_scales_args {
 
 RAPT_API rapt_status rapt_attention(const rapt_attention_args* args, const rapt_context* context);
 
-/* What rapt_attention would do, without running anything or reading any tensor's memory. `out` and
- * `lse` may have NULL data, and `out` may be left out. */
+/* What rapt_attention would do, without running anything. Any tensor may have NULL data, and `out`
+ * may be left out. It reads no tensor but lengths in host memory, and takes those without data as
+ * full. */
 RAPT_API rapt_status rapt_explain(const rapt_attention_args* args, rapt_explanation* explanation);
 /* The same for a call in `context`, whose `cudnn` can change the kernel and so the workspace. */
 RAPT_API rapt_status rapt_explain_in(const rapt_attention_args* args, const rapt_context* context,
                                      rapt_explanation* explanation);
 
-/* Combines results over disjoint keys. On a GPU it needs rapt_merge_workspace_bytes(parts). */
+/* Combines results over disjoint keys. On a GPU it needs rapt_merge_workspace_bytes(parts), which
+ * is SIZE_MAX for 2^31 parts or more. */
 RAPT_API rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context);
 RAPT_API size_t rapt_merge_workspace_bytes(size_t parts);
 

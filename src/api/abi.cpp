@@ -14,6 +14,7 @@
 #include "api/onnx/group_query_attention.hpp"
 #include "api/quantize_call.hpp"
 #include "api/sized.hpp"
+#include "api/sizes.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/cudnn/entry.hpp"
 #include "cuda/merge.hpp"
@@ -64,23 +65,24 @@ void attend(const rapt_attention_args& args, const rapt_context* context) {
   const core::Launch& launch = execution.launch();
   call.check_memory(launch);
   const core::Kernel& kernel =
-      choose_kernel(call.problem(), launch.device, args.kernel, nullptr, execution.cudnn());
-  if (!call.has_rows()) return;
-  execution.reserve_workspace(kernel.workspace_bytes(call.problem(), launch.device));
+      execution.choose_kernel(call.problem(), /*lengths_have_memory=*/true, args.kernel);
+  if (!has_rows(call.problem()) || call.footprint().writes_nothing()) return;
+  execution.reserve_workspace(kernel.workspace_bytes(call.problem(), launch.device),
+                              call.footprint());
   kernel.launch(call.problem(), launch);
   execution.finish(call.problem().out.data);
 }
 
 rapt_explanation explain(const rapt_attention_args& args, const rapt_context* context) {
-  thread_local std::string declined;
-  declined.clear();
   const AttentionCall call(args);
-  call.check_devices();
+  call.footprint().require_one_device();
   const Execution execution(context, call.device());
   const core::Device& device = execution.launch().device;
+  const core::Problem& problem = call.problem();
+  std::string& declined = fresh_declined();
   const core::Kernel& kernel =
-      choose_kernel(call.problem(), device, args.kernel, &declined, execution.cudnn());
-  const size_t bytes = call.has_rows() ? kernel.workspace_bytes(call.problem(), device) : 0;
+      execution.choose_kernel(problem, call.lengths_have_memory(), args.kernel, &declined);
+  const size_t bytes = has_rows(problem) ? kernel.workspace_bytes(problem, device) : 0;
   return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str()};
 }
 
@@ -112,6 +114,7 @@ rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context)
 }
 
 size_t rapt_merge_workspace_bytes(size_t parts) {
+  if (parts > rapt::api::kMostParts) return SIZE_MAX;
   return rapt::api::padded_workspace(rapt::cuda::merge_workspace_bytes(parts));
 }
 

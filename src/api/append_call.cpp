@@ -31,8 +31,7 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
   }
 
   const Layout& fresh_layout = given.cu_seqlens ? kThd : named;
-  const Layout& dense_layout = layout == RAPT_BHSD ? kBhsd : kBshd;
-  const Layout& cache_layout = given.page_table ? pool_layout(layout) : dense_layout;
+  const Layout& cache_layout = given.page_table ? pool_layout(layout) : dense_layout(layout);
   Extents cache = cache_layout.extents_of(given.k_cache);
   Extents fresh = fresh_layout.extents_of(given.k);
 
@@ -73,12 +72,12 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
 
 void read_queries(core::CacheStep& step, const Tensors& given, int64_t layout) {
   given.rotated_q.require_given(" with q");
-  const Layout& named = given.cu_seqlens_q ? kThd : layout == RAPT_BHSD ? kBhsd : kBshd;
+  const Layout& named = given.cu_seqlens_q ? kThd : dense_layout(layout);
   Extents extents = named.extents_of(given.q);
   extents.outer = step.append.batch;
   extents.dim = step.k.dim;
   for (const Tensor* queries : {&given.q, &given.rotated_q}) {
-    queries->require_type(given.k.dtype(), ", the type of k");
+    queries->require_type_of(given.k);
     named.require(*queries, extents);
   }
   step.q_heads = static_cast<int32_t>(extents.heads);
@@ -188,17 +187,27 @@ void append(const rapt_append_args& args, const rapt_context* context) {
   const auto if_written = [&](const Scales& scales) {
     return scales.blocked() ? &scales.tensor() : &absent;
   };
-  require_usable(
-      given.k_cache,
-      std::array{&given.k, &given.v, &given.kv_lens, &given.cu_seqlens, &given.page_table,
-                 if_read(given.k_scales), if_read(given.v_scales), &given.rotary_cos,
-                 &given.rotary_sin, &given.rotary_positions, &given.q, &given.cu_seqlens_q},
-      std::array{&given.k_cache, &given.v_cache, if_written(given.k_scales),
-                 if_written(given.v_scales), &given.new_kv_lens, &given.rotated_q});
+  const std::array read{&given.k,
+                        &given.v,
+                        &given.kv_lens,
+                        &given.cu_seqlens,
+                        &given.page_table,
+                        if_read(given.k_scales),
+                        if_read(given.v_scales),
+                        &given.rotary_cos,
+                        &given.rotary_sin,
+                        &given.rotary_positions,
+                        &given.q,
+                        &given.cu_seqlens_q};
+  const std::array written{
+      &given.k_cache,     &given.v_cache,  if_written(given.k_scales), if_written(given.v_scales),
+      &given.new_kv_lens, &given.rotated_q};
+  const Footprint footprint{given.k_cache, read, written};
+  footprint.require_usable();
 
   const Execution execution(context, given.k_cache.device());
   check_values(step, given, execution.launch());
-  if (problem.batch == 0) return;
+  if (problem.batch == 0 || footprint.writes_nothing()) return;
   if (given.new_kv_lens || given.rotary_cos) {
     (execution.on_cpu() ? cpu::step_cache : cuda::step_cache)(step, execution.launch());
   } else if (problem.heads > 0 && problem.rows() > 0) {

@@ -1,7 +1,11 @@
 #include "api/attention_call.hpp"
 
+#include <algorithm>
+
 #include "api/lengths.hpp"
+#include "api/mask_axes.hpp"
 #include "api/options.hpp"
+#include "api/sizes.hpp"
 #include "core/sequence.hpp"
 
 namespace rapt::api {
@@ -9,12 +13,6 @@ namespace {
 
 constexpr const char* kOnlyPacked = "unless layout is \"thd\"";
 constexpr const char* kOnlyValues = ": only v may have them along its tokens";
-
-int64_t window_side(int64_t side, const char* which) {
-  if (side < -1)
-    bad_value("window has a ", which, " side of ", side, "; it needs 0 or more, or -1 for open");
-  return window_reach(side);
-}
 
 void check_mask_covers(const Tensor& mask, int32_t extent, int64_t longest, const char* side) {
   if (extent < longest)
@@ -62,16 +60,12 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
     bad_value("num_splits is ", args.num_splits, "; it needs 1 or more, or 0 to choose");
   problem_.num_splits = static_cast<int32_t>(core::lesser<int64_t>(args.num_splits, INT32_MAX));
   problem_.batch_invariant = args.batch_invariant != 0;
-
-  // No heads is no work. Said as no sequences, it spares every kernel a division by zero.
-  if (problem_.q_heads == 0) {
-    problem_.batch = 0;
-    problem_.q_heads = problem_.kv_heads = 1;
-  }
+  restate_if_headless(problem_);
 }
 
 void AttentionCall::read_queries() {
   query_extents_ = layout_.extents_of(q_);
+  check_rows(q_, query_extents_);
   problem_.q_heads = static_cast<int32_t>(query_extents_.heads);
   problem_.qk_dim = static_cast<int32_t>(query_extents_.dim);
 
@@ -98,9 +92,7 @@ void AttentionCall::read_keys() {
   if (!page_table_) extents.outer = query_extents_.outer;
   extents.dim = problem_.qk_dim;
   layout.require(k_, extents);
-  if (extents.heads == 0 ? problem_.q_heads != 0 : problem_.q_heads % extents.heads != 0)
-    bad_value(k_.has_shape(), ", with ", extents.heads,
-              " heads; it needs a number of heads that divides the ", problem_.q_heads, " of q");
+  check_groups(q_, problem_.q_heads, k_, extents.heads);
   extents.dim = layout.extents_of(v_).dim;
   layout.require(v_, extents);
   problem_.kv_heads = static_cast<int32_t>(extents.heads);
@@ -146,11 +138,10 @@ void AttentionCall::read_results() {
 }
 
 void AttentionCall::read_positions() {
-  if (args_.has_window != 0) {
-    problem_.left = window_side(args_.window_left, "left");
-    problem_.right = window_side(args_.window_right, "right");
-  }
-  if (args_.causal != 0) problem_.right = 0;
+  if (args_.has_window != 0)
+    window_ = {checked_side(args_.window_left, "window has a left side of "),
+               checked_side(args_.window_right, "window has a right side of ")};
+  if (args_.causal != 0) window_.right = 0;
   if (args_.has_q_offset != 0) {
     q_offsets_.require_absent("as a tensor when has_q_offset is set");
     problem_.q_offset = args_.q_offset;
@@ -160,13 +151,13 @@ void AttentionCall::read_positions() {
     if (q_offsets_.rank() != 0) q_offsets_.require_shape({1, {problem_.batch}}, "(B,)");
     problem_.q_offsets = q_offsets_.integers();
   }
+  window_.apply_to(problem_);
   problem_.bottom_right = args_.has_q_offset == 0 && !q_offsets_;
 }
 
 void AttentionCall::read_scores() {
-  problem_.scale =
-      args_.has_scale != 0 ? checked_scale(args_.scale) : default_scale(problem_.qk_dim);
-  problem_.softcap = checked_softcap(args_.softcap);
+  const double scale = args_.has_scale != 0 ? args_.scale : default_scale(problem_.qk_dim);
+  ScoreFactors(scale, args_.softcap, q_.element()).apply_to(problem_);
 
   if (alibi_slopes_) {
     alibi_slopes_.require_type(RAPT_FLOAT32);
@@ -195,62 +186,32 @@ void AttentionCall::read_mask() {
   if (mask_.rank() > kMaxRank)
     bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv)");
 
-  std::array<int64_t, kMaxRank> extents{1, 1, 1, 1};
-  std::array<int64_t, kMaxRank> strides{};
-  for (int32_t axis = 0; axis < mask_.rank(); ++axis) {
-    extents[axis + kMaxRank - mask_.rank()] = mask_.extent(axis);
-    strides[axis + kMaxRank - mask_.rank()] = mask_.stride(axis);
-  }
+  const MaskAxes axes(mask_);
   // Packed and paged inputs have no Sq and Skv to match, only lengths for check_values to compare.
   const bool dense = problem_.keys.storage == core::Storage::dense;
   const Shape whole{
       kMaxRank,
-      {problem_.batch, problem_.q_heads, dense ? problem_.queries.capacity : extents[2],
-       dense ? problem_.keys.capacity : extents[3]}};
-  for (int32_t axis = 0; axis < kMaxRank; ++axis) {
-    if (extents[axis] != 1 && extents[axis] != whole.extents[axis])
-      bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv) = ", whole);
-  }
+      {problem_.batch, problem_.q_heads, dense ? problem_.queries.capacity : axes.queries(),
+       dense ? problem_.keys.capacity : axes.keys()}};
+  if (!axes.broadcasts_to(whole))
+    bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv) = ", whole);
 
   const auto covered = [](int64_t extent) {
     return static_cast<int32_t>(extent == 1 || extent > INT32_MAX ? core::kMaxTokens : extent);
   };
-  problem_.mask = {{mask_.data(), strides[0], strides[1], strides[2], strides[3], mask_.element()},
-                   covered(extents[2]),
-                   covered(extents[3])};
+  problem_.mask = {axes.view, covered(axes.queries()), covered(axes.keys())};
 }
 
-auto AttentionCall::inputs() const {
-  return std::array{&q_,
-                    &k_,
-                    &v_,
-                    &mask_,
-                    &alibi_slopes_,
-                    &sinks_,
-                    &q_lens_,
-                    &kv_lens_,
-                    &kv_starts_,
-                    &cu_seqlens_q_,
-                    &cu_seqlens_kv_,
-                    &page_table_,
-                    &q_offsets_,
-                    &q_scales_.tensor(),
-                    &k_scales_.tensor(),
-                    &v_scales_.tensor()};
-}
-
-void AttentionCall::check_devices() const {
-  for (const Tensor* input : inputs()) {
-    if (*input) input->require_device_of(q_);
-  }
-  for (const Tensor* result : {&out_, &lse_}) {
-    if (*result) result->require_device_of(q_);
-  }
+bool AttentionCall::lengths_have_memory() const {
+  const std::array lengths{&q_lens_,       &kv_lens_,       &kv_starts_,
+                           &cu_seqlens_q_, &cu_seqlens_kv_, &q_offsets_};
+  return std::all_of(lengths.begin(), lengths.end(),
+                     [](const Tensor* each) { return each->has_memory(); });
 }
 
 void AttentionCall::check_memory(const core::Launch& launch) const {
   out_.require_given();
-  require_usable(q_, inputs(), std::array{&out_, &lse_});
+  footprint().require_usable();
   if (!problem_.uniform()) check_values(launch);
 }
 
@@ -274,6 +235,8 @@ void AttentionCall::check_values(const core::Launch& launch) const {
     if (problem.kv_starts[index] < 0)
       bad_value(Name{"kv_starts", index}, " is ", problem.kv_starts[index], "; it needs 0 or more");
   }
+  for (int32_t index = 0; q_offsets_ && index < problem.batch; ++index)
+    window_.check_offset({"q_offset", index}, problem.q_offsets[index]);
 
   core::TokensBefore before;
   for (int32_t index = 0; page_table_ && index < problem.batch; ++index) {

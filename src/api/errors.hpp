@@ -10,6 +10,7 @@ namespace rapt::api {
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(core::Fault fault, Parts... parts) {
   std::ostringstream message;
+  message.exceptions(std::ios::badbit);  // or a lack of memory would cut it short in silence
   message.imbue(std::locale::classic());
   (message << ... << parts);
   throw core::Error(fault, message.str());

@@ -3,13 +3,11 @@
 
 #include <memory>
 
-#include "api/cudnn_preference.hpp"
+#include "api/footprint.hpp"
 #include "core/kernel.hpp"
 #include "rapt/rapt.h"
 
 namespace rapt::api {
-
-core::Device describe(rapt_device device);
 
 // What to ask of the caller for a kernel that needs `bytes`: enough to align any address.
 size_t padded_workspace(size_t bytes);
@@ -20,11 +18,15 @@ class Execution {
 
   [[nodiscard]] const core::Launch& launch() const { return launch_; }
   [[nodiscard]] bool on_cpu() const { return launch_.device.kind == core::DeviceKind::cpu; }
-  [[nodiscard]] CudnnPreference cudnn() const {
-    return cudnn_preference(context_.cudnn, launch_.device);
-  }
 
-  void reserve_workspace(size_t bytes);
+  // api::choose_kernel for this device and context. CPU kernels are chosen by the lengths' values,
+  // or where those are not in memory, as if every sequence were full.
+  [[nodiscard]] const core::Kernel& choose_kernel(const core::Problem& problem,
+                                                  bool lengths_have_memory, const char* forced,
+                                                  std::string* declined = nullptr) const;
+
+  // The part of the caller's workspace that it takes may not overlap the call's tensors.
+  void reserve_workspace(size_t bytes, const Footprint& tensors);
   // Waits for the stream if the caller asked for that. `written` is some of the call's output.
   void finish(const void* written) const;
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/errors.hpp"
+#include "core/per_thread.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/cudnn/entry.hpp"
@@ -30,6 +31,14 @@ std::vector<const core::Kernel*> list_with_cudnn_first() {
   std::rotate(table.begin(), cudnn, cudnn + 1);
   return table;
 }
+
+// All made on loading, since a child that was forked while another thread made a function's static
+// would wait on it for ever. Never destroyed, since calls may come in while the process exits.
+const auto* const own_first = new std::vector(list_kernels());
+const auto* const cudnn_first = new std::vector(list_with_cudnn_first());
+[[maybe_unused]] const auto cpu_is_probed =
+    std::count_if(cpu::kernels().begin(), cpu::kernels().end(), runs_here);
+const core::PerThread<std::string> declined_lines;
 
 // cuDNN is loaded only for a problem that it is then likely to serve.
 core::Verdict verdict_of_cudnn(const core::Problem& problem, const core::Device& device,
@@ -69,17 +78,12 @@ const core::Kernel& kernel_named(const char* name) {
 
 }  // namespace
 
-std::span<const core::Kernel* const> kernel_table() {
-  // Never destroyed, since other threads may still be calling in while the process exits.
-  static const auto* const table = new std::vector(list_kernels());
-  return *table;
-}
+std::span<const core::Kernel* const> kernel_table() { return *own_first; }
 
 std::span<const core::Kernel* const> dispatch_order(const core::Device& device,
                                                     CudnnPreference cudnn) {
-  if (cudnn != CudnnPreference::prefer && !cuda::cudnn::is_sm100(device)) return kernel_table();
-  static const auto* const table = new std::vector(list_with_cudnn_first());
-  return *table;
+  return cudnn == CudnnPreference::prefer || cuda::cudnn::is_sm100(device) ? *cudnn_first
+                                                                           : *own_first;
 }
 
 bool runs_here(const core::Kernel& kernel) {
@@ -115,5 +119,7 @@ const core::Kernel& choose_kernel(const core::Problem& problem, const core::Devi
   }
   fail(core::Fault::unsupported, "no kernel of this build can run on the tensors' device");
 }
+
+std::string& fresh_declined() { return declined_lines.get().erase(); }
 
 }  // namespace rapt::api

@@ -25,4 +25,7 @@ const core::Kernel& choose_kernel(const core::Problem& problem, const core::Devi
                                   const char* forced, std::string* declined = nullptr,
                                   CudnnPreference cudnn = CudnnPreference::none);
 
+// Emptied, for the `declined` of an explanation. It lasts until this thread asks for it again.
+std::string& fresh_declined();
+
 }  // namespace rapt::api

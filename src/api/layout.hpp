@@ -79,6 +79,9 @@ inline const Layout& layout_named(int64_t layout) {
   bad_value("layout is ", layout, "; it needs RAPT_BHSD, RAPT_BSHD or RAPT_THD");
 }
 
+// What goes with packed tensors has its tokens before its heads.
+inline const Layout& dense_layout(int64_t layout) { return layout == RAPT_BHSD ? kBhsd : kBshd; }
+
 inline const Layout& pool_layout(int64_t layout) {
   return layout == RAPT_BHSD ? kHeadsFirstPool : kTokensFirstPool;
 }

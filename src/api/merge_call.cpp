@@ -11,7 +11,7 @@ namespace rapt::api {
 
 void merge(const rapt_merge_args& args, const rapt_context* context) {
   const Layout& layout = layout_named(args.layout);
-  if (args.parts == 0 || args.parts > INT32_MAX)
+  if (args.parts == 0 || args.parts > kMostParts)
     bad_value("outs has ", args.parts, " parts; it needs 1 or more, and fewer than 2^31");
   if (args.outs == nullptr || args.lses == nullptr)
     bad_value("outs or lses is NULL; each needs ", args.parts, " tensors");
@@ -32,8 +32,8 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   const auto part_of = [&](const Tensor& out, const Tensor& lse) -> core::Part {
     out.require_given();
     lse.require_given();
-    out.require_type(first_out.dtype(), ", the type of outs[0]");
-    lse.require_type(first_lse.dtype(), ", the type of lses[0]");
+    out.require_type_of(first_out);
+    lse.require_type_of(first_lse);
     layout.require(out, extents);
     return {layout.view_of(out), layout.lse_view_of(lse, extents)};
   };
@@ -48,12 +48,14 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   const core::Merge problem{
       extents.outer, extents.heads, extents.tokens,   static_cast<int32_t>(extents.dim),
       count,         parts.data(),  part_of(out, lse)};
-  require_usable(first_out, read, std::array{&out, &lse});
+  const std::array written{&out, &lse};
+  const Footprint footprint{first_out, read, written};
+  footprint.require_usable();
 
   Execution execution(context, first_out.device());
   if (problem.rows() == 0) return;
   if (execution.on_cpu()) return cpu::merge(problem, execution.launch());
-  execution.reserve_workspace(cuda::merge_workspace_bytes(args.parts));
+  execution.reserve_workspace(cuda::merge_workspace_bytes(args.parts), footprint);
   cuda::merge(problem, execution.launch());
   execution.finish(lse.data());
 }

@@ -4,6 +4,7 @@
 
 #include "api/execution.hpp"
 #include "api/scales.hpp"
+#include "api/sizes.hpp"
 #include "cpu/quantize.hpp"
 #include "cuda/quantize.hpp"
 
@@ -49,8 +50,7 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   scales.require_types(data);
   values.require_given();
   values.require_float();
-  Shape shape{source.rank(), {}};
-  for (int32_t axis = 0; axis < shape.rank; ++axis) shape.extents[axis] = source.extent(axis);
+  const Shape shape = source.shape();
   (quantizing ? data : values).require_shape(shape, "the shape of its source");
   if (args.rounding != RAPT_ROUND_UP && args.rounding != RAPT_ROUND_FLOOR)
     bad_value("rounding is ", args.rounding, "; it needs RAPT_ROUND_UP or RAPT_ROUND_FLOOR");
@@ -97,6 +97,8 @@ core::ScaleTiles read_tiles(const Scales& scales, int64_t named) {
     bad_value("block_axis is ", axis, "; F8_128x4 needs the last axis, or the tokens, axis ",
               layout.token_axis, " of ", layout.axes);
   const auto [batch, heads, rows, blocks] = extents_in(order, tensor);
+  if (nominal_count({batch, heads, rows, blocks}) > 0x1p47)
+    bad_value(tensor.has_shape(), "; to be padded to whole tiles it needs at most 2^47 elements");
   return {view_in(order, tensor), nullptr, 0, batch, heads, rows, blocks, along_tokens};
 }
 
@@ -112,8 +114,9 @@ void move_tiled_scales(const rapt_tiled_scales_args& args, const rapt_context* c
   tiles.tiled_stride = tiled.stride(0);
   tiles.exporting = exporting;
   const Tensor& written = exporting ? tiled : scales.tensor();
-  require_usable(scales.tensor(), std::array{exporting ? &scales.tensor() : &tiled},
-                 std::array{&written});
+  Footprint{scales.tensor(), std::array{exporting ? &scales.tensor() : &tiled},
+            std::array{&written}}
+      .require_usable();
 
   const Execution execution(context, tiled.device());
   (execution.on_cpu() ? cpu::move_tiled_scales : cuda::move_tiled_scales)(tiles,
@@ -128,7 +131,7 @@ void quantize(const rapt_quantize_args& args, const rapt_context* context) {
   const Tensor data({"data"}, args.data);
   const Scales scales({"scale"}, args.scales);
   const core::Conversion conversion = read_conversion(args, values, data, scales, true);
-  require_usable(values, std::array{&values}, std::array{&data, &scales.tensor()});
+  Footprint{values, std::array{&values}, std::array{&data, &scales.tensor()}}.require_usable();
   const Execution execution(context, values.device());
   (execution.on_cpu() ? cpu::quantize : cuda::quantize)(conversion, execution.launch());
   if (!scales.tensor().empty()) execution.finish(scales.tensor().data());
@@ -139,7 +142,7 @@ void dequantize(const rapt_quantize_args& args, const rapt_context* context) {
   const Tensor data({"data"}, args.data);
   const Scales scales({"scale"}, args.scales);
   const core::Conversion conversion = read_conversion(args, values, data, scales, false);
-  require_usable(data, std::array{&data, &scales.tensor()}, std::array{&values});
+  Footprint{data, std::array{&data, &scales.tensor()}, std::array{&values}}.require_usable();
   const Execution execution(context, data.device());
   (execution.on_cpu() ? cpu::dequantize : cuda::dequantize)(conversion, execution.launch());
   if (!values.empty()) execution.finish(values.data());

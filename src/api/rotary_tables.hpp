@@ -10,11 +10,7 @@ namespace rapt::api {
 // Checks tables that are to rotate `rotated`, whose head size is `dim`.
 inline core::Rotary rotary_tables(const Tensor& cos, const Tensor& sin, const Tensor& rotated,
                                   int64_t dim) {
-  for (const Tensor* table : {&cos, &sin}) {
-    if (table->dtype() != rotated.dtype())
-      bad_type(table->name(), " has type ", TypeName{table->dtype()}, "; it needs ",
-               TypeName{rotated.dtype()}, ", the type of ", rotated.name());
-  }
+  for (const Tensor* table : {&cos, &sin}) table->require_type_of(rotated);
   if (cos.rank() != 2 || cos.empty() || cos.extent(1) > dim / 2)
     bad_value(cos.has_shape(), "; it needs (positions, pairs), with 1 or more positions and ",
               "from 1 to ", dim / 2, " pairs");

@@ -39,8 +39,7 @@ void Scales::require_block_types() const {
 
 void Scales::require_block_shape(const Tensor& data) const {
   const int32_t along = block_axis(data);
-  Shape shape{data.rank(), {}};
-  for (int32_t axis = 0; axis < data.rank(); ++axis) shape.extents[axis] = data.extent(axis);
+  Shape shape = data.shape();
   shape.extents[along] = core::ceil_div<int64_t>(shape.extents[along], core::kScaleBlock);
   tensor_.require_shape(shape, "one for each 32 elements along block_axis");
 }
@@ -89,9 +88,8 @@ const Tensor* require_one_float_type(std::initializer_list<MaybeScaled> tensors)
     if (first == nullptr) {
       data->require_float(or_scales);
       first = data;
-    } else if (data->dtype() != first->dtype()) {
-      bad_type(data->name(), " has type ", TypeName{data->dtype()}, "; it needs ",
-               TypeName{first->dtype()}, ", the type of ", first->name(), or_scales);
+    } else {
+      data->require_type_of(*first, or_scales);
     }
   }
   return first;

@@ -1,15 +1,17 @@
 #include "api/tensor.hpp"
 
+#include <algorithm>
 #include <ostream>
 
 #include "api/errors.hpp"
-#include "api/overlap.hpp"
 
 namespace rapt::api {
 namespace {
 
 // Far above any real memory, and low enough that sums of a few offsets cannot overflow.
 constexpr int64_t kMaxSpan = int64_t{1} << 56;
+
+constexpr int32_t kMostPrintedAxes = 16;
 
 alignas(core::kWorkspaceAlignment) char no_elements;
 
@@ -33,11 +35,6 @@ int64_t capped_product(int64_t a, int64_t b) {
   int64_t product = 0;
   const bool overflows = __builtin_mul_overflow(a, b, &product);
   return overflows || product > kMaxSpan || product < -kMaxSpan ? kMaxSpan + 1 : product;
-}
-
-void require_apart(const Tensor& written, const Tensor& other) {
-  if (overlap(written, other))
-    bad_value(written.name(), " overlaps ", other.name(), "; it needs memory of its own");
 }
 
 }  // namespace
@@ -64,6 +61,8 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 
 std::ostream& operator<<(std::ostream& stream, const Tensor::Described& described) {
   const Tensor& tensor = *described.tensor;
+  if (tensor.rank() > kMostPrintedAxes)
+    return stream << tensor.name_ << " has " << tensor.rank() << " axes";
   return print_extents(stream << tensor.name_ << " has shape ", tensor.raw_->shape, tensor.rank());
 }
 
@@ -104,6 +103,17 @@ void Tensor::measure() {
 
 void* Tensor::data() const { return empty() || raw_->data == nullptr ? &no_elements : raw_->data; }
 
+Shape Tensor::shape() const {
+  Shape shape{rank()};
+  std::copy_n(raw_->shape, rank(), shape.extents.begin());
+  return shape;
+}
+
+bool Tensor::has_memory() const {
+  const auto address = reinterpret_cast<uintptr_t>(raw_->data);
+  return empty() || (address != 0 && (address & (element_bytes() - 1)) == 0);
+}
+
 core::Element Tensor::element() const {
   switch (dtype()) {
     case RAPT_FLOAT64: return core::Element::f64;
@@ -130,10 +140,9 @@ void Tensor::require_absent(const char* why) const {
 }
 
 void Tensor::require_memory() const {
-  if (empty()) return;
+  if (has_memory()) return;
   if (raw_->data == nullptr) bad_value(name_, " has NULL data; it needs memory for its elements");
-  if ((reinterpret_cast<uintptr_t>(raw_->data) & (element_bytes() - 1)) != 0)
-    bad_value(name_, " starts at ", raw_->data, "; it needs a multiple of ", element_bytes());
+  bad_value(name_, " starts at ", raw_->data, "; it needs a multiple of ", element_bytes());
 }
 
 void Tensor::require_device_of(const Tensor& other) const {
@@ -160,6 +169,12 @@ void Tensor::require_type(rapt_dtype wanted, const char* why) const {
     bad_type(name_, " has type ", TypeName{dtype()}, "; it needs ", TypeName{wanted}, why);
 }
 
+void Tensor::require_type_of(const Tensor& other, const char* or_else) const {
+  if (dtype() != other.dtype())
+    bad_type(name_, " has type ", TypeName{dtype()}, "; it needs ", TypeName{other.dtype()},
+             ", the type of ", other.name_, or_else);
+}
+
 void Tensor::require_rank(int32_t wanted, const char* axes) const {
   if (rank() != wanted) bad_value(has_shape(), "; it needs ", axes);
 }
@@ -174,24 +189,6 @@ void Tensor::require_shape(const Shape& shape, const char* axes) const {
 int32_t Tensor::limited_extent(int32_t axis, const char* what, int32_t limit) const {
   if (extent(axis) > limit) bad_value(has_shape(), "; it needs ", what, " of at most ", limit);
   return static_cast<int32_t>(extent(axis));
-}
-
-void require_usable(const Tensor& first, TensorList read, TensorList written) {
-  for (const TensorList list : {read, written}) {
-    for (const Tensor* tensor : list) {
-      if (!*tensor) continue;
-      tensor->require_device_of(first);
-      tensor->require_memory();
-    }
-  }
-  for (size_t index = 0; index < written.size(); ++index) {
-    const Tensor& target = *written[index];
-    if (target.empty()) continue;
-    if (overlaps_itself(target))
-      bad_value(target.name(), " overlaps itself; it needs strides that keep its elements apart");
-    for (const Tensor* other : read) require_apart(target, *other);
-    for (const Tensor* other : written.first(index)) require_apart(target, *other);
-  }
 }
 
 }  // namespace rapt::api

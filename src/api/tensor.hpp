@@ -42,6 +42,8 @@ class Tensor {
   [[nodiscard]] rapt_device device() const { return raw_->device; }
   [[nodiscard]] int32_t rank() const { return raw_->ndim; }
   [[nodiscard]] int64_t extent(int32_t axis) const { return raw_->shape[axis]; }
+  // For a tensor of at most kMaxRank axes.
+  [[nodiscard]] Shape shape() const;
   // 0 along an axis of one element or none, where frameworks leave arbitrary strides.
   [[nodiscard]] int64_t stride(int32_t axis) const { return strides_[axis]; }
   [[nodiscard]] int64_t element_bytes() const { return (raw_->dtype & 0xFF) / 8; }
@@ -49,6 +51,8 @@ class Tensor {
 
   // Never null: kernels tell a given tensor from an absent one by its address, even if it is empty.
   [[nodiscard]] void* data() const;
+  // Whether it is empty, or its address is one that elements can be read from.
+  [[nodiscard]] bool has_memory() const;
   // The lowest address of any element, and the address after the highest.
   [[nodiscard]] uintptr_t low() const { return low_; }
   [[nodiscard]] uintptr_t high() const { return high_; }
@@ -64,6 +68,7 @@ class Tensor {
   void require_float(const char* or_else = "") const;
   void require_integer() const;
   void require_type(rapt_dtype dtype, const char* why = "") const;
+  void require_type_of(const Tensor& other, const char* or_else = "") const;
   // `axes` names what is needed, such as "(B, Hq)".
   void require_rank(int32_t rank, const char* axes) const;
   void require_shape(const Shape& shape, const char* axes) const;
@@ -89,11 +94,5 @@ class Tensor {
 };
 
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
-
-using TensorList = std::span<const Tensor* const>;
-
-// What a call needs of all its tensors before it touches one: each is on `first`'s device and in
-// real memory, and each of `written` shares no byte with itself or any other. Skips absent ones.
-void require_usable(const Tensor& first, TensorList read, TensorList written);
 
 }  // namespace rapt::api

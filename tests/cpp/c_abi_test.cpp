@@ -87,6 +87,7 @@ TEST_F(CAbi, BadDescriptorsAreNamed) {
       {[](Args& args) { args.v.data = nullptr; }, "v has NULL data"},
       {[](Args& args) { args.v.shape = nullptr; }, "v has a NULL shape"},
       {[](Args& args) { args.q.ndim = -1; }, "q has ndim -1"},
+      {[](Args& args) { args.q.ndim = INT32_MAX; }, "q has 2147483647 axes"},
       {[](Args& args) { args.q.device.kind = 7; }, "q has device kind 7"},
       {[](Args& args) {
          args.k.device = {RAPT_CUDA, 1};

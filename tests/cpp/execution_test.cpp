@@ -11,6 +11,9 @@ namespace rapt::api {
 namespace {
 
 constexpr size_t kBytes = 1000;
+constexpr rapt_tensor kAbsent{};
+const Tensor kFirst({"q"}, kAbsent);
+const Footprint kNoTensors{kFirst, {}, {}};
 
 bool aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % core::kWorkspaceAlignment == 0;
@@ -18,7 +21,7 @@ bool aligned(const void* address) {
 
 void expect_workspace_inside(const Context& context, const auto& find_block) {
   Execution execution(&context, cpu_device);
-  execution.reserve_workspace(kBytes);
+  execution.reserve_workspace(kBytes, kNoTensors);
   const auto* workspace = static_cast<char*>(execution.launch().workspace);
   const char* block = find_block();
   EXPECT_TRUE(aligned(workspace));
@@ -46,19 +49,19 @@ TEST(Workspace, TheAllocatorIsAskedOnceIfItIsTooSmall) {
     return static_cast<decltype(blocks)*>(list)->emplace_back(bytes).data();
   };
   expect_workspace_inside(context, [&] { return blocks.at(0).data(); });
-  Execution(&context, cpu_device).reserve_workspace(0);
+  Execution(&context, cpu_device).reserve_workspace(0, kNoTensors);
   EXPECT_EQ(blocks.size(), 1U);
 }
 
 TEST(Workspace, AFailedAllocationIsAnError) {
   Context context;
   context.allocate = [](void*, size_t) -> void* { return nullptr; };
-  EXPECT_THROW(Execution(&context, cpu_device).reserve_workspace(kBytes), core::Error);
+  EXPECT_THROW(Execution(&context, cpu_device).reserve_workspace(kBytes, kNoTensors), core::Error);
 }
 
 TEST(Workspace, TheCpuFallsBackOnTheHeap) {
   Execution execution(nullptr, cpu_device);
-  execution.reserve_workspace(kBytes);
+  execution.reserve_workspace(kBytes, kNoTensors);
   ASSERT_NE(execution.launch().workspace, nullptr);
   EXPECT_TRUE(aligned(execution.launch().workspace));
 }

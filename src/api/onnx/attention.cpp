@@ -1,7 +1,8 @@
 #include "api/onnx/attention.hpp"
 
 #include "api/lengths.hpp"
-#include "api/options.hpp"
+#include "api/mask_axes.hpp"
+#include "api/sizes.hpp"
 
 namespace rapt::api::onnx {
 namespace {
@@ -16,10 +17,6 @@ void check_head_count(const Tensor& tensor, int64_t count, const char* name) {
   if (count != 0 && count != tensor.extent(1))
     bad_value(name, " is ", count, ", and ", tensor.has_shape(),
               "; with 4-D inputs it needs to be left out, or to be their head count");
-}
-
-void check_window_size(int64_t size, const char* name) {
-  if (size < -1) bad_value(name, " is ", size, "; it needs 0 or more, or -1 for open");
 }
 
 }  // namespace
@@ -39,10 +36,10 @@ Attention::Attention(const rapt_onnx_attention_args& args)
                 {{"qk_matmul_output"}, args.qk_matmul_output}}} {
   read_operands();
   read_cache();
-  check_attributes();
+  read_attributes();
   if (!mask_) return;
   check_mask(mask_, queries_.extents);
-  if (mask_.rank() > 0 && mask_.extent(mask_.rank() - 1) > core::greater<int64_t>(total_tokens_, 1))
+  if (MaskAxes(mask_).keys() > core::greater<int64_t>(total_tokens_, 1))
     bad_value(mask_.has_shape(), "; it needs a last extent of at most ", total_tokens_,
               ", the number of past and new keys");
 }
@@ -50,7 +47,7 @@ Attention::Attention(const rapt_onnx_attention_args& args)
 void Attention::read_operands() {
   for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
   q_.require_float();
-  k_.require_type(q_.dtype(), ", the type of Q");
+  k_.require_type_of(q_);
   v_.require_float();
   if (q_.rank() == 3) {
     queries_ = heads_of_hidden(q_, args_.q_num_heads, "q_num_heads");
@@ -68,12 +65,11 @@ void Attention::read_operands() {
   const Extents& q = queries_.extents;
   const Extents& k = keys_.extents;
   const Extents& v = values_.extents;
+  check_rows(q_, q);
   if (k.outer != q.outer || k.dim != q.dim)
     bad_value(k_.has_shape(), "; it needs the batch size and head size of Q, ", q.outer, " and ",
               q.dim);
-  if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0)
-    bad_value(k_.has_shape(), ", with ", k.heads,
-              " heads; it needs a number of heads that divides the ", q.heads, " of Q");
+  check_groups(q_, q.heads, k_, k.heads);
   if (v.outer != k.outer || v.heads != k.heads || v.tokens != k.tokens)
     bad_value(v_.has_shape(), "; it needs the batch size, heads and length of K, ", k.outer, ", ",
               k.heads, " and ", k.tokens);
@@ -84,8 +80,8 @@ void Attention::read_cache() {
   per_sequence(nonpad_, static_cast<int32_t>(queries_.extents.outer));
   check_past(past_key_, past_value_, keys_, values_);
   if (past_key_) {
-    past_key_.require_type(k_.dtype(), ", the type of K");
-    past_value_.require_type(v_.dtype(), ", the type of V");
+    past_key_.require_type_of(k_);
+    past_value_.require_type_of(v_);
     past_tokens_ = past_key_.extent(2);
   }
   total_tokens_ = past_tokens_ + keys_.extents.tokens;
@@ -93,7 +89,7 @@ void Attention::read_cache() {
     bad_value(past_key_.has_shape(), "; together with K it needs fewer than 2^31 tokens");
 }
 
-void Attention::check_attributes() const {
+void Attention::read_attributes() {
   if (args_.is_causal != 0 && args_.is_causal != 1)
     bad_value("is_causal is ", args_.is_causal, "; it needs 0 or 1");
   if (args_.qk_matmul_output_mode < kProducts || args_.qk_matmul_output_mode > kWeights)
@@ -103,12 +99,12 @@ void Attention::check_attributes() const {
       precision != kOnnxDouble && precision != kOnnxBfloat16)
     bad_value("softmax_precision is ", precision,
               "; it needs 1 (float32), 10 (float16), 11 (float64) or 16 (bfloat16)");
-  if (args_.has_window != 0) {
-    check_window_size(args_.left_window_size, "left_window_size");
-    check_window_size(args_.right_window_size, "right_window_size");
-  }
-  if (args_.has_scale != 0) checked_scale(args_.scale);
-  checked_softcap(args_.softcap);
+  if (args_.has_window != 0)
+    window_ = {checked_side(args_.left_window_size, "left_window_size is "),
+               checked_side(args_.right_window_size, "right_window_size is ")};
+  if (args_.is_causal != 0) window_.right = 0;
+  factors_ = {args_.has_scale != 0 ? args_.scale : default_scale(queries_.extents.dim),
+              args_.softcap, working_element()};
 }
 
 std::array<Outline, 4> Attention::outlines() const {
@@ -172,8 +168,7 @@ void Attention::plan(Steps& steps) const {
   const Heads k = gather(steps, past_key_, keys_, present_key, scores ? core::Integers{} : lens);
   const Heads v = gather(steps, past_value_, values_, present_value, lens);
   steps.attend(q, k, v, y);
-  steps.problem.scale = args_.has_scale != 0 ? args_.scale : default_scale(steps.problem.qk_dim);
-  steps.problem.softcap = checked_softcap(args_.softcap);
+  factors_.apply_to(steps.problem);
 
   if (scores && args_.qk_matmul_output_mode < kBiasedScores) plan_scores(steps, *scores);
   plan_visibility(steps.problem);
@@ -185,11 +180,7 @@ void Attention::plan_visibility(core::Problem& problem) const {
   problem.keys.lens = nonpad_.integers();
   problem.bottom_right = static_cast<bool>(nonpad_);
   problem.q_offset = past_tokens_;
-  if (args_.has_window != 0) {
-    problem.left = window_reach(args_.left_window_size);
-    problem.right = window_reach(args_.right_window_size);
-  }
-  if (args_.is_causal != 0) problem.right = 0;
+  window_.apply_to(problem);
 }
 
 // The scores of the problem as it stands so far.
@@ -199,10 +190,8 @@ void Attention::plan_scores(Steps& steps, const Heads& to) const {
 }
 
 void Attention::check_memory(const core::Launch& launch) const {
-  const auto& [y, present_key, present_value, scores] = outputs_;
-  y.require_given();
-  require_usable(q_, std::array{&q_, &k_, &v_, &mask_, &past_key_, &past_value_, &nonpad_},
-                 std::array{&y, &present_key, &present_value, &scores});
+  outputs_[0].require_given();
+  footprint().require_usable();
   HostIntegers host(launch);
   if (!nonpad_ || !host.readable()) return;
   check_tokens({core::Storage::dense, total_tokens_, host.read(nonpad_), {}},

@@ -1,14 +1,16 @@
 #include "api/onnx/group_query_attention.hpp"
 
 #include "api/lengths.hpp"
-#include "api/options.hpp"
 #include "api/rotary_tables.hpp"
+#include "api/sizes.hpp"
+#include "api/window.hpp"
 
 namespace rapt::api::onnx {
 namespace {
 
 bool same_view(const Tensor& a, const Tensor& b) {
-  if (!a || !b || a.data() != b.data() || a.rank() != b.rank()) return false;
+  if (!a || !b || a.data() != b.data() || a.rank() != kMaxRank || b.rank() != kMaxRank)
+    return false;
   for (int32_t axis = 0; axis < a.rank(); ++axis) {
     if (a.extent(axis) != b.extent(axis) || a.stride(axis) != b.stride(axis)) return false;
   }
@@ -35,10 +37,11 @@ GroupQueryAttention::GroupQueryAttention(const rapt_group_query_attention_args& 
       present_key_({"present_key"}, args.present_key),
       present_value_({"present_value"}, args.present_value) {
   read_operands();
+  check_rows(query_, queries_.extents);
   read_cache();
   read_lengths();
   if (args.do_rotary == 1) read_rotary();
-  check_scores();
+  read_scores();
 }
 
 void GroupQueryAttention::read_operands() {
@@ -66,7 +69,7 @@ void GroupQueryAttention::read_operands() {
   const Extents& q = queries_.extents;
   const int64_t tokens = past_key_ && key_.rank() == 3 && key_.extent(1) == 0 ? 0 : q.tokens;
   for (const Tensor* operand : {&key_, &value_}) {
-    operand->require_type(query_.dtype(), ", the type of query");
+    operand->require_type_of(query_);
     operand->require_shape({3, {q.outer, tokens, kv_heads * q.dim}}, "(B, S, kv_num_heads * D)");
   }
   keys_ = heads_of_hidden(key_, kv_heads, "kv_num_heads");
@@ -79,7 +82,7 @@ void GroupQueryAttention::read_cache() {
     if (past->element_bytes() == 1)
       fail(core::Fault::unsupported, past->name(), " has type ", TypeName{past->dtype()},
            "; GroupQueryAttention is not served with a quantised cache");
-    past->require_type(query_.dtype(), ", the type of query");
+    past->require_type_of(query_);
   }
   check_past(past_key_, past_value_, keys_, values_);
   if (past_key_) past_tokens_ = past_key_.extent(2);
@@ -135,9 +138,9 @@ void GroupQueryAttention::read_rotary() {
   rotary.ids_give_start = is_first_prompt();
 }
 
-void GroupQueryAttention::check_scores() const {
-  checked_scale(args_.scale);
-  checked_softcap(args_.softcap);
+void GroupQueryAttention::read_scores() {
+  factors_ = {args_.scale != 0 ? args_.scale : default_scale(queries_.extents.dim), args_.softcap,
+              query_.element()};
   if (args_.local_window_size < -1 || (args_.bidirectional != 0 && args_.local_window_size > 0))
     bad_value("local_window_size is ", args_.local_window_size,
               "; it needs -1 for none, or with causal attention 1 or more");
@@ -205,28 +208,25 @@ void GroupQueryAttention::plan(Steps& steps) const {
     problem.sinks = {step.sinks, 0, 1};
   }
 
-  if (args_.bidirectional == 0) problem.right = 0;
-  if (args_.local_window_size > 0) problem.left = window_reach(args_.local_window_size - 1);
-  problem.scale = args_.scale != 0 ? args_.scale : default_scale(problem.qk_dim);
-  problem.softcap = checked_softcap(args_.softcap);
+  const Window window{args_.local_window_size > 0 ? args_.local_window_size - 1 : -1,
+                      args_.bidirectional == 0 ? 0 : -1};
+  window.apply_to(problem);
+  factors_.apply_to(problem);
   if (attention_bias_) steps.mask(attention_bias_);
+}
+
+// A past that is updated in place is checked as its present.
+const Tensor* GroupQueryAttention::unless_in_place(const Tensor& past,
+                                                   const Tensor& present) const {
+  return same_view(past, present) ? &query_ : &past;
 }
 
 void GroupQueryAttention::check_memory(const core::Launch& launch) const {
   output_.require_given();
-  // A past that is updated in place is checked as its present.
-  const auto unless_shared = [&](const Tensor& past, const Tensor& present) {
-    if (!same_view(past, present)) return &past;
-    past.require_device_of(query_);
-    past.require_memory();
-    return &query_;
-  };
-  require_usable(
-      query_,
-      std::array{&query_, &key_, &value_, unless_shared(past_key_, present_key_),
-                 unless_shared(past_value_, present_value_), &seqlens_k_, &cos_cache_, &sin_cache_,
-                 &position_ids_, &attention_bias_, &head_sink_, &query_seqlens_},
-      std::array{&output_, &present_key_, &present_value_});
+  for (const Tensor* past : {&past_key_, &past_value_}) {
+    if (*past) past->require_device_of(query_);
+  }
+  footprint().require_usable();
   check_values(launch);
 }
 

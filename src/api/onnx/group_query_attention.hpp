@@ -1,7 +1,9 @@
 // The meaning of com.microsoft's GroupQueryAttention.
 #pragma once
 
+#include "api/footprint.hpp"
 #include "api/onnx/steps.hpp"
+#include "api/options.hpp"
 
 namespace rapt::api::onnx {
 
@@ -9,8 +11,12 @@ namespace rapt::api::onnx {
 class GroupQueryAttention {
  public:
   explicit GroupQueryAttention(const rapt_group_query_attention_args& args);
+  GroupQueryAttention(const GroupQueryAttention&) = delete;
+  GroupQueryAttention& operator=(const GroupQueryAttention&) = delete;
 
   [[nodiscard]] rapt_device device() const { return query_.device(); }
+  [[nodiscard]] Footprint footprint() const { return {query_, inputs_, results_}; }
+  [[nodiscard]] static bool lengths_have_memory() { return false; }
   [[nodiscard]] rapt_onnx_shapes shapes() const;
   void plan(Steps& steps) const;
   void check_memory(const core::Launch& launch) const;
@@ -20,17 +26,32 @@ class GroupQueryAttention {
   void read_cache();
   void read_lengths();
   void read_rotary();
-  void check_scores() const;
+  void read_scores();
   void check_values(const core::Launch& launch) const;
   [[nodiscard]] Outline output_outline() const;
   [[nodiscard]] Outline cache_outline() const;
   [[nodiscard]] Heads plan_cache(Steps& steps, const Tensor& past, const Tensor& present) const;
   [[nodiscard]] bool is_first_prompt() const;
+  [[nodiscard]] const Tensor* unless_in_place(const Tensor& past, const Tensor& present) const;
 
   const rapt_group_query_attention_args& args_;
   Tensor query_, key_, value_, past_key_, past_value_, seqlens_k_, cos_cache_, sin_cache_;
   Tensor position_ids_, attention_bias_, head_sink_, query_seqlens_;
   Tensor output_, present_key_, present_value_;
+  std::array<const Tensor*, 12> inputs_{&query_,
+                                        &key_,
+                                        &value_,
+                                        unless_in_place(past_key_, present_key_),
+                                        unless_in_place(past_value_, present_value_),
+                                        &seqlens_k_,
+                                        &cos_cache_,
+                                        &sin_cache_,
+                                        &position_ids_,
+                                        &attention_bias_,
+                                        &head_sink_,
+                                        &query_seqlens_};
+  std::array<const Tensor*, 3> results_{&output_, &present_key_, &present_value_};
+  ScoreFactors factors_;
   Heads queries_, keys_, values_;
   int64_t past_tokens_ = 0;
   core::RotaryAppend step_;  // all but the places that it writes

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "api/mask_axes.hpp"
+#include "api/sizes.hpp"
 #include "cpu/steps.hpp"
 #include "cuda/steps.hpp"
 
@@ -25,17 +27,14 @@ core::Copy copy_of(const Heads& from, const Heads& to) {
 }
 
 // The mask's own elements, with one of each axis that it is broadcast along.
-Heads mask_elements(const Tensor& mask) {
-  std::array<int64_t, kMaxRank> extents{1, 1, 1, 1};
-  std::array<int64_t, kMaxRank> strides{};
-  for (int32_t axis = 0; axis < mask.rank(); ++axis) {
-    const int32_t place = axis + kMaxRank - mask.rank();
-    strides[place] = mask.stride(axis);
-    extents[place] =
-        strides[place] != 0 ? mask.extent(axis) : core::lesser<int64_t>(mask.extent(axis), 1);
-  }
-  return {{mask.data(), strides[0], strides[1], strides[2], strides[3], mask.element()},
-          {extents[0], extents[1], extents[2], extents[3]}};
+Heads mask_elements(const MaskAxes& axes) {
+  const auto extent = [&](int axis, int64_t stride) {
+    return stride != 0 ? axes.extents[axis] : core::lesser<int64_t>(axes.extents[axis], 1);
+  };
+  const core::View& view = axes.view;
+  return {view,
+          {extent(0, view.outer_stride), extent(1, view.head_stride), extent(2, view.token_stride),
+           extent(3, view.dim_stride)}};
 }
 
 }  // namespace
@@ -52,11 +51,7 @@ void* Steps::scratch(int64_t count, int64_t element_bytes) {
 }
 
 Heads Steps::scratch(core::Element element, const Extents& extents) {
-  constexpr double kMostElements = 0x1p56;
-  double count = 1;
-  for (const int64_t extent : {extents.outer, extents.heads, extents.tokens, extents.dim})
-    count *= static_cast<double>(core::greater<int64_t>(extent, 1));
-  if (count > kMostElements)
+  if (nominal_count({extents.outer, extents.heads, extents.tokens, extents.dim}) > 0x1p56)
     fail(core::Fault::out_of_memory, "no memory for a scratch tensor of shape ",
          kBhsd.shape_of(extents));
   const int64_t elements = extents.outer * extents.heads * extents.tokens * extents.dim;
@@ -84,11 +79,10 @@ void Steps::zero(const Heads& to) {
 
 void Steps::attend(const Heads& q, const Heads& k, const Heads& v,
                    const std::optional<Heads>& out) {
-  // No heads is no work. Said as no sequences, it spares every kernel a division by zero.
-  const bool has_heads = q.extents.heads > 0;
-  problem.batch = has_heads ? static_cast<int32_t>(q.extents.outer) : 0;
-  problem.q_heads = has_heads ? static_cast<int32_t>(q.extents.heads) : 1;
-  problem.kv_heads = has_heads ? static_cast<int32_t>(k.extents.heads) : 1;
+  problem.batch = static_cast<int32_t>(q.extents.outer);
+  problem.q_heads = static_cast<int32_t>(q.extents.heads);
+  problem.kv_heads = static_cast<int32_t>(k.extents.heads);
+  restate_if_headless(problem);
   problem.qk_dim = static_cast<int32_t>(q.extents.dim);
   problem.v_dim = static_cast<int32_t>(v.extents.dim);
   problem.queries.capacity = q.extents.tokens;
@@ -102,7 +96,8 @@ void Steps::attend(const Heads& q, const Heads& k, const Heads& v,
 }
 
 void Steps::mask(const Tensor& mask) {
-  const Heads given = mask_elements(mask);
+  const MaskAxes axes(mask);
+  const Heads given = mask_elements(axes);
   const Source source = among(mask.dtype(), kSignedTypes)     ? Source::signed_integers
                         : among(mask.dtype(), kUnsignedTypes) ? Source::unsigned_integers
                                                               : Source::floats;
@@ -123,14 +118,14 @@ void Steps::mask(const Tensor& mask) {
     }
   }
   problem.mask = {view};
-  if (mask.rank() > 0 && mask.extent(mask.rank() - 1) < problem.keys.capacity)
-    problem.mask.keys = static_cast<int32_t>(mask.extent(mask.rank() - 1));
+  if (mask.rank() > 0 && axes.keys() < problem.keys.capacity)
+    problem.mask.keys = static_cast<int32_t>(axes.keys());
 }
 
 void Steps::run(const core::Kernel& kernel, core::Launch launch) const {
   const bool on_cpu = launch.device.kind == core::DeviceKind::cpu;
   if (copies.count > 0) (on_cpu ? cpu::copy : cuda::copy)(copies, launch);
-  if (!has_rows()) return;
+  if (!has_rows(problem)) return;
   if (rotary_append)
     (on_cpu ? cpu::rotate_and_append : cuda::rotate_and_append)(*rotary_append, launch);
   launch.workspace = static_cast<char*>(launch.workspace) + scratch_bytes_;
@@ -144,11 +139,7 @@ void check_mask(const Tensor& mask, const Extents& queries) {
     bad_type(mask.name(), " has type ", TypeName{mask.dtype()},
              "; it needs bool, an integer type, float64, float32, float16 or bfloat16");
   const Shape whole{3, {queries.outer, queries.heads, queries.tokens}};
-  bool broadcasts = mask.rank() <= kMaxRank;
-  for (int32_t axis = 0; broadcasts && axis + 1 < mask.rank(); ++axis)
-    broadcasts =
-        mask.extent(axis) == 1 || mask.extent(axis) == whole.extents[axis + kMaxRank - mask.rank()];
-  if (!broadcasts)
+  if (mask.rank() > kMaxRank || !MaskAxes(mask).broadcasts_to(whole))
     bad_value(mask.has_shape(),
               "; it needs all axes but its last to broadcast to (B, Hq, Sq) = ", whole);
 }

@@ -37,7 +37,6 @@ class Steps {
   // Gives the problem a mask, which hides the keys past its last extent.
   void mask(const Tensor& mask);
 
-  [[nodiscard]] bool has_rows() const { return problem.query_capacity() > 0; }
   void run(const core::Kernel& kernel, core::Launch launch) const;
 
  private:

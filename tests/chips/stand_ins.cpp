@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "core/kernel.hpp"
 #include "cuda/cudnn/plan.hpp"
 
 namespace rapt::chips {
@@ -19,6 +20,11 @@ std::map<const void*, std::string>& kernel_names() {
 std::vector<RecordedLaunch>& launches() {
   static std::vector<RecordedLaunch> recorded;
   return recorded;
+}
+
+Faults& faults() {
+  static Faults set;
+  return set;
 }
 
 cuda::cudnn::Library& cudnn() {
@@ -50,6 +56,7 @@ cudaError_t __wrap_cudaFuncGetAttributes(cudaFuncAttributes* attributes, const v
 
 cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
                                        void**) {
+  if (faults().launch == launches().size()) return cudaErrorLaunchOutOfResources;
   launches().push_back({kernel_names().at(kernel), static_cast<int>(config->blockDim.x),
                         static_cast<int>(config->dynamicSmemBytes)});
   return cudaSuccess;
@@ -63,7 +70,14 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const v
 namespace rapt::cuda::cudnn {
 
 const Library& library() { return chips::cudnn(); }
-Plan::Plan(const PlanKey&) {}
-void Plan::run(const core::Problem&, const Scratch&, void*) const {}
+
+Plan::Plan(const PlanKey&) {
+  if (chips::faults().plan_memory)
+    throw core::Error(core::Fault::out_of_memory, "no memory for the plan");
+}
+
+void Plan::run(const core::Problem&, const Scratch&, void*) const {
+  if (chips::faults().plan_run) throw core::Error(core::Fault::device, "the plan failed");
+}
 
 }  // namespace rapt::cuda::cudnn

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "core/per_thread.hpp"
 #include "cuda/cudnn/library.hpp"
 #include "cuda/cudnn/passes.hpp"
 #include "cuda/cudnn/recent_cache.hpp"
@@ -20,6 +21,8 @@ using core::Verdict;
 constexpr size_t kDefaultPlans = 64;
 
 std::atomic<size_t> builds{0};
+// A verdict's reason outlives its plan, which another thread may evict.
+const core::PerThread<std::string> reasons;
 
 size_t plan_limit() {
   const char* variable = std::getenv("RAPT_CUDNN_PLANS");
@@ -33,7 +36,7 @@ size_t plan_limit() {
   return limit;
 }
 
-// Refusals are kept like plans, so that cuDNN is asked once.
+// Refusals are kept like plans, so that cuDNN is asked once. What it throws is not kept.
 std::shared_ptr<const Plan> plan_for(const PlanKey& key) {
   // Never destroyed: at exit, CUDA may have shut down first.
   static auto* const plans = new RecentCache<PlanKey, Plan>(plan_limit);
@@ -60,11 +63,14 @@ Verdict judge(const core::Problem& problem, const core::Device& device) {
   if (problem.queries.capacity == 1 && has_faulty_decode(library().version, device))
     return Verdict::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
 
-  const auto plan = plan_for(plan_key(problem, device));
-  if (plan->refusal().empty()) return {};
-  thread_local std::string reason;  // outlives the plan, which another thread may evict
-  reason = plan->refusal();
-  return Verdict::cannot(reason.c_str());
+  std::string& reason = reasons.get();
+  try {
+    reason = plan_for(plan_key(problem, device))->refusal();
+  } catch (const core::Error& error) {
+    if (error.fault() == core::Fault::value) throw;
+    reason = error.what();
+  }
+  return reason.empty() ? Verdict{} : Verdict::cannot(reason.c_str());
 }
 
 // A problem with its plan, and its workspace laid out.

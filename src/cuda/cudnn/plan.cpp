@@ -32,8 +32,13 @@ enum Uid : int64_t {
 
 [[noreturn]] void fail(const char* action, std::string cause) {
   std::replace(cause.begin(), cause.end(), '\n', ' ');
-  throw core::Error(core::Fault::device, "cuDNN " + std::to_string(library().version) +
-                                             " could not " + action + ": " + cause);
+  // The frontend passes on the statuses of cuDNN and NVRTC only as words.
+  const auto says = [&](const char* words) { return cause.find(words) != std::string::npos; };
+  const bool lacks_memory = says("ALLOCATION_FAILED") || says("ALLOC_FAILED") ||
+                            says("OUT_OF_MEMORY") || says("out of memory");
+  throw core::Error(
+      lacks_memory ? core::Fault::out_of_memory : core::Fault::device,
+      "cuDNN " + std::to_string(library().version) + " could not " + action + ": " + cause);
 }
 
 void require(fe::error_t status, const char* action) {
@@ -201,13 +206,12 @@ struct Plan::Compiled {
 };
 
 Plan::Plan(const PlanKey& key) {
+  const RelaxedCapture relaxed;
+  const DeviceGuard guard(key.device);
+  Handles& handles = handles_of(key.device);
+  create_once(handles.building);
+  create_once(handles.running);
   try {
-    const RelaxedCapture relaxed;
-    const DeviceGuard guard(key.device);
-    Handles& handles = handles_of(key.device);
-    create_once(handles.building);
-    create_once(handles.running);
-
     auto compiled = std::make_shared<Compiled>();
     compiled->handle = &handles.running;
     compiled->has_lengths = key.has_lengths;
@@ -218,7 +222,10 @@ Plan::Plan(const PlanKey& key) {
     workspace_bytes_ = static_cast<size_t>(bytes);
     compiled_ = std::move(compiled);
   } catch (const core::Error& error) {
+    if (error.fault() == core::Fault::out_of_memory) throw;
     refusal_ = error.what();
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     refusal_ = std::string("cuDNN's frontend failed: ") + error.what();
   }

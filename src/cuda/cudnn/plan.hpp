@@ -33,7 +33,8 @@ struct Scratch {
 
 class Plan {
  public:
-  // Needs a usable library(). Whatever goes wrong becomes the plan's refusal.
+  // Needs a usable library(). What may pass, such as a lack of memory or a failure to start cuDNN,
+  // is thrown; whatever else goes wrong becomes the plan's refusal.
   explicit Plan(const PlanKey& key);
 
   // Why there is nothing to run, on one line and in cuDNN's words. Empty if there is.

@@ -80,6 +80,23 @@ int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
   return tiles * tiling.head_groups;
 }
 
+// The fewest tokens whose rows fill whole vectors.
+int32_t tokens_per_step(const Routines& routines, int32_t heads) {
+  return routines.lanes / std::gcd(routines.lanes, heads);
+}
+
+// A tile's height is only a wish here. It may double, to keep a KV head's query heads together and
+// to fill its vectors.
+Tiling tiling_near(const Problem& problem, const Routines& routines, int32_t rows) {
+  const int32_t most_rows = std::min(2 * rows, kMostTileRows);
+  int32_t heads = std::min(problem.group(), most_rows);
+  while (problem.group() % heads != 0) --heads;
+  const int32_t step = tokens_per_step(routines, heads);
+  const int32_t tokens = step * heads <= most_rows ? std::max(rows / heads / step, 1) * step
+                                                   : std::max(rows / heads, 1);
+  return {heads, tokens, kTileKeys, problem.q_heads / heads};
+}
+
 // Tall tiles stage K and V least often. Under batch_invariant nothing else may have a say.
 Tiling choose_tiling(const Problem& problem, const Routines& routines, const Batch& batch,
                      int workers) {
@@ -88,7 +105,7 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
   int32_t panels = std::clamp(kTileBytes / row_bytes / routines.panel_rows, 2,
                               kMostTileRows / routines.panel_rows);
   const auto tiling_of_panels = [&] {
-    return core::make_tiling(problem, panels * routines.panel_rows, kTileKeys);
+    return tiling_near(problem, routines, panels * routines.panel_rows);
   };
   Tiling tiling = tiling_of_panels();
   if (problem.batch_invariant || batch.most_queries == 0) return tiling;
@@ -100,8 +117,8 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
   }
   // Tiles of like height, in whole vectors, in place of full tiles and a sliver.
   const int32_t even = ceil_div(batch.most_queries, ceil_div(batch.most_queries, tiling.tokens));
-  const int32_t step = routines.lanes / std::gcd(routines.lanes, tiling.heads);
-  tiling.tokens = std::min(tiling.tokens, core::round_up(even, step));
+  tiling.tokens =
+      std::min(tiling.tokens, core::round_up(even, tokens_per_step(routines, tiling.heads)));
   return tiling;
 }
 
@@ -111,10 +128,13 @@ Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Ti
   if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
       (problem.batch_invariant && problem.mask.head_stride != 0))
     return tiling;
+  // Threads that share out a token's heads read little faster than one, so keys are split first.
+  // One thread adds up the parts, so where they are many they must be longer.
+  const int32_t part_keys = std::clamp(workers / 4, 1, 4) * kTileKeys;
   int64_t most_parts = 0;
   for (const core::Run& run : batch.runs) {
     const int32_t parts =
-        core::splits_follow_batch(problem) ? run.sequence.keys.size() / (4 * kTileKeys) : 1;
+        core::splits_follow_batch(problem) ? run.sequence.keys.size() / part_keys : 1;
     most_parts += int64_t{run.copies} * std::max(parts, 1);
   }
   const int32_t head_rows = std::max(batch.most_queries, 1) * problem.group();

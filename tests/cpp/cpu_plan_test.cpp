@@ -87,6 +87,8 @@ TEST(CpuPlan, KeepsEveryThreadBusy) {
       {"a chunk over a long cache", 8, 1, {16}, {65536}},
       {"decode of one KV head", 8, 1, {1}, {65536}},
       {"decode of three KV heads", 9, 3, {1}, {30000}},
+      {"decode of seven heads to a KV head", 28, 4, {1}, {30000}},
+      {"a prompt with seven heads to a KV head", 14, 2, {1024}, {1024}},
       {"token-major decode", 32, 8, {1}, {16384}, true},
       {"ragged prompts", 8, 2, {33, 4000, 700, 90, 1200}, {33, 4000, 700, 90, 1200}},
       {"ragged decode", 32, 8, std::vector(8, 1), ragged},
@@ -98,6 +100,30 @@ TEST(CpuPlan, KeepsEveryThreadBusy) {
     for (const int threads : {2, 3, 8, 24, 64})
       EXPECT_GT(efficiency(plan_for(problem, threads), threads), 0.8)
           << batch.name << " on " << threads << " threads";
+  }
+}
+
+TEST(CpuPlan, AFewQueriesReadEachKvHeadOnce) {
+  for (int32_t group = 1; group <= 96; ++group) {
+    for (const int32_t queries : {1, std::max(24 / group, 1)}) {
+      const Batch batch{"short", 2 * group, 2, {queries}, {4096}};
+      const core::Problem problem = batch.causal_problem();
+      for (const int threads : {1, 2, 64}) {
+        const core::Tiling tiling = plan_for(problem, threads).job.tiling;
+        EXPECT_EQ(tiling.heads, group) << threads << " threads";
+        EXPECT_GE(tiling.tokens, queries) << group << " heads, " << threads << " threads";
+      }
+    }
+  }
+}
+
+TEST(CpuPlan, TwoThreadsShareATokenMajorCacheByItsKeys) {
+  for (const int32_t keys : {256, 500, 1000}) {
+    const Batch batch{"token-major", 32, 8, {1}, {keys}, true};
+    const core::Problem problem = batch.causal_problem();
+    const Plan plan = plan_for(problem, 2);
+    EXPECT_EQ(plan.job.tiling.heads, 32) << keys << " keys";
+    EXPECT_GT(efficiency(plan, 2), 0.8) << keys << " keys";
   }
 }
 

@@ -7,6 +7,8 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 8
 BENCH_FLAGS ?=
 WHEEL_ARCHITECTURES ?= 80;90a;100;120a
 WHEEL_LIMIT_MB ?= 60
+FUZZ_SECONDS ?= 900
+FUZZ_FLAGS ?=
 
 # Lets ccache, where there is one, share objects between checkouts.
 export CCACHE_BASEDIR ?= $(CURDIR)
@@ -21,11 +23,16 @@ CONFIGURE_BUILD := $(CONFIGURE) -B $(BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(CUDA_AR
 CHIP_TESTS := $(if $(WHEEL_ARCHITECTURES),rapt_chip_tests)
 CUDA_FLAGS := -DRAPT_FAIL_ON_SPILL=ON -DRAPT_REQUIRE_CUDNN=ON -DRAPT_BUILD_ORT_PLUGIN=ON \
   -DRAPT_BUILD_CHIP_TESTS=$(if $(CHIP_TESTS),ON,OFF)
+CONFIGURE_SANITIZED := $(CONFIGURE) -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILER=clang++ \
+  -DRAPT_CUDA_ARCHITECTURES= -DRAPT_BUILD_TESTS=ON -DRAPT_BUILD_PYTHON=OFF -DRAPT_BUILD_ORT_PLUGIN=OFF
+# The sanitizers of Clang 17 and earlier crash at the address randomisation of newer kernels.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: build plugin demo test test-aarch64 bench lint format cuda support-table check-support-table \
-  wheel check-wheel check-install sanitize-gpu clean
+  wheel check-wheel check-install sanitize sanitize-address sanitize-thread fuzz clang sanitize-gpu \
+  clean
 .NOTPARALLEL:
 
 build: .venv/has-build .venv/has-cudnn
@@ -57,6 +64,30 @@ test-aarch64: .venv/has-build
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
 sanitize-gpu: build
 	$(RUN) tests/sanitize_gpu/run.py --logs $(BUILD)/sanitize-gpu
+
+# The CPU code under AddressSanitizer with UndefinedBehaviorSanitizer, and under ThreadSanitizer.
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address sanitize-thread: sanitize-%: .venv/has-build clang
+	$(CONFIGURE_SANITIZED) -B $(BUILD)/$* -DRAPT_SANITIZE=$*
+	$(CMAKE) --build $(BUILD)/$* --target sanitized_tests
+	$(FIXED_ADDRESSES) $(BIN)/ctest --test-dir $(BUILD)/$*/tests/cpp --parallel 2 \
+	  --output-on-failure --no-tests=error
+
+# The corpus, and any input that fails, stay in $(BUILD)/fuzz. The entropic schedule would take half
+# of the time.
+fuzz: .venv/has-build clang
+	$(CONFIGURE_SANITIZED) -B $(BUILD)/address -DRAPT_SANITIZE=address
+	$(CMAKE) --build $(BUILD)/address --target rapt_fuzz
+	mkdir -p $(BUILD)/fuzz/corpus
+	$(FIXED_ADDRESSES) $(BUILD)/address/tests/fuzz/rapt_fuzz $(BUILD)/fuzz/corpus \
+	  -artifact_prefix=$(BUILD)/fuzz/ -max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=512 \
+	  -entropic=0 -print_final_stats=1 $(FUZZ_FLAGS)
+
+# Clang and its sanitizers come from Debian or Ubuntu, if they are missing.
+clang:
+	@echo 'int main() {}' | clang++ -x c++ -fsanitize=address - -o /dev/null 2>/dev/null || \
+	  { $(APT) update && $(APT) install --no-install-recommends clang llvm libclang-rt-dev; }
 
 bench: plugin .venv/has-bench
 	$(RUN) -m bench $(BENCH_FLAGS)

@@ -51,6 +51,7 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
              " has type float64; beside an 8-bit q it needs float32, float16, bfloat16 or 8 bits");
   read_queries();
   read_keys();
+  check_pairs(problem_);
   read_results();
   read_positions();
   read_scores();

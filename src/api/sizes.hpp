@@ -21,6 +21,15 @@ inline void check_rows(const Tensor& q, const Extents& extents) {
     bad_value(q.has_shape(), "; it needs at most 2^40 rows, of all its heads together");
 }
 
+// Schedules count their steps in 64 bits. Other keys' capacity says little of their lengths.
+inline void check_pairs(const core::Problem& problem) {
+  if (problem.keys.storage != core::Storage::dense) return;
+  const int64_t rows = problem.query_capacity() * problem.q_heads;
+  if (nominal_count({rows, problem.keys.capacity}) > 0x1p62)
+    bad_value("the queries have ", rows, " rows, over ", problem.keys.capacity,
+              " keys each; a call needs at most 2^62 pairs of them");
+}
+
 inline void check_groups(const Tensor& q, int64_t q_heads, const Tensor& k, int64_t kv_heads) {
   if (kv_heads == 0 ? q_heads != 0 : q_heads % kv_heads != 0)
     bad_value(k.has_shape(), ", with ", kv_heads,

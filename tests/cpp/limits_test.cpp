@@ -113,6 +113,9 @@ TEST(Limits, SizesThatWouldWrapAreRefused) {
   expect_refused([&] { onnx::output_shapes(onnx::Attention{.q = q, .k = k, .v = k}); },
                  "at most 2^40 rows");
   EXPECT_NO_THROW(explain(unowned({1 << 20, 1 << 10, 1 << 10, 1}), k, k));
+  const Tensor longest = unowned({1, 1, INT32_MAX, 1});
+  expect_refused([&] { explain(unowned({1, 2, INT32_MAX, 1}), longest, longest); }, "2^62 pairs");
+  EXPECT_NO_THROW(explain(longest, longest, longest));
 
   const Tensor scales = unowned({1 << 28, 1 << 28, 1, 1}, DType::uint8);
   expect_refused([&] { tiled_scales_bytes(scales.with_scales(scales, Format::mxfp8)); }, "2^47");
@@ -121,7 +124,7 @@ TEST(Limits, SizesThatWouldWrapAreRefused) {
 
 // Each would take hours to walk through its rows.
 TEST(Limits, VastCallsThatWriteNothingSucceed) {
-  const Tensor rows = unowned({1, 1 << 10, 1 << 30, 0});
+  const Tensor rows = unowned({1, 1 << 20, 1 << 20, 0});
   EXPECT_NO_THROW(attention(rows, rows, rows, rows));
   onnx::Attention node{.q = rows, .k = rows, .v = rows};
   node.y = rows;

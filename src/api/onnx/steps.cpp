@@ -87,6 +87,7 @@ void Steps::attend(const Heads& q, const Heads& k, const Heads& v,
   problem.v_dim = static_cast<int32_t>(v.extents.dim);
   problem.queries.capacity = q.extents.tokens;
   problem.keys.capacity = k.extents.tokens;
+  check_pairs(problem);
   static_cast<core::View&>(problem.q) = q.view;
   static_cast<core::View&>(problem.k) = k.view;
   static_cast<core::View&>(problem.v) = v.view;

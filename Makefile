@@ -82,7 +82,7 @@ fuzz: .venv/has-build clang
 	mkdir -p $(BUILD)/fuzz/corpus
 	$(FIXED_ADDRESSES) $(BUILD)/address/tests/fuzz/rapt_fuzz $(BUILD)/fuzz/corpus \
 	  -artifact_prefix=$(BUILD)/fuzz/ -max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=512 \
-	  -entropic=0 -print_final_stats=1 $(FUZZ_FLAGS)
+	  -len_control=0 -entropic=0 -print_final_stats=1 $(FUZZ_FLAGS)
 
 # Clang and its sanitizers come from Debian or Ubuntu, if they are missing.
 clang:

@@ -71,6 +71,50 @@ def test_lowest_finite_bias_hides_nothing(route, keys, num_splits):
     assert_rows(result, [1, 2])
 
 
+@on_kernels(dtype=torch.bfloat16)
+def test_the_lowest_bias_of_each_type_hides_nothing(kernel):
+    for dtype in kernel.dtypes:
+        lowest = torch.full((2, 4), torch.finfo(dtype).min, dtype=dtype, device=kernel.device)
+        assert_rows(attend(kernel, *ramp(kernel.device, 2, 4, dtype=dtype), mask=lowest), [2.5] * 2)
+
+
+@on_routes(FORCED)
+@pytest.mark.parametrize("step", [1, 2])
+def test_any_byte_but_zero_is_true(route, step):
+    codes = torch.tensor([1, 0, 2, 0, 128, 0, 0, 255] * 32, dtype=torch.uint8, device=route.device)
+    mask = codes.repeat_interleave(step).repeat(2, 1).view(torch.bool)[:, ::step]
+    assert_rows(route.attend(*ramp(route.device, 2, 256), mask=mask), [128.25] * 2)
+
+
+@on_routes(FORCED)
+def test_keys_that_start_past_their_end(route):
+    lens, starts = integers([4, 4, 4], route.device), integers([3, 5, 2**31 - 1], route.device)
+    result = route.attend(*ramp(route.device, 1, 8, batch=3), kv_lens=lens, kv_starts=starts)
+    assert_rows(result, [4, EMPTY, EMPTY])
+
+
+@on_routes(FORCED)
+@pytest.mark.parametrize("far", [2**31, 2**32 + 1, 2**40])
+def test_offsets_and_windows_past_32_bits(route, far):
+    q, k, v = ramp(route.device, 2, 4)
+    for options, rows in [
+        ({"causal": True, "q_offset": far}, [2.5, 2.5]),
+        ({"causal": True, "q_offset": -far}, [EMPTY, EMPTY]),
+        ({"causal": True, "q_offset": integers([far], route.device, torch.int64)}, [2.5, 2.5]),
+        ({"window": (far, far)}, [2.5, 2.5]),
+        ({"window": (far, -1), "q_offset": far + 1}, [3, 3.5]),
+    ]:
+        assert_rows(route.attend(q, k, v, **options), rows)
+
+
+@on_routes(FORCED)
+def test_every_one_of_the_most_parts_counts(route):
+    keys = 256 * 256
+    q, k, v = ramp(route.device, 1, keys)
+    v[:] = (torch.arange(keys, device=route.device) // 256 + 1)[:, None]
+    assert_rows(route.attend(q, k, v, num_splits=256), [128.5])
+
+
 @on_routes()
 @pytest.mark.parametrize("key", [-64, 64])
 def test_huge_scores(route, key):

@@ -156,6 +156,12 @@ def test_lists_serve_as_tensors(module):
     assert same_bits(got, want)
 
 
+@pytest.mark.parametrize("module", MODULES.values())
+def test_a_negative_softcap_is_off(module):
+    q = torch.randn(1, 9, 2, 16)
+    assert same_bits(module.flash_attn_func(q, q, q, softcap=-1.0), module.flash_attn_func(q, q, q))
+
+
 def test_version_2_uses_the_first_rows_of_a_larger_cache():
     exact, larger = decode_step(), decode_step()
     caches = ("k_cache", "v_cache")

@@ -86,6 +86,19 @@ def test_numpy_arrays(dtype, form):
 
 
 @pytest.mark.parametrize("form", WRITABLE_FORMS)
+def test_numpy_masks_slopes_and_page_tables(form):
+    (q, k, v), _ = clean_call()
+    pools = [x.unflatten(2, (7, 10)).transpose(1, 2).flatten(0, 1) for x in (k, v)]
+    options = {
+        "mask": torch.randn(2, 4, 5, 70), "alibi_slopes": torch.rand(2, 4) / 8,
+        "page_table": torch.randperm(14).view(2, 7), "kv_lens": torch.tensor([70, 33]),
+    }  # fmt: skip
+    expected, _ = check(None, q, *pools, **options)
+    arrays = {name: form(tensor.numpy()) for name, tensor in options.items()}
+    assert np.array_equal(rapt.attention(*map(to_numpy, (q, *pools)), **arrays), expected.numpy())
+
+
+@pytest.mark.parametrize("form", WRITABLE_FORMS)
 def test_numpy_out(form):
     operands, (expected, _) = clean_call()
     out = form(np.zeros(expected.shape, np.float32))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness.checks import assert_right
 from harness.graphs import capture_any, no_waiting
-from harness.simple import normal
+from harness.simple import assert_rows, normal, ramp
 
 import rapt
 
@@ -110,6 +110,33 @@ def test_a_chunk_over_a_cache_with_no_padding_mask(static):
         chunks = [model(chunk, past_key_values=cache).logits for chunk in tokens.split(4, dim=1)]
         logits.append(torch.cat(chunks, dim=1))
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+def attend_directly(q, k, v, mask=None, **settings):
+    from transformers import AttentionInterface
+
+    import rapt.transformers  # noqa: F401
+
+    out, _ = AttentionInterface()["rapt"](torch.nn.Module(), q, k, v, mask, **settings)
+    return out.transpose(1, 2), None
+
+
+def test_a_layer_that_is_given_no_mask_is_causal_from_the_first_key():
+    assert_rows(attend_directly(*ramp("cpu", 2, 4)), [1, 1.5])
+    assert_rows(attend_directly(*ramp("cpu", 1, 4)), [2.5])
+    assert_rows(attend_directly(*ramp("cpu", 4, 4), sliding_window=2), [1, 1.5, 2.5, 3.5])
+
+
+def test_a_position_bias_keeps_a_boolean_mask():
+    mask = torch.tensor([True, False, True, False]).expand(1, 1, 1, 4)
+    bias = torch.tensor([3.0, 1, 1, 1]).log()
+    assert_rows(attend_directly(*ramp("cpu", 1, 4), mask, position_bias=bias), [1.5])
+
+
+def test_a_single_hole_in_the_padding():
+    inputs = batch("cpu", "none")
+    inputs["attention_mask"][1, 4] = 0
+    assert_same_outputs(models("cpu"), inputs, inputs["attention_mask"].bool())
 
 
 def test_a_custom_four_axis_mask():

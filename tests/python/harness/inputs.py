@@ -23,7 +23,10 @@ class Builder:
         self.generator = torch.Generator(self.device).manual_seed(case.seed)
 
     def lengths(self, values):
-        tensor = integers(values, self.device, self.rng.choice([torch.int32, torch.int64]))
+        dtype = self.rng.choice([torch.int32, torch.int64])
+        return self.strided(integers(values, self.device, dtype))
+
+    def strided(self, tensor):
         return restrided(tensor, "every_second" if self.rng.random() < 0.15 else "compact")
 
     def blank(self, outer, rows, like, style):
@@ -105,8 +108,8 @@ class Builder:
         q, k, v = values.q, values.k, values.v
         (q,), q_lens, cu_q = self.side(case.q_lens, case.q_form, case.q_spare, [(q, case.q_style)])
         operands = [(k, case.k_style), (v, case.v_style)]
-        sinks = restrided(values.sinks, "compact") if case.sinks else None
-        slopes = restrided(values.slopes, "compact") if case.alibi else None
+        sinks = self.strided(values.sinks) if case.sinks else None
+        slopes = self.strided(values.slopes) if case.alibi else None
         table = cu_kv = None
         if case.page_size:
             (k, v), table = self.pools(operands)

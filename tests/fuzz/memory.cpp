@@ -1,5 +1,6 @@
 #include "memory.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -112,7 +113,9 @@ Numbers Memory::choose_strides(const Numbers& shape, Use use) {
   for (const int64_t axis : order) {
     const int kind = choices_.byte() % 12;
     if (kind == 9) step = plus(step, 1);
-    strides[axis] = kind == 10 ? times(step, -1) : kind == 11 && use == Use::values ? 0 : step;
+    strides[axis] = kind == 10                                               ? times(step, -1)
+                    : kind == 11 && (use == Use::values || use == Use::past) ? 0
+                                                                             : step;
     if (shape[axis] <= 1 && kind == 8) strides[axis] = choices_.edge();
     if (choices_.strays()) strides[axis] = choices_.one_in(2) ? choices_.edge() : choices_.byte();
     step = times(step, shape[axis] > 1 ? shape[axis] : 1);
@@ -198,6 +201,10 @@ rapt_tensor Memory::input(rapt_dtype dtype, const Numbers& shape) {
   return make(dtype, shape, Use::values);
 }
 
+rapt_tensor Memory::past(rapt_dtype dtype, const Numbers& shape) {
+  return make(dtype, shape, Use::past);
+}
+
 rapt_tensor Memory::output(rapt_dtype dtype, const Numbers& shape) {
   return make(dtype, shape, Use::output);
 }
@@ -234,13 +241,20 @@ void Memory::require_unchanged() const {
             "only a call that runs writes, and only to its outputs' elements");
 }
 
+bool Memory::updated_in_place(const Placed& input) const {
+  return input.use == Use::past &&
+         std::any_of(placed_.begin(), placed_.end(), [&](const Placed& other) {
+           return other.use == Use::output && other.tensor.data == input.tensor.data;
+         });
+}
+
 void Memory::require_only_outputs_written() {
   for (const bool outputs : {true, false}) {
     for (const Placed& placed : placed_) {
       Block& block = *placed.block;
       if ((placed.use == Use::output) != outputs || placed.tensor.ndim > 4) continue;
       if (outputs) block.written.resize(block.bytes.size());
-      if (block.written.empty()) continue;
+      if (block.written.empty() || updated_in_place(placed)) continue;
       const int64_t size = element_bytes(placed.tensor.dtype);
       for_each_element(placed.tensor, [&](const char* element) {
         const int64_t first = element - block.bytes.data();

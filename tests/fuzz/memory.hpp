@@ -22,6 +22,8 @@ class Memory {
   // One that is too large to own has NULL data, as do the outputs of a call too long to run.
   rapt_tensor input(rapt_dtype dtype, const Numbers& shape);
   rapt_tensor output(rapt_dtype dtype, const Numbers& shape);
+  // An input that an output may be laid over exactly, to update it in place.
+  rapt_tensor past(rapt_dtype dtype, const Numbers& shape);
   // Of int32 or int64. `values` repeat if they run out.
   rapt_tensor integers(const Numbers& shape, const Numbers& values);
   // Makes an input's axis of one element long, with a stride of 0.
@@ -40,7 +42,7 @@ class Memory {
   void require_finite(const rapt_tensor& output) const;
 
  private:
-  enum class Use : uint8_t { values, integers, output };
+  enum class Use : uint8_t { values, past, integers, output };
   struct Block {
     std::vector<char> bytes;
     std::vector<char> before;
@@ -55,6 +57,7 @@ class Memory {
   rapt_tensor make(rapt_dtype dtype, Numbers shape, Use use);
   Numbers choose_strides(const Numbers& shape, Use use);
   void give_memory(rapt_tensor& tensor, const Numbers& strides, Use use);
+  [[nodiscard]] bool updated_in_place(const Placed& input) const;
   Block* reusable_block(size_t bytes);
   const int64_t* keep(const Numbers& numbers);
 

@@ -150,8 +150,8 @@ bool try_group_query_attention(Trial& trial) {
     args.past_key = args.present_key = memory.output(type, {batch, kv_heads, total, dim});
     args.past_value = args.present_value = memory.output(type, {batch, kv_heads, total, dim});
   } else if (has_past) {
-    args.past_key = memory.input(type, {batch, kv_heads, past, dim});
-    args.past_value = memory.input(type, {batch, kv_heads, past, dim});
+    args.past_key = memory.past(type, {batch, kv_heads, past, dim});
+    args.past_value = memory.past(type, {batch, kv_heads, past, dim});
   }
 
   args.total_sequence_length = trial.integer(total);

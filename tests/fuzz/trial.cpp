@@ -70,6 +70,7 @@ void* Trial::sized_copy(const void* value, size_t bytes) {
   const size_t owned = size < sizeof size || size > 1 << 16 ? sizeof size : size;
   auto* copy = static_cast<char*>(memory.plain(owned));
   std::memcpy(copy, value, std::min(owned, bytes));
+  cut_short_ = cut_short_ || owned < bytes;
   if (owned > bytes) copy[owned - 1] = static_cast<char>(byte() % 2);
   std::memcpy(copy, &size, sizeof size);
   return copy;
@@ -115,7 +116,7 @@ bool Trial::ask(const std::function<rapt_status()>& call) {
 bool Trial::run(const std::function<rapt_status()>& call) {
   memory.require_unchanged();
   if (!ask(call)) return false;
-  memory.require_only_outputs_written();
+  if (!cut_short_) memory.require_only_outputs_written();
   return true;
 }
 

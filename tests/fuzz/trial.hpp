@@ -47,6 +47,7 @@ class Trial : public Choices {
   void* sized_copy(const void* value, size_t bytes);
 
   bool allocated_ = false;
+  bool cut_short_ = false;  // a struct was, so the library may not have seen some tensors
 };
 
 // Each makes up a call to some of the ABI's entries, and says whether it ran.

@@ -152,7 +152,8 @@ def test_ten_times_the_size_needs_at_most_ten_times_the_memory_on_a_gpu(kernel, 
         total, larger_total = (
             footprint(kernel, *sizes, causal=True, **options) for sizes in (usual, larger)
         )
-        assert larger_total <= 10 * total, f"{usual}: {total} bytes; {larger}: {larger_total}"
+        # Counters and decode's parts follow the GPU's size, and some small calls have none.
+        assert larger_total <= 10 * total + 10 * MEGABYTE, f"{usual}: {total}; {larger_total}"
 
 
 def test_ten_times_the_size_needs_at_most_ten_times_the_memory_on_the_cpu():
@@ -188,12 +189,13 @@ def test_memory_stays_flat_over_changing_shapes(device, threads, calls):
             cache, options = k[:batch, :, :keys], {"kv_lens": lens[:batch]} if keys % 2 else {}
             rapt.attention(q[:batch, :, :queries], cache, cache, return_lse=True, **options)
 
-    def memory_after(some):
-        list(pool.map(attend, [some[thread::threads] for thread in range(threads)]))
+    def memory_after(first, last):
+        shares = [itertools.islice(shapes, first + n, last, threads) for n in range(threads)]
+        list(pool.map(attend, shares))
         on_gpu = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
         return torch.tensor([status_bytes("VmRSS"), *on_gpu])
 
     with ThreadPoolExecutor(threads) as pool:
-        settled = memory_after(shapes[-4000:])
-        host, allocated, reserved = (memory_after(shapes[:calls]) - settled).tolist()
+        settled = memory_after(len(shapes) - 4000, len(shapes))
+        host, allocated, reserved = (memory_after(0, calls) - settled).tolist()
     assert host < 2 * MEGABYTE and allocated <= 0 and reserved <= 20 * MEGABYTE

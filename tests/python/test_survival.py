@@ -72,6 +72,10 @@ def no_more_gpu_memory():
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-9)
     try:
+        hoard = []  # of cached blocks that lie beside live tensors
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                hoard.append(torch.empty(2**27, dtype=torch.uint8, device="cuda"))
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -35,7 +35,7 @@ def capture_any(call):
     with torch.cuda.graph(graph):
         results = call()
 
-    def replay():
+    def replay(inputs_kept_alive=call):
         for result in results if isinstance(results, tuple) else [results]:
             if result is not None:
                 poison(result)

@@ -75,4 +75,15 @@ struct Kernel {
   void (*launch)(const Problem&, const Launch&);
 };
 
+// The entry of a GPU kernel that this build lacks.
+template <const char* const& Reason>
+constexpr Kernel absent_kernel(const char* name) {
+  return {name,
+          DeviceKind::cuda,
+          [](const Device&) { return false; },
+          [](const Problem&, const Device&) { return Verdict::cannot(Reason); },
+          nullptr,
+          nullptr};
+}
+
 }  // namespace rapt::core

@@ -35,7 +35,7 @@ struct MovedHeads {
 
 // kWidth neighbouring elements. Above 1, rows are contiguous, and on a GPU aligned to a run.
 template <Element kElement, int kWidth>
-struct alignas(bytes_of(kElement) * kWidth) Run {
+struct alignas(bytes_of(kElement) * kWidth) Neighbours {
   using Real = std::conditional_t<kElement == Element::f64, double, float>;
   using Stored = std::conditional_t<bytes_of(kElement) == 2, uint16_t, Real>;
   Stored stored[kWidth];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
@@ -44,11 +44,11 @@ struct alignas(bytes_of(kElement) * kWidth) Run {
     return static_cast<Stored*>(view.data) + row + (kWidth > 1 ? column : column * view.dim_stride);
   }
 
-  RAPT_SHARED static Run load(const View& view, int64_t row, int32_t column) {
+  RAPT_SHARED static Neighbours load(const View& view, int64_t row, int32_t column) {
 #ifdef __CUDA_ARCH__
-    return *reinterpret_cast<const Run*>(address(view, row, column));
+    return *reinterpret_cast<const Neighbours*>(address(view, row, column));
 #else
-    Run run;
+    Neighbours run;
     std::memcpy(run.stored, address(view, row, column), sizeof run);
     return run;
 #endif
@@ -56,7 +56,7 @@ struct alignas(bytes_of(kElement) * kWidth) Run {
 
   RAPT_SHARED void store(const View& view, int64_t row, int32_t column) const {
 #ifdef __CUDA_ARCH__
-    *reinterpret_cast<Run*>(address(view, row, column)) = *this;
+    *reinterpret_cast<Neighbours*>(address(view, row, column)) = *this;
 #else
     std::memcpy(address(view, row, column), stored, sizeof stored);
 #endif
@@ -93,7 +93,7 @@ RAPT_SHARED HeadMove move_head(const MovedHeads& moved, int64_t head, KeyPlace f
 // Rotates the kWidth pairs from number `pair`, which fill two runs.
 template <Element kElement, int kWidth, bool kInterleaved>
 RAPT_SHARED void rotate_pairs(const Rotary& rotary, const HeadMove& move, int32_t pair) {
-  using Elements = Run<kElement, kWidth>;
+  using Elements = Neighbours<kElement, kWidth>;
   const int32_t low = kInterleaved ? 2 * pair : pair;
   const int32_t high = low + (kInterleaved ? kWidth : move.pairs);
   const Elements cos = Elements::load(rotary.cos, move.position * rotary.cos.token_stride, pair);
@@ -121,7 +121,7 @@ RAPT_SHARED void rotate_pairs(const Rotary& rotary, const HeadMove& move, int32_
 template <Element kElement, int kWidth>
 RAPT_SHARED void move_run(const Rotary& rotary, const HeadMove& move, int32_t column) {
   if (column >= 2 * move.pairs) {
-    Run<kElement, kWidth>::load(move.transfer->from, move.from, column)
+    Neighbours<kElement, kWidth>::load(move.transfer->from, move.from, column)
         .store(move.transfer->to, move.to, column);
   } else if (column < move.pairs && rotary.interleaved) {
     rotate_pairs<kElement, kWidth, true>(rotary, move, column);

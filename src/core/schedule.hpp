@@ -34,14 +34,28 @@ struct Run {
   int32_t copies = 1;
   int32_t splits = 1;
   int32_t section_lanes = 1;
+  int32_t first_lane = 0;
+  int64_t lanes_elsewhere = 0;  // of these copies, in another run; wide, to leave no padding
+
+  RAPT_SHARED int64_t lanes(const Tiling& tiling) const {
+    return int64_t{copies} * tiling.head_groups - lanes_elsewhere;
+  }
+
+  // Some lanes of a whole run, in another number of parts.
+  [[nodiscard]] Run part(const Tiling& tiling, int64_t begin, int64_t end, int32_t parts) const {
+    Run run = *this;
+    run.splits = parts;
+    run.first_lane = static_cast<int32_t>(begin);
+    run.lanes_elsewhere = lanes(tiling) - (end - begin);
+    return run;
+  }
 
   // Only queries that can see keys are split; tiles of padding are written directly.
   RAPT_SHARED int32_t split_queries() const { return splits > 1 ? sequence.queries : 0; }
 
   RAPT_SHARED Counts counts(const Tiling& tiling) const {
-    const int64_t lanes = int64_t{copies} * tiling.head_groups;
-    const int64_t rows = lanes * tiling.heads * split_queries();
-    return {lanes * tiling.query_tiles(sequence) * splits, rows, rows * splits};
+    const int64_t rows = lanes(tiling) * tiling.heads * split_queries();
+    return {lanes(tiling) * tiling.query_tiles(sequence) * splits, rows, rows * splits};
   }
 
   // Partial results lie by lane, part, query and head, so that an item's rows are adjacent.
@@ -51,6 +65,12 @@ struct Run {
   RAPT_SHARED int64_t first_partial(const Tiling& tiling, int64_t lane, int32_t part) const {
     return before.partials + (lane * splits + part) * part_stride(tiling);
   }
+};
+
+// A uniform problem's runs on a GPU. The tail may have no lanes.
+struct HeadAndTail {
+  Run head;
+  Run tail;
 };
 
 RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Machine& machine,
@@ -71,7 +91,7 @@ template <class Index>
 RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const Run& run,
                             int64_t item, Work& work) {
   const auto within = static_cast<Index>(item - run.before.items);
-  const auto lanes = static_cast<Index>(run.copies) * static_cast<Index>(tiling.head_groups);
+  const auto lanes = static_cast<Index>(run.lanes(tiling));
   const auto tiles = static_cast<Index>(tiling.query_tiles(run.sequence));
   const auto splits = static_cast<Index>(run.splits);
   const auto section = static_cast<Index>(run.section_lanes);
@@ -82,8 +102,9 @@ RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const 
   const auto part = static_cast<int32_t>(in_section / width % splits);
   const auto tile = static_cast<int32_t>(tiles - 1 - in_section / width / splits);
 
-  set_tile(problem, tiling, tile, static_cast<int32_t>(lane % tiling.head_groups), work);
-  work.sequence.index += static_cast<int32_t>(lane / tiling.head_groups);
+  const Index in_batch = run.first_lane + lane;
+  set_tile(problem, tiling, tile, static_cast<int32_t>(in_batch % tiling.head_groups), work);
+  work.sequence.index += static_cast<int32_t>(in_batch / tiling.head_groups);
   if (run.splits > 1) {
     work.key_tiles = part_of(work.key_tiles, part, run.splits);
     work.parts = run.splits;
@@ -126,14 +147,15 @@ RAPT_SHARED SplitRow find_split_row(const Tiling& tiling, const Run& run, int64_
   const auto within = static_cast<Index>(row - run.before.split_rows);
   const Index lane = within / stride;
   const Index in_lane = within - lane * stride;
+  const Index in_batch = run.first_lane + lane;
   SplitRow found{
       run.sequence,
-      static_cast<int32_t>(lane % tiling.head_groups * tiling.heads + in_lane % tiling.heads),
+      static_cast<int32_t>(in_batch % tiling.head_groups * tiling.heads + in_lane % tiling.heads),
       static_cast<int32_t>(in_lane / tiling.heads),
       run.splits,
       run.first_partial(tiling, lane, 0) + in_lane,
       stride};
-  found.sequence.index += static_cast<int32_t>(lane / tiling.head_groups);
+  found.sequence.index += static_cast<int32_t>(in_batch / tiling.head_groups);
   return found;
 }
 
@@ -147,6 +169,9 @@ RAPT_SHARED const Run& find_run(const Run* runs, int32_t count, int64_t Counts::
   }
   return runs[low];
 }
+
+// Forecasts are rough, so more parts must promise at most this share of the time.
+inline constexpr float kWorthwhile = 0.97F;
 
 // One Forecast for each number of waves.
 struct Forecasts {
@@ -165,7 +190,7 @@ struct Forecasts {
     float soonest = by_waves[0].time(workers, combine_steps);
     for (int32_t waves = 1; waves <= kMaxWaves; ++waves) {
       const float time = by_waves[waves].time(workers, combine_steps);
-      if (time < 0.97F * soonest) best = waves, soonest = time;
+      if (time < kWorthwhile * soonest) best = waves, soonest = time;
     }
     return int64_t{best} * workers;
   }

@@ -27,6 +27,13 @@ struct Teams {
   RAPT_SHARED uint32_t blocks() const { return workers() << cluster_bits; }
   RAPT_SHARED uint32_t worker_of(uint32_t block) const { return block >> cluster_bits; }
   RAPT_SHARED uint32_t rank_of(uint32_t block) const { return block & (cluster_size() - 1); }
+  RAPT_SHARED uint32_t team_of(uint32_t block) const { return worker_of(block) >> member_bits; }
+  RAPT_SHARED uint32_t member_of(uint32_t block) const {
+    return worker_of(block) & (members() - 1);
+  }
+  RAPT_SHARED int32_t head_group_of(uint32_t head_team, uint32_t block) const {
+    return static_cast<int32_t>((head_team << member_bits) + member_of(block));
+  }
 
   // The block's nearly equal part of what its worker has.
   RAPT_SHARED Range part_of(Range whole, uint32_t block) const {
@@ -92,7 +99,25 @@ struct Segment {
   int32_t part = 0;
   int32_t first_block = 0;  // of this rank that has part 0; no other cut lane starts there
   int32_t first_slot = 0;   // of part 0's partial results; each part has tiling.rows() slots
+
+  // A lane cut in n starts n - 1 teams or more before the next, so slots 2 * team + part are its
+  // own.
+  RAPT_SHARED void cut(const Tiling& tiling, const Teams& teams, uint32_t block,
+                       uint32_t first_team, uint32_t own_part, uint32_t parts) {
+    const uint32_t member = teams.member_of(block);
+    work.parts = static_cast<int32_t>(parts);
+    part = static_cast<int32_t>(own_part);
+    first_block =
+        static_cast<int32_t>((((first_team << teams.member_bits) + member) << teams.cluster_bits) +
+                             teams.rank_of(block));
+    first_slot = static_cast<int32_t>(2 * (member * teams.count + first_team)) * tiling.rows();
+    work.first_partial = first_slot + part * tiling.rows();
+  }
 };
+
+// Past 16 parts, adding them up takes longer than a second cell does. A third could cut lanes that
+// the host takes to be whole.
+RAPT_SHARED uint32_t least_share(uint32_t cells) { return cells > 16 ? 2 : 1; }
 
 // Walks through one block's share.
 struct ShareCursor {
@@ -105,15 +130,13 @@ struct ShareCursor {
   uint32_t end = 0;
 
   RAPT_SHARED void take_share(uint32_t batch_cells, const Teams& teams, uint32_t block) {
-    // Past this many parts, a combine takes longer than a second cell does.
-    constexpr uint32_t kMostSingleCells = 16;
     if (teams.cluster_bits > 0) {
       const uint32_t each = greater(batch_cells / (teams.lanes << teams.cluster_bits), 1U);
       share = greater(ceil_div(batch_cells, lesser(each * teams.lanes, teams.count)), 1U);
     } else {
-      share = greater(ceil_div(batch_cells, teams.count), batch_cells > kMostSingleCells ? 2U : 1U);
+      share = greater(ceil_div(batch_cells, teams.count), least_share(batch_cells));
     }
-    cell = (teams.worker_of(block) >> teams.member_bits) * share;
+    cell = teams.team_of(block) * share;
     end = lesser(cell + share, batch_cells);
   }
 
@@ -122,8 +145,6 @@ struct ShareCursor {
   RAPT_SHARED Segment next(const Problem& problem, const Tiling& tiling, const Teams& teams,
                            uint32_t block) {
     while (cell - sequence_cell >= cells.count) {
-      // Only overlapping sequences, under bad prefix sums, can overflow the count and get here.
-      if (sequence.index + 1 == problem.batch) return cell = end, Segment{};
       sequence_cell += cells.count;
       before = before + tokens_of(problem, sequence.index);
       sequence = find_sequence(problem, sequence.index + 1, before);
@@ -139,30 +160,20 @@ struct ShareCursor {
     }
     const uint32_t lane_begin = sequence_cell + lane * cells.in_lane;
     const uint32_t lane_end = lane_begin + cells.in_lane;
-    const uint32_t worker = teams.worker_of(block);
-    const uint32_t member = worker & (teams.members() - 1);
     const uint32_t stop = lesser(end, lane_end);
 
     Segment segment;
     Work& work = segment.work;
     work = make_work(problem, tiling, sequence, static_cast<int32_t>(query_tile),
-                     static_cast<int32_t>((head_team << teams.member_bits) + member));
+                     teams.head_group_of(head_team, block));
     const bool whole = cell == lane_begin && stop == lane_end;
     if (!whole) {
       const uint32_t tile_of_cell_0 = tiling.tiles_touching(sequence.keys).begin - lane_begin;
       work.key_tiles = {greater(work.key_tiles.begin, static_cast<int32_t>(tile_of_cell_0 + cell)),
                         lesser(work.key_tiles.end, static_cast<int32_t>(tile_of_cell_0 + stop))};
-      // A lane cut in n starts n - 1 teams or more before the next, so slots 2 * team + part are
-      // its own.
       const uint32_t first_team = lane_begin / share;
-      work.parts = static_cast<int32_t>((lane_end - 1) / share - first_team + 1);
-      segment.part = static_cast<int32_t>((worker >> teams.member_bits) - first_team);
-      segment.first_block = static_cast<int32_t>(
-          (((first_team << teams.member_bits) + member) << teams.cluster_bits) +
-          teams.rank_of(block));
-      segment.first_slot =
-          static_cast<int32_t>(2 * (member * teams.count + first_team)) * tiling.rows();
-      work.first_partial = segment.first_slot + segment.part * tiling.rows();
+      segment.cut(tiling, teams, block, first_team, teams.team_of(block) - first_team,
+                  (lane_end - 1) / share - first_team + 1);
     }
     work.key_tiles = teams.part_of(work.key_tiles, block);
     cell = stop;

@@ -32,19 +32,20 @@ struct Counters {
   uint64_t zero = 0;
 };
 
-// A uniform problem's one run comes from the host. Otherwise the planning kernel writes a run for
+// A uniform problem's runs come from the host. Otherwise the planning kernel writes a run for
 // each sequence, and after them one whose `before` holds the totals.
 struct Schedule {
-  core::Run only;
-  core::Counts only_total;
+  core::HeadAndTail uniform;
+  core::Counts uniform_total;
   core::Run* runs = nullptr;
   int32_t run_count = 0;
 
   RAPT_SHARED int64_t total(int64_t core::Counts::*counter) const {
-    return runs != nullptr ? runs[run_count].before.*counter : only_total.*counter;
+    return runs != nullptr ? runs[run_count].before.*counter : uniform_total.*counter;
   }
   RAPT_SHARED const core::Run& run_of(int64_t core::Counts::*counter, int64_t index) const {
-    return runs != nullptr ? core::find_run(runs, run_count, counter, index) : only;
+    if (runs != nullptr) return core::find_run(runs, run_count, counter, index);
+    return index < uniform.tail.before.*counter ? uniform.head : uniform.tail;
   }
 };
 
@@ -60,9 +61,10 @@ struct Job {
   float softcap = 0;
   int32_t heads_reciprocal = 0;  // row * this >> 16 = row / tiling.heads
   int32_t run_keys = 0;  // a power of 2: so many keys from a multiple of it are equally far apart
-  bool bare_finish = false;   // out is aligned, and there is no sink or ALiBi
-  bool aligned_out = false;   // rows of out are contiguous and start on 16 bytes
-  bool aligned_mask = false;  // the mask is not float32, and its rows are contiguous pairs
+  bool bare_finish = false;      // out is aligned, and there is no sink or ALiBi
+  bool aligned_out = false;      // rows of out are contiguous and start on 16 bytes
+  bool fours_of_halves = false;  // those rows are whole fours of a 16-bit type
+  bool aligned_mask = false;     // the mask is not float32, and its rows are contiguous pairs
 
   RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::items); }
 

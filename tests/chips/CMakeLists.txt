@@ -8,7 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(rapt_chip_tests ${sources} ${PROJECT_SOURCE_DIR}/src/cuda/cudnn/entry.cpp)
 target_link_libraries(rapt_chip_tests PRIVATE
   rapt_api rapt_cpu rapt_cuda rapt_options GTest::gtest_main)
-foreach(function __cudaRegisterFunction cudaGetDevice cudaSetDevice cudaFuncSetAttribute
+foreach(function __cudaRegisterFunction cudaSetDevice cudaFuncSetAttribute
                  cudaFuncGetAttributes cudaLaunchKernelExC)
   target_link_options(rapt_chip_tests PRIVATE LINKER:--wrap=${function})
 endforeach()

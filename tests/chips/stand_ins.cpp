@@ -40,11 +40,6 @@ void __wrap___cudaRegisterFunction(void**, const char* kernel, char*, const char
   kernel_names()[kernel] = name;
 }
 
-cudaError_t __wrap_cudaGetDevice(int* index) {
-  *index = 0;
-  return cudaSuccess;
-}
-
 cudaError_t __wrap_cudaSetDevice(int) { return cudaSuccess; }
 
 cudaError_t __wrap_cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/schedule.hpp"
+#include "core/tail.hpp"
 #include "core_problems.hpp"
 
 namespace rapt::core::test {
@@ -187,6 +187,44 @@ TEST(Schedule, BatchInvariantSplitsIgnoreTheBatchAndTheMachine) {
   alone.batch_invariant = crowd.batch_invariant = true;
   EXPECT_GT(splits_on(alone, 132), 1);
   EXPECT_EQ(splits_on(alone, 132), splits_on(crowd, 2));
+}
+
+Schedule plan_tail(const Problem& problem, const Tiling& tiling, int32_t workers) {
+  const auto [head, tail] = plan_with_tail(problem, tiling, {workers, 5000});
+  return {problem, tiling, {workers}, {head, tail}, tail.before + tail.counts(tiling)};
+}
+
+TEST(Schedule, WithATailCoversEachRowAndVisibleTileOnce) {
+  int32_t tails = 0;
+  int32_t split_heads = 0;
+  for (int seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Problem problem =
+        chunk_over_cache(random.pick({1, 2, 3}), random.pick({1, 3, 5}), random.pick({130, 400}));
+    const Schedule schedule = plan_tail(problem, make_tiling(problem, random.pick({4, 8}), 4),
+                                        random.pick({7, 11, 23, 31, 45}));
+    Rows rows;
+    ASSERT_NO_FATAL_FAILURE(walk_items(schedule, rows));
+    ASSERT_NO_FATAL_FAILURE(expect_each_row_and_tile_once(schedule, rows));
+    ASSERT_NO_FATAL_FAILURE(expect_split_rows_own_their_slots(schedule, rows));
+    const bool has_tail = schedule.runs[1].lanes(schedule.tiling) > 0;
+    tails += has_tail ? 1 : 0;
+    split_heads += has_tail && schedule.runs[0].splits > 1 ? 1 : 0;
+  }
+  EXPECT_GT(tails, 40);
+  EXPECT_GT(split_heads, 5);
+}
+
+TEST(Schedule, OnlyTheLanesOfANearlyEmptyLastWaveAreCut) {
+  const auto tail_lanes = [](int32_t workers) {
+    const Problem problem = chunk_over_cache(5, 128, 30000);  // 40 lanes of 4 tiles
+    const Schedule schedule = plan_tail(problem, make_tiling(problem, 128, 128), workers);
+    EXPECT_EQ(schedule.runs[0].splits, 1);
+    return schedule.runs[1].lanes(schedule.tiling);
+  };
+  EXPECT_EQ(tail_lanes(76), 2);
+  EXPECT_EQ(tail_lanes(80), 0);
 }
 
 }  // namespace

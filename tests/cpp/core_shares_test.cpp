@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/shares.hpp"
+#include "core/seats.hpp"
 #include "core_problems.hpp"
 
 namespace rapt::core::test {
@@ -55,49 +55,110 @@ void join(Segment& whole, const Segment& next, uint32_t rank) {
   whole.work.key_tiles.end = next.work.key_tiles.end;
 }
 
+using Tiles = std::map<TileName, std::vector<Segment>>;
+
+void add(Tiles& tiles, const Segment& segment, uint32_t rank) {
+  const Work& work = segment.work;
+  auto& parts = tiles[{work.sequence.index, work.first_head, work.queries.begin}];
+  rank == 0 ? parts.push_back(segment) : join(parts.back(), segment, rank);
+}
+
+struct Decode {
+  Problem problem;
+  Tiling tiling;
+  Teams teams;
+};
+
+Decode random_decode(Random& random) {
+  Problem problem = random_problem(random, 6, 200);
+  problem.kv_heads *= random.pick({1, 4});
+  problem.q_heads = problem.kv_heads * random.pick({1, 3, 8});
+  const Tiling tiling = make_decode_tiling(problem, random.between(1, 6), random.pick({4, 16}), 8);
+  Teams teams = form_cluster_teams(tiling, problem.batch, 200, random.between(1, 2), 264);
+  if (teams.count == 0 || random.between(0, 1) == 0)
+    teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
+  return {problem, tiling, teams};
+}
+
+// Returns how many lanes are cut.
+int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles) {
+  const auto& [problem, tiling, teams] = decode;
+  size_t expected_tiles = 0;
+  std::set<int64_t> slots;
+  std::set<int32_t> counters;
+  for (const Sequence& sequence : sequences_of(problem))
+    for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
+      const Work whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
+                                   tile % tiling.head_groups);
+      const auto& parts = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
+      expect_whole_and_in_order(parts, whole.key_tiles, tiling);
+      ++expected_tiles;
+      if (parts.size() == 1) continue;
+      EXPECT_TRUE(counters.insert(parts[0].first_block).second);
+      EXPECT_LT(parts[0].first_block, teams.blocks());
+      for (const Segment& segment : parts) {
+        EXPECT_TRUE(slots.insert(segment.work.first_partial).second);
+        EXPECT_LE(segment.work.first_partial + tiling.rows(), share_slots(tiling, teams));
+      }
+    }
+  EXPECT_EQ(tiles.size(), expected_tiles);
+  return std::ssize(counters);
+}
+
 TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
   int64_t cut_lanes = 0;
   for (uint64_t seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
-    Problem problem = random_problem(random, 6, 200);
-    problem.kv_heads *= random.pick({1, 4});
-    problem.q_heads = problem.kv_heads * random.pick({1, 3, 8});
-    const Tiling tiling =
-        make_decode_tiling(problem, random.between(1, 6), random.pick({4, 16}), 8);
-    Teams teams = form_cluster_teams(tiling, problem.batch, 200, random.between(1, 2), 264);
-    if (teams.count == 0 || random.between(0, 1) == 0)
-      teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
-    std::map<TileName, std::vector<Segment>> tiles;
+    const Decode decode = random_decode(random);
+    const auto& [problem, tiling, teams] = decode;
+    Tiles tiles;
     for (uint32_t block = 0; block < teams.blocks(); ++block)
-      for (const Segment& segment : segments_of(problem, tiling, teams, block)) {
-        const Work& work = segment.work;
-        auto& parts = tiles[{work.sequence.index, work.first_head, work.queries.begin}];
-        teams.rank_of(block) == 0 ? parts.push_back(segment)
-                                  : join(parts.back(), segment, teams.rank_of(block));
-      }
-
-    size_t expected_tiles = 0;
-    std::set<int64_t> slots;
-    std::set<int32_t> counters;
-    for (const Sequence& sequence : sequences_of(problem))
-      for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
-        const Work whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
-                                     tile % tiling.head_groups);
-        const auto& parts = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
-        expect_whole_and_in_order(parts, whole.key_tiles, tiling);
-        ++expected_tiles;
-        if (parts.size() == 1) continue;
-        ++cut_lanes;
-        EXPECT_TRUE(counters.insert(parts[0].first_block).second);
-        for (const Segment& segment : parts) {
-          EXPECT_TRUE(slots.insert(segment.work.first_partial).second);
-          EXPECT_LE(segment.work.first_partial + tiling.rows(), share_slots(tiling, teams));
-        }
-      }
-    EXPECT_EQ(tiles.size(), expected_tiles);
+      for (const Segment& segment : segments_of(problem, tiling, teams, block))
+        add(tiles, segment, teams.rank_of(block));
+    cut_lanes += expect_each_tile_once(decode, tiles);
   }
   EXPECT_GT(cut_lanes, 1000);
+}
+
+TEST(Shares, CutNoLaneWhereEachWorkerHasTheSameNumber) {
+  for (const uint32_t lanes_each : {1, 2, 3})
+    for (uint32_t in_lane = 1; in_lane < 9; ++in_lane) {
+      const Teams teams{256};
+      ShareCursor cursor;
+      cursor.take_share(teams.count * lanes_each * in_lane, teams, 0);
+      EXPECT_EQ(cursor.share % in_lane, 0U) << "the host gives such a call no workspace";
+    }
+}
+
+TEST(Seats, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
+  int64_t cut_lanes = 0;
+  for (uint64_t seed = 0; seed < 8000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Decode decode = random_decode(random);
+    const auto& [problem, tiling, teams] = decode;
+    const Seats seats = make_seats(problem, tiling, teams, random.between(0, 3));
+    if (problem.queries.storage != Storage::dense || seats.each == 0) continue;
+    const std::vector<Sequence> sequences = sequences_of(problem);
+    Tiles tiles;
+    for (uint32_t block = 0; block < teams.blocks(); ++block) {
+      const Seat seat(seats, teams, block);
+      Segment segment;
+      if (seat.find_segment(problem, tiling, seats, teams, sequences.at(seat.sequence()), segment))
+        add(tiles, segment, teams.rank_of(block));
+    }
+    cut_lanes += expect_each_tile_once(decode, tiles);
+  }
+  EXPECT_GT(cut_lanes, 300);
+}
+
+TEST(Seats, SuitShortOrEvenLanesAlone) {
+  const Teams teams{32};
+  const Seats seats{.each = 4, .lanes = 8, .query_tiles = 1, .sequence_lanes = 1, .cut_cells = 3};
+  EXPECT_TRUE(seats.suit(teams, 1000, 8 * 950));
+  EXPECT_TRUE(seats.suit(teams, 10, 17));
+  EXPECT_FALSE(seats.suit(teams, 1000, 8 * 500));
 }
 
 TEST(Corner, SeesWhatItsSequenceSees) {

@@ -79,6 +79,7 @@ TEST(CudnnRules, EachRefusalGivesItsReason) {
       {[](Problem& p) { p.k.outer_stride = 0; }, "broadcast"},
       {[](Problem& p) { p.v.token_stride = -128; }, "forward strides"},
       {[](Problem& p) { p.v.outer_stride = int64_t{1} << 31; }, "2^31"},
+      {[](Problem& p) { p = dense(2, 800000); }, "float16's bound"},
   };
   EXPECT_EQ(judge_options(decode()).fit, Fit::takes);
   for (const auto& [change, words] : changes) {

@@ -3,16 +3,9 @@
 
 namespace rapt::cuda::cudnn {
 
-constinit const core::Kernel kernel{
-    "cudnn",
-    core::DeviceKind::cuda,
-    [](const core::Device&) { return false; },
-    [](const core::Problem&, const core::Device&) {
-      return core::Verdict::cannot(
-          "this build lacks it: the headers of cuDNN or its frontend were not found");
-    },
-    nullptr,
-    nullptr};
+constexpr const char* kReason =
+    "this build lacks it: the headers of cuDNN or its frontend were not found";
+constinit const core::Kernel kernel = core::absent_kernel<kReason>("cudnn");
 
 size_t plans_built() { return 0; }
 

@@ -159,6 +159,10 @@ inline core::Verdict judge_options(const core::Problem& problem) {
   } else if (problem.out.element != problem.q.element) {
     return Verdict::cannot("it needs out to have the type of q");
   }
+  constexpr int64_t kMostFloat16Keys = 750'000;  // its error is 1.2e-3 at 2^20
+  if (problem.q.element == core::Element::f16 && problem.queries.capacity > 1 &&
+      !problem.keys.lens && problem.keys.capacity > kMostFloat16Keys)
+    return Verdict::cannot("over so many keys its sums would miss float16's bound");
   const PlanKey key = plan_key(problem, {});
   for (const Axes* axes : {&key.q, &key.k, &key.v, &key.out}) {
     if (!is_addressable(*axes))

@@ -30,6 +30,21 @@ core::Device read_device(int index) {
   return device;
 }
 
+struct Census {
+  int count;
+  cudaError_t status;
+};
+
+Census census() {
+  static const Census once = [] {
+    int found = 0;
+    const cudaError_t status = cudaGetDeviceCount(&found);
+    cudaGetLastError();
+    return Census{status == cudaSuccess ? core::lesser(found, kMaxDevices) : 0, status};
+  }();
+  return once;
+}
+
 // Machine code serves later chips of its generation; the PTX of the oldest target serves the rest,
 // unless that target is one chip's own instruction set.
 bool has_code_for(int architecture) {
@@ -45,20 +60,15 @@ bool has_block_scaled_code(const core::Device& device) {
   return std::ranges::count(built, device.architecture) > 0;
 }
 
-int device_count() {
-  static const int count = [] {
-    int found = 0;
-    if (cudaGetDeviceCount(&found) != cudaSuccess) found = 0;
-    cudaGetLastError();
-    return core::lesser(found, kMaxDevices);
-  }();
-  return count;
-}
+int device_count() { return census().count; }
 
 const core::Device& describe_device(int index) {
-  if (index < 0 || index >= device_count())
-    throw core::Error(core::Fault::device, "there is no CUDA device " + std::to_string(index) +
-                                               ": found " + std::to_string(device_count()));
+  const auto [count, status] = census();
+  if (index < 0 || index >= count)
+    throw core::Error(
+        core::Fault::device,
+        "there is no CUDA device " + std::to_string(index) + ": found " + std::to_string(count) +
+            (status == cudaSuccess ? "" : std::string(", since ") + cudaGetErrorString(status)));
   static std::array<core::Device, kMaxDevices> devices;
   static std::array<std::once_flag, kMaxDevices> read;
   std::call_once(read[index], [index] { devices[index] = read_device(index); });

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <numbers>
 
+#include "core/tail.hpp"
+
 namespace rapt::cuda {
 namespace {
 
@@ -37,6 +39,8 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
   job.softcap = static_cast<float>(problem.softcap);
   job.heads_reciprocal = 65536 / tiling.heads + 1;
   job.aligned_out = has_aligned_rows(problem.out, 16);
+  job.fours_of_halves =
+      job.aligned_out && problem.v_dim % 4 == 0 && bytes_of(problem.out.element) == 2;
   job.bare_finish = job.aligned_out && !problem.sinks && !problem.alibi_slopes;
   const int32_t page = problem.pages.page_size;
   job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
@@ -75,13 +79,13 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
   // Each half of the L2 keeps its own copy of what its multiprocessors read.
   plan_.machine = {.workers = workers, .cache_bytes = device.l2_bytes / 3, .combine_steps = 4.5F};
   if (problem.uniform()) {
-    Schedule& schedule = job.schedule;
-    schedule.only = core::plan_uniform(problem, job.tiling, plan_.machine);
-    schedule.only_total = schedule.only.counts(job.tiling);
-    most_items_ = schedule.only_total.items;
-    most_split_rows_ = schedule.only_total.split_rows;
-    likely_parts_ = schedule.only.splits;
-    plan_.partial_slots = schedule.only_total.partials;
+    const auto& [head, tail] = job.schedule.uniform =
+        core::plan_with_tail(problem, job.tiling, plan_.machine);
+    const core::Counts total = job.schedule.uniform_total = tail.before + tail.counts(job.tiling);
+    most_items_ = total.items;
+    most_split_rows_ = total.split_rows;
+    likely_parts_ = head.splits > 1 ? head.splits : tail.splits;
+    plan_.partial_slots = total.partials;
   } else {
     job.schedule.run_count = problem.batch;
     job.schedule.runs = arena.take<core::Run>(int64_t{problem.batch} + 1);

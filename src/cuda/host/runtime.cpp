@@ -3,8 +3,19 @@
 #include <array>
 
 #include "cuda/backend.hpp"
+#include "cuda/host/driver.hpp"
 
 namespace rapt::cuda {
+namespace {
+
+CUcontext current_context() {
+  static auto* const get = find_in_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  if (get != nullptr) get(&context);
+  return context;
+}
+
+}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -14,15 +25,15 @@ void check(cudaError_t status, const char* action) {
       std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
-DeviceGuard::DeviceGuard(int index) {
-  check(cudaGetDevice(&previous_), "finding the current GPU");
-  changed_ = previous_ != index;
-  // Even for the same device: this gives a new thread the context that driver calls need.
+// It puts back the context, since selecting the previous device would create one there.
+DeviceGuard::DeviceGuard(int index) : previous_(current_context()) {
   check(cudaSetDevice(index), "selecting the GPU");
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (changed_) cudaSetDevice(previous_);
+  if (current_context() == previous_) return;
+  static auto* const set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  set(previous_);
 }
 
 namespace {
@@ -48,8 +59,11 @@ class LaunchConfig {
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.attrs = attributes_.data();
-    if (grid.cluster_bits > 0)
-      add(cudaLaunchAttributeClusterDimension).clusterDim = {1U << grid.cluster_bits, 1, 1};
+    if (grid.cluster_bits == 0) return;
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {1U << grid.cluster_bits, 1, 1};
+    // Otherwise the first clusters crowd into a few parts of the GPU, and share their bandwidth.
+    add(cudaLaunchAttributeClusterSchedulingPolicyPreference).clusterSchedulingPolicyPreference =
+        cudaClusterSchedulingPolicyLoadBalancing;
   }
   LaunchConfig(const LaunchConfig&) = delete;
   LaunchConfig& operator=(const LaunchConfig&) = delete;
@@ -62,7 +76,7 @@ class LaunchConfig {
   cudaLaunchConfig_t config{};
 
  private:
-  std::array<cudaLaunchAttribute, 2> attributes_{};
+  std::array<cudaLaunchAttribute, 3> attributes_{};
 };
 
 }  // namespace

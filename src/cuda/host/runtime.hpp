@@ -1,6 +1,7 @@
 // Errors, the current device and kernel launches.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <array>
@@ -11,6 +12,7 @@
 namespace rapt::cuda {
 
 inline constexpr int kMaxDevices = 64;
+inline constexpr int kMostClusterBits = 2;  // larger clusters are spread unevenly over the GPU
 
 // Throws core::Error, which says that `action` failed and why.
 void check(cudaError_t status, const char* action);
@@ -24,8 +26,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = 0;
-  bool changed_ = false;
+  CUcontext previous_;
 };
 
 struct Grid {
@@ -62,8 +63,9 @@ int count_resident_clusters(const void* kernel, KernelState& state, const Grid& 
 // How many of the grid's clusters can run at once. That differs from card to card.
 template <auto Kernel>
 int resident_clusters(const Grid& grid, const core::Device& device) {
-  static std::array<std::array<std::atomic<int>, 5>, kMaxDevices> known;  // the count, plus 1
-  std::atomic<int>& count = known[device.index][grid.cluster_bits];
+  static std::array<std::array<std::atomic<int>, kMostClusterBits>, kMaxDevices>
+      known;  // the count, plus 1
+  std::atomic<int>& count = known[device.index][grid.cluster_bits - 1];
   if (count == 0)
     count = 1 + count_resident_clusters(reinterpret_cast<const void*>(Kernel), kernel_state<Kernel>,
                                         grid, device);

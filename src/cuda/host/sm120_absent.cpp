@@ -3,13 +3,7 @@
 
 namespace rapt::cuda {
 
-const core::Kernel sm120_prefill{"sm120_prefill",
-                                 core::DeviceKind::cuda,
-                                 [](const core::Device&) { return false; },
-                                 [](const core::Problem&, const core::Device&) {
-                                   return core::Verdict::cannot("this build has no sm_120a code");
-                                 },
-                                 nullptr,
-                                 nullptr};
+constexpr const char* kReason = "this build has no sm_120a code";
+const core::Kernel sm120_prefill = core::absent_kernel<kReason>("sm120_prefill");
 
 }  // namespace rapt::cuda

@@ -3,13 +3,7 @@
 
 namespace rapt::cuda {
 
-const core::Kernel sm90_prefill{"sm90_prefill",
-                                core::DeviceKind::cuda,
-                                [](const core::Device&) { return false; },
-                                [](const core::Problem&, const core::Device&) {
-                                  return core::Verdict::cannot("this build has no sm_90a code");
-                                },
-                                nullptr,
-                                nullptr};
+constexpr const char* kReason = "this build has no sm_90a code";
+const core::Kernel sm90_prefill = core::absent_kernel<kReason>("sm90_prefill");
 
 }  // namespace rapt::cuda

@@ -1,4 +1,4 @@
-// What the three tensor-core kernels have in common on the host.
+// What the tensor-core kernels have in common on the host.
 #pragma once
 
 #include "core/scales.hpp"

@@ -2,23 +2,10 @@
 
 #include <array>
 
-#include "cuda/host/runtime.hpp"
+#include "core/kernel.hpp"
+#include "cuda/host/driver.hpp"
 
 namespace rapt::cuda {
-namespace {
-
-// Found at first use, so that the library loads where there is no driver.
-auto* find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault, nullptr),
-        "finding the driver's tensor-map encoder");
-  if (function == nullptr)
-    throw core::Error(core::Fault::device, "the CUDA driver is too old for TMA");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 bool has_mappable_strides(const core::View& view) {
   const auto any = static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
@@ -27,7 +14,10 @@ bool has_mappable_strides(const core::View& view) {
 
 CUtensorMap make_tensor_map(const core::View& view, const MapExtents& extents, int box_heads,
                             int box_tokens, int span) {
-  static auto* const encode = find_encoder();
+  static auto* const encode =
+      find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  if (encode == nullptr)
+    throw core::Error(core::Fault::device, "the CUDA driver is too old for TMA");
   const int bytes = bytes_of(view.element);
   const auto wide = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array sizes{wide(extents.dim), wide(extents.heads), wide(extents.tokens),

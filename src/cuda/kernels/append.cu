@@ -18,9 +18,8 @@ struct Arguments {
 
 // A Unit is one element, or a packet of neighbouring ones.
 template <class Unit>
-__device__ __forceinline__ void copy_units(const core::CacheTransfer& transfer,
-                                           const core::Move& move, int32_t heads,
-                                           int32_t element_bytes) {
+RAPT_DEVICE void copy_units(const core::CacheTransfer& transfer, const core::Move& move,
+                            int32_t heads, int32_t element_bytes) {
   const int32_t width = static_cast<int32_t>(sizeof(Unit)) / element_bytes;
   const int32_t row_units = transfer.dim / width;
   for (int64_t unit = threadIdx.x; unit < int64_t{heads} * row_units; unit += kThreads) {
@@ -37,8 +36,8 @@ __device__ __forceinline__ void copy_units(const core::CacheTransfer& transfer,
 }
 
 template <bool Quantizes>
-__device__ __forceinline__ void copy_token(const core::CacheTransfer& transfer,
-                                           const core::Move& move, int32_t heads, bool in_packets) {
+RAPT_DEVICE void copy_token(const core::CacheTransfer& transfer, const core::Move& move,
+                            int32_t heads, bool in_packets) {
   const int32_t bytes = core::bytes_of(transfer.to.element);
   if (Quantizes && core::is_quantized(transfer.to)) {
     for (int64_t unit = threadIdx.x; unit < int64_t{heads} * transfer.row_blocks();

@@ -15,8 +15,7 @@ struct Arguments {
   int32_t widths[core::Copies::kMost];  // the elements that a thread takes at a time
 };
 
-__device__ __forceinline__ void copy_packet(const core::Copy& copy, const core::CopiedRow& row,
-                                            int64_t column) {
+RAPT_DEVICE void copy_packet(const core::Copy& copy, const core::CopiedRow& row, int64_t column) {
   const int32_t bytes = core::bytes_of(copy.to.element);
   uint4 packet{};
   if (copy.source != core::Copy::Source::zeros)

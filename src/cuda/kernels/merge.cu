@@ -37,8 +37,7 @@ struct alignas(kWidth* core::bytes_of(E)) Elements {
       std::conditional_t<kBytes == 8, double, std::conditional_t<kBytes == 4, float, uint16_t>>;
   Stored values[kWidth];
 
-  static __device__ __forceinline__ Elements& at(const core::View& view, core::RowPlace place,
-                                                 int64_t column) {
+  static RAPT_DEVICE Elements& at(const core::View& view, core::RowPlace place, int64_t column) {
     Stored* first = static_cast<Stored*>(view.data) + place.in(view) + column * view.dim_stride;
     return *reinterpret_cast<Elements*>(first);
   }

@@ -37,6 +37,7 @@ RAPT_DEVICE int64_t read_lengths(const Job& job, core::Range mine, PlanEntry* en
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index) {
     PlanEntry& entry = entries[index];
+    memset(&entry, 0, sizeof entry);  // its padding is copied too
     entry.run.sequence = core::find_sequence(job.problem, index, before);
     entry.load = core::load_of(entry.run.sequence, job.tiling);
     steps += entry.load.steps();

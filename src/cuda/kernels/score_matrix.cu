@@ -11,8 +11,8 @@ constexpr int kThreads = 32 * kWarps;
 constexpr int64_t kMaxBlocks = 1 << 16;
 
 template <class Real>
-__device__ __forceinline__ void store_row(const core::ScoreMatrix& matrix, int32_t index,
-                                          int32_t head, int32_t query) {
+RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32_t head,
+                           int32_t query) {
   const core::Problem& problem = matrix.problem;
   const core::Sequence sequence = core::find_sequence(problem, index, {});
   const core::RowScorer<Real> scorer(problem, sequence, head, query);

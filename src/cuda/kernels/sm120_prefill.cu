@@ -17,42 +17,37 @@ bool has_whole_value_blocks(const core::Problem& problem) {
           (storage == core::Storage::paged && problem.pages.page_size % core::kScaleBlock == 0));
 }
 
-template <class Visit>
-auto with_shape(const core::Problem& problem, Visit visit) {
-  constexpr auto kE4m3 = core::Element::e4m3;
-  const bool all_e4m3 =
-      problem.q.element == kE4m3 && problem.k.element == kE4m3 && problem.v.element == kE4m3;
-  const auto visit_shape = [&]<class V>(V) {
-    return visit(sm120::Shape<V::kQkDim, V::kVDim, V::kGeneral>{});
-  };
-  return all_e4m3 && problem.plain_scores() && has_whole_value_blocks(problem)
-             ? with_head_size<sm120::kHalf, false, Inputs::widened>(problem, visit_shape)
-             : with_head_size<sm120::kHalf, true, Inputs::widened>(problem, visit_shape);
-}
+struct Shapes {
+  template <class Visit>
+  static auto with(const core::Problem& problem, Visit visit) {
+    constexpr auto kE4m3 = core::Element::e4m3;
+    const bool all_e4m3 =
+        problem.q.element == kE4m3 && problem.k.element == kE4m3 && problem.v.element == kE4m3;
+    const auto visit_shape = [&]<class V>(V) {
+      return visit(sm120::Shape<V::kQkDim, V::kVDim, V::kGeneral>{});
+    };
+    return all_e4m3 && problem.plain_scores() && has_whole_value_blocks(problem)
+               ? with_head_size<sm120::kHalf, false, Inputs::widened>(problem, visit_shape)
+               : with_head_size<sm120::kHalf, true, Inputs::widened>(problem, visit_shape);
+  }
+};
 
 template <class Shape>
-PreparedJob prepare(const core::Problem& problem, const core::Device& device, void* workspace) {
-  PreparedJob prepared(problem, core::make_tiling(problem, sm120::kRows, Shape::kKeys), workspace);
-  prepared.schedule(device, device.multiprocessors);
-  return prepared;
-}
+struct Call {
+  PreparedJob prepared;
 
-size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
-  return with_shape(problem, [&]<class Shape>(Shape) {
-    return prepare<Shape>(problem, device, nullptr).arena.used();
-  });
-}
+  Call(const core::Problem& problem, const core::Device& device, void* workspace)
+      : prepared(problem, core::make_tiling(problem, sm120::kRows, Shape::kKeys), workspace) {
+    prepared.schedule(device, device.multiprocessors);
+  }
 
-void run(const core::Problem& problem, const core::Launch& launch) {
-  const DeviceGuard guard(launch.device.index);
-  with_shape(problem, [&]<class Shape>(Shape) {
-    const PreparedJob prepared = prepare<Shape>(problem, launch.device, launch.workspace);
+  void run(const core::Launch& launch) const {
     prepared.run(launch, [&] {
       launch_kernel<sm120::sm120_prefill<Shape>>(
           prepared.grid(sm120::kThreads, sizeof(typename Shape::Shared)), prepared.job, launch);
     });
-  });
-}
+  }
+};
 
 core::Verdict judge(const core::Problem& problem, const core::Device&) {
   using core::Verdict;
@@ -68,7 +63,8 @@ core::Verdict judge(const core::Problem& problem, const core::Device&) {
 
 }  // namespace
 
-const core::Kernel sm120_prefill{"sm120_prefill", core::DeviceKind::cuda, has_block_scaled_code,
-                                 judge,           workspace_bytes,        run};
+const core::Kernel sm120_prefill{
+    "sm120_prefill", core::DeviceKind::cuda,          has_block_scaled_code,
+    judge,           variant_workspace<Call, Shapes>, launch_variant<Call, Shapes>};
 
 }  // namespace rapt::cuda

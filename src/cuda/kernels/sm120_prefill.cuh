@@ -75,7 +75,7 @@ RAPT_DEVICE void load_queries(Queries& queries, const Job& job, const core::Work
 template <class Shape>
 RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::Shared& shared) {
   constexpr bool kGeneral = Shape::kGeneral;
-  const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
+  const int warp = warp_id();
   const int first_row = 16 * warp;
   const int first_loaded = kWarpLoads * warp;
   const bool loads = Shape::kKeys == kWarps * kWarpLoads || first_loaded < Shape::kKeys;

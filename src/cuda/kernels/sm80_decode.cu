@@ -14,16 +14,28 @@ double most_cells(const core::Problem& problem) {
          static_cast<double>(problem.keys.capacity / kFewestKeys + 2);
 }
 
+// The most keys that one warp may add up. Warps share them out unless the rows need them.
+double most_keys_of_warp(const core::Problem& problem, const core::Device& device) {
+  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
+  const double row_share = rows > 32 ? 1 : rows > 16 ? 0.5 : 0.25;
+  const double lanes = static_cast<double>(problem.batch) * problem.kv_heads;
+  return static_cast<double>(problem.keys.capacity) * row_share *
+         core::lesser(lanes / device.multiprocessors, 1.0);
+}
+
 core::Verdict judge(const core::Problem& problem, const core::Device& device) {
   const core::Verdict verdict = judge_for_tensor_cores(problem);
   if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
   if (problem.batch_invariant)
     return core::Verdict::cannot(
         "its shares of the keys follow the whole batch, against batch_invariant");
-  if (problem.q_heads > 0 && most_cells(problem) > INT32_MAX)
+  if (problem.q_heads > 0 && most_cells(problem) >= INT32_MAX)
     return core::Verdict::cannot("it counts the batch's key tiles in 32 bits");
   const int64_t queries = decode::likely_queries(problem);
   if (queries > kMostQueries) return core::Verdict::defers("a sequence may have over 16 queries");
+  if (problem.q.element == core::Element::f16 && problem.num_splits == 0 && problem.q_heads > 0 &&
+      most_keys_of_warp(problem, device) > decode::kMostKeysInPart)
+    return core::Verdict::defers("over so many keys its sums might miss float16's bound");
   // With lengths on the device, the prefill must also pay for its planning launch.
   const int64_t most_rows = problem.uniform() ? decode::kMostRows / 2 : decode::kMostRows;
   if (device.architecture == 90 && queries > 1 &&

@@ -23,8 +23,8 @@ RAPT_DEVICE void prefetch_queries(const Job& job, const core::Work& work) {
 
 // A Body, Direct or Staged, takes a warp through one segment's keys.
 template <class Body>
-__global__ __launch_bounds__(kThreads,
-                             2) void sm80_decode(const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
+    const __grid_constant__ Arguments arguments) {
   constexpr int kVDim = Body::V::kVDim;
   extern __shared__ __align__(128) char memory[];
   const Job& job = arguments.job;
@@ -61,11 +61,14 @@ __global__ __launch_bounds__(kThreads,
     __syncwarp();
     body.run();
     meet_and_store(arguments, segment.work, body, *reinterpret_cast<Meeting<kVDim>*>(memory));
-    if (cut && arguments.cuts == nullptr &&
-        __syncthreads_or(reports && finished().take_in_order() == segment.work.parts - 1U))
-      combine_segment<kVDim>(job, segment, rows_of_block(arguments, segment.work), threadIdx.x,
-                             kThreads);
-    leave_meeting(arguments);
+    if (cut && arguments.cuts == nullptr) {
+      __syncthreads();
+      if (__syncthreads_or(reports && finished().take_in_order() == segment.work.parts - 1U))
+        gather_parts<kVDim>(arguments, segment);
+    }
+    if (arguments.teams.cluster_bits > 0) ptx::await_cluster();
+    if (route.ends()) return;
+    route.go_on();
   }
 }
 

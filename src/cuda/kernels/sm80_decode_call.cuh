@@ -9,11 +9,11 @@
 
 namespace rapt::cuda::decode {
 
-// The most partial values that one block adds up sooner than a second launch would.
-inline constexpr int64_t kMostCombinedAlone = 20000;
+// The most turns of the gathering loop that one block takes sooner than a second launch would end.
+inline constexpr int64_t kMostGatheringTurns = 20;
 
-inline constexpr uint32_t kMostClusterBits = 2;  // larger ones are spread unevenly over the GPU
-inline constexpr int kMostClusterRows = 8;       // more take too long to fetch from another block
+// Tensor cores round each addition toward zero, which over more keys would show in float16.
+inline constexpr int64_t kMostKeysInPart = 1 << 19;
 
 // Later chips have them too, but only this one has run them.
 inline bool has_clusters(const core::Device& device) { return sm90_prefill.available(device); }
@@ -30,17 +30,23 @@ template <class Body>
 struct Call {
   PreparedJob prepared;
   core::Teams teams;
+  core::Seats seats;
   core::Segment* cuts = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem,
                  core::make_decode_tiling(problem, likely_queries(problem), kMostRows, Body::kKeys),
                  workspace) {
-    const int blocks = resident_blocks(device, kSharedBytes<Body>, 2);
-    if (problem.num_splits > 0)
-      prepared.schedule(device, blocks);
-    else
+    const int blocks = resident_blocks(device, kSharedBytes<Body>, Body::kResidentBlocks);
+    if (problem.num_splits == 0) {
       share_out(problem, device, blocks);
+      return;
+    }
+    const auto fewest_parts = core::lesser<int64_t>(
+        core::ceil_div(problem.keys.capacity, kMostKeysInPart), core::kMaxSplits);
+    prepared.job.problem.num_splits =
+        core::greater(problem.num_splits, static_cast<int32_t>(fewest_parts));
+    prepared.schedule(device, blocks);
   }
 
   void share_out(const core::Problem& problem, const core::Device& device, int blocks) {
@@ -52,31 +58,43 @@ struct Call {
     teams = core::form_teams(tiling, query_tiles, lane_cells, blocks);
     if (has_clusters(device) && tiling.rows() <= kMostClusterRows)
       prefer_clusters(device, query_tiles, lane_cells);
+    if (is_usual(problem)) seats = core::make_seats(problem, tiling, teams, Body::kCutCells);
+    if (!problem.keys.lens && !seats.suit(teams, lane_cells, lane_cells * problem.batch))
+      seats = {};
     const bool whole_lanes = problem.uniform() && lanes % teams.workers() == 0;
     if (lane_cells <= 1 || teams.count == 1 || whole_lanes) return;
 
     prepared.reserve_partials(core::share_slots(tiling, teams));
-    const int64_t likely_parts = core::ceil_div<int64_t>(teams.workers(), lanes);
-    if (core::greater<int64_t>(likely_parts, 8) * tiling.rows() * problem.v_dim <=
-        kMostCombinedAlone << teams.cluster_bits)
+    const int64_t likely_parts =
+        core::lesser(core::ceil_div<int64_t>(teams.workers(), lanes), lane_cells);
+    const int rows = core::ceil_div<int>(tiling.rows(), teams.cluster_size());
+    if (core::ceil_div(rows * kFours<Body::V::kVDim>, kThreads) *
+            (core::ceil_div<int64_t>(likely_parts, 4) + 1) <=
+        kMostGatheringTurns)
       prepared.reserve_counters(teams.blocks());
     else
       cuts = prepared.arena.take<core::Segment>(2 * teams.workers());
   }
 
   // A cluster adds up its parts far sooner than separate blocks do, but its size is a power of 2,
-  // so some of the GPU may idle.
+  // so some of the GPU may idle. A lane of several clusters pays for both ways of adding up, which
+  // is worth it only where a short lane would leave the GPU nearly empty.
   void prefer_clusters(const core::Device& device, int64_t query_tiles, int64_t lane_cells) {
-    constexpr int kCellsSaved = 3;
+    constexpr uint32_t kMostCutLanes = 16;
+    constexpr uint32_t kMostClustersInLane = 16;
     const core::Tiling& tiling = prepared.job.tiling;
     const int64_t cells = query_tiles * tiling.head_groups * lane_cells;
-    const int64_t affordable = cells * 8 / (7 * teams.blocks()) + kCellsSaved;
+    const int64_t affordable = cells * 8 / (7 * teams.blocks()) + Body::kCutCells;
     for (uint32_t bits = kMostClusterBits; bits > 0; --bits) {
       if (lane_cells <= 1 << (bits - 1)) continue;
       const core::Teams clusters =
           core::form_cluster_teams(tiling, query_tiles, lane_cells, bits,
                                    resident_clusters<sm80_decode<Body>>(grid(bits), device));
-      if (clusters.count > 0 && cells <= affordable * clusters.blocks()) {
+      if (clusters.count == 0) continue;
+      const bool few_lanes = clusters.lanes * clusters.members() <= kMostCutLanes &&
+                             clusters.count <= kMostClustersInLane * clusters.lanes;
+      if ((clusters.count == clusters.lanes || few_lanes) &&
+          cells <= affordable * clusters.blocks()) {
         teams = clusters;
         return;
       }
@@ -92,7 +110,10 @@ struct Call {
 
   void run(const core::Launch& launch) const {
     const unsigned row_warps = core::ceil_div(prepared.job.tiling.rows(), 16);
-    const Arguments arguments{prepared.job, teams, cuts,
+    const Arguments arguments{prepared.job,
+                              teams,
+                              seats,
+                              cuts,
                               static_cast<int32_t>(std::bit_width(row_warps - 1)),
                               is_usual(prepared.job.problem)};
     prepared.run(launch, [&] {

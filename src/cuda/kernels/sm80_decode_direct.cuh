@@ -34,6 +34,9 @@ class Direct {
  public:
   using V = Variant;
   static constexpr int kKeys = 16 * kWarps;
+  // Narrow rows need a third block to keep enough bytes on their way.
+  static constexpr int kResidentBlocks = V::kVDim <= 64 && !V::kWidens ? 3 : 2;
+  static constexpr int kCutCells = 2;
   static constexpr int kStageBytes = 0;
 
   RAPT_DEVICE Direct(const Arguments& arguments, const core::Work& work, char*)
@@ -138,7 +141,7 @@ class Direct {
   static constexpr int kBytes = V::kWidens ? 1 : 2;
   static constexpr int kWords = 2 * kBytes;  // in a piece
   static constexpr int kKeyPieces = V::kQkDim / 32;
-  static constexpr int kPrefetchedTurns = 4;
+  static constexpr int kPrefetchedTurns = 2;
   static constexpr int kBoxes = V::kVDim / 64;
 
   // As far as the registers allow. Before sm_89 the conversion itself needs more of them.
@@ -278,8 +281,7 @@ class Direct {
 
   // Pair number `pair` of a piece of codes.
   static RAPT_DEVICE uint32_t widen(const uint32_t* piece, int pair, uint32_t factor) {
-    const uint32_t halves = ptx::codes_to_f16<core::Element::e4m3>(piece[pair / 2], pair % 2);
-    return scaled(ptx::truncate_to_bf16(ptx::unpack_f16(halves)), factor);
+    return scaled(ptx::codes_to_bf16<core::Element::e4m3>(piece[pair / 2], pair % 2), factor);
   }
 
   static RAPT_DEVICE uint32_t scaled(uint32_t pair, uint32_t factor) {

@@ -1,7 +1,7 @@
 // How a decode block finds its work.
 #pragma once
 
-#include "core/shares.hpp"
+#include "core/seats.hpp"
 #include "cuda/job.hpp"
 #include "cuda/tile/batch_scan.cuh"
 
@@ -14,6 +14,7 @@ inline constexpr int kMostRows = 16 * kWarps;
 struct Arguments {
   Job job;
   core::Teams teams;  // a count of 0 follows job.schedule in place of equal shares
+  core::Seats seats;  // of a usual decode; they replace the shares if its lengths suit them
   // If set, each worker leaves its two cut segments here for combine_cuts. Otherwise the block that
   // finishes a slice of a lane last combines it.
   core::Segment* cuts = nullptr;
@@ -74,11 +75,26 @@ class Route {
 
   RAPT_DEVICE bool advance(const Arguments& arguments) {
     if (!started_) {
-      if (arguments.usual) own_keys_ = read_own_keys(arguments.job.problem);
-      guide_ = arguments.teams.count > 0 ? find_share(arguments, own_keys_) : start_schedule();
+      own_keys_ = arguments.usual ? read_own_keys(arguments.job.problem) : 0;
       started_ = true;
+      const bool seated = arguments.seats.each > 0 && suits_seats(arguments, own_keys_);
+      if (threadIdx.x == 0) ends() = seated;
+      if (seated) return take_seat(arguments, own_keys_);
+      guide_ = arguments.teams.count > 0 ? find_share(arguments, own_keys_) : start_schedule();
     }
     return next_segment(arguments);
+  }
+
+  // Whether the segment is known to be the block's last.
+  static RAPT_DEVICE bool& ends() { return in_shared_memory<bool>(); }
+
+  // After a segment. Setting everything anew spares the body the registers to keep it in.
+  RAPT_DEVICE void go_on() {
+    __syncthreads();
+    own_keys_ = 0;
+    guessing_ = false;
+    started_ = true;
+    guide_ = threadIdx.x == 0;
   }
 
   RAPT_DEVICE bool guessing() const { return guessing_; }
@@ -106,6 +122,32 @@ class Route {
   static RAPT_DEVICE void begin_writing(const Arguments& arguments) {
     ptx::await_earlier_writes();
     if (arguments.lists_cuts() && threadIdx.x < 2) arguments.cut(threadIdx.x).work.parts = 1;
+  }
+
+  // The host has already decided where the lengths are equal.
+  static RAPT_DEVICE bool suits_seats(const Arguments& arguments, int32_t own_keys) {
+    const core::Problem& problem = arguments.job.problem;
+    if (!problem.keys.lens || problem.batch == 1) return true;
+    __shared__ uint4 longest, sums;
+    const uint32_t cells = threadIdx.x < problem.batch ? (uint32_t(own_keys) + Keys - 1) / Keys : 0;
+    (&longest.x)[threadIdx.x / 32] = __reduce_max_sync(kWholeWarp, cells);
+    (&sums.x)[threadIdx.x / 32] = __reduce_add_sync(kWholeWarp, cells);
+    __syncthreads();
+    return arguments.seats.suit(arguments.teams,
+                                max(max(longest.x, longest.y), max(longest.z, longest.w)),
+                                sums.x + sums.y + sums.z + sums.w);
+  }
+
+  static RAPT_DEVICE bool take_seat(const Arguments& arguments, int32_t own_keys) {
+    const core::Seat seat(arguments.seats, arguments.teams, blockIdx.x);
+    bool works = false;
+    if (threadIdx.x == seat.sequence()) {
+      const core::Problem& problem = arguments.job.problem;
+      works = seat.find_segment(
+          problem, tiling_with<Keys>(arguments.job), arguments.seats, arguments.teams,
+          core::find_sequence(as_usual(problem, own_keys), seat.sequence(), {}), segment());
+    }
+    return __syncthreads_or(works);
   }
 
   static RAPT_DEVICE bool start_schedule() {
@@ -138,6 +180,10 @@ class Route {
     const core::Range mine = sequences_of_thread<kThreads>(problem.batch);
     core::ShareCursor place;
     uint32_t cells = 0;
+    // Only sequences that overlap, under bad prefix sums, can have too many. Then nothing is
+    // written.
+    constexpr uint32_t kTooManyCells = INT32_MAX;
+    const auto add_cells = [](uint32_t a, uint32_t b) { return min(a + b, kTooManyCells); };
     const auto count = [&](const core::Problem& as_read) {
       core::TokensBefore before = place.before = tokens_before<kThreads>(as_read, mine);
 #pragma unroll 1
@@ -146,13 +192,14 @@ class Route {
         const core::Cells own =
             core::cells_of(sequence, tiling_with<Keys>(arguments.job), arguments.teams);
         if (index == mine.begin) place.sequence = sequence, place.cells = own;
-        cells += own.count;
+        cells = add_cells(cells, own.count);
         before = before + core::tokens_of(as_read, index);
       }
     };
     arguments.usual ? count(as_usual(problem, own_keys)) : count(problem);
     uint32_t total = cells;
-    if (problem.batch > 1) place.sequence_cell = scan_block<kThreads>(cells, total);
+    if (problem.batch > 1) place.sequence_cell = scan_block<kThreads>(cells, total, add_cells);
+    if (total == kTooManyCells) return false;
     place.take_share(total, arguments.teams, blockIdx.x);
     const bool holds = place.cell - place.sequence_cell < cells;
     if (holds) cursor() = place;

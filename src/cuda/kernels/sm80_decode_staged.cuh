@@ -91,6 +91,8 @@ class Staged {
  public:
   using V = Variant;
   static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kResidentBlocks = 2;
+  static constexpr int kCutCells = 3;
   static constexpr int kStageBytes = Shape::kSharedBytes;
 
   RAPT_DEVICE Staged(const Arguments& arguments, const core::Work& work, char* memory)

@@ -3,6 +3,7 @@
 
 #include "cuda/tile/output.cuh"
 #include "cuda/tile/shared_work.cuh"
+#include "cuda/tile/stowed_sums.cuh"
 #include "cuda/tile/warp_attention.cuh"
 #include "cuda/tile/widen.cuh"
 
@@ -63,8 +64,16 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
   WarpAttention<V, Shape::kBlocks> attention;
   attention.begin(job, work, first_row);
   const bool has_rows = first_row < live_queries(work).size() * job.tiling.heads;
-  for (int stage = 0; walk.holds(tile); stage ^= V::kWidens ? 0 : 1) {
+  StowedSums<Shape::kVDim / 2> stowed[Shape::kBlocks];
+  for (uint32_t step = 0; walk.holds(tile); ++step) {
+    const int stage = V::kWidens ? 0 : step % 2;
     const int next = walk.below(job, tile);
+    if (const auto due = Stowing::at<Shape::kKeys>(step, !walk.holds(next)); due.any())
+        [[unlikely]] {
+#pragma unroll
+      for (int block = 0; block < Shape::kBlocks; ++block)
+        stowed[block].exchange(due, attention.sums[block], attention.softmax[block]);
+    }
     ptx::await_copies<0>();
     __syncthreads();
     widener.widen(job, work, tile, landing(stage), Stage(stages, 0));

@@ -36,7 +36,7 @@ struct WideningPart {
     to.await_free(at);
     widener.widen(problem, work, tile, from.tile(at), to.tile(at));
     to.publish(at);
-    from.release(at);
+    from.release_by_lane(at);
     __syncwarp();
   }
 };
@@ -164,7 +164,8 @@ class Converter {
         top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], own_queries);
     const int top_of_keys = top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[1], own_keys);
     const KeyLevel keys = key_level(arguments_.job, top_of_queries, top_of_keys);
-    shared_.levels.scale(at) = keys.scale;
+    if (ptx::unhoisted_thread() % 128 == 0) shared_.levels.scale(at) = keys.scale;
+    __syncwarp();
     return keys.byte;
   }
 

@@ -4,6 +4,7 @@
 #include "cuda/host/sm90_arguments.hpp"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/key_walk.cuh"
+#include "cuda/tile/stowed_sums.cuh"
 #include "cuda/tile/widen.cuh"
 
 namespace rapt::cuda::sm90 {
@@ -35,6 +36,8 @@ struct Design {
 
   RAPT_SHARED constexpr bool converts() const { return feed != Feed::halves; }
   RAPT_SHARED constexpr bool fp8_scores() const { return feed >= Feed::fp8; }
+  // Where the softmax is the bound, waiting for a turn only lengthens it.
+  RAPT_SHARED constexpr bool takes_turns() const { return feed != Feed::fp8; }
   RAPT_SHARED constexpr int rows() const { return 64 * groups; }
   RAPT_SHARED constexpr int warpgroups() const { return groups + 1 + converters; }
   RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
@@ -51,10 +54,10 @@ class Ring {
   static_assert((Slots & (Slots - 1)) == 0, "the count may wrap");
   static RAPT_DEVICE uint32_t slot(uint32_t at) { return at % Slots; }
 
-  RAPT_DEVICE void init(int reading_warps, int writing_warps = 1) {
+  RAPT_DEVICE void init(int releases, int arrivals = 1) {
     for (int slot = 0; slot < Slots; ++slot) {
-      full_[slot].init(writing_warps);
-      free_[slot].init(reading_warps);
+      full_[slot].init(arrivals);
+      free_[slot].init(releases);
     }
   }
 
@@ -64,6 +67,9 @@ class Ring {
   RAPT_DEVICE void release(uint32_t at) {
     if (lane_id() == 0) free_[slot(at)].arrive();
   }
+
+  // For what each lane reads for itself. racecheck does not let one lane speak for the others.
+  RAPT_DEVICE void release_by_lane(uint32_t at) { free_[slot(at)].arrive(); }
 
   // Hands the warp's own stores to the matmuls.
   RAPT_DEVICE void publish(uint32_t at) {
@@ -94,10 +100,13 @@ struct TileRing : Ring<core::greater(Slots, 1)> {
 struct Step {
   uint32_t bits;
 
-  static RAPT_DEVICE Step of(int tile, TileNeeds needs, bool last) {
-    return {uint32_t(tile) << 3 | needs.edge << 2 | needs.mask << 1 | last};
+  static RAPT_DEVICE Step of(int tile, Stowing due, TileNeeds needs, bool last) {
+    return {uint32_t(tile) << 5 | due.recalls << 4 | due.stows << 3 | needs.edge << 2 |
+            needs.mask << 1 | last};
   }
-  RAPT_DEVICE int tile() const { return static_cast<int>(bits >> 3); }
+  RAPT_DEVICE int tile() const { return static_cast<int>(bits >> 5); }
+  RAPT_DEVICE uint32_t extras() const { return bits & 30; }
+  RAPT_DEVICE Stowing stowing() const { return {(bits & 16) != 0, (bits & 8) != 0}; }
   RAPT_DEVICE TileNeeds needs() const { return {(bits & 4) != 0, (bits & 2) != 0}; }
   RAPT_DEVICE bool last() const { return (bits & 1) != 0; }
 };
@@ -116,6 +125,12 @@ struct Item {
 
 inline constexpr int kItems = 4;
 
+// What the loader of K has no registers for.
+struct Loading {
+  core::Range clear;
+  uint32_t first_at;
+};
+
 struct Levels {
   alignas(16) uint32_t tops_for_keys[2][4];  // a value from each warp of a converter
   alignas(16) uint32_t tops_for_queries[2][4];
@@ -129,8 +144,11 @@ template <Design D>
 struct Shared {
   static constexpr int kScoreBytes = D.fp8_scores() ? 1 : 2;
   static constexpr bool kWidensKeys = D.feed == Feed::widened;
-  static constexpr int kNotes = 8;  // they are read after K's buffer is given back
-  static_assert(2 * D.key_stages + kWidensKeys * D.byte_stages <= kNotes);
+  // Of a loader, that arrive for a tile. All do where converters' lanes read what they copied.
+  static constexpr int kLandingLanes = D.converts() ? 32 : 1;
+  // They are written before K's buffer is free, and read after it is given back.
+  static constexpr int kNotes = 8;
+  static_assert(D.key_stages + kWidensKeys * D.byte_stages + 2 <= kNotes);
 
   using Queries = TileRing<SharedTile<D.rows(), D.qk_dim, kScoreBytes>, D.query_stages, 0>;
   using Keys = TileRing<SharedTile<D.keys, D.qk_dim, kScoreBytes>, D.key_stages, Queries::kEnd>;
@@ -154,7 +172,8 @@ struct Shared {
   ptx::Barrier item_wanted;
   Item items[kItems];
   const char* row_lists[2][D.keys];  // for V and for K, where TMA cannot load a tile
-  Levels levels;
+  std::conditional_t<D.feed == Feed::levelled, Levels, char> levels;
+  Loading loading;
 
   static RAPT_DEVICE bool widens_queries(const core::Problem& problem) {
     return kWidensKeys && core::is_quantized(problem.q);
@@ -164,17 +183,29 @@ struct Shared {
     constexpr int kConsumers = 4 * D.groups;
     constexpr int kConverters = 4;
     queries.init(kConsumers, widens_queries(arguments.job.problem) ? kConverters : 1);
-    keys.init(kConsumers, kWidensKeys ? kConverters : 1);
-    values.init(kConsumers, D.converts() ? kConverters : 1);
-    if (D.mask_stages > 0) masks.init(kConsumers);
-    if (kWidensKeys) key_bytes.init(kConverters);
-    if (D.converts()) value_bytes.init(kConverters);
+    keys.init(kConsumers, kWidensKeys ? kConverters : kLandingLanes);
+    values.init(kConsumers, D.converts() ? kConverters : kLandingLanes);
+    if (D.mask_stages > 0) masks.init(32 * kConsumers);
+    if (kWidensKeys) key_bytes.init(32 * kConverters, kLandingLanes);
+    if (D.converts()) value_bytes.init(32 * kConverters, kLandingLanes);
     if (D.feed == Feed::levelled) {
       levelled_queries.init(kConsumers, kConverters);
       levelled_keys.init(kConsumers, kConverters);
     }
-    item_ring.init(kConsumers + kConverters * D.converters + (arguments.stages_mask ? 3 : 2));
+    item_ring.init(32 *
+                   (kConsumers + kConverters * D.converters + (arguments.stages_mask ? 3 : 2)));
     item_wanted.init(1);
+    ptx::publish_to_async_units();
+  }
+
+  // No load writes the rows past the tiling's, and a NaN left there would slow its warp's softmax.
+  RAPT_DEVICE void clear_spare_queries(const core::Tiling& tiling) {
+    using Tile = typename Queries::Tile;
+    const uint32_t byte = tiling.rows() * Tile::kSpan + 16 * threadIdx.x;
+    if (byte >= Tile::kBoxBytes) return;
+#pragma unroll
+    for (int box = 0; box < D.query_stages * Tile::kBoxes; ++box)
+      ptx::store_shared(queries.tile(0).address + box * Tile::kBoxBytes + byte, {});
     ptx::publish_to_async_units();
   }
 
@@ -200,8 +231,7 @@ struct Shared {
   }
 
   RAPT_DEVICE void release_item(uint32_t at) {
-    __syncwarp();
-    item_ring.release(at);
+    item_ring.release_by_lane(at);
     __syncwarp();
   }
 

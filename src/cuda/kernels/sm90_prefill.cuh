@@ -6,6 +6,7 @@
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/head_scales.cuh"
 #include "cuda/tile/output.cuh"
+#include "cuda/tile/trusting_softmax.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -13,10 +14,12 @@ namespace rapt::cuda::sm90 {
 template <core::Element E, bool General, Design D>
 class Consumer {
  public:
-  RAPT_DEVICE Consumer(const Arguments& arguments, Shared<D>& shared, int warp)
+  RAPT_DEVICE Consumer(const Arguments& arguments, Shared<D>& shared,
+                       StowedSums<D.v_dim / 2>& stowed, int warp)
       : job_(arguments.job),
         stages_mask_(arguments.stages_mask),
         shared_(shared),
+        stowed_(stowed),
         group_(warp / 4),
         first_row_(16 * warp) {}
 
@@ -39,6 +42,7 @@ class Consumer {
   static constexpr int kValueColumns = D.warpgroups() > 3 ? core::lesser(D.v_dim, 128) : D.v_dim;
   static constexpr core::Element kScoreElement = D.fp8_scores() ? core::Element::e4m3 : E;
   static constexpr bool kLevelled = D.feed == Feed::levelled;
+  static constexpr int kScores = D.keys / 2;
   static_assert(!D.converts() || !General, "the registers would not suffice");
 
   // What the producer has prepared for the current tile, as make_scores asks for it.
@@ -47,7 +51,12 @@ class Consumer {
     const core::Work& work;
     uint32_t at;
 
-    RAPT_DEVICE core::Corner corner() const { return consumer.shared_.note(at).corner; }
+    RAPT_DEVICE core::Corner corner() const {
+      core::Corner own;
+      if (lane_id() == 0) own = consumer.shared_.note(at).corner;
+      return {{warp_uniform(own.band.begin), warp_uniform(own.band.end)},
+              {warp_uniform(own.keys.begin), warp_uniform(own.keys.end)}};
+    }
     template <int N>
     RAPT_DEVICE void apply_mask(float (&)[N], int first_row) const {
       consumer.apply_mask(work, first_row);
@@ -62,20 +71,28 @@ class Consumer {
     if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.levels.scale(query_at_);
     start_scores();
     ptx::await_matmuls<0>();
-    weigh_scores();
-    pack_weights<E>(weights_, scores_);
+    take_scores<true>();
+    weigh();
+    softmax_.keep_weights();
+    if (!step_.last()) await_keys();
     for (;;) {
 #pragma unroll 1
-      while (!step_.last())
-        if (step()) [[unlikely]]
-          softmax_.rescale(sums_);
+      while (!step_.last()) {
+        const bool unusual = step<false>();
+        const bool overflowed = softmax_.overflowed();
+        if (unusual | overflowed) [[unlikely]]
+          mend(unusual, overflowed);
+        softmax_.keep_weights();
+      }
       if (!D.chain || shared_.await_item(item_at_ + 1) != ItemKind::attends) break;
       const Softmax<General> ended = softmax_;
       const uint32_t ended_at = item_at_;
       softmax_ = {};
       ++item_at_;
       take_queries();
-      step();
+      await_keys();
+      step<true>();
+      softmax_.keep_weights();
       finish(ended, ended_at);
       clear(sums_);
     }
@@ -85,26 +102,46 @@ class Consumer {
   }
 
   // This tile's QK and the last tile's PV go out together; then the next warpgroup has the tensor
-  // cores while this one takes the softmax. Returns whether the sums need rescaling.
+  // cores while this one takes the softmax. Returns what take_scores() does.
+  template <bool First>
   RAPT_DEVICE bool step() {
-    await_keys();
     await_turn();
     start_scores();
     start_values();
     pass_turn();
     ptx::await_matmuls<1>();
-    const bool rescale = weigh_scores();
-    // The assembler lifts this wait above most of the exponentials. Holding it below is slower.
-    ptx::pin(scores_);
+    const bool unusual = take_scores<First>();
+    if (!step_.last()) await_keys();
     ptx::await_matmuls<0>();
     end_values();
-    pack_weights<E>(weights_, scores_);
-    return rescale;
+    weigh();
+    return unusual;
   }
 
-  RAPT_DEVICE void await_turn() const { ptx::named_sync(1 + group_, 256); }
+  RAPT_DEVICE void mend(bool unusual, bool overflowed) {
+    if (unusual) {
+      softmax_.rescale(sums_);
+      stowed_.exchange(step_.stowing(), sums_, softmax_);
+    }
+    if (overflowed) {
+      softmax_.correct(scores_, scales());
+      softmax_.rescale(sums_);
+      weigh();
+    }
+  }
+
+  RAPT_DEVICE void weigh() { softmax_.template weigh<E>(weights_, scores_, scales(), sums_[0]); }
+
+  RAPT_DEVICE RowScales scales() const {
+    const float scale = Softmax<General>::scale_for(job_);
+    return D.converts() ? scales_ : RowScales{{scale, scale}};
+  }
+
+  RAPT_DEVICE void await_turn() const {
+    if constexpr (D.takes_turns()) ptx::named_sync(1 + group_, 256);
+  }
   RAPT_DEVICE void pass_turn() const {
-    ptx::named_arrive(group_ == D.groups - 1 ? 1 : 2 + group_, 256);
+    if constexpr (D.takes_turns()) ptx::named_arrive(group_ == D.groups - 1 ? 1 : 2 + group_, 256);
   }
 
   RAPT_DEVICE void take_queries() {
@@ -121,16 +158,22 @@ class Consumer {
     }
   }
 
+  RAPT_DEVICE RowScales head_scales() const {
+    return with_head_scales(job_.scale_log2, job_, shared_.item(item_at_).work,
+                            unhoisted(first_row_));
+  }
+
   RAPT_DEVICE void take_head_scales() {
-    scales_ =
-        with_head_scales(job_.scale_log2, job_, shared_.item(item_at_).work, unhoisted(first_row_));
-    odd_scales_ = !__all_sync(
-        kWholeWarp, core::folds_into_exp2(scales_.of[0]) & core::folds_into_exp2(scales_.of[1]));
+    scales_ = head_scales();
+    odd_scales_ = __ballot_sync(
+        kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
+    if (odd_scales_ != 0) scales_ = {{1, 1}};
   }
 
   RAPT_DEVICE void await_keys() {
     kLevelled ? shared_.levelled_keys.await_full(key_at_) : shared_.keys.await_full(key_at_);
-    step_ = shared_.note(key_at_).step;
+    // In all lanes, the assembler would wait for it here.
+    if (lane_id() == 0) next_step_ = shared_.note(key_at_).step;
   }
 
   RAPT_DEVICE void start_scores() {
@@ -148,30 +191,30 @@ class Consumer {
         ptx::wgmma<kScoreElement>(scores_, queries.at(QueryTile::step_offset(step)), b, step > 0);
     }
     ptx::commit_matmuls();
-    step_ = {warp_uniform(step_.bits)};
+    step_ = {warp_uniform(next_step_.bits)};
   }
 
-  RAPT_DEVICE bool weigh_scores() {
+  // Readies this tile's dot products to be weighed. A usual tile takes one branch past it all.
+  // Returns whether the sums must be rescaled or stowed.
+  template <bool First>
+  RAPT_DEVICE bool take_scores() {
     ptx::pin(scores_);
     const core::Work& work = shared_.item(item_at_).work;
     const PreparedTile tile{*this, work, key_at_};
-    const RowScales scales = settle_scales();
     shared_.keys.release(key_at_++);
     if (!D.queries_in_registers && step_.last()) shared_.queries.release(query_at_++);
+    if (!General && !First && softmax_.settled() & (step_.extras() | odd_scales_) == 0)
+      return false;
+    if (odd_scales_ != 0) {
+      const RowScales scales = head_scales();
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores_[i] *= scales.of[i / 2 % 2];
+    }
     make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
                          tile);
-    return D.converts() ? softmax_.weigh(scores_, scales) : softmax_.weigh(scores_, job_);
-  }
-
-  // What is left to scale this tile's dot products by, once the rare cases are dealt with.
-  RAPT_DEVICE RowScales settle_scales() {
-    if constexpr (!D.converts()) return {};
-    if (odd_scales_) [[unlikely]] {
-#pragma unroll
-      for (int i = 0; i < D.keys / 2; ++i) scores_[i] *= scales_.of[i / 2 % 2];
-      return {{1, 1}};
-    }
-    return scales_;
+    if (!First && softmax_.settled() & !step_.stowing().any()) return false;
+    softmax_.settle(scores_, scales());
+    return true;
   }
 
   RAPT_DEVICE void apply_mask(const core::Work& work, int first_row) {
@@ -179,8 +222,7 @@ class Consumer {
       if (stages_mask_) {
         shared_.masks.await_full(mask_at_);
         add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
-        __syncwarp();
-        shared_.masks.release(mask_at_++);
+        shared_.masks.release_by_lane(mask_at_++);
         return;
       }
     }
@@ -220,6 +262,7 @@ class Consumer {
   const Job& job_;
   const bool stages_mask_;
   Memory& shared_;
+  StowedSums<D.v_dim / 2>& stowed_;
   const int group_;
   const int first_row_;
   uint32_t item_at_ = 0;
@@ -228,11 +271,12 @@ class Consumer {
   uint32_t value_at_ = 0;
   uint32_t mask_at_ = 0;
   Step step_;
-  Softmax<General> softmax_;
+  Step next_step_{};
+  TrustingSoftmax<General> softmax_;
   RowScales scales_;
-  bool odd_scales_ = false;
+  uint32_t odd_scales_ = 0;  // the lanes that have one
   uint32_t queries_[4 * QueryTile::kSteps];
-  float scores_[D.keys / 2];
+  float scores_[kScores];
   uint32_t weights_[D.keys / 4];
   float sums_[D.v_dim / 2];
 };
@@ -260,6 +304,7 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
     if (arguments.redoes > 0 && !any_block_failed(arguments)) return;
   }
   if (threadIdx.x == 0) shared.init(arguments);
+  shared.clear_spare_queries(arguments.job.tiling);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(arguments.q);
     ptx::prefetch_map(arguments.k);
@@ -279,7 +324,8 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
     }
   } else {
     ptx::grow_registers<D.consumer_registers()>();
-    Consumer<E, General, D>(arguments, shared, warp - 4).run();
+    StowedSums<D.v_dim / 2> stowed;
+    Consumer<E, General, D>(arguments, shared, stowed, warp - 4).run();
   }
 }
 

@@ -94,7 +94,7 @@ RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& se
 }
 
 // `claim` waits for the buffer. The page table is read before that, off the critical path.
-template <class Tile, class Claim>
+template <int Lanes, class Tile, class Claim>
 RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
                             ptx::Barrier& landed, const core::Work& work, int tile, Claim claim) {
   const int row = lane_id() * arguments.box_keys;
@@ -102,7 +102,7 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
   if (row < Tile::kRows)
     place = core::find_key(arguments.job.problem, work.sequence, tile * Tile::kRows + row);
   claim();
-  if (lane_id() == 0) landed.arrive_expecting(Tile::kBytes);
+  if (lane_id() < Lanes) landed.arrive_expecting(Tile::kBytes / Lanes);
   __syncwarp();
   if (row >= Tile::kRows) return;
 #pragma unroll
@@ -119,6 +119,7 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
                            const core::View& view, const core::Work& work, int tile) {
   constexpr int kEach = (Keys + 31) / 32;
   const core::Range readable = work.sequence.keys;
+  const int lane = ptx::unhoisted_thread() % 32;
   const auto list = [&]<int Count>(int first_row) {
     core::KeyPlace places[Count];
 #pragma unroll
@@ -136,20 +137,21 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
     }
   };
   if (problem.keys.storage == core::Storage::paged && !problem.pages.entries.wide) {
-    list.template operator()<kEach>(lane_id());
+    list.template operator()<kEach>(lane);
   } else {
 #pragma unroll 1
-    for (int row = lane_id(); row < Keys; row += 32) list.template operator()<1>(row);
+    for (int row = lane; row < Keys; row += 32) list.template operator()<1>(row);
   }
   __syncwarp();
 }
 
-template <class Tile>
-RAPT_DEVICE void load_rows(const char* const* rows, int dim, Tile to, ptx::Barrier& landed) {
-  to.copy_listed(rows, dim);
-  landed.hold_for_copies();
-  __syncwarp();
-  if (lane_id() == 0) landed.arrive();
+template <bool General, Design D>
+RAPT_DEVICE void write_note(const Job& job, Shared<D>& shared, uint32_t at, const core::Work& work,
+                            const KeyWalk<General>& walk, int tile, bool last) {
+  const TileNeeds needs = walk.needs(job, shared.loading.clear, tile);
+  TileNote& note = shared.note(at);
+  note.step = Step::of(tile, Stowing::at<D.keys>(at - shared.loading.first_at, last), needs, last);
+  if (needs.edge) note.corner = work.sequence.corner(work.queries.begin, tile * D.keys);
 }
 
 template <bool IsKeys, bool General, Design D>
@@ -158,36 +160,45 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32
   const Job& job = arguments.job;
   auto& ring = shared.template landing<IsKeys>();
   const KeyWalk<General> walk(job, work);
-  const core::Range clear = clear_tiles<D.keys>(job, work);
-  bool asked = !IsKeys;
+  if (IsKeys && lane_id() == 0) shared.loading = {clear_tiles<D.keys>(job, work), at};
+  // Copied rows need a fence once they have landed. The next tile's rows are found meanwhile.
+  bool copying = false;
+  const auto end_copying = [&] {
+    if (!copying) return;
+    ptx::commit_copies();
+    ptx::await_copies<0>();
+    ptx::publish_to_async_units();
+    __syncwarp();
+    if (lane_id() < Shared<D>::kLandingLanes) ring.full(at - 1).arrive();
+    copying = false;
+  };
   for (int tile = work.key_tiles.end - 1; walk.holds(tile); ++at) {
     const int next = walk.below(job, tile);
-    if (!asked && !walk.holds(next - 1)) {
-      if (lane_id() == 0) shared.item_wanted.arrive();
-      asked = true;
-    }
-    const Step step = Step::of(tile, walk.needs(job, clear, tile), !walk.holds(next));
+    const bool nears_end =
+        !walk.holds(next - 1) && (walk.holds(tile - 1) || tile == work.key_tiles.end - 1);
+    if (IsKeys && nears_end && lane_id() == 0) shared.item_wanted.arrive();
     const auto claim = [&] {
+      end_copying();
+      if (IsKeys && lane_id() == 0)
+        write_note(job, shared, at, work, walk, tile, !walk.holds(next));
       ring.await_free(at);
-      if (!IsKeys || lane_id() != 0) return;
-      shared.note(at).step = step;
-      if (step.needs().edge)
-        shared.note(at).corner = work.sequence.corner(work.queries.begin, tile * D.keys);
     };
     const auto to = ring.tile(at);
     if (fits_boxes<IsKeys, D.keys>(arguments, work.sequence, tile)) {
-      load_boxes(arguments, IsKeys ? arguments.k : arguments.v, to, ring.full(at), work, tile,
-                 claim);
+      load_boxes<Shared<D>::kLandingLanes>(arguments, IsKeys ? arguments.k : arguments.v, to,
+                                           ring.full(at), work, tile, claim);
     } else {
       auto& rows = shared.row_lists[IsKeys];
       list_rows<to.kElementBytes>(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work,
                                   tile);
       claim();
-      load_rows(rows, IsKeys ? job.problem.qk_dim : job.problem.v_dim, to, ring.full(at));
+      to.copy_listed(rows, IsKeys ? job.problem.qk_dim : job.problem.v_dim);
+      copying = true;
     }
     __syncwarp();
     tile = next;
   }
+  end_copying();
 }
 
 template <Design D>
@@ -235,9 +246,6 @@ RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp
       if (attends) load_mask(arguments, shared, at, work);
     });
   }
-  // A thread's copies must not outlive it.
-  ptx::commit_copies();
-  ptx::await_copies<0>();
 }
 
 }  // namespace rapt::cuda::sm90

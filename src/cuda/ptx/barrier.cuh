@@ -24,11 +24,6 @@ class Barrier {
                  : "memory");
   }
 
-  // Keeps the phase open until this thread's copy_async calls have landed. Is no arrival.
-  RAPT_DEVICE void hold_for_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
-  }
-
   RAPT_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{.reg .pred done;\n"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/float8.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {
 

@@ -63,7 +63,13 @@ RAPT_DEVICE uint32_t truncate_to_bf16(float2 pair) {
   return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
 }
 
-// What that dropped. It is 0 beside an infinity or a NaN.
+// Pair 0 or 1 of four codes, as bfloat16, which holds every code exactly too.
+template <core::Element Code>
+RAPT_DEVICE uint32_t codes_to_bf16(uint32_t codes, int pair) {
+  return truncate_to_bf16(unpack_f16(codes_to_f16<Code>(codes, pair)));
+}
+
+// What truncate_to_bf16 dropped. It is 0 beside an infinity or a NaN.
 RAPT_DEVICE uint32_t rest_in_bf16(float2 pair) {
   const auto rest = [](float x) {
     const float dropped = x - __uint_as_float(__float_as_uint(x) & 0xFFFF0000);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/formats.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {
 
@@ -33,6 +33,11 @@ RAPT_DEVICE uint32_t pack(float low, float high) {
   else
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+RAPT_DEVICE uint32_t pack_as(core::Element element, float low, float high) {
+  return element == core::Element::f16 ? pack<core::Element::f16>(low, high)
+                                       : pack<core::Element::bf16>(low, high);
 }
 
 }  // namespace rapt::cuda::ptx

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/formats.hpp"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cub/block/block_scan.cuh>
+#include <cuda/std/functional>
 
 #include "core/sequence.hpp"
 #include "cuda/ptx/grid.cuh"
@@ -17,12 +18,11 @@ RAPT_DEVICE core::Range sequences_of_thread(int32_t batch) {
 }
 
 // The sum over all earlier threads. A kernel may call this once for each type.
-template <int Threads, class T>
-RAPT_DEVICE T scan_block(T mine, T& total) {
+template <int Threads, class T, class Add = ::cuda::std::plus<>>
+RAPT_DEVICE T scan_block(T mine, T& total, Add add = {}) {
   using Scan = cub::BlockScan<T, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage storage;
-  Scan(storage).ExclusiveScan(
-      mine, mine, T{}, [](T a, T b) { return a + b; }, total);
+  Scan(storage).ExclusiveScan(mine, mine, T{}, add, total);
   return mine;
 }
 

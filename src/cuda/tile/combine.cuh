@@ -10,7 +10,7 @@ namespace rapt::cuda {
 template <class Real, int Fours = 1>
 struct Piece {
   core::RowWeight<Real> weight;
-  Real values[4 * Fours] = {};
+  alignas(16) Real values[4 * Fours] = {};
 
   template <int Count>
   static RAPT_DEVICE Piece sum(const Piece (&pieces)[Count]) {
@@ -93,32 +93,31 @@ RAPT_DEVICE void load_four(double* to, const double* from) {
   for (int i = 0; i < 4; ++i) to[i] = __ldcg(from + i);
 }
 
-// Straight-line code for the usual output.
-template <core::Element E, class Real, int Fours>
+template <class Real, int Fours>
 RAPT_DEVICE void store_halves(const Job& job, int64_t row, int four,
                               const Piece<Real, Fours>& piece, Real factor) {
   auto* to = reinterpret_cast<uint2*>(static_cast<uint16_t*>(job.problem.out.data) + row) + four;
+  const auto pair = [&](const Real* values) {
+    return ptx::pack_as(job.problem.out.element, values[0] * factor, values[1] * factor);
+  };
 #pragma unroll
-  for (int n = 0; n < Fours; ++n) {
-    const Real* values = piece.values + 4 * n;
+  for (int n = 0; n < Fours; ++n)
     if (4 * (four + n * kFoursApart) < job.problem.v_dim)
-      to[n * kFoursApart] = {ptx::pack<E>(values[0] * factor, values[1] * factor),
-                             ptx::pack<E>(values[2] * factor, values[3] * factor)};
-  }
+      to[n * kFoursApart] = {pair(piece.values + 4 * n), pair(piece.values + 4 * n + 2)};
 }
 
 template <class Real, int Fours>
 RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
                                 int four, const Piece<Real, Fours>& piece) {
   const core::View& out = job.problem.out;
-  const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
-  if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
   const int64_t row = core::query_offset(out, sequence, head, query);
-  const bool whole_fours = job.aligned_out && job.problem.v_dim % 4 == 0;
-  if (whole_fours && out.element == core::Element::bf16)
-    return store_halves<core::Element::bf16>(job, row, four, piece, result.factor);
-  if (whole_fours && out.element == core::Element::f16)
-    return store_halves<core::Element::f16>(job, row, four, piece, result.factor);
+  Real factor = piece.weight.empty() ? 0 : core::finish_bare(piece.weight).factor;
+  if (!job.bare_finish | (job.problem.lse.data != nullptr)) {
+    const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
+    if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
+    factor = result.factor;
+  }
+  if (job.fours_of_halves) return store_halves(job, row, four, piece, factor);
     // Any type and any stride, in little code. Selecting keeps the values out of local memory.
 #pragma unroll 1
   for (int i = 0; i < 4 * Fours; ++i) {
@@ -127,8 +126,7 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
 #pragma unroll
     for (int n = 0; n < 4 * Fours; ++n) value = n == i ? piece.values[n] : value;
     if (column < job.problem.v_dim)
-      core::store_real<Real>(out.data, out.element, row + column * out.dim_stride,
-                             value * result.factor);
+      core::store_real<Real>(out.data, out.element, row + column * out.dim_stride, value * factor);
   }
 }
 

@@ -40,9 +40,7 @@ struct Packer {
 
   RAPT_DEVICE bool serves() const { return Either ? core::bytes_of(out) == 2 : out == E; }
   RAPT_DEVICE uint32_t operator()(float low, float high) const {
-    if constexpr (!Either) return ptx::pack<E>(low, high);
-    return out == core::Element::f16 ? ptx::pack<core::Element::f16>(low, high)
-                                     : ptx::pack<core::Element::bf16>(low, high);
+    return ptx::pack_as(Either ? out : E, low, high);
   }
 };
 

@@ -59,8 +59,8 @@ struct SharedTile {
   }
 
   // In each copy of a few rows, the lane has this chunk of this one.
-  static RAPT_DEVICE int copied_row() { return lane_id() / kChunks; }
-  static RAPT_DEVICE int copied_chunk() { return lane_id() % kChunks; }
+  static RAPT_DEVICE int copied_row(int lane = lane_id()) { return lane / kChunks; }
+  static RAPT_DEVICE int copied_chunk(int lane = lane_id()) { return lane % kChunks; }
 
   // The warp copies Count rows; lane i has row i's address, or null for zeros. Columns from `dim`
   // on are zeros too.
@@ -89,15 +89,16 @@ struct SharedTile {
 
   // The same for the whole tile, from a list of its rows' addresses.
   RAPT_DEVICE void copy_listed(const char* const* rows, int dim) const {
+    const int lane = ptx::unhoisted_thread() % 32;
 #pragma unroll 1
     for (int first = 0; first < Rows; first += 4 * kRowsInCopy) {
       const char* from[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) from[i] = rows[first + kRowsInCopy * i + copied_row()];
+      for (int i = 0; i < 4; ++i) from[i] = rows[first + kRowsInCopy * i + copied_row(lane)];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        copy_chunks(first, kRowsInCopy * i + copied_row(), from[i] + copied_chunk() * 16,
-                    from[i] != nullptr, dim);
+        copy_chunks(first, kRowsInCopy * i + copied_row(lane), from[i] + copied_chunk(lane) * 16,
+                    from[i] != nullptr, dim, copied_chunk(lane));
     }
   }
 
@@ -108,9 +109,10 @@ struct SharedTile {
 
   static RAPT_DEVICE int swizzle(int row) { return kSpan == 128 ? row & 7 : row >> 1 & 3; }
 
-  RAPT_DEVICE void copy_chunks(int first_row, int row, const char* from, bool read, int dim) const {
-    const uint32_t to = address + (first_row + row) * kSpan + (copied_chunk() ^ swizzle(row)) * 16;
-    const int columns = dim - copied_chunk() * (16 / ElementBytes);
+  RAPT_DEVICE void copy_chunks(int first_row, int row, const char* from, bool read, int dim,
+                               int chunk = copied_chunk()) const {
+    const uint32_t to = address + (first_row + row) * kSpan + (chunk ^ swizzle(row)) * 16;
+    const int columns = dim - chunk * (16 / ElementBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
       ptx::copy_async(to + box * kBoxBytes, from + box * kSpan,

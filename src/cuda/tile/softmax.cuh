@@ -15,48 +15,34 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 template <bool General>
 class Softmax {
  public:
+  // From scores into exp2.
+  static RAPT_DEVICE float scale_for(const Job& job) { return General ? kLog2E : job.scale_log2; }
+
   // Turns scores into weights. Returns whether the sums of values must be rescaled first.
   template <bool RoundToHalf = false, int N>
   RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
-    const float scale = General ? kLog2E : job.scale_log2;
-    return weigh<RoundToHalf>(scores, RowScales{{scale, scale}});
-  }
-
-  // The same for plain scores whose scales into exp2, which are positive, differ from the job's.
-  template <bool RoundToHalf = false, int N>
-  RAPT_DEVICE bool weigh(float (&scores)[N], RowScales scales) {
+    const float scale = scale_for(job);
     float offset[2] = {offset_of(top_[0]), offset_of(top_[1])};
-    float high[2] = {};
+    const float high[2] = {highest(scores, 0), highest(scores, 1)};
     const auto exceeds = [&](int half) {
-      return fmaf(high[half], scales.of[half], -offset[half]) > kHeadroom;
+      return fmaf(high[half], scale, -offset[half]) > kHeadroom;
     };
-    bool unusual = true;
-    if (has_quick_check<N>() && ordinary_) [[likely]] {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) high[half] = highest_if_positive(scores, half);
-      unusual = __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | isnan(high[0] + high[1]));
-    }
-    if (unusual) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        high[half] = reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
-      unusual =
-          __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | is_huge(top_[0]) | is_huge(top_[1]));
-    }
+    const bool unusual =
+        __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | is_huge(top_[0]) | is_huge(top_[1]));
     if (unusual) [[unlikely]] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        raise_top(half, high[half], scales.of[half]);
+        raise_top(half, high[half], scale);
         offset[half] = offset_of(top_[half]);
       }
-      const bool huge = is_huge(top_[0]) | is_huge(top_[1]);
-      if (huge) recentre(scores, offset, scales);
-      if (has_quick_check<N>())
-        ordinary_ = __all_sync(kWholeWarp, !huge & (fminf(offset[0], offset[1]) >= -kHeadroom));
+      if (is_huge(top_[0]) | is_huge(top_[1])) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          if (is_huge(top_[half])) recentre(scores, half, scale), offset[half] = 0;
+      }
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      scores[i] = ptx::exp2(fmaf(scores[i], scales.of[i / 2 % 2], -offset[i / 2 % 2]));
+    for (int i = 0; i < N; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -offset[i / 2 % 2]));
     if constexpr (RoundToHalf) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = core::widen_f16(core::round_to_f16(scores[i]));
@@ -73,13 +59,18 @@ class Softmax {
     for (int i = 0; i < N; ++i) sums[i] *= shrink_[i / 2 % 2];
   }
 
+  RAPT_DEVICE float top(int half) const { return top_[half]; }
+  RAPT_DEVICE float shrink_since(int half, float old_top) const {
+    return ptx::exp2((old_top - top_[half]) * (General ? kLog2E : 1));
+  }
+
   RAPT_DEVICE core::RowWeight<float> total(int half) const {
     float sum = sum_[half] + __shfl_xor_sync(kWholeWarp, sum_[half], 1);
     sum += __shfl_xor_sync(kWholeWarp, sum, 2);
     return {General ? top_[half] : top_[half] * kLn2, sum};
   }
 
- private:
+ protected:
   static constexpr float kHeadroom = 7;  // weights stay below 2^8, far inside float16
 
   static RAPT_DEVICE float offset_of(float top) { return General ? __fmul_rn(top, kLog2E) : top; }
@@ -88,25 +79,9 @@ class Softmax {
   // Such a row subtracts its top first: a general one's may be the lowest float.
   static RAPT_DEVICE bool is_huge(float top) { return fabsf(top) > (General ? 0x1p8F : 0x1p20F); }
 
-  // sm_90 has an integer maximum of three, which halves the instructions of the usual check.
   template <int N>
-  static RAPT_DEVICE constexpr bool has_quick_check() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    return !General && N >= 32;
-#else
-    return false;
-#endif
-  }
-
-  // Otherwise it is some score that is not positive, which no ordinary row's headroom is below.
-  template <int N>
-  static RAPT_DEVICE float highest_if_positive(const float (&scores)[N], int half) {
-    const auto bits = [&](int n) { return __float_as_int(scores[element_of(half, n)]); };
-    int chains[2] = {max(bits(0), bits(1)), max(bits(2), bits(3))};
-#pragma unroll
-    for (int n = 4; n < N / 2; n += 2)
-      chains[n / 2 % 2] = __vimax3_s32(chains[n / 2 % 2], bits(n), bits(n + 1));
-    return __int_as_float(max(chains[0], chains[1]));
+  static RAPT_DEVICE float highest(const float (&scores)[N], int half) {
+    return reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
   }
 
   // Two chains a row, for the pipeline's sake.
@@ -129,30 +104,24 @@ class Softmax {
     const float excess =
         General && is_huge(old) ? (high - old) * scale : fmaf(high, scale, -offset_of(old));
     if (excess > kHeadroom) top_[half] = General ? high : __fmul_rn(high, scale);
-    shrink_[half] = ptx::exp2((old - top_[half]) * (General ? kLog2E : 1));
+    shrink_[half] = shrink_since(half, old);
     sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
   }
 
+  // Afterwards the row's offset is 0.
   template <int N>
-  RAPT_DEVICE void recentre(float (&scores)[N], float (&offset)[2], RowScales scales) const {
+  RAPT_DEVICE void recentre(float (&scores)[N], int half, float scale) const {
+    const float inverse = 1 / scale;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (!is_huge(top_[half])) continue;
-      const float scale = scales.of[half];
-      const float inverse = 1 / scale;
-#pragma unroll
-      for (int n = 0; n < N / 2; ++n) {
-        float& score = scores[element_of(half, n)];
-        score = General ? score - top_[half] : (__fmul_rn(score, scale) - top_[half]) * inverse;
-      }
-      offset[half] = 0;
+    for (int n = 0; n < N / 2; ++n) {
+      float& score = scores[element_of(half, n)];
+      score = General ? score - top_[half] : (__fmul_rn(score, scale) - top_[half]) * inverse;
     }
   }
 
   float top_[2] = {-FLT_MAX, -FLT_MAX};  // in exp2's units, or the scores' own if General
   float sum_[2] = {0, 0};                // over this lane's columns
   float shrink_[2] = {1, 1};
-  bool ordinary_ = false;  // each row of the warp has a top that is neither huge nor far below 0
 };
 
 // Weights as the A operand of the second matmul, four registers for each 16 keys.

@@ -12,9 +12,8 @@ namespace detail {
 template <core::Element E, core::Element Code>
 RAPT_DEVICE uint4 widen_eight(uint32_t low, uint32_t high, uint4 factors) {
   const auto widen = [](uint32_t codes, int pair, uint32_t factor) {
-    const uint32_t halves = ptx::codes_to_f16<Code>(codes, pair);
-    if constexpr (E == core::Element::f16) return halves;
-    return ptx::multiply_pairs<E>(ptx::truncate_to_bf16(ptx::unpack_f16(halves)), factor);
+    if constexpr (E == core::Element::f16) return ptx::codes_to_f16<Code>(codes, pair);
+    return ptx::multiply_pairs<E>(ptx::codes_to_bf16<Code>(codes, pair), factor);
   };
   return {widen(low, 0, factors.x), widen(low, 1, factors.y), widen(high, 0, factors.z),
           widen(high, 1, factors.w)};

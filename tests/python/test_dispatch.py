@@ -56,6 +56,20 @@ def test_batch_invariant_decode_goes_to_the_prefill_kernel():
     assert chosen("cuda", **DECODE, batch_invariant=True) == gpu_prefill()
 
 
+@pytest.mark.gpu
+def test_on_hopper_a_decode_of_many_short_sequences_goes_to_the_prefill_kernel():
+    def chosen_for(heads, keys, **options):
+        q = torch.empty(200, heads, 1, 128, dtype=torch.bfloat16, device="cuda")
+        k = q.new_empty(200, 4, keys, 128)
+        return rapt.explain(q, k, k, **options).kernel
+
+    if gpu_prefill() != "sm90_prefill":
+        pytest.skip("this is no Hopper GPU")
+    assert chosen_for(48, 400) == "sm90_prefill"
+    assert chosen_for(16, 400) == chosen_for(48, 2000) == "sm80_decode"
+    assert chosen_for(48, 400, kv_lens=[400] * 200) == "sm80_decode"
+
+
 UNTUNED = [
     {"dtype": torch.float32},
     {"dtype": torch.float64},

@@ -23,6 +23,15 @@ double most_keys_of_warp(const core::Problem& problem, const core::Device& devic
          core::lesser(lanes / device.multiprocessors, 1.0);
 }
 
+// A block starts each lane afresh, which takes longer the more rows and columns it has.
+bool has_many_short_lanes(const core::Problem& problem, const core::Device& device) {
+  constexpr int kMostKeys = 1280;
+  const bool large = problem.queries.capacity * problem.q_heads > int64_t{8} * problem.kv_heads ||
+                     core::greater(problem.qk_dim, problem.v_dim) > 128;
+  return large && problem.keys.capacity <= kMostKeys &&
+         int64_t{problem.batch} * problem.kv_heads > 2 * device.multiprocessors;
+}
+
 core::Verdict judge(const core::Problem& problem, const core::Device& device) {
   const core::Verdict verdict = judge_for_tensor_cores(problem);
   if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
@@ -41,6 +50,9 @@ core::Verdict judge(const core::Problem& problem, const core::Device& device) {
   if (device.architecture == 90 && queries > 1 &&
       queries * problem.q_heads > most_rows * problem.kv_heads)
     return core::Verdict::defers("a KV head has so many query rows that wgmma serves it faster");
+  if (device.architecture == 90 && problem.uniform() && !core::has_quantized_input(problem) &&
+      has_many_short_lanes(problem, device))
+    return core::Verdict::defers("the prefill's loads run on from one short sequence to the next");
   return verdict;
 }
 

@@ -65,15 +65,19 @@ struct Call {
     if (lane_cells <= 1 || teams.count == 1 || whole_lanes) return;
 
     prepared.reserve_partials(core::share_slots(tiling, teams));
-    const int64_t likely_parts =
-        core::lesser(core::ceil_div<int64_t>(teams.workers(), lanes), lane_cells);
-    const int rows = core::ceil_div<int>(tiling.rows(), teams.cluster_size());
-    if (core::ceil_div(rows * kFours<Body::V::kVDim>, kThreads) *
-            (core::ceil_div<int64_t>(likely_parts, 4) + 1) <=
-        kMostGatheringTurns)
+    // Among ragged lanes, the longest may have many more parts than the mean.
+    const int64_t likely_parts = core::greater<int64_t>(
+        core::ceil_div<int64_t>(teams.workers(), lanes), problem.uniform() ? 1 : 8);
+    if (gathering_turns(core::lesser(likely_parts, lane_cells)) <= kMostGatheringTurns)
       prepared.reserve_counters(teams.blocks());
     else
       cuts = prepared.arena.take<core::Segment>(2 * teams.workers());
+  }
+
+  [[nodiscard]] int64_t gathering_turns(int64_t parts) const {
+    const int rows = core::ceil_div<int>(prepared.job.tiling.rows(), teams.cluster_size());
+    return core::ceil_div(rows * kFours<Body::V::kVDim>, kThreads) *
+           (core::ceil_div<int64_t>(parts, 4) + 1);
   }
 
   // A cluster adds up its parts far sooner than separate blocks do, but its size is a power of 2,

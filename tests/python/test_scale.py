@@ -171,8 +171,9 @@ def test_ten_times_the_size_needs_at_most_ten_times_the_memory_on_the_cpu():
                 rapt.attention(q[:, :, :1], k, v, **options)
             print(status_bytes("VmHWM") - before)
     """)
-    usual, larger = map(int, printed.split())
-    assert larger <= 10 * usual and larger < 20 * MEGABYTE  # the scores would take 400
+    token_bytes = 4 * 128 + 4 * 192  # a row of q, k, v and out, and four parts with their weights
+    for tokens, growth in zip((1024, 10240), printed.split(), strict=True):
+        assert int(growth) <= tokens * token_bytes + 4 * MEGABYTE  # the scores would take 400
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,11 @@ void Tensor::measure() {
   }
   if (count > kMaxSpan || above - below > kMaxSpan)
     bad_value(has_shape(), "; with its strides it needs to stay under 2^56 elements and bytes");
-  if (!has_elements) return;
+  if (!has_elements) {
+    // Kernels still work out its rows' addresses, which must not wrap below 0.
+    for (int64_t& stride : strides_) stride = core::greater(stride, -stride);
+    return;
+  }
   low_ = reinterpret_cast<uintptr_t>(raw_->data) + static_cast<uintptr_t>(below);
   high_ = reinterpret_cast<uintptr_t>(raw_->data) + static_cast<uintptr_t>(above);
 }

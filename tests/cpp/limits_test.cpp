@@ -134,6 +134,16 @@ TEST(Limits, VastCallsThatWriteNothingSucceed) {
   EXPECT_NO_THROW(append(cache, cache, cache, cache, {&held, {1}}));
 }
 
+TEST(Limits, AnOutputWithNoColumnsMayHaveVastBackwardStrides) {
+  constexpr int64_t kQueries = 40;
+  const std::array<float, kQueries> zeros{};
+  std::array<float, kQueries> lse{};
+  const Tensor out = unowned({1, 1, kQueries, 0}).with_strides({0, 0, -(int64_t{1} << 46), 1});
+  attention({zeros.data(), {1, 1, kQueries, 1}}, {zeros.data(), {1, 1, 4, 1}},
+            unowned({1, 1, 4, 0}), out, {.lse = {lse.data(), {1, 1, kQueries}}});
+  for (const float each : lse) EXPECT_FLOAT_EQ(each, std::log(4.F));
+}
+
 TEST(Limits, ExplainingTakesLengthsWithoutMemoryAsFull) {
   const Tensor q = unowned({4096, 1, 100, 64});
   const Tensor lens = unowned({4096}, DType::int64);

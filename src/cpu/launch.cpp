@@ -66,7 +66,7 @@ void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
   const Memory memory(all_scratch + partial_bytes);
   plan.job.partials = memory.data() + all_scratch;
 
-  parallel_for(host, plan.workers, plan.totals.items, [&](int64_t item, int worker) {
+  parallel_for(host, plan.workers, plan.items(), [&](int64_t item, int worker) {
     routines.attend(plan.job, plan.work(item),
                     memory.data() + scratch_bytes * static_cast<size_t>(worker));
   });

@@ -20,6 +20,9 @@ constexpr int64_t kCacheBytesPerWorker = 1 << 20;
 // Reading a key costs about as much as this many rows' arithmetic on it.
 constexpr int32_t kRowsPerRead = 6;
 
+// Starting and finishing a row costs about as much as this many of its keys.
+constexpr int32_t kKeysPerRow = 32;
+
 // Vector multiply-adds, some 20 microseconds of them, that make waking another thread worthwhile.
 constexpr double kWorkPerWorker = 100'000;
 
@@ -59,14 +62,13 @@ Batch find_batch(const Problem& problem) {
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
                   int threads) {
-  constexpr double kKeysPerRow = 32;  // what starting and finishing a row costs
   double pairs = 0;
   for (const core::Run& run : batch.runs) {
     const Sequence& sequence = run.sequence;
     const double rows = static_cast<double>(sequence.queries) * problem.group();
     const double keys = sequence.keys.size();
-    pairs +=
-        run.copies * ((rows + kRowsPerRead) * keys + kKeysPerRow * sequence.rows * problem.group());
+    pairs += run.copies *
+             ((rows + kRowsPerRead) * keys + double{kKeysPerRow} * sequence.rows * problem.group());
   }
   const double work =
       pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
@@ -111,7 +113,7 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
   if (problem.batch_invariant || batch.most_queries == 0) return tiling;
 
   // Enough tiles that the workers end together, while they stay tall enough to be efficient.
-  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < int64_t{panels} * workers) {
+  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < workers) {
     panels /= 2;
     tiling = tiling_of_panels();
   }
@@ -202,12 +204,62 @@ void split_and_order(const Problem& problem, Plan& plan) {
   }
 }
 
+core::Work scheduled_work(const Plan& plan, int64_t item) {
+  const auto count = static_cast<int32_t>(plan.runs.size());
+  return core::find_work(*plan.job.problem, plan.job.tiling,
+                         core::find_run(plan.runs.data(), count, &core::Counts::items, item), item);
+}
+
+// In keys, for each of the item's heads.
+int64_t cost_of(const core::Work& work, core::Range queries) {
+  queries.end = std::min(queries.end, work.sequence.queries);
+  if (queries.empty()) return 0;
+  const int64_t mean_keys =
+      work.sequence.seen_by(std::midpoint(queries.begin, queries.end - 1)).size();
+  return queries.size() * (mean_keys / work.parts + kKeysPerRow);
+}
+
+// Cuts the last prefill items into pieces, each a worker's share of what is then left. So the
+// workers end together, even if they start late or run at different speeds.
+void cut_last_items(const Routines& routines, Plan& plan) {
+  const Job& job = plan.job;
+  const int32_t heads = job.tiling.heads;
+  const int32_t step = tokens_per_step(routines, heads);
+  const int32_t least = core::round_up(ceil_div(2 * routines.panel_rows, heads), step);
+  plan.whole_items = plan.totals.items;
+  if (plan.workers == 1 || job.problem->batch_invariant || job.tile_rows < 2 * least * heads)
+    return;
+  plan.whole_items -= std::min<int64_t>(plan.totals.items, int64_t{4} * plan.workers);
+  int64_t cost_left = 0;
+  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
+    const core::Work work = scheduled_work(plan, item);
+    cost_left += cost_of(work, work.queries);
+  }
+  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
+    const core::Work work = scheduled_work(plan, item);
+    // From the end, where causal rows are longest. Cuts leave whole vectors before them.
+    for (core::Range left = work.queries; !left.empty();) {
+      const int32_t valid = std::min(left.end, work.sequence.queries) - left.begin;
+      int32_t kept = work.sequence.queries > job.decode_queries ? (valid - least) / step * step : 0;
+      const auto piece = [&] { return core::Range{left.begin + kept, left.end}; };
+      while (kept >= least && cost_of(work, piece()) * plan.workers < cost_left) kept -= step;
+      if (kept < least) kept = 0;
+      plan.pieces.push_back({item, piece()});
+      cost_left -= cost_of(work, piece());
+      left.end = left.begin + kept;
+    }
+  }
+}
+
 }  // namespace
 
 core::Work Plan::work(int64_t item) const {
-  const auto count = static_cast<int32_t>(runs.size());
-  return core::find_work(*job.problem, job.tiling,
-                         core::find_run(runs.data(), count, &core::Counts::items, item), item);
+  if (item < whole_items) return scheduled_work(*this, item);
+  const Piece& piece = pieces[static_cast<size_t>(item - whole_items)];
+  core::Work work = scheduled_work(*this, piece.item);
+  work.first_partial += int64_t{piece.queries.begin - work.queries.begin} * job.tiling.heads;
+  work.queries = piece.queries;
+  return work;
 }
 
 core::SplitRow Plan::split_row(int64_t row) const {
@@ -241,7 +293,8 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   if (phase == Phase::prefill && all_short && !problem.batch_invariant) job.decode_queries = 0;
   plan.runs = std::move(batch.runs);
   split_and_order(problem, plan);
-  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.totals.items, 1, plan.workers));
+  cut_last_items(routines, plan);
+  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.items(), 1, plan.workers));
   return plan;
 }
 

@@ -9,12 +9,21 @@ namespace rapt::cpu {
 
 enum class Phase : uint8_t { prefill, decode };
 
+// Some queries of one of the schedule's items.
+struct Piece {
+  int64_t item;
+  core::Range queries;
+};
+
 struct Plan {
   Job job;  // with no partials yet
   int workers = 1;
   std::vector<core::Run> runs;
   core::Counts totals;
+  int64_t whole_items = 0;    // the schedule's first items
+  std::vector<Piece> pieces;  // and its others
 
+  [[nodiscard]] int64_t items() const { return whole_items + std::ssize(pieces); }
   [[nodiscard]] core::Work work(int64_t item) const;
   [[nodiscard]] core::SplitRow split_row(int64_t row) const;
 };

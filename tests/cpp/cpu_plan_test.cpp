@@ -67,7 +67,7 @@ double efficiency(const Plan& plan, int threads) {
   for (int worker = 0; worker < plan.workers; ++worker) free_at.push(0);
   int64_t total = 0;
   int64_t end = 0;
-  for (int64_t item = 0; item < plan.totals.items; ++item) {
+  for (int64_t item = 0; item < plan.items(); ++item) {
     const int64_t cost = cost_of(plan, plan.work(item));
     const int64_t done = free_at.top() + cost;
     free_at.pop();

@@ -217,7 +217,7 @@ TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
     Poisoned scratch(routines.scratch_bytes(plan.job));
     Poisoned partials(routines.partial_bytes(test.problem) * plan.totals.partials);
     plan.job.partials = partials.data();
-    for (int64_t item = 0; item < plan.totals.items; ++item) {
+    for (int64_t item = 0; item < plan.items(); ++item) {
       scratch.refill();
       routines.attend(plan.job, plan.work(item), scratch.data());
       ASSERT_TRUE(scratch.guard_is_whole());

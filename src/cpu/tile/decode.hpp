@@ -231,7 +231,9 @@ class Decode {
       S::store(scores + slot, change(S::load(scores + slot), slot));
   }
 
-  void finish_scores(const core::RowScorer<Real>& scorer, const Block& block, Real* scores) {
+  void finish_scores(int32_t row, const Block& block, Real* scores) {
+    const core::RowScorer<Real>& scorer = tile_.scorers[row];
+    const Range seen = tile_.work.sequence.seen_by(tile_.query_of(row));
     const Range keys = block.keys;
     const int32_t slots = block.k.slots;
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores, slots);
@@ -252,10 +254,10 @@ class Decode {
         return add_bias<S>(score, S::load(by_slot + slot));
       });
     }
-    if (overlap(scorer.seen, keys).size() < slots) {
+    if (overlap(seen, keys).size() < slots) {
       const Real* places = places_for(slots);
-      const Vec begin = S::splat(place_in<S>(keys, scorer.seen.begin));
-      const Vec end = S::splat(place_in<S>(keys, scorer.seen.end));
+      const Vec begin = S::splat(place_in<S>(keys, seen.begin));
+      const Vec end = S::splat(place_in<S>(keys, seen.end));
       change_scores(scores, slots, [=](Vec score, int32_t slot) {
         return hide_outside<S>(score, S::load(places + slot), begin, end);
       });
@@ -266,7 +268,7 @@ class Decode {
   void softmax(int32_t row, const Block& block) {
     const int32_t slots = block.k.slots;
     Real* scores = scores_ + row * kScoreStride;
-    finish_scores(tile_.scorers[row], block, scores);
+    finish_scores(row, block, scores);
     const RowState before = states_[row];
     Vec top = before.top;
 #pragma GCC unroll 4

@@ -14,16 +14,20 @@ inline constexpr int kPanelVectors = 3;
 // Products run on to a multiple of at most this many keys or dims, into spare scratch.
 inline constexpr int kMostBroadcasts = 8;
 
-// A block of K and V in scratch, as operands.
+// A block of K and V as operands, in place or in scratch.
 template <class S>
 struct StagedBlock {
   using Real = typename S::Real;
   Range keys;
   const Real* k;
-  Real* v;
+  const Real* v;
   int64_t k_stride;
   int64_t v_stride;
-  RowsAhead* ahead;
+};
+
+// What to fetch during each of a panel's two products.
+struct PanelPrefetches {
+  RowsAhead first, second;
 };
 
 // A panel's running state. Each array is [index][row].
@@ -35,6 +39,9 @@ struct PanelState {
   Real* values;   // for each dim
   Real* top;
   Real* sum;
+  bool started = false;  // until then the queries and values hold nothing
+
+  [[nodiscard]] RAPT_SHARED int32_t width() const { return round_up(rows.size(), S::kLanes); }
 };
 
 template <class S, int kVectors>
@@ -54,11 +61,10 @@ class Panel {
         state_(state),
         block_(block),
         keys_(keys),
-        scorers_(tile.scorers + state.rows.begin),
         scores_(scores),
         biases_(biases) {}
 
-  void attend(bool masked) {
+  void attend(bool masked, PanelPrefetches& ahead) {
     // Pairs of keys are counted from the block's start, so a hidden key may complete either end.
     const int32_t skipped = keys_.begin - block_.keys.begin;
     const int32_t lead = skipped % S::kPerLane;
@@ -66,7 +72,7 @@ class Panel {
     Real* weights = scores_;
     scores_ += lead * kWidth;
 
-    score(block_.k + skipped * block_.k_stride);
+    score(block_.k + skipped * block_.k_stride, ahead.first);
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
     if (problem_.alibi_slopes) apply_alibi();
     if (masked) apply_mask();
@@ -77,7 +83,8 @@ class Panel {
     }
     Vec rescale[kVectors];
     softmax(weights, steps, rescale);
-    weigh_values(weights, steps, block_.v + skipped / S::kPerLane * block_.v_stride, rescale);
+    weigh_values(weights, steps, block_.v + skipped / S::kPerLane * block_.v_stride, rescale,
+                 ahead.second);
   }
 
  private:
@@ -85,17 +92,22 @@ class Panel {
     return array + index * kWidth + vector * S::kLanes;
   }
 
-  [[gnu::noinline]] void score(const Real* k) const {
+  [[gnu::noinline]] void score(const Real* k, RowsAhead& ahead) const {
     const int64_t stride = block_.k_stride;
     const int64_t depth = ceil_div(problem_.qk_dim, S::kPerLane);
     const auto scale = static_cast<Real>(problem_.scale);
+    const int64_t count = keys_.size();
     Real* queries = state_.queries;
-    Real* const end = at(scores_, keys_.size(), 0);
-    for (Real* to = scores_; to < end; to += kBroadcasts * kWidth, k += kBroadcasts * stride) {
-      block_.ahead->take_turn();
+    Real* to = scores_;
+    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts));
+    for (int64_t first = 0; first < count; first += kBroadcasts, to += kBroadcasts * kWidth) {
+      ahead.take_turn();
+      const Real* rows[kBroadcasts];  // spare ones repeat the last key
+#pragma GCC unroll 8
+      for (int key = 0; key < kBroadcasts; ++key)
+        rows[key] = k + lesser(first + key, count - 1) * stride;
       multiply<S, kBroadcasts, kVectors>(
-          depth,
-          [=](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(k[key * stride + dim]); },
+          depth, [&](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(rows[key][dim]); },
           [=](int64_t dim, int vector)
               RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
           [=](int key, int vector, Vec sum)
@@ -108,7 +120,8 @@ class Panel {
   RAPT_SHARED Vec for_rows(int vector, const Value& value) const {
     Real lanes[S::kLanes];
     for (int lane = 0; lane < S::kLanes; ++lane)
-      lanes[lane] = value(scorers_[lesser(vector * S::kLanes + lane, state_.rows.size() - 1)]);
+      lanes[lane] =
+          value(lesser(state_.rows.begin + vector * S::kLanes + lane, state_.rows.end - 1));
     return S::load(lanes);
   }
 
@@ -124,9 +137,9 @@ class Panel {
 
   void apply_alibi() const {
     for (int vector = 0; vector < kVectors; ++vector) {
-      const Vec slope = for_rows(vector, [](const auto& row) { return row.slope; });
-      const Vec anchor = for_rows(vector, [&](const auto& row) {
-        return static_cast<Real>(int64_t{row.anchor} - keys_.begin);
+      const Vec slope = for_rows(vector, [&](int32_t row) { return tile_.scorers[row].slope; });
+      const Vec anchor = for_rows(vector, [&](int32_t row) {
+        return static_cast<Real>(int64_t{tile_.scorers[row].anchor} - keys_.begin);
       });
       change_scores(vector, keys_,
                     [=](Vec score, Vec key) { return add_alibi<S>(score, slope, anchor - key); });
@@ -134,14 +147,17 @@ class Panel {
   }
 
   void apply_window() const {
-    const Range common =
-        overlap(keys_, tile_.work.sequence.seen_by_all(tile_.queries_of(state_.rows)));
+    const core::Sequence& sequence = tile_.work.sequence;
+    const Range queries = tile_.queries_of(state_.rows);
+    const Range common = overlap(keys_, sequence.seen_by_all(queries));
     if (common.size() == keys_.size()) return;
+    const Range band = sequence.corner(queries.begin, keys_.begin).band;
     for (int vector = 0; vector < kVectors; ++vector) {
-      const Vec begin =
-          for_rows(vector, [&](const auto& row) { return place_in<S>(keys_, row.seen.begin); });
-      const Vec end =
-          for_rows(vector, [&](const auto& row) { return place_in<S>(keys_, row.seen.end); });
+      const Vec query = for_rows(vector, [&](int32_t row) {
+        return static_cast<Real>(tile_.query_of(row) - queries.begin);
+      });
+      const Vec begin = query + static_cast<Real>(band.begin);
+      const Vec end = query + static_cast<Real>(band.end);
       const auto hide = [=](Vec score, Vec key) { return hide_outside<S>(score, key, begin, end); };
       change_scores(vector, {keys_.begin, common.empty() ? keys_.end : common.begin}, hide);
       if (!common.empty()) change_scores(vector, {common.end, keys_.end}, hide);
@@ -149,12 +165,13 @@ class Panel {
   }
 
   void apply_mask() const {
+    const core::RowScorer<Real>* scorers = tile_.scorers + state_.rows.begin;
     const Real* bias_rows[kWidth];
     Real* spare = biases_;
     for (int32_t row = 0; row < kWidth; ++row) {
       if (row == 0 ||
-          (row < state_.rows.size() && scorers_[row].mask_row != scorers_[row - 1].mask_row)) {
-        load_biases<S>(problem_.mask, scorers_[row].mask_row, keys_, spare);
+          (row < state_.rows.size() && scorers[row].mask_row != scorers[row - 1].mask_row)) {
+        load_biases<S>(problem_.mask, scorers[row].mask_row, keys_, spare);
         spare += kTileKeys;
       }
       bias_rows[row] = spare - kTileKeys;
@@ -204,19 +221,21 @@ class Panel {
   }
 
   [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
-                                      const Vec* rescale) const {
+                                      const Vec* rescale, RowsAhead& ahead) const {
     const int64_t stride = block_.v_stride;
+    const bool started = state_.started;
     Real* const end = at(state_.values, problem_.v_dim, 0);
+    ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts));
     for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
-      block_.ahead->take_turn();
+      ahead.take_turn();
       multiply<S, kBroadcasts, kVectors>(
           steps,
           [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
           [=](int64_t key, int vector)
               RAPT_INLINE_LAMBDA { return S::load(at(weights, key, vector)); },
           [=](int dim, int vector, Vec sum) RAPT_INLINE_LAMBDA {
-            S::store(at(to, dim, vector),
-                     S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum));
+            if (started) sum = S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum);
+            S::store(at(to, dim, vector), sum);
           });
     }
   }
@@ -226,7 +245,6 @@ class Panel {
   const PanelState<S>& state_;
   const StagedBlock<S>& block_;
   Range keys_;
-  const core::RowScorer<Real>* scorers_;
   Real* scores_;  // [key][row]
   Real* biases_;
 };

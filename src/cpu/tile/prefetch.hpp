@@ -6,36 +6,41 @@
 
 namespace rapt::cpu {
 
-// Rows that will be needed soon. Asking for all at once would stall, so the products ask for a few
-// between their blocks.
+// Rows that will be needed soon. Asking for all at once would stall, so a product asks for a few
+// before each of its turns.
 class RowsAhead {
  public:
-  RAPT_SHARED void clear() { next_ = count_ = 0; }
-
-  // Adds `count` rows of `view`, whose addresses the caller writes to the result.
-  RAPT_SHARED RowAddress* add(const core::View& view, int32_t dims, int32_t count) {
-    const int32_t bytes = view.dim_stride == 1 ? dims * core::bytes_of(view.element) : 0;
-    for (int32_t row = 0; row < count; ++row) bytes_[count_ + row] = bytes;
-    count_ += count;
-    return rows_ + count_ - count;
+  // Adds `some` of `rows`, which are rows of `view`.
+  RAPT_SHARED void add(const core::View& view, int32_t dims, const RowAddress* rows, Range some) {
+    if (view.dim_stride != 1 || some.empty()) return;
+    lists_[count_++] = {rows + some.begin, some.size(), 0, dims * core::bytes_of(view.element)};
   }
 
-  RAPT_SHARED void spread_over(int32_t turns) { per_turn_ = ceil_div(count_, greater(turns, 1)); }
+  RAPT_SHARED void spread_over(int32_t turns) {
+    for (List* list = lists_; list < lists_ + count_; ++list)
+      list->per_turn = ceil_div(list->left, greater(turns, 1));
+  }
 
   RAPT_SHARED void take_turn() {
-    for (const int32_t end = lesser(next_ + per_turn_, count_); next_ < end; ++next_)
-      for (int32_t line = 0; line < bytes_[next_]; line += kCacheLine)
-        __builtin_prefetch(rows_[next_] + line, 0, 2);
+    for (List* list = lists_; list < lists_ + count_; ++list) {
+      const int32_t taken = lesser(list->per_turn, list->left);
+      list->left -= taken;
+      for (const RowAddress* end = list->next + taken; list->next < end; ++list->next)
+        for (int64_t line = 0; line < list->bytes; line += kCacheLine)
+          __builtin_prefetch(*list->next + line, 0, 2);
+    }
   }
 
-  static constexpr int32_t kMostRows = kMostTileRows + greater(2 * kTileKeys, kMostTileRows);
-
  private:
-  RowAddress rows_[kMostRows];
-  int32_t bytes_[kMostRows];
-  int32_t next_ = 0;
+  struct List {
+    const RowAddress* next;
+    int32_t left;
+    int32_t per_turn;
+    int32_t bytes;
+  };
+
+  List lists_[3];
   int32_t count_ = 0;
-  int32_t per_turn_ = 0;
 };
 
 }  // namespace rapt::cpu

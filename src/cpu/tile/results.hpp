@@ -54,18 +54,27 @@ class Partial {
   std::byte* weight_;
 };
 
-// Overwrites `values` for an empty row.
+// Writes a row's LSE if one is wanted, and returns the factor from its weighted values to its
+// output.
 template <class S>
-void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
-               int32_t query, core::RowWeight<typename S::Real> weight, typename S::Real* values) {
+RAPT_SHARED typename S::Real settle_row(const core::Problem& problem,
+                                        const core::Sequence& sequence, int32_t head, int32_t query,
+                                        core::RowWeight<typename S::Real> weight) {
   // Asked for twice, so that the logarithm is compiled out of the path that needs no LSE.
   const auto finish = [&]() RAPT_INLINE_LAMBDA {
     return core::finish_row(problem, sequence, head, query, weight);
   };
+  if (problem.lse.data != nullptr) core::store_lse(problem, sequence, head, query, finish().lse);
+  return finish().factor;
+}
+
+// Overwrites `values` for an empty row.
+template <class S>
+void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
+               int32_t query, core::RowWeight<typename S::Real> weight, typename S::Real* values) {
   if (weight.empty()) fill<S>(values, problem.v_dim, 0);
   store_row<S>(problem.out, core::query_offset(problem.out, sequence, head, query), problem.v_dim,
-               values, finish().factor);
-  if (problem.lse.data != nullptr) core::store_lse(problem, sequence, head, query, finish().lse);
+               values, settle_row<S>(problem, sequence, head, query, weight));
 }
 
 // Adds a split row's parts in their order, and writes it.

@@ -170,11 +170,34 @@ struct RowCopy {
   }
 };
 
-template <class S>
-RAPT_SHARED void store_bf16(void* to, typename S::Vec value) {
-  const auto bits = S::bits(value);
-  const auto rounded = value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
-  write(to, __builtin_convertvector(rounded >> 16, Vector<uint16_t, S::kLanes>));
+// Writes vectors as adjacent elements of one type.
+template <class S, Element kElement>
+struct Writer {
+  static constexpr int64_t kBytes = int64_t{S::kLanes} * core::bytes_of(kElement);
+
+  RAPT_SHARED static void store(void* to, typename S::Vec value) {
+    if constexpr (kElement == S::kElement) {
+      S::store(to, value);
+    } else if constexpr (kElement == Element::f16) {
+      S::Isa::store_f16(to, value);
+    } else {
+      const auto bits = S::bits(value);
+      const auto rounded = value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
+      write(to, __builtin_convertvector(rounded >> 16, Vector<uint16_t, S::kLanes>));
+    }
+  }
+};
+
+// Calls body(writer), with the Writer for rows of `out`. False if there is none.
+template <class S, class Body>
+RAPT_SHARED bool with_writer(const core::View& out, const Body& body) {
+  if (out.dim_stride != 1) return false;
+  if (out.element == S::kElement) return body(Writer<S, S::kElement>{}), true;
+  if constexpr (S::kElement == Element::f32) {
+    if (out.element == Element::f16) return body(Writer<S, Element::f16>{}), true;
+    if (out.element == Element::bf16) return body(Writer<S, Element::bf16>{}), true;
+  }
+  return false;
 }
 
 // Writes values * factor to the row at `offset` of `out`.
@@ -182,22 +205,11 @@ template <class S>
 void store_row(const core::View& out, int64_t offset, int32_t dims, const typename S::Real* values,
                typename S::Real factor) {
   int32_t dim = 0;
-  const auto store_vectors = [&](auto store) RAPT_INLINE_LAMBDA {
-    const int64_t bytes = core::bytes_of(out.element);
-    std::byte* row = static_cast<std::byte*>(out.data) + offset * bytes;
-    for (; dim + S::kLanes <= dims; dim += S::kLanes)
-      store(row + dim * bytes, S::load(values + dim) * factor);
-  };
-  if (out.dim_stride == 1) {
-    using Vec = typename S::Vec;
-    if (out.element == S::kElement) store_vectors([](void* to, Vec value) { S::store(to, value); });
-    if constexpr (S::kElement == Element::f32) {
-      if (out.element == Element::f16)
-        store_vectors([](void* to, Vec value) { S::Isa::store_f16(to, value); });
-      if (out.element == Element::bf16)
-        store_vectors([](void* to, Vec value) { store_bf16<S>(to, value); });
-    }
-  }
+  with_writer<S>(out, [&](auto writer) RAPT_INLINE_LAMBDA {
+    std::byte* to = static_cast<std::byte*>(out.data) + offset * core::bytes_of(out.element);
+    for (; dim + S::kLanes <= dims; dim += S::kLanes, to += writer.kBytes)
+      writer.store(to, S::load(values + dim) * factor);
+  });
   for (; dim < dims; ++dim)
     core::store_real(out.data, out.element, offset + dim * out.dim_stride, values[dim] * factor);
 }

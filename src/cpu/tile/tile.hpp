@@ -22,9 +22,12 @@ class Tile {
   const Job& job;
   const core::Problem& problem;
   const core::Work& work;
-  int32_t kv_heads;  // above 1 only in decode
-  int32_t rows;      // of valid queries, by KV head, then query, then head
-  core::RowScorer<Real>* scorers;
+  int32_t kv_heads;                // above 1 only in decode
+  int32_t rows;                    // of valid queries, by KV head, then query, then head
+  core::RowScorer<Real>* scorers;  // filled only under a mask or ALiBi
+  // These fill whole vectors: spare lanes repeat the last row.
+  RowAddress* query_rows;
+  RowAddress* out_rows;
 
   Tile(const Job& of_job, const core::Work& of_work, Arena& arena)
       : job(of_job),
@@ -33,9 +36,10 @@ class Tile {
         kv_heads(ceil_div(job.tiling.heads, problem.group())),
         rows(overlap(work.queries, {0, work.sequence.queries}).size() * job.tiling.heads),
         scorers(arena.take<core::RowScorer<Real>>(job.tile_rows)),
-        query_rows_(arena.take<RowAddress>(job.tile_rows)),
+        query_rows(arena.take<RowAddress>(round_up(job.tile_rows, S::kLanes))),
+        out_rows(arena.take<RowAddress>(round_up(job.tile_rows, S::kLanes))),
         query_scales_(arena.take<int64_t>(core::is_quantized(problem.q) ? job.tile_rows : 0)),
-        names_(arena.take<RowName>(job.tile_rows)),
+        names_(arena.take<RowName>(round_up(job.tile_rows, S::kLanes))),
         zeros_(arena.take<Real>(problem.v_dim)) {}
 
   template <class Code>
@@ -82,20 +86,25 @@ class Tile {
     }
   }
 
+  // Whether what Code sums is all there is to a row, so that it may write the output itself.
+  [[nodiscard]] bool sums_are_whole() const {
+    return first_segment_ && last_segment_ && work.parts == 1;
+  }
+
+  // For a row that Code writes itself.
+  RAPT_SHARED Real settle(int32_t row, core::RowWeight<Real> weight) const {
+    return settle_row<S>(problem, work.sequence, names_[row].head, names_[row].query, weight);
+  }
+
   // Copies some rows' queries to scratch rows `stride` apart, as operands of q.k.
   RAPT_SHARED void stage_queries(int32_t first, int32_t count, Real* to, int64_t stride) const {
-    const RowCopy<S> copy{problem.q, query_rows_ + first, count, problem.qk_dim, to, stride};
+    const RowCopy<S> copy{problem.q, query_rows + first, count, problem.qk_dim, to, stride};
     if (core::is_quantized(problem.q))
       return Dequantizer<S>::widen(copy, problem.q, query_scales_ + first);
     copy.as_operands();
   }
 
-  [[nodiscard]] RowAddress query_row(int32_t row) const { return query_rows_[row]; }
-
-  [[nodiscard]] RowAddress out_row(int32_t row) const {
-    const auto [head, query] = names_[row];
-    return address_of(problem.out, core::query_offset(problem.out, work.sequence, head, query));
-  }
+  [[nodiscard]] int32_t query_of(int32_t row) const { return names_[row].query; }
 
   [[nodiscard]] Range queries_of(Range some_rows) const {
     return {names_[some_rows.begin].query, names_[some_rows.end - 1].query + 1};
@@ -113,6 +122,22 @@ class Tile {
     int32_t query;
   };
 
+  // Where a tensor's rows lie, in so few numbers that they stay in registers.
+  struct RowPlaces {
+    RowAddress first;
+    int64_t head_bytes;
+    int64_t query_bytes;
+
+    RAPT_SHARED RowPlaces(const core::View& view, const core::Sequence& sequence)
+        : first(address_of(view, core::query_offset(view, sequence, 0, 0))),
+          head_bytes(view.head_stride * core::bytes_of(view.element)),
+          query_bytes(view.token_stride * core::bytes_of(view.element)) {}
+
+    [[nodiscard]] RAPT_SHARED RowAddress at(RowName name) const {
+      return first + (name.head * head_bytes + name.query * query_bytes);
+    }
+  };
+
   // Room for the sums of earlier segments, if Code can need it.
   template <class Code>
   std::byte* take_totals(Arena& arena) const {
@@ -120,28 +145,31 @@ class Tile {
     return arena.take<std::byte>(rows_carried * static_cast<int64_t>(Partial<S>::bytes(problem)));
   }
 
-  void describe_rows(Range queries) {
+  [[gnu::noinline]] void describe_rows(Range queries) {
     const int32_t sharing = job.tiling.heads / kv_heads;
-    int32_t row = 0;
-    for (int32_t first = work.first_head; row < rows; first += sharing) {
-      for (int32_t query = queries.begin; query < queries.end; ++query) {
-        for (int32_t head = first; head < first + sharing; ++head, ++row) {
-          names_[row] = {head, query};
-          scorers[row] = core::RowScorer<Real>(problem, work.sequence, head, query);
-          query_rows_[row] =
-              address_of(problem.q, core::query_offset(problem.q, work.sequence, head, query));
-          if (core::is_quantized(problem.q))
-            query_scales_[row] = core::query_scale_offset(problem.q, work.sequence, head, query);
-        }
-      }
+    const RowPlaces q(problem.q, work.sequence);
+    const RowPlaces out(problem.out, work.sequence);
+    RowName name{work.first_head, queries.begin};
+    int32_t end_head = name.head + sharing;
+    for (int32_t row = 0, count = rows, padded = round_up(rows, S::kLanes); row < padded; ++row) {
+      names_[row] = name;
+      query_rows[row] = q.at(name);
+      out_rows[row] = out.at(name);
+      if (row + 1 >= count || ++name.head < end_head) continue;
+      if (++name.query == queries.end) name.query = queries.begin, end_head += sharing;
+      name.head = end_head - sharing;
     }
+    for (int32_t row = 0; row < rows && (problem.mask || problem.alibi_slopes); ++row)
+      scorers[row] = {problem, work.sequence, names_[row].head, names_[row].query};
+    for (int32_t row = 0; row < rows && core::is_quantized(problem.q); ++row)
+      query_scales_[row] =
+          core::query_scale_offset(problem.q, work.sequence, names_[row].head, names_[row].query);
   }
 
   static int32_t first_key_of(int64_t key_tile) {
     return static_cast<int32_t>(lesser<int64_t>(key_tile * kTileKeys, core::kMaxTokens));
   }
 
-  RowAddress* query_rows_;
   int64_t* query_scales_;
   RowName* names_;
   Real* zeros_;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/strays.hpp"
+
 namespace rapt::cpu {
 namespace {
 
@@ -11,11 +13,10 @@ using core::Problem;
 using core::Sequence;
 using core::Tiling;
 
-constexpr int32_t kTileBytes = 384 << 10;  // of queries and outputs
+constexpr int32_t kTileBytes = 384 << 10;            // of queries and outputs
+constexpr double kCachedBytesPerWorker = 256 << 10;  // of all four tensors
 constexpr int32_t kMaxSpannedRows = 64;
-
-// How much of the last-level cache the K and V in use may take, for each worker.
-constexpr int64_t kCacheBytesPerWorker = 1 << 20;
+constexpr int32_t kMostKeysPerPromptQuery = 16;
 
 // Reading a key costs about as much as this many rows' arithmetic on it.
 constexpr int32_t kRowsPerRead = 6;
@@ -23,8 +24,8 @@ constexpr int32_t kRowsPerRead = 6;
 // Starting and finishing a row costs about as much as this many of its keys.
 constexpr int32_t kKeysPerRow = 32;
 
-// Vector multiply-adds, some 20 microseconds of them, that make waking another thread worthwhile.
-constexpr double kWorkPerWorker = 100'000;
+// Vector multiply-adds, some 15 microseconds of them, that make waking another thread worthwhile.
+constexpr double kWorkPerWorker = 70'000;
 
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
@@ -40,24 +41,54 @@ void for_each_shape(const Problem& problem, Visit visit) {
   }
 }
 
-int32_t decode_queries(const Problem& problem, const Routines& routines) {
+struct Longest {
+  int32_t queries = 0;
+  int32_t keys = 0;
+
+  void include(const Sequence& sequence) {
+    queries = std::max(queries, sequence.queries);
+    keys = std::max(keys, sequence.keys.size());
+  }
+
+  // A prompt's keys have just been made, while those of a few queries come from a KV cache.
+  [[nodiscard]] bool is_prompt() const {
+    return keys <= int64_t{kMostKeysPerPromptQuery} * queries;
+  }
+};
+
+// Up to this many queries, the decode code is the faster.
+int32_t decode_queries(const Problem& problem, const Routines& routines, Longest longest) {
+  if (problem.q_heads == 0) return 0;
   // Decode adds up a score's lanes, which weighs more in a small head.
-  const int32_t rows = problem.qk_dim > 64 ? routines.decode_rows : routines.decode_rows * 5 / 8;
-  return problem.q_heads > 0 ? rows / problem.group() : 0;
+  const int32_t rows =
+      problem.qk_dim > 64 ? std::min(3 * routines.lanes, 27) : std::min(2 * routines.lanes - 1, 22);
+  const int32_t queries = rows / problem.group();
+  // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
+  const bool is_short_prompt =
+      longest.queries <= queries && longest.is_prompt() && !problem.batch_invariant;
+  return is_short_prompt ? routines.lanes * 3 / 4 / problem.group() : queries;
 }
 
 struct Batch {
   std::vector<core::Run> runs;
-  int32_t most_queries = 0;
+  Longest longest;
 };
 
 Batch find_batch(const Problem& problem) {
   Batch batch;
   for_each_shape(problem, [&](const Sequence& sequence, int32_t copies) {
     if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
-    batch.most_queries = std::max(batch.most_queries, sequence.queries);
+    batch.longest.include(sequence);
   });
   return batch;
+}
+
+bool is_cached(const Problem& problem, Longest longest, int workers) {
+  const double rows = static_cast<double>(problem.q_heads) * longest.queries +
+                      static_cast<double>(problem.kv_heads) * longest.keys;
+  const double bytes =
+      problem.batch * rows * (problem.qk_dim + problem.v_dim) * core::bytes_of(problem.q.element);
+  return longest.is_prompt() && bytes <= workers * kCachedBytesPerWorker;
 }
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
@@ -72,7 +103,7 @@ int count_workers(const Problem& problem, const Routines& routines, const Batch&
   }
   const double work =
       pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
-  return static_cast<int>(std::clamp<double>(work / kWorkPerWorker, 1, threads));
+  return static_cast<int>(std::min<double>(1 + work / kWorkPerWorker, threads));
 }
 
 int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
@@ -82,18 +113,13 @@ int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
   return tiles * tiling.head_groups;
 }
 
-// The fewest tokens whose rows fill whole vectors.
-int32_t tokens_per_step(const Routines& routines, int32_t heads) {
-  return routines.lanes / std::gcd(routines.lanes, heads);
-}
-
 // A tile's height is only a wish here. It may double, to keep a KV head's query heads together and
 // to fill its vectors.
 Tiling tiling_near(const Problem& problem, const Routines& routines, int32_t rows) {
   const int32_t most_rows = std::min(2 * rows, kMostTileRows);
   int32_t heads = std::min(problem.group(), most_rows);
   while (problem.group() % heads != 0) --heads;
-  const int32_t step = tokens_per_step(routines, heads);
+  const int32_t step = tokens_per_step(routines.lanes, heads);
   const int32_t tokens = step * heads <= most_rows ? std::max(rows / heads / step, 1) * step
                                                    : std::max(rows / heads, 1);
   return {heads, tokens, kTileKeys, problem.q_heads / heads};
@@ -110,18 +136,29 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
     return tiling_near(problem, routines, panels * routines.panel_rows);
   };
   Tiling tiling = tiling_of_panels();
-  if (problem.batch_invariant || batch.most_queries == 0) return tiling;
+  if (problem.batch_invariant || batch.longest.queries == 0) return tiling;
 
   // Enough tiles that the workers end together, while they stay tall enough to be efficient.
   while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < workers) {
     panels /= 2;
     tiling = tiling_of_panels();
   }
-  // Tiles of like height, in whole vectors, in place of full tiles and a sliver.
-  const int32_t even = ceil_div(batch.most_queries, ceil_div(batch.most_queries, tiling.tokens));
-  tiling.tokens =
-      std::min(tiling.tokens, core::round_up(even, tokens_per_step(routines, tiling.heads)));
   return tiling;
+}
+
+// Tiles of like height, in place of full tiles and a sliver. Each fills whole vectors, unless each
+// has a worker to itself: then only the tallest counts.
+int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch, int workers) {
+  const auto [queries, keys] = batch.longest;
+  const Tiling& tiling = job.tiling;
+  if (job.problem->batch_invariant || queries == 0) return tiling.tokens;
+  const int32_t tiles = ceil_div(queries, tiling.tokens);
+  const int32_t strays = tiles > 1 ? stray_queries(job, routines.lanes, queries, keys) : 0;
+  const int32_t even = ceil_div(queries - strays, tiles);
+  const int32_t filled = count_tiles(batch, tiling) <= workers
+                             ? core::round_up(even * tiling.heads, routines.lanes) / tiling.heads
+                             : core::round_up(even, tokens_per_step(routines.lanes, tiling.heads));
+  return std::min(tiling.tokens, filled);
 }
 
 // Where a token's KV heads are adjacent, a decode tile spans several, and so reads memory in order.
@@ -139,7 +176,7 @@ Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Ti
         core::splits_follow_batch(problem) ? run.sequence.keys.size() / part_keys : 1;
     most_parts += int64_t{run.copies} * std::max(parts, 1);
   }
-  const int32_t head_rows = std::max(batch.most_queries, 1) * problem.group();
+  const int32_t head_rows = std::max(batch.longest.queries, 1) * problem.group();
   for (int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows / head_rows); heads > 1; --heads)
     if (problem.kv_heads % heads == 0 && most_parts * (problem.kv_heads / heads) >= workers)
       return {heads * problem.group(), tiling.tokens, kTileKeys, problem.kv_heads / heads};
@@ -224,7 +261,7 @@ int64_t cost_of(const core::Work& work, core::Range queries) {
 void cut_last_items(const Routines& routines, Plan& plan) {
   const Job& job = plan.job;
   const int32_t heads = job.tiling.heads;
-  const int32_t step = tokens_per_step(routines, heads);
+  const int32_t step = tokens_per_step(routines.lanes, heads);
   const int32_t least = core::round_up(ceil_div(2 * routines.panel_rows, heads), step);
   plan.whole_items = plan.totals.items;
   if (plan.workers == 1 || job.problem->batch_invariant || job.tile_rows < 2 * least * heads)
@@ -256,10 +293,7 @@ void cut_last_items(const Routines& routines, Plan& plan) {
 core::Work Plan::work(int64_t item) const {
   if (item < whole_items) return scheduled_work(*this, item);
   const Piece& piece = pieces[static_cast<size_t>(item - whole_items)];
-  core::Work work = scheduled_work(*this, piece.item);
-  work.first_partial += int64_t{piece.queries.begin - work.queries.begin} * job.tiling.heads;
-  work.queries = piece.queries;
-  return work;
+  return narrowed(job, scheduled_work(*this, piece.item), piece.queries);
 }
 
 core::SplitRow Plan::split_row(int64_t row) const {
@@ -269,10 +303,9 @@ core::SplitRow Plan::split_row(int64_t row) const {
 }
 
 bool suits_decode(const Problem& problem, const Routines& routines) {
-  int32_t most = 0;
-  for_each_shape(
-      problem, [&](const Sequence& sequence, int32_t) { most = std::max(most, sequence.queries); });
-  return most <= decode_queries(problem, routines);
+  Longest longest;
+  for_each_shape(problem, [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
+  return longest.queries <= decode_queries(problem, routines, longest);
 }
 
 Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
@@ -281,16 +314,18 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   plan.workers = count_workers(problem, routines, batch, threads);
   Job& job = plan.job;
   job.problem = &problem;
+  job.is_cached = is_cached(problem, batch.longest, plan.workers);
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);
-  const bool all_short = batch.most_queries <= decode_queries(problem, routines);
-  if (phase == Phase::decode && all_short)
-    job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
-  job.tile_rows = std::min(batch.most_queries, job.tiling.tokens) * job.tiling.heads;
+  const int32_t few_queries = decode_queries(problem, routines, batch.longest);
+  const bool all_short = batch.longest.queries <= few_queries;
   // A prefill hands its short sequences to the decode code. Forced on a batch of nothing else, it
   // runs its own, unless a sequence's bits must be the same in every batch.
-  job.decode_queries =
-      phase == Phase::decode ? core::kMaxTokens : decode_queries(problem, routines);
+  job.decode_queries = phase == Phase::decode ? core::kMaxTokens : few_queries;
   if (phase == Phase::prefill && all_short && !problem.batch_invariant) job.decode_queries = 0;
+  job.tiling.tokens = even_tokens(job, routines, batch, plan.workers);
+  if (phase == Phase::decode && all_short)
+    job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
+  job.tile_rows = std::min(batch.longest.queries, job.tiling.tokens) * job.tiling.heads;
   plan.runs = std::move(batch.runs);
   split_and_order(problem, plan);
   cut_last_items(routines, plan);

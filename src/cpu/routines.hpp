@@ -11,19 +11,22 @@ inline constexpr int32_t kCacheLine = 64;
 inline constexpr int32_t kTileKeys = 128;
 inline constexpr int32_t kMostTileRows = 384;
 
+// How much of the last-level cache the K and V in use may take, for each worker.
+inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
+
 // All that a worker needs to know of a call.
 struct Job {
   const core::Problem* problem = nullptr;
   core::Tiling tiling;
   int32_t tile_rows = 0;       // the most rows of valid queries in any tile
   int32_t decode_queries = 0;  // sequences with no more queries than this run the decode code
+  bool is_cached = false;      // probably, so that prefetching would only cost time
   std::byte* partials = nullptr;
 };
 
 struct Routines {
   int32_t lanes;
-  int32_t panel_rows;   // prefill is fastest on a multiple of this
-  int32_t decode_rows;  // up to this many rows for each KV head, decode is faster than prefill
+  int32_t panel_rows;  // prefill is fastest on a multiple of this
   size_t (*scratch_bytes)(const Job&);
   size_t (*partial_bytes)(const core::Problem&);
   void (*attend)(const Job&, const core::Work&, std::byte* scratch);

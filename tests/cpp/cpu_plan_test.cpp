@@ -37,7 +37,7 @@ struct Batch {
 Routines blocking() {
   Routines routines{};
   routines.lanes = 8;
-  routines.panel_rows = routines.decode_rows = 24;
+  routines.panel_rows = 24;
   return routines;
 }
 
@@ -125,6 +125,31 @@ TEST(CpuPlan, TwoThreadsShareATokenMajorCacheByItsKeys) {
     EXPECT_EQ(plan.job.tiling.heads, 32) << keys << " keys";
     EXPECT_GT(efficiency(plan, 2), 0.8) << keys << " keys";
   }
+}
+
+TEST(CpuPlan, TilesWithAWorkerEachAreEquallyTall) {
+  const Batch batch{"six heads", 6, 1, {54}, {170}};
+  const core::Problem problem = batch.causal_problem();
+  Routines wide{};
+  wide.lanes = 16;
+  wide.panel_rows = 48;
+  const Plan plan = make_plan(problem, wide, Phase::prefill, 2);
+  EXPECT_EQ(plan.items(), 2);
+  EXPECT_LE(plan.job.tile_rows, core::round_up(6 * 54 / 2, wide.lanes));
+}
+
+TEST(CpuPlan, AShortPromptSuitsPrefillUnlessItsBitsMustNotDependOnTheBatch) {
+  const auto decodes = [](const std::vector<int32_t>& queries, const std::vector<int32_t>& keys,
+                          bool batch_invariant) {
+    const Batch batch{"few rows", 2, 2, queries, keys};
+    core::Problem problem = batch.causal_problem();
+    problem.batch_invariant = batch_invariant;
+    return suits_decode(problem, blocking());
+  };
+  EXPECT_FALSE(decodes({16}, {16}, false));
+  EXPECT_TRUE(decodes({16}, {16}, true));
+  EXPECT_TRUE(decodes({16}, {4096}, false));
+  EXPECT_TRUE(decodes({16, 1}, {16, 4096}, false));
 }
 
 TEST(CpuPlan, ATinyCallWakesNobody) {

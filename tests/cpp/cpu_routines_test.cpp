@@ -8,6 +8,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/launch.hpp"
+#include "cpu/strays.hpp"
 #include "cpu_cases.hpp"
 
 namespace rapt::testing {
@@ -173,6 +174,43 @@ TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
     run(test, Phase::decode, pretend_threads(static_cast<int32_t>(1 + seed % 2)));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
   }
+}
+
+TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
+  const int32_t lanes = GetParam().routines->lanes;
+  int with_strays = 0;
+  for (const uint32_t seed : seeds(4000, 72)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed / 3));
+    shape.group = static_cast<int32_t>(1 + seed % 3);
+    const auto queries = static_cast<int32_t>(lanes * (3 + seed / 6 % 2) + 1 + seed / 12 % 3);
+    shape.sequences = {{queries, 290, 0, seed}, {queries - 2 * lanes, 70, 3, seed + 1}};
+    const Case test(shape);
+    const cpu::Plan plan = cpu::make_plan(test.problem, *GetParam().routines, Phase::prefill, 1);
+    with_strays += cpu::stray_queries(plan.job, lanes, queries, 290) > 0 ? 1 : 0;
+    run(test, Phase::prefill, pretend_threads(static_cast<int32_t>(1 + seed % 2 * 4)));
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+  EXPECT_TRUE(with_strays > 0 || lanes < 4);  // narrower vectors waste too little
+}
+
+TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
+  int with_cuts = 0;
+  for (const uint32_t seed : seeds(5000, 12)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed));
+    shape.kv_heads = 3;
+    shape.group = static_cast<int32_t>(1 + seed % 2);
+    shape.qk_dim = shape.v_dim = 32;
+    shape.batch_invariant = false;
+    shape.sequences = {{static_cast<int32_t>(290 + seed % 47) / shape.group, 260, 0, seed}};
+    const Case test(shape);
+    const cpu::Plan plan = cpu::make_plan(test.problem, *GetParam().routines, Phase::prefill, 2);
+    with_cuts += plan.items() > plan.totals.items ? 1 : 0;
+    run(test, Phase::prefill, pretend_threads(2));
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+  EXPECT_GT(with_cuts, 0);
 }
 
 TEST_P(CpuRoutines, ANanReachesOnlyTheRowsThatSeeIt) {

@@ -59,6 +59,16 @@ struct Avx512Bf16 : Avx512 {
   RAPT_SHARED static Floats dot_pairs(Floats a, Floats b, Floats sum) {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
+
+  // Each lane gets one bfloat16 from either address.
+  RAPT_SHARED static Floats load_pairs(const void* low, const void* high) {
+    constexpr Halves kInTurn{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                             8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const __m512i both =
+        _mm512_inserti64x4(_mm512_castsi256_si512(read<__m256i>(low)), read<__m256i>(high), 1);
+    return _mm512_castsi512_ps(
+        _mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, kInTurn), both));
+  }
 };
 #endif
 

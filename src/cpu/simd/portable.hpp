@@ -29,6 +29,10 @@ struct Portable {
     return sum + floats(bits(a) << 16) * floats(bits(b) << 16);
   }
 
+  RAPT_SHARED static Floats load_pairs(const void* low, const void* high) {
+    return floats(load_halves(low) | load_halves(high) << 16);
+  }
+
   RAPT_SHARED static Floats load_bf16(const void* from) { return floats(load_halves(from) << 16); }
 
   RAPT_SHARED static Floats load_f16(const void* from) {

@@ -93,6 +93,11 @@ struct Simd {
     return from_bits((bits(low) + 0x8000) >> 16 | ((bits(high) + 0x8000) & 0xFFFF0000));
   }
 
+  // Rounds likewise, and stores the lanes as adjacent bfloat16 values.
+  RAPT_SHARED static void store_halves(void* to, Vec value) {
+    write(to, __builtin_convertvector((bits(value) + 0x8000) >> 16, Vector<uint16_t, kLanes>));
+  }
+
   // Transposes kLanes vectors in place.
   RAPT_SHARED static void transpose(Vec* rows) { transpose_from<1>(rows); }
 

@@ -1,6 +1,7 @@
 // The routines of one instruction set and one arithmetic.
 #pragma once
 
+#include "cpu/strays.hpp"
 #include "cpu/tile/decode.hpp"
 #include "cpu/tile/prefill.hpp"
 
@@ -15,22 +16,31 @@ size_t scratch_bytes(const Job& job) {
                  tile.template scratch_bytes<Decode<S>>(arena));
 }
 
-template <class S>
-void attend(const Job& job, const core::Work& work, std::byte* scratch) {
+template <class S, class Code>
+[[gnu::noinline]] void attend_with(const Job& job, const core::Work& work, std::byte* scratch) {
   Arena arena{scratch};
   Tile<S> tile(job, work, arena);
-  if (work.sequence.queries <= job.decode_queries) {
-    tile.template run<Decode<S>>(arena);
-  } else {
-    tile.template run<Prefill<S>>(arena);
-  }
+  tile.template run<Code>(arena);
+}
+
+template <class S>
+void attend(const Job& job, const core::Work& work, std::byte* scratch) {
+  if (work.sequence.queries <= job.decode_queries)
+    return attend_with<S, Decode<S>>(job, work, scratch);
+  const Range valid = overlap(work.queries, {0, work.sequence.queries});
+  const int32_t strays = stray_queries(job, S::kLanes, valid.size(),
+                                       work.sequence.seen_by_any(valid).size() / work.parts);
+  if (strays == 0) return attend_with<S, Prefill<S>>(job, work, scratch);
+  const int32_t cut = valid.end - strays;
+  if (cut > valid.begin)
+    attend_with<S, Prefill<S>>(job, narrowed(job, work, {valid.begin, cut}), scratch);
+  attend_with<S, Decode<S>>(job, narrowed(job, work, {cut, work.queries.end}), scratch);
 }
 
 template <class S>
 consteval Routines make_routines() {
   return {.lanes = S::kLanes,
           .panel_rows = kPanelVectors * S::kLanes,
-          .decode_rows = lesser(3 * S::kLanes, 32),
           .scratch_bytes = scratch_bytes<S>,
           .partial_bytes = Partial<S>::bytes,
           .attend = attend<S>,

@@ -12,7 +12,6 @@ class Decode {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   using Group = RowGroup<S>;
-  using Wide = typename Group::Wide;
   static constexpr int64_t kScoreStride = Group::kScoreStride;
   // What the groups share while it is in the first-level cache.
   static constexpr int32_t kStepSlots = 16;
@@ -128,7 +127,7 @@ class Decode {
       with_operand_reader<S>(element_of(problem_.k, k_source_), [&](auto reader) {
         group.k.multiply = Group::template score<decltype(reader), decltype(count)::value>;
       });
-      with_widening_reader<Wide>(element_of(problem_.v, v_source_), [&](auto reader) {
+      with_operand_reader<S>(element_of(problem_.v, v_source_), [&](auto reader) {
         group.v.multiply = Group::template weigh<decltype(reader), decltype(count)::value>;
       });
     });
@@ -163,15 +162,21 @@ class Decode {
     locate(problem_.v, v_source_, block.v);
   }
 
-  // The hardware follows sequential streams best when left alone, unless other work spaces out the
-  // reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
+  // Older hardware follows sequential streams best when left alone, unless other work spaces out
+  // the reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
   [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
     constexpr int32_t kLongPage = kDecodeKeys / kStreams;
     constexpr int32_t kManyProductsForALine = 32;
     const int32_t line_vectors = kCacheLine / core::bytes_of(operand.element) / S::kLanes;
-    return operand.token_stride != dims || core::is_quantized(operand) ||
+    return kAlwaysPrefetches<S> || operand.token_stride != dims || core::is_quantized(operand) ||
            tile_.rows * line_vectors >= kManyProductsForALine ||
            (problem_.keys.storage == core::Storage::paged && problem_.pages.page_size < kLongPage);
+  }
+
+  [[nodiscard]] int32_t first_slot_to_prefetch(const core::Operand& operand, int32_t dims,
+                                               int32_t slots) const {
+    if (tile_.job.is_cached) return slots;
+    return needs_prefetch(operand, dims) ? 0 : slots - kLeadSlots<S>;
   }
 
   // Runs every group's product with the block's K, or with its V.
@@ -184,7 +189,7 @@ class Decode {
     const int64_t head_bytes = operand.head_stride * core::bytes_of(operand.element);
     const int64_t row_bytes = operand.dim_stride == 1 ? dims * core::bytes_of(operand.element) : 0;
     const int64_t share = round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
-    const int32_t first_asking = needs_prefetch(operand, dims) ? 0 : block.slots - kLeadSlots;
+    const int32_t first_asking = first_slot_to_prefetch(operand, dims, block.slots);
     RowAddress staged_rows[kStepSlots];
     for (int32_t row = 0; row < kStepSlots; ++row)
       staged_rows[row] = reinterpret_cast<RowAddress>(staged_ + row * stride);
@@ -199,7 +204,8 @@ class Decode {
         const RowAddress* rows = block.at + slots.begin;
         int64_t offset = head * head_bytes;
         RowAddress later_rows[Group::kScoredSlots];
-        Upcoming ahead{tile_.kv_heads == 1 ? rows + kLeadSlots : in_order.take(later_rows), 0, 0};
+        Upcoming ahead{tile_.kv_heads == 1 ? rows + kLeadSlots<S> : in_order.take(later_rows), 0,
+                       0};
         const int64_t last_asked = slots.begin >= first_asking ? row_bytes : 0;
         if (source != Source::in_place) {
           const RowCopy<S> copy{operand, rows, slots.size(), dims, staged_, stride, offset};
@@ -209,7 +215,7 @@ class Decode {
             Dequantizer<S>::widen(copy, operand, block.scales + slots.begin,
                                   head * operand.scales.head_stride);
           } else {
-            kOfK ? copy.as_operands() : copy.widen();
+            copy.as_operands();
           }
           rows = staged_rows;
           offset = 0;
@@ -276,6 +282,10 @@ class Decode {
       top = S::max(S::load(scores + slot), top);
     top = S::max_of_lanes(top);
     const Vec sum = to_weights<S>(scores, slots / S::kLanes, S::kLanes, top);
+    if constexpr (S::kPairs) {
+      for (int64_t slot = 0; slot < slots; slot += S::kLanes)
+        S::store_halves(scores + slot / 2, S::load(scores + slot));
+    }
     const Vec rescale = exp_of<S>(before.top - top);
     states_[row] = {top, S::mul_add(before.sum, rescale, sum)};
     scale_values(row, rescale);

@@ -93,26 +93,37 @@ class Panel {
   }
 
   [[gnu::noinline]] void score(const Real* k, RowsAhead& ahead) const {
-    const int64_t stride = block_.k_stride;
-    const int64_t depth = ceil_div(problem_.qk_dim, S::kPerLane);
-    const auto scale = static_cast<Real>(problem_.scale);
-    const int64_t count = keys_.size();
-    Real* queries = state_.queries;
-    Real* to = scores_;
+    // Half a turn still has enough sums to keep the multipliers busy.
+    constexpr int kFewest = kBroadcasts / 2 * kVectors >= 8 ? kBroadcasts / 2 : 0;
     ahead.spread_over(ceil_div(keys_.size(), kBroadcasts));
-    for (int64_t first = 0; first < count; first += kBroadcasts, to += kBroadcasts * kWidth) {
+    int64_t first = 0;
+    for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts) {
       ahead.take_turn();
-      const Real* rows[kBroadcasts];  // spare ones repeat the last key
-#pragma GCC unroll 8
-      for (int key = 0; key < kBroadcasts; ++key)
-        rows[key] = k + lesser(first + key, count - 1) * stride;
-      multiply<S, kBroadcasts, kVectors>(
-          depth, [&](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(rows[key][dim]); },
-          [=](int64_t dim, int vector)
-              RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
-          [=](int key, int vector, Vec sum)
-              RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); });
+      score_keys<kBroadcasts>(k, first);
     }
+    if constexpr (kFewest > 0) {
+      if (first >= keys_.size()) return;
+      ahead.take_turn();
+      score_keys<kFewest>(k, first);
+    }
+  }
+
+  template <int kKeys>
+  RAPT_SHARED void score_keys(const Real* k, int64_t first) const {
+    const auto scale = static_cast<Real>(problem_.scale);
+    Real* queries = state_.queries;
+    Real* to = at(scores_, first, 0);
+    const Real* rows[kKeys];  // spare ones repeat the last key
+#pragma GCC unroll 8
+    for (int key = 0; key < kKeys; ++key)
+      rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
+    multiply<S, kKeys, kVectors>(
+        ceil_div(problem_.qk_dim, S::kPerLane),
+        [&](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(rows[key][dim]); },
+        [=](int64_t dim, int vector)
+            RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
+        [=](int key, int vector, Vec sum)
+            RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); });
   }
 
   // A value for each of a vector's rows. Spare lanes repeat the last row.

@@ -39,7 +39,7 @@ class RowsAhead {
     int32_t bytes;
   };
 
-  List lists_[3];
+  List lists_[4];
   int32_t count_ = 0;
 };
 

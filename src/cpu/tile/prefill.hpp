@@ -95,9 +95,9 @@ class Prefill {
   }
 
   void open_block(Range next_keys) {
-    v_is_cold_ = v_in_place_ && overlap(next_->keys, block_.keys).empty();
+    is_cold_ = overlap(next_->keys, block_.keys).empty();
     locate(block_.keys, *current_);
-    locate(tile_.live_keys({0, tile_.rows}, next_keys).keys, *next_);
+    if (!tile_.job.is_cached) locate(tile_.live_keys({0, tile_.rows}, next_keys).keys, *next_);
     const int32_t count = block_.keys.size();
     block_.k = k_in_place_ ? reinterpret_cast<const Real*>(current_->k[0]) : staged_k_;
     block_.v = v_in_place_ ? reinterpret_cast<const Real*>(current_->v[0]) : staged_v_;
@@ -129,19 +129,22 @@ class Prefill {
     PanelState<S>& panel = panels_[index];
     if (!panel.started) transposer_.load_queries(panel);
     PanelPrefetches ahead;
-    list_prefetches(index, is_last, ahead);
+    if (!tile_.job.is_cached) list_prefetches(index, is_last, ahead);
     with_constant<kPanelVectors>(panel.width() / S::kLanes, [&](auto vectors) {
       Panel<S, vectors>(tile_, panel, block_, live_[index].keys, scores_, biases_)
           .attend(live_[index].masked, ahead);
     });
     panel.started = true;
-    v_is_cold_ = false;
+    is_cold_ = false;
   }
 
   // What the panel needs next, the next panel's queries, and a share of the next block.
   void list_prefetches(int32_t index, bool is_last, PanelPrefetches& ahead) const {
     const Range share = core::part_of({0, next_->keys.size()}, index, panel_count_);
-    if (v_is_cold_)
+    if (is_cold_ && k_in_place_)
+      ahead.first.add(problem_.k, problem_.qk_dim, current_->k,
+                      {kMostBroadcasts, block_.keys.size()});
+    if (is_cold_ && v_in_place_)
       ahead.first.add(problem_.v, problem_.v_dim, current_->v, {0, block_.keys.size()});
     if (is_last && tile_.work.parts == 1)
       ahead.first.add(problem_.out, problem_.v_dim, tile_.out_rows, panels_[index].rows);
@@ -158,7 +161,7 @@ class Prefill {
   int32_t panel_count_;
   bool k_in_place_;
   bool v_in_place_;
-  bool v_is_cold_ = false;  // neither staged nor prefetched
+  bool is_cold_ = false;  // the block was not prefetched, and no panel has read it
   Real* staged_k_;
   Real* staged_v_;
   StagedBlock<S> block_{};

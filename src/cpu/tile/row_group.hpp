@@ -11,7 +11,6 @@ template <class S>
 struct RowGroup {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
-  using Wide = Simd<typename S::Isa, Real>;               // weights times values never use pairs
   static constexpr int kBestRows = kSumRegisters<S> / 4;  // their sums just fill the registers
   static constexpr int kMostRows = greater(kBestRows, 4);
   static constexpr int32_t kScoredSlots = greater(kStreams, S::kLanes);
@@ -79,26 +78,39 @@ struct RowGroup {
     Upcoming ahead = upcoming;
     for (int32_t slot = slots.begin; slot < slots.end; slot += kWeighed, rows += kWeighed) {
       ahead.fetch<kWeighed>();
-      add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot);
+      add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot / S::kPerLane);
     }
   }
 
  private:
-  static constexpr int kWeighed = 4;  // keys for each load and store of the sums
+  static constexpr int kSteps = 4;  // for each load and store of the sums
+  static constexpr int kWeighed = kSteps * S::kPerLane;
+
+  // One vector of a row of V, or of two rows in pairs.
+  template <class AnyReader>
+  RAPT_SHARED static Vec load_values(const RowAddress* rows, int64_t vector) {
+    if constexpr (S::kPairs) {
+      const int64_t bytes = vector * AnyReader::kBytes / 2;
+      return S::Isa::load_pairs(rows[0] + bytes, rows[1] + bytes);
+    } else {
+      return AnyReader::load(rows[0] + vector * AnyReader::kBytes);
+    }
+  }
 
   // The weights stay in registers, so that each row of V is read from its start to its end.
   template <class AnyReader, int kRows>
   RAPT_SHARED static void add_values(const Side& side, const RowAddress* rows, int64_t offset,
                                      const Real* weights) {
     Real* values = side.matrix;
-    Vec held[kWeighed][kRows];
+    Vec held[kSteps][kRows];
     RowAddress from[kWeighed];
+#pragma GCC unroll 8
+    for (int key = 0; key < kWeighed; ++key) from[key] = rows[key] + offset;
 #pragma GCC unroll 4
-    for (int key = 0; key < kWeighed; ++key) {
-      from[key] = rows[key] + offset;
+    for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
-        held[key][row] = S::splat(weights[row * kScoreStride + key]);
+        held[step][row] = S::splat(weights[row * kScoreStride + step]);
     }
 #pragma GCC unroll 2
     for (int64_t vector = 0; vector < side.vectors; ++vector) {
@@ -107,11 +119,11 @@ struct RowGroup {
       for (int row = 0; row < kRows; ++row)
         sums[row] = S::load(values + row * side.stride + vector * S::kLanes);
 #pragma GCC unroll 4
-      for (int key = 0; key < kWeighed; ++key) {
-        const Vec value = AnyReader::load(from[key] + vector * AnyReader::kBytes);
+      for (int step = 0; step < kSteps; ++step) {
+        const Vec value = load_values<AnyReader>(from + step * S::kPerLane, vector);
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row)
-          sums[row] = S::mul_add(held[key][row], value, sums[row]);
+          sums[row] = S::add_product(held[step][row], value, sums[row]);
       }
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)

@@ -143,8 +143,7 @@ struct RowCopy {
         const RowAddress second = whole ? rows[row + 1] + offset : nullptr;
         if (whole && Halves::reads_in_place(view, dims)) {
           for (int64_t dim = 0; dim < dims; dim += S::kLanes)
-            S::store(low + dim,
-                     join(Halves::load(first + dim * 2), Halves::load(second + dim * 2)));
+            S::store(low + dim, S::Isa::load_pairs(first + dim * 2, second + dim * 2));
           continue;
         }
         Halves::stage(first, view.dim_stride, dims, low);

@@ -8,8 +8,13 @@ namespace rapt::cpu {
 
 inline constexpr int32_t kDecodeKeys = 1024;
 
-// How far software prefetches run ahead.
-inline constexpr int32_t kLeadSlots = 16;
+// Cores with vectors of a whole cache line read faster with software prefetches than without.
+template <class S>
+inline constexpr bool kAlwaysPrefetches = S::Isa::kBytes == kCacheLine;
+
+// How far those run ahead.
+template <class S>
+inline constexpr int32_t kLeadSlots = kAlwaysPrefetches<S> ? 64 : 16;
 
 // From the order of keys to the order of slots. Spare slots repeat the last of `keys`.
 template <class T>
@@ -25,7 +30,7 @@ RAPT_SHARED void deal(T* __restrict by_key, int32_t keys, T* __restrict by_slot,
 template <class S>
 struct SlotRows {
   int32_t slots;
-  RowAddress at[kDecodeKeys + kLeadSlots];
+  RowAddress at[kDecodeKeys + kLeadSlots<S>];
   int64_t scales[kDecodeKeys];
 
   void locate(const core::Problem& problem, const core::Work& work, const core::Operand& operand,
@@ -44,7 +49,7 @@ struct SlotRows {
 
   // Lets prefetches run on into the rows that are read next.
   void lead_into(const SlotRows& next) {
-    for (int32_t slot = 0; slot < kLeadSlots; ++slot)
+    for (int32_t slot = 0; slot < kLeadSlots<S>; ++slot)
       at[slots + slot] = slot < next.slots ? next.at[slot] : at[0];
   }
 };
@@ -68,8 +73,8 @@ struct RowsInOrder {
   }
 };
 
-// For each slot, some bytes of a later slot's row. Asking for many at once would stall, so the
-// products ask for them as they go.
+// For each slot, some bytes of a later slot's row, wanted in the second-level cache. Asking for
+// many at once would stall, so the products ask for them as they go.
 struct Upcoming {
   const RowAddress* at;
   int64_t begin;
@@ -79,7 +84,7 @@ struct Upcoming {
   RAPT_SHARED void fetch() {
     for (int64_t line = begin; line < end; line += kCacheLine) {
 #pragma GCC unroll 8
-      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line);
+      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line, 0, 2);
     }
     at += kSlots;
   }

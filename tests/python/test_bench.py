@@ -78,6 +78,21 @@ def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead():
     assert "sq=2" not in on_gpu and "sq=3" in on_gpu
 
 
+@pytest.mark.parametrize(
+    ("leads", "rounds"), [([2], [3]), ([1.2, 0.9], [3, 21]), ([0.9, 1.2], [3, 21])]
+)
+def test_a_close_race_of_a_cpu_sweep_is_decided_by_a_longer_one(leads, rounds):
+    asked = []
+
+    def race(count):
+        peer = Entry(True, seconds=leads[len(asked)])
+        asked.append(count)
+        return Result("sq=1", {"rapt": Entry(False, seconds=1), "peer": peer})
+
+    assert sweep.measure_shape(race, "cpu").lead == leads[-1]
+    assert asked == rounds
+
+
 def test_the_checkout_still_imports_the_modules_as_bench(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from bench import rows

@@ -82,8 +82,11 @@ class Run:
         return best
 
     def measure_row(self, row: Row, best: Ceilings | None) -> Result:
+        def race(rounds: int) -> Result:
+            return measure(row, self.device, self.peers, rounds, best, not self.sweep)
+
         try:
-            result = measure(row, self.device, self.peers, self.rounds, best, not self.sweep)
+            result = sweep.measure_shape(race, self.device) if self.sweep else race(self.rounds)
             if self.device == "cuda":
                 torch.cuda.empty_cache()
         except Exception as error:

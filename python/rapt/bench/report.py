@@ -42,9 +42,9 @@ def headline(result: Result, seconds: float, device: str) -> list[str]:
     if result.ceiling_seconds:
         wanted = f" (target {target.share:.0%})" if target else ""
         words.append(f"{result.ceiling_seconds / seconds:.0%} of ceiling{wanted}")
-    if peers := result.peer_seconds.values():
+    if result.lead is not None:
         wanted = f" (target {target.lead:g}x)" if target else ""
-        words.append(f"lead {min(peers) / seconds:.2f}x{wanted}")
+        words.append(f"lead {result.lead:.2f}x{wanted}")
     return words
 
 
@@ -90,14 +90,13 @@ def tabulate(record: Record) -> tuple[list[str], list[list[str]]]:
     rows = []
     for result in record.rows:
         own, ceiling = result.entries["rapt"], result.ceiling_seconds
-        best_peer = min(result.peer_seconds.values(), default=None)
         rows.append([
             result.row,
             own.kernel or "-",
             *(cell(result, name) for name in timed),
             speed(result, own.seconds, record.device) if own.seconds else "-",
             f"{ceiling / own.seconds:.0%}" if own.seconds and ceiling else "-",
-            f"{best_peer / own.seconds:.2f}x" if own.seconds and best_peer else "-",
+            f"{result.lead:.2f}x" if result.lead else "-",
         ])  # fmt: skip
     headings = ["Row", "Kernel", *(f"{name} us" for name in timed), "Rate", "Of ceiling", "Lead"]
     return headings, rows

@@ -75,6 +75,12 @@ class Result:
         entries = self.entries.items()
         return {name: each.seconds for name, each in entries if each.peer and each.seconds}
 
+    @property
+    def lead(self) -> float | None:
+        """rapt's speed over the fastest peer's, if both were timed."""
+        own, peers = self.entries["rapt"].seconds, self.peer_seconds.values()
+        return min(peers) / own if own and peers else None
+
 
 def _result_from(fields: dict[str, Any]) -> Result:
     result = Result(**fields)

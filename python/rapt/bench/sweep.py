@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rapt.bench.results import Result
@@ -9,6 +10,7 @@ from rapt.bench.rows import Row, parse_shape
 
 SQUARE_SHARE = 0.25
 CAUSAL_KEYS_PER_QUERY = 16
+CLOSE_LEAD = 1.25
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Ranges:
     most_flops: float  # larger shapes are drawn again
     most_cache_elements: float
     rounds: int
+    close_rounds: int  # for a second race, where a few rounds cannot tell who is ahead
     margin: float  # by which a peer must be faster to count as ahead
 
 
@@ -32,14 +35,14 @@ RANGES = {
         groups=tuple(range(1, 17)),
         head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)),
         dtypes=("bfloat16", "float16"),
-        most_flops=4e12, most_cache_elements=1e9, rounds=7, margin=0.05,
+        most_flops=4e12, most_cache_elements=1e9, rounds=7, close_rounds=0, margin=0.05,
     ),
     "cpu": Ranges(
         queries=(1, 2048), keys=(64, 32768), square=(64, 2048), batch=(1, 4),
         groups=(1, 1, 2, 3, 4, 6, 7, 8),
         head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (256, 256)),
         dtypes=("float32", "bfloat16", "float16"),
-        most_flops=2e10, most_cache_elements=4e7, rounds=3, margin=0,
+        most_flops=2e10, most_cache_elements=4e7, rounds=3, close_rounds=21, margin=0,
     ),
 }  # fmt: skip
 
@@ -76,15 +79,21 @@ def sample_rows(device: str, count: int, seed: int) -> list[Row]:
     return [parse_shape(draw_shape(rng, RANGES[device])) for _ in range(count)]
 
 
+def measure_shape(measure: Callable[[int], Result], device: str) -> Result:
+    """`measure` takes a count of rounds. A second race replaces the first, whoever wins it."""
+    ranges = RANGES[device]
+    result = measure(ranges.rounds)
+    is_close = result.lead is not None and result.lead < CLOSE_LEAD
+    return measure(ranges.close_rounds) if is_close and ranges.close_rounds else result
+
+
 def summarise(results: list[Result], device: str) -> str:
     """The spread of rapt's lead, and each shape on which a peer is ahead, worst first."""
     races = []
     for result in results:
-        own = result.entries["rapt"]
-        peers = [(seconds, name) for name, seconds in result.peer_seconds.items()]
-        if own.seconds and peers:
-            seconds, peer = min(peers)
-            races.append((seconds / own.seconds, peer, own.kernel, result.row))
+        if result.lead is not None:
+            peer = min(result.peer_seconds, key=result.peer_seconds.__getitem__)
+            races.append((result.lead, peer, result.entries["rapt"].kernel, result.row))
     if not races:
         return "No shape was timed beside a peer"
     races.sort()

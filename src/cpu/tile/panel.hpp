@@ -119,7 +119,8 @@ class Panel {
       rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
     multiply<S, kKeys, kVectors>(
         ceil_div(problem_.qk_dim, S::kPerLane),
-        [&](int64_t dim, int key) RAPT_INLINE_LAMBDA { return S::splat(rows[key][dim]); },
+        [&](int64_t dim, int key)
+            RAPT_INLINE_LAMBDA { return S::splat(read<Real>(rows[key] + dim)); },
         [=](int64_t dim, int vector)
             RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
         [=](int key, int vector, Vec sum)

@@ -19,11 +19,12 @@ class Prefill {
         transposer_(tile, arena),
         vectors_(ceil_div(tile.rows, S::kLanes)),
         panel_count_(ceil_div(vectors_, kPanelVectors)),
-        k_in_place_(is_adjacent(problem_.k, problem_.qk_dim)),
-        v_in_place_(is_adjacent(problem_.v, problem_.v_dim) &&
+        k_in_place_(is_adjacent(problem_.k, problem_.qk_dim) && problem_.qk_dim % S::kPerLane == 0),
+        v_in_place_(!S::kPairs && is_adjacent(problem_.v, problem_.v_dim) &&
                     problem_.v_dim % kMostBroadcasts == 0) {
     const int64_t rows = round_up(tile.job.tile_rows, S::kLanes);
-    block_.k_stride = k_in_place_ ? problem_.qk_dim : row_stride<Real>(transposer_.depth);
+    block_.k_stride =
+        k_in_place_ ? problem_.qk_dim / S::kPerLane : row_stride<Real>(transposer_.depth);
     block_.v_stride = v_in_place_ ? problem_.v_dim : row_stride<Real>(transposer_.dims);
     staged_k_ = arena.take<Real>(k_in_place_ ? 0 : kTileKeys * block_.k_stride);
     staged_v_ = arena.take<Real>(v_in_place_ ? 0 : (kTileKeys / S::kPerLane + 1) * block_.v_stride);
@@ -60,8 +61,9 @@ class Prefill {
 
   // Whether the rows follow one another, and need no widening.
   [[nodiscard]] bool is_adjacent(const core::Operand& operand, int32_t dims) const {
-    return operand.element == S::kElement && operand.dim_stride == 1 &&
-           operand.token_stride == dims && problem_.keys.storage != core::Storage::paged;
+    return operand.element == (S::kPairs ? Element::bf16 : S::kElement) &&
+           operand.dim_stride == 1 && operand.token_stride == dims &&
+           problem_.keys.storage != core::Storage::paged;
   }
 
   void start(int32_t index, bool shares_scratch) {

@@ -46,7 +46,8 @@ void locate_rows(const core::Problem& problem, const core::Work& work, const cor
 template <class S, Element kElement, bool kAsPairs = false>
 struct Reader {
   static constexpr int kElementBytes = core::bytes_of(kElement);
-  static constexpr int kElements = S::kLanes * (kAsPairs ? 2 : 1);
+  static constexpr int kPerLane = kAsPairs ? 2 : 1;
+  static constexpr int kElements = S::kLanes * kPerLane;
   static constexpr int64_t kBytes = int64_t{kElements} * kElementBytes;
 
   RAPT_SHARED static typename S::Vec load(const void* from) {
@@ -71,8 +72,14 @@ struct Reader {
 #pragma GCC unroll 4
     for (int64_t vector = 0; vector < whole; ++vector)
       S::store(to + vector * S::kLanes, load(row + vector * kBytes));
-    if (whole * kElements < count)
-      gather(row + whole * kBytes, stride, count - whole * kElements, to + whole * S::kLanes);
+    const int32_t rest = count - whole * kElements;
+    if (rest == 0) return;
+    if (whole == 0 || rest % kPerLane != 0)
+      return gather(row + whole * kBytes, stride, rest, to + whole * S::kLanes);
+    // A vector that ends with the row copies some elements again.
+    const int64_t first = count - kElements;
+    S::store(to + whole * S::kLanes, S::splat(0));
+    S::store(to + first / kPerLane, load(row + first * kElementBytes));
   }
 
  private:

@@ -57,7 +57,7 @@ class Run:
         if self.device == "cuda" and not has_gpu:
             raise ValueError("PyTorch finds no CUDA device")
         self.quick, self.sweep = arguments.quick, bool(arguments.sweep)
-        self.rounds = sweep.RANGES[self.device].rounds if self.sweep else 5 if self.quick else 11
+        self.rounds = 5 if self.quick else 11
 
     def measure(self) -> Record:
         """Prints each result as it comes."""

@@ -72,7 +72,6 @@ struct Simd {
   RAPT_SHARED static Bits bits(Vec value) { return __builtin_bit_cast(Bits, value); }
   RAPT_SHARED static Vec from_bits(Bits value) { return __builtin_bit_cast(Vec, value); }
   RAPT_SHARED static Vec splat(Real value) { return splat(value, Lanes{}); }
-  RAPT_SHARED static Vec lane_numbers() { return lane_numbers(Lanes{}); }
 
   // a * b + c
   RAPT_SHARED static Vec mul_add(Vec a, Vec b, Vec c) { return Isa::mul_add(a, b, c); }
@@ -138,11 +137,6 @@ struct Simd {
   template <int... kLane>
   RAPT_SHARED static Vec splat(Real value, std::integer_sequence<int, kLane...> /*unused*/) {
     return Vec{(static_cast<void>(kLane), value)...};
-  }
-
-  template <int... kLane>
-  RAPT_SHARED static Vec lane_numbers(std::integer_sequence<int, kLane...> /*unused*/) {
-    return Vec{static_cast<Real>(kLane)...};
   }
 
   // The even (or odd) lanes of a and then of b within each 16 bytes; in later steps, their even

@@ -85,7 +85,7 @@ class Decode {
   static Source source_of(const core::Operand& operand, int32_t dims, int32_t per_vector) {
     if (core::is_quantized(operand))
       return Dequantizer<S>::suits_float16(operand, dims) ? Source::float16 : Source::operands;
-    return operand.dim_stride == 1 && dims % per_vector == 0 ? Source::in_place : Source::operands;
+    return fills_vectors(operand, dims, per_vector) ? Source::in_place : Source::operands;
   }
 
   static Element element_of(const core::Operand& operand, Source source) {

@@ -1,4 +1,4 @@
-// Finding, widening and narrowing rows. Only this and quantized_rows.hpp know how they are stored.
+// Finding, widening and narrowing rows.
 #pragma once
 
 #include "core/tiling.hpp"
@@ -14,6 +14,11 @@ inline constexpr int32_t kStreams = 4;
 
 RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);
+}
+
+// Whether rows can be loaded where they lie, `per_vector` elements at a time.
+RAPT_SHARED bool fills_vectors(const core::View& view, int32_t dims, int32_t per_vector) {
+  return view.dim_stride == 1 && dims % per_vector == 0;
 }
 
 // Calls body(first place, count) for each run of `keys` that is stored together.
@@ -58,11 +63,6 @@ struct Reader {
     } else {
       return S::Isa::load_bf16(from);
     }
-  }
-
-  // Whether rows can be read where they lie.
-  RAPT_SHARED static bool reads_in_place(const core::View& view, int32_t dims) {
-    return view.dim_stride == 1 && dims % kElements == 0;
   }
 
   // Copies a row of any stride, and fills its last vector with zeros.
@@ -148,7 +148,7 @@ struct RowCopy {
         const bool whole = row + 1 < count;
         const RowAddress first = rows[row] + offset;
         const RowAddress second = whole ? rows[row + 1] + offset : nullptr;
-        if (whole && Halves::reads_in_place(view, dims)) {
+        if (whole && fills_vectors(view, dims, S::kLanes)) {
           for (int64_t dim = 0; dim < dims; dim += S::kLanes)
             S::store(low + dim, S::Isa::load_pairs(first + dim * 2, second + dim * 2));
           continue;

@@ -8,7 +8,7 @@ namespace rapt::cpu {
 
 inline constexpr int32_t kDecodeKeys = 1024;
 
-// Cores with vectors of a whole cache line read faster with software prefetches than without.
+// A Zen 4, which has such vectors, reads faster with software prefetches. A Zen 3 does not.
 template <class S>
 inline constexpr bool kAlwaysPrefetches = S::Isa::kBytes == kCacheLine;
 

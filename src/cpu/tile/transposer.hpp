@@ -25,8 +25,8 @@ class Transposer {
 
   // Spare lanes repeat the last row.
   [[gnu::noinline]] void load_queries(const PanelState<S>& panel) const {
-    const bool in_place = !core::is_quantized(problem_.q) && problem_.q.dim_stride == 1 &&
-                          problem_.qk_dim == depth * S::kPerLane;
+    const bool in_place = !core::is_quantized(problem_.q) &&
+                          fills_vectors(problem_.q, problem_.qk_dim, S::kLanes * S::kPerLane);
     for (Range left = panel.rows; !left.empty();) {
       const Range rows = take_block(left, S::kLanes);
       const RowAddress* from = tile_.query_rows + rows.begin;

@@ -92,7 +92,8 @@ class Dequantizer {
   template <Element kElement>
   RAPT_SHARED static void copy_codes(const RowCopy<S> copy) {
     int32_t row = 0;
-    for (; row + kStreams <= copy.count; row += kStreams) copy_rows<kElement, kStreams>(copy, row);
+    for (; row + kStreams<S> <= copy.count; row += kStreams<S>)
+      copy_rows<kElement, kStreams<S>>(copy, row);
     for (; row < copy.count; ++row) copy_rows<kElement, 1>(copy, row);
   }
 
@@ -102,7 +103,7 @@ class Dequantizer {
     for (int row = 0; row < kRows; ++row) from[row] = copy.rows[first + row] + copy.offset;
     Real* to = copy.to + first * copy.to_stride;
     for (int64_t dim = 0; dim < copy.dims; dim += kCodes, to += S::kLanes) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
         write(to + row * copy.to_stride, load_codes<kElement>(from[row] + dim));
     }
@@ -171,14 +172,14 @@ class Dequantizer {
   // Rows kStreams apart are near tokens in decode as in prefill, so they mostly share their scales.
   RAPT_SHARED static void apply_shared_scales(const HalfRows& rows, int32_t count,
                                               const uint8_t* codes, const int64_t* scales) {
-    for (int32_t stream = 0; stream < kStreams; ++stream) {
+    for (int32_t stream = 0; stream < kStreams<S>; ++stream) {
       for (int32_t first = stream, end = first; first < count; first = end) {
-        while (end < count && scales[end] == scales[first]) end += kStreams;
+        while (end < count && scales[end] == scales[first]) end += kStreams<S>;
         const uint8_t* shared = codes + scales[first];
         for (int64_t dim = 0; dim < rows.dims; dim += kCodes) {
           const Vec low = load_block_scales(shared + dim);
           const Vec high = load_block_scales(shared + dim + S::kLanes);
-          for (int32_t row = first; row < end; row += kStreams) {
+          for (int32_t row = first; row < end; row += kStreams<S>) {
             rows.widen(row, dim, low);
             rows.widen(row, dim + S::kLanes, high);
           }

@@ -13,7 +13,7 @@ struct RowGroup {
   using Vec = typename S::Vec;
   static constexpr int kBestRows = kSumRegisters<S> / 4;  // their sums just fill the registers
   static constexpr int kMostRows = greater(kBestRows, 4);
-  static constexpr int32_t kScoredSlots = greater(kStreams, S::kLanes);
+  static constexpr int32_t kScoredSlots = greater(kStreams<S>, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
 
   // One of the two products. It reads the rows at `offset` bytes from each address.

@@ -12,50 +12,59 @@ inline constexpr int32_t kDecodeKeys = 1024;
 template <class S>
 inline constexpr bool kAlwaysPrefetches = S::Isa::kBytes == kCacheLine;
 
-// How far those run ahead.
+// How far those run ahead: at most, and for rows of a given size.
 template <class S>
-inline constexpr int32_t kLeadSlots = kAlwaysPrefetches<S> ? 64 : 16;
+inline constexpr int32_t kMostLeadSlots = kAlwaysPrefetches<S> ? 64 : 16;
+
+template <class S>
+RAPT_SHARED int32_t lead_slots(int64_t row_bytes) {
+  constexpr int64_t kLeadBytes = 8 << 10;
+  int32_t slots = kMostLeadSlots<S>;
+  while (slots > 16 && slots * row_bytes > kLeadBytes) slots /= 2;
+  return slots;
+}
 
 // From the order of keys to the order of slots. Spare slots repeat the last of `keys`.
-template <class T>
+template <class S, class T>
 RAPT_SHARED void deal(T* __restrict by_key, int32_t keys, T* __restrict by_slot, int32_t slots) {
   for (int32_t key = keys; key < slots; ++key) by_key[key] = by_key[keys - 1];
-  const int64_t run = slots / kStreams;
+  const int64_t run = slots / kStreams<S>;
   for (int64_t step = 0; step < run; ++step)
-    for (int64_t stream = 0; stream < kStreams; ++stream)
-      by_slot[step * kStreams + stream] = by_key[stream * run + step];
+    for (int64_t stream = 0; stream < kStreams<S>; ++stream)
+      by_slot[step * kStreams<S> + stream] = by_key[stream * run + step];
 }
 
 // The rows of K or of V for each slot of a block.
 template <class S>
 struct SlotRows {
   int32_t slots;
-  RowAddress at[kDecodeKeys + kLeadSlots<S>];
+  RowAddress at[kDecodeKeys + kMostLeadSlots<S>];
   int64_t scales[kDecodeKeys];
 
   void locate(const core::Problem& problem, const core::Work& work, const core::Operand& operand,
               Range keys) {
     RowAddress by_key[kDecodeKeys];
     locate_rows<S>(problem, work, operand, keys, by_key);
-    deal(by_key, keys.size(), at, slots);
+    deal<S>(by_key, keys.size(), at, slots);
   }
 
   [[gnu::noinline]] void find_scales(const core::Problem& problem, const core::Work& work,
                                      const core::Operand& operand, Range keys) {
     int64_t by_key[kDecodeKeys];
     locate_scales<S>(problem, work, operand, keys, by_key);
-    deal(by_key, keys.size(), scales, slots);
+    deal<S>(by_key, keys.size(), scales, slots);
   }
 
   // Lets prefetches run on into the rows that are read next.
   void lead_into(const SlotRows& next) {
-    for (int32_t slot = 0; slot < kLeadSlots<S>; ++slot)
+    for (int32_t slot = 0; slot < kMostLeadSlots<S>; ++slot)
       at[slots + slot] = slot < next.slots ? next.at[slot] : at[0];
   }
 };
 
 // Walks the rows of several KV heads as they lie in memory: in each stream, a token's heads in
 // turn.
+template <class S>
 struct RowsInOrder {
   const RowAddress* tokens;
   int32_t heads;
@@ -64,10 +73,10 @@ struct RowsInOrder {
 
   template <int kCount>
   RAPT_SHARED const RowAddress* take(RowAddress (&rows)[kCount]) {
-    for (int first = 0; first < kCount; first += kStreams) {
-      for (int stream = 0; stream < kStreams; ++stream)
+    for (int first = 0; first < kCount; first += kStreams<S>) {
+      for (int stream = 0; stream < kStreams<S>; ++stream)
         rows[first + stream] = tokens[stream] + head * head_bytes;
-      if (++head == heads) head = 0, tokens += kStreams;
+      if (++head == heads) head = 0, tokens += kStreams<S>;
     }
     return rows;
   }

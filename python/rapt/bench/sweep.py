@@ -101,7 +101,7 @@ def summarise(results: list[Result], device: str) -> str:
     behind = [race for race in races if race[0] * (1 + margin) < 1]
     mean = math.exp(sum(math.log(race[0]) for race in races) / len(races))
     lines = [
-        f"Lead on {len(races)} of {len(results)} shapes: least {races[0][0]:.2f}x, "
+        f"Timed {len(races)} of {len(results)} shapes. Lead: least {races[0][0]:.2f}x, "
         f"geometric mean {mean:.2f}x, most {races[-1][0]:.2f}x",
         f"A peer is ahead{f' by over {margin:.0%}' if margin else ''} on {len(behind)}",
     ]

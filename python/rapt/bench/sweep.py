@@ -25,8 +25,8 @@ class Ranges:
     most_flops: float  # larger shapes are drawn again
     most_cache_elements: float
     rounds: int
-    close_rounds: int  # for a second race, where a few rounds cannot tell who is ahead
     margin: float  # by which a peer must be faster to count as ahead
+    close_rounds: int = 0  # for a second race, where a few rounds cannot tell who is ahead
 
 
 RANGES = {
@@ -35,14 +35,14 @@ RANGES = {
         groups=tuple(range(1, 17)),
         head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)),
         dtypes=("bfloat16", "float16"),
-        most_flops=4e12, most_cache_elements=1e9, rounds=7, close_rounds=0, margin=0.05,
+        most_flops=4e12, most_cache_elements=1e9, rounds=7, margin=0.05,
     ),
     "cpu": Ranges(
         queries=(1, 2048), keys=(64, 32768), square=(64, 2048), batch=(1, 4),
         groups=(1, 1, 2, 3, 4, 6, 7, 8),
         head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (256, 256)),
         dtypes=("float32", "bfloat16", "float16"),
-        most_flops=2e10, most_cache_elements=4e7, rounds=3, close_rounds=21, margin=0,
+        most_flops=2e10, most_cache_elements=4e7, rounds=3, margin=0, close_rounds=21,
     ),
 }  # fmt: skip
 

@@ -13,8 +13,8 @@ using core::Problem;
 using core::Sequence;
 using core::Tiling;
 
-constexpr int32_t kTileBytes = 384 << 10;            // of queries and outputs
-constexpr double kCachedBytesPerWorker = 256 << 10;  // of all four tensors
+constexpr int32_t kTileBytes = 384 << 10;               // of queries and outputs
+constexpr double kHotPromptBytesPerWorker = 256 << 10;  // of all four tensors
 constexpr int32_t kMaxSpannedRows = 64;
 constexpr int32_t kMostKeysPerPromptQuery = 16;
 
@@ -88,7 +88,7 @@ bool is_cached(const Problem& problem, Longest longest, int workers) {
                       static_cast<double>(problem.kv_heads) * longest.keys;
   const double bytes =
       problem.batch * rows * (problem.qk_dim + problem.v_dim) * core::bytes_of(problem.q.element);
-  return longest.is_prompt() && bytes <= workers * kCachedBytesPerWorker;
+  return longest.is_prompt() && bytes <= workers * kHotPromptBytesPerWorker;
 }
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,

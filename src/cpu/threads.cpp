@@ -36,20 +36,35 @@ struct Loop {
 // Long enough to bridge back-to-back loops, and too short to slow the host's next operator.
 constexpr std::chrono::microseconds kSpinTime{50};
 
+// Waking a thread can take many spins, above all in a virtual machine, so one that has run out of
+// work stays awake this much longer while the others finish theirs.
+constexpr int kMostSpinsInLoop = 20;
+
+// Whether the condition became true within kSpinTime.
+template <class Ready>
+bool spin_until(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  return false;
+}
+
 // A condition that threads wait for: spinning at first, then asleep.
 class Signal {
  public:
   template <class Ready>
-  void wait(Ready ready) {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (std::chrono::steady_clock::now() < deadline) {
-      if (ready()) return;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#elif defined(__aarch64__)
-      asm volatile("yield");
-#endif
+  void wait(Ready ready, const std::atomic<bool>& in_loop) {
+    for (int spins = 0; spins < kMostSpinsInLoop && in_loop; ++spins) {
+      if (spin_until(ready)) return;
+      std::this_thread::yield();  // The awaited thread may need this CPU.
     }
+    if (spin_until(ready)) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
     changed_.wait(lock, ready);
@@ -84,7 +99,7 @@ class Pool {
     seat_offered_.wake_one();
     loop.work(0);
     const int taken = offered - seats_.exchange(0);
-    helper_finished_.wait([&] { return finished_ == taken; });
+    helper_finished_.wait([&] { return finished_ == taken; }, in_use_);
     in_use_.store(false, std::memory_order_release);
     return true;
   }
@@ -106,7 +121,7 @@ class Pool {
 
   [[noreturn]] void serve() {
     for (;;) {
-      seat_offered_.wait([&] { return seats_ > 0; });
+      seat_offered_.wait([&] { return seats_ > 0; }, in_use_);
       int seat = seats_;
       if (seat == 0 || !seats_.compare_exchange_strong(seat, seat - 1)) continue;
       // Each helper wakes two more, so that no one thread pays for every wake-up.

@@ -9,6 +9,8 @@
 #include <string>
 #include <thread>
 
+#include "watched_thread.hpp"
+
 namespace rapt::python {
 namespace {
 
@@ -50,11 +52,15 @@ struct Runtime {
   }
 };
 
+// Each calling thread has a team of its own. This member stands for all of it.
+thread_local WatchedThread teammate;
+
 struct Tasks {
   const Runtime& runtime;
   void (*task)(void*, size_t);
   void* argument;
   size_t count;
+  WatchedThread& callers_teammate;
   std::atomic<size_t> arrived{0};
 };
 
@@ -62,13 +68,14 @@ void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, siz
   const auto take_tasks = [](void* shared) {
     auto& tasks = *static_cast<Tasks*>(shared);
     ++tasks.arrived;
+    if (tasks.runtime.thread_number() == 1) tasks.callers_teammate.watch_this_thread();
     const size_t step = tasks.runtime.threads_running();
     for (size_t index = tasks.runtime.thread_number(); index < tasks.count; index += step)
       tasks.task(tasks.argument, index);
     // OpenMP would spin here, even on the CPU that a late thread is waiting for.
     while (tasks.arrived < step) std::this_thread::yield();
   };
-  Tasks tasks{*static_cast<Runtime*>(runtime), task, argument, count};
+  Tasks tasks{*static_cast<Runtime*>(runtime), task, argument, count, teammate};
   tasks.runtime.parallel(take_tasks, &tasks, 0, 0);
 }
 
@@ -77,7 +84,7 @@ void run_on_team(void* runtime, void (*task)(void*, size_t), void* argument, siz
 void lend_openmp_threads(rapt_context& context) {
   static Runtime runtime;
   const int32_t threads = rapt_num_threads();
-  if (threads < 2 || !runtime.has_threads(threads)) return;
+  if (threads < 2 || !runtime.has_threads(threads) || teammate.is_idle()) return;
   context.parallel_for = run_on_team;
   context.pool = &runtime;
   context.threads = threads;

@@ -113,3 +113,32 @@ def test_a_lower_thread_count_leaves_pytorchs_threads_alone():
         print(len(os.listdir("/proc/self/task")) - before)
     """)
     assert printed == "1"
+
+
+def test_pytorchs_threads_are_borrowed_while_they_spin_and_not_once_they_sleep():
+    script = """
+        import os, time
+        os.environ["OMP_WAIT_POLICY"] = "{}"
+        import torch
+        torch.set_num_threads(2)
+        rapt.set_num_threads(2)
+        q = torch.randn(1, 8, 512, 64).exp().log()
+        first = rapt.attention(q, q, q)
+        before = set(os.listdir("/proc/self/task"))
+        rapt.attention(*[q.numpy()] * 3)
+        (helper,) = set(os.listdir("/proc/self/task")) - before
+
+        def helper_state():
+            time.sleep(0.05)
+            return [line for line in open(f"/proc/self/task/{{helper}}/status") if "ctxt" in line]
+
+        def call_wakes_the_helper():
+            asleep = helper_state()
+            assert torch.equal(first, rapt.attention(q, q, q))
+            return helper_state() != asleep
+
+        # A busy machine may take the CPU from a spinning thread, or be slow to run a woken one.
+        print(any(call_wakes_the_helper() == {} for _ in range(100)))
+    """
+    assert run_python(script.format("passive", True)) == "True"
+    assert run_python(script.format("active", False)) == "True"

@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import rapt
 from rapt._cli import main
-from rapt.bench import report, sweep
+from rapt.bench import report, sweep, timing
 from rapt.bench.measure import PEERS, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result
 from rapt.bench.rows import parse_shape
@@ -91,6 +92,27 @@ def test_a_close_race_of_a_cpu_sweep_is_decided_by_a_longer_one(leads, rounds):
 
     assert sweep.measure_shape(race, "cpu").lead == leads[-1]
     assert asked == rounds
+
+
+@pytest.mark.parametrize(
+    ("turns", "seconds"),
+    [
+        ([(0.05, 0.0)], 0.05),
+        ([(0.04, 0.01), (0.06, 0.0)], 0.06),
+        ([(0.08, 0.04), (0.1, 0.01), (0.09, 0.02)], 0.1),
+    ],
+)
+def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, turns, seconds):
+    left, clocks = list(turns), SimpleNamespace(wall=0.0, stolen=0.0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clocks.wall))
+    monkeypatch.setattr(timing, "stolen_seconds", lambda: clocks.stolen)
+
+    def call():
+        wall, stolen = left.pop(0)
+        clocks.wall += wall
+        clocks.stolen += stolen
+
+    assert timing.cpu_timer([call])() == pytest.approx(seconds) and not left
 
 
 def test_the_checkout_still_imports_the_modules_as_bench(monkeypatch):

@@ -1,8 +1,10 @@
 """Turns calls into timers, and races timers against each other. All times are seconds a call."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ REST_SECONDS = {"cuda": 0.01, "cpu": 0.1}
 LEAST_GRAPH_CALLS = 4
 GRAPH_SECONDS = 1e-3
 CPU_TURN_SECONDS = 0.03
+MOST_STOLEN_SHARE = 0.05
+RETAKING_SECONDS = 0.25
 HOST_CALLS = 200
 
 
@@ -51,25 +55,48 @@ def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
     return timer
 
 
-def wall_timer(turn: Sequence[Call]) -> Timer:
-    def timer() -> float:
-        start = time.perf_counter()
-        for call in turn:
+def stolen_seconds() -> float:
+    """How long a virtual machine's host has kept its CPUs waiting, as a mean over the CPUs."""
+    try:
+        ticks = int(Path("/proc/stat").read_text().split()[8])
+    except (OSError, IndexError, ValueError):
+        return 0.0
+    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
+def cpu_turn(calls: Sequence[Call]) -> tuple[float, float]:
+    """The share of the turn that the host stole, and the seconds a call."""
+    stolen_before, start, made = stolen_seconds(), time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < CPU_TURN_SECONDS or not made:
+        for call in calls:
             call()
-        return (time.perf_counter() - start) / len(turn)
+        made += len(calls)
+    return (stolen_seconds() - stolen_before) / seconds, seconds / made
+
+
+def cpu_timer(calls: Sequence[Call]) -> Timer:
+    """A turn that the host disturbed is taken again. The least disturbed counts, however slow."""
+
+    def timer() -> float:
+        deadline = time.perf_counter() + RETAKING_SECONDS
+        turns = [cpu_turn(calls)]
+        while turns[-1][0] > MOST_STOLEN_SHARE and time.perf_counter() < deadline:
+            turns.append(cpu_turn(calls))
+        return min(turns, key=lambda turn: turn[0])[1]
 
     return timer
 
 
-def cpu_timer(calls: Sequence[Call]) -> Timer:
-    one_call = wall_timer(calls[:1])
-    # The first may have to wake threads, and would make the turn too short.
-    return wall_timer(rotation(calls, CPU_TURN_SECONDS / min(one_call(), one_call())))
-
-
 def host_timer(calls: Sequence[Call]) -> Timer:
     """Times submitting GPU work; the race's rest lets the queue drain."""
-    return wall_timer(rotation(calls[:1], HOST_CALLS))
+
+    def timer() -> float:
+        call, start = calls[0], time.perf_counter()
+        for _ in range(HOST_CALLS):
+            call()
+        return (time.perf_counter() - start) / HOST_CALLS
+
+    return timer
 
 
 def race(timers: dict[str, Timer], device: str, rounds: int) -> dict[str, float]:

@@ -38,7 +38,7 @@ constexpr std::chrono::microseconds kSpinTime{50};
 
 // Waking a thread can take many spins, above all in a virtual machine, so one that has run out of
 // work stays awake this much longer while the others finish theirs.
-constexpr int kMostSpinsInLoop = 20;
+constexpr int kMostSpinsInLoop = 5;
 
 // Whether the condition became true within kSpinTime.
 template <class Ready>

@@ -207,7 +207,34 @@ int64_t items_to_end_together(int64_t steps, int workers) {
   return items >= kItemsPerWorker / 2 * workers ? items : 0;
 }
 
-void split_and_order(const Problem& problem, Plan& plan) {
+// The fewest tokens in a piece of a prefill tile, or 0 if tiles stay whole. Each piece reads the
+// keys again, so pieces of one panel pay only for a prompt's, when tiles outnumber workers.
+int32_t least_piece_tokens(const Routines& routines, const Batch& batch, const Plan& plan) {
+  const Job& job = plan.job;
+  if (plan.workers == 1 || job.problem->batch_invariant) return 0;
+  const int32_t heads = job.tiling.heads;
+  const int32_t fewest_panels =
+      batch.longest.is_prompt() && count_tiles(batch, job.tiling) > plan.workers ? 1 : 2;
+  for (int32_t panels = 2; panels >= fewest_panels; --panels) {
+    const int32_t tokens = core::round_up(ceil_div(panels * routines.panel_rows, heads),
+                                          tokens_per_step(routines.lanes, heads));
+    if (job.tile_rows >= 2 * tokens * heads) return tokens;
+  }
+  return 0;
+}
+
+// Pieces need no partial results, so where they can even out the workers they beat split keys.
+bool has_enough_pieces(const Plan& plan, int32_t piece_tokens) {
+  constexpr int64_t kPiecesPerOtherWorker = 6;  // each may idle for half a piece at the end
+  if (piece_tokens == 0 || plan.runs.size() != 1) return false;
+  const Job& job = plan.job;
+  const core::Run& run = plan.runs.front();
+  const int64_t pieces_per_tile = job.tile_rows / (piece_tokens * job.tiling.heads);
+  return run.sequence.queries > job.decode_queries &&
+         load_of(run, job).tiles * pieces_per_tile >= kPiecesPerOtherWorker * (plan.workers - 1);
+}
+
+void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   const Tiling& tiling = plan.job.tiling;
   int64_t steps = 0;
   int64_t items = 0;
@@ -216,8 +243,8 @@ void split_and_order(const Problem& problem, Plan& plan) {
     core::Forecasts forecasts;
     for (const core::Run& run : plan.runs)
       forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
-    items =
-        std::max(forecasts.best_items(plan.workers), items_to_end_together(steps, plan.workers));
+    items = std::max(has_enough_pieces(plan, piece_tokens) ? 0 : forecasts.best_items(plan.workers),
+                     items_to_end_together(steps, plan.workers));
   }
   const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
   std::vector<std::pair<int32_t, core::Run>> by_length;
@@ -258,14 +285,11 @@ int64_t cost_of(const core::Work& work, core::Range queries) {
 
 // Cuts the last prefill items into pieces, each a worker's share of what is then left. So the
 // workers end together, even if they start late or run at different speeds.
-void cut_last_items(const Routines& routines, Plan& plan) {
+void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
   const Job& job = plan.job;
-  const int32_t heads = job.tiling.heads;
-  const int32_t step = tokens_per_step(routines.lanes, heads);
-  const int32_t least = core::round_up(ceil_div(2 * routines.panel_rows, heads), step);
+  const int32_t step = tokens_per_step(routines.lanes, job.tiling.heads);
   plan.whole_items = plan.totals.items;
-  if (plan.workers == 1 || job.problem->batch_invariant || job.tile_rows < 2 * least * heads)
-    return;
+  if (least == 0) return;
   plan.whole_items -= std::min<int64_t>(plan.totals.items, int64_t{4} * plan.workers);
   int64_t cost_left = 0;
   for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
@@ -326,9 +350,10 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   if (phase == Phase::decode && all_short)
     job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
   job.tile_rows = std::min(batch.longest.queries, job.tiling.tokens) * job.tiling.heads;
+  const int32_t piece_tokens = least_piece_tokens(routines, batch, plan);
   plan.runs = std::move(batch.runs);
-  split_and_order(problem, plan);
-  cut_last_items(routines, plan);
+  split_and_order(problem, piece_tokens, plan);
+  cut_last_items(routines, piece_tokens, plan);
   plan.workers = static_cast<int>(std::clamp<int64_t>(plan.items(), 1, plan.workers));
   return plan;
 }

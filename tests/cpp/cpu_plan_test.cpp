@@ -138,6 +138,18 @@ TEST(CpuPlan, TilesWithAWorkerEachAreEquallyTall) {
   EXPECT_LE(plan.job.tile_rows, core::round_up(6 * 54 / 2, wide.lanes));
 }
 
+TEST(CpuPlan, AnOddCountOfTilesIsSharedByRowsAndNotByKeys) {
+  for (const int32_t queries : {60, 90, 220}) {
+    for (const int32_t keys : {queries, 900}) {
+      const Batch batch{"three heads", 3, 3, {queries}, {keys}};
+      const core::Problem problem = batch.causal_problem();
+      const Plan plan = plan_for(problem, 2);
+      EXPECT_EQ(plan.totals.partials, 0) << queries << " x " << keys;
+      EXPECT_GT(efficiency(plan, 2), 0.85) << queries << " x " << keys;
+    }
+  }
+}
+
 TEST(CpuPlan, AShortPromptSuitsPrefillUnlessItsBitsMustNotDependOnTheBatch) {
   const auto decodes = [](const std::vector<int32_t>& queries, const std::vector<int32_t>& keys,
                           bool batch_invariant) {

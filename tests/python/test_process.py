@@ -1,6 +1,10 @@
 """rapt as a guest in a Python process: imports, the GIL, threads and exit."""
 
+import os
+import time
+
 import numpy as np
+import pytest
 from harness.processes import run_python
 
 import rapt
@@ -115,6 +119,8 @@ def test_a_lower_thread_count_leaves_pytorchs_threads_alone():
     assert printed == "1"
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a second thread must be running")
+@pytest.mark.skipif(time.thread_time_ns() == time.thread_time_ns(), reason="CPU clocks are coarse")
 def test_pytorchs_threads_are_borrowed_while_they_spin_and_not_once_they_sleep():
     script = """
         import os, time
@@ -127,6 +133,10 @@ def test_pytorchs_threads_are_borrowed_while_they_spin_and_not_once_they_sleep()
         before = set(os.listdir("/proc/self/task"))
         rapt.attention(*[q.numpy()] * 3)
         (helper,) = set(os.listdir("/proc/self/task")) - before
+        # Or else this thread could wake on the CPU of the spinning one, and stop it.
+        mine, theirs, *_ = os.sched_getaffinity(0)
+        for thread in map(int, before):
+            os.sched_setaffinity(thread, [mine if thread == os.getpid() else theirs])
 
         def helper_state():
             time.sleep(0.05)

@@ -97,22 +97,27 @@ def test_a_close_race_of_a_cpu_sweep_is_decided_by_a_longer_one(leads, rounds):
 @pytest.mark.parametrize(
     ("turns", "seconds"),
     [
-        ([(0.05, 0.0)], 0.05),
-        ([(0.04, 0.01), (0.06, 0.0)], 0.06),
-        ([(0.08, 0.04), (0.1, 0.01), (0.09, 0.02)], 0.1),
+        ([(0.05, 0)], 0.05),
+        ([(0.04, 1), (0.06, 0)], 0.06),
+        ([(0.08, 4), (0.1, 1), (0.09, 2)], 0.1),
     ],
 )
-def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, turns, seconds):
-    left, clocks = list(turns), SimpleNamespace(wall=0.0, stolen=0.0)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clocks.wall))
-    monkeypatch.setattr(timing, "stolen_seconds", lambda: clocks.stolen)
+def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, tmp_path, turns, seconds):
+    left, clocks, statistics = list(turns), {"wall": 0.0, "ticks": 7}, tmp_path / "stat"
 
-    def call():
-        wall, stolen = left.pop(0)
-        clocks.wall += wall
-        clocks.stolen += stolen
+    def advance(wall, stolen_ticks=0):
+        clocks["wall"] += wall
+        clocks["ticks"] += stolen_ticks
+        stolen = {"": clocks["ticks"], **dict.fromkeys(range(63), 0), 63: clocks["ticks"]}
+        lines = [f"cpu{cpu} 1 2 3 4 5 6 7 {ticks} 0 0" for cpu, ticks in stolen.items()]
+        statistics.write_text("\n".join([*lines, "ctxt 99"]))
 
-    assert timing.cpu_timer([call])() == pytest.approx(seconds) and not left
+    advance(0)
+    fake_time = SimpleNamespace(perf_counter=lambda: clocks["wall"], sleep=advance)
+    monkeypatch.setattr(timing, "time", fake_time)
+    monkeypatch.setattr(timing, "CPU_STATISTICS", statistics)
+    timer = timing.cpu_timer([lambda: advance(*left.pop(0))], rounds=4)
+    assert timer() == pytest.approx(seconds) and not left
 
 
 def test_the_checkout_still_imports_the_modules_as_bench(monkeypatch):

@@ -44,7 +44,9 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
-def checked_timer(work: Workload, contender: Contender, entry: Entry) -> timing.Timer:
+def checked_timer(
+    work: Workload, contender: Contender, entry: Entry, rounds: int = 1
+) -> timing.Timer:
     entry.kernel = contender.kernel
     with contender.context():
         out = contender.as_out(contender.calls[0]())
@@ -53,7 +55,7 @@ def checked_timer(work: Workload, contender: Contender, entry: Entry) -> timing.
         if not entry.error <= bound:
             raise ArithmeticError(f"relative error {entry.error:.2e} is over {bound:.0e}")
         if work.device == "cpu":
-            return timing.cpu_timer(contender.calls)
+            return timing.cpu_timer(contender.calls, rounds)
         if not work.row.host_time:
             rough_seconds = max(work.flops / 6e14, work.bytes / 3e12)
             return timing.graph_timer(contender.calls, rough_seconds)
@@ -87,7 +89,7 @@ def measure(
     timers = {}
     for name, make in makers.items():
         try:
-            timers[name] = checked_timer(work, make(work), entries[name])
+            timers[name] = checked_timer(work, make(work), entries[name], rounds)
         except DeclinedError as reason:
             entries[name].declined = str(reason)
         except Exception as error:

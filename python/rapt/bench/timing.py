@@ -1,6 +1,7 @@
 """Turns calls into timers, and races timers against each other. All times are seconds a call."""
 
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,8 +18,10 @@ REST_SECONDS = {"cuda": 0.01, "cpu": 0.1}
 LEAST_GRAPH_CALLS = 4
 GRAPH_SECONDS = 1e-3
 CPU_TURN_SECONDS = 0.03
+CPU_STATISTICS = Path("/proc/stat")
+STOLEN_FIELD = 7
 MOST_STOLEN_SHARE = 0.05
-RETAKING_SECONDS = 0.25
+PATIENCE_FOR_EACH_ROUND = 0.1
 HOST_CALLS = 200
 
 
@@ -55,32 +58,48 @@ def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
     return timer
 
 
-def stolen_seconds() -> float:
-    """How long a virtual machine's host has kept its CPUs waiting, as a mean over the CPUs."""
-    try:
-        ticks = int(Path("/proc/stat").read_text().split()[8])
-    except (OSError, IndexError, ValueError):
-        return 0.0
-    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+def wall_timer(turn: Sequence[Call]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        for call in turn:
+            call()
+        return (time.perf_counter() - start) / len(turn)
+
+    return timer
+
+
+def stolen_seconds() -> dict[str, float]:
+    """How long a virtual machine's host has kept each CPU waiting, where the system says."""
+    lines = CPU_STATISTICS.read_text().splitlines() if os.access(CPU_STATISTICS, os.R_OK) else []
+    return {
+        name: int(ticks[STOLEN_FIELD]) / os.sysconf("SC_CLK_TCK")
+        for name, *ticks in map(str.split, lines)
+        if re.fullmatch(r"cpu\d+", name)
+    }
 
 
 def cpu_turn(calls: Sequence[Call]) -> tuple[float, float]:
-    """The share of the turn that the host stole, and the seconds a call."""
-    stolen_before, start, made = stolen_seconds(), time.perf_counter(), 0
+    """The largest share of the turn that the host stole from a CPU, and the seconds a call."""
+    before, start, made = stolen_seconds(), time.perf_counter(), 0
     while (seconds := time.perf_counter() - start) < CPU_TURN_SECONDS or not made:
         for call in calls:
             call()
         made += len(calls)
-    return (stolen_seconds() - stolen_before) / seconds, seconds / made
+    stolen = [total - before.get(cpu, total) for cpu, total in stolen_seconds().items()]
+    return max(stolen, default=0) / seconds, seconds / made
 
 
-def cpu_timer(calls: Sequence[Call]) -> Timer:
-    """A turn that the host disturbed is taken again. The least disturbed counts, however slow."""
+def cpu_timer(calls: Sequence[Call], rounds: int = 1) -> Timer:
+    """A turn that the host disturbed is taken again. The least disturbed counts, however slow.
+
+    A race of many rounds has to tell close times apart, so it waits longer for a quiet turn.
+    """
 
     def timer() -> float:
-        deadline = time.perf_counter() + RETAKING_SECONDS
+        deadline = time.perf_counter() + rounds * PATIENCE_FOR_EACH_ROUND
         turns = [cpu_turn(calls)]
         while turns[-1][0] > MOST_STOLEN_SHARE and time.perf_counter() < deadline:
+            time.sleep(REST_SECONDS["cpu"])
             turns.append(cpu_turn(calls))
         return min(turns, key=lambda turn: turn[0])[1]
 
@@ -89,14 +108,7 @@ def cpu_timer(calls: Sequence[Call]) -> Timer:
 
 def host_timer(calls: Sequence[Call]) -> Timer:
     """Times submitting GPU work; the race's rest lets the queue drain."""
-
-    def timer() -> float:
-        call, start = calls[0], time.perf_counter()
-        for _ in range(HOST_CALLS):
-            call()
-        return (time.perf_counter() - start) / HOST_CALLS
-
-    return timer
+    return wall_timer(rotation(calls[:1], HOST_CALLS))
 
 
 def race(timers: dict[str, Timer], device: str, rounds: int) -> dict[str, float]:

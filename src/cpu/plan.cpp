@@ -225,12 +225,13 @@ int32_t least_piece_tokens(const Routines& routines, const Batch& batch, const P
 
 // Pieces need no partial results, so where they can even out the workers they beat split keys.
 bool has_enough_pieces(const Plan& plan, int32_t piece_tokens) {
-  constexpr int64_t kPiecesPerOtherWorker = 6;  // each may idle for half a piece at the end
+  constexpr int64_t kPiecesPerOtherWorker = 6;   // each may idle for half a piece at the end
+  constexpr int32_t kMostKeys = 16 * kTileKeys;  // beyond it, reading keys again costs the more
   if (piece_tokens == 0 || plan.runs.size() != 1) return false;
   const Job& job = plan.job;
   const core::Run& run = plan.runs.front();
   const int64_t pieces_per_tile = job.tile_rows / (piece_tokens * job.tiling.heads);
-  return run.sequence.queries > job.decode_queries &&
+  return run.sequence.queries > job.decode_queries && run.sequence.keys.size() <= kMostKeys &&
          load_of(run, job).tiles * pieces_per_tile >= kPiecesPerOtherWorker * (plan.workers - 1);
 }
 

@@ -194,6 +194,21 @@ TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
   EXPECT_TRUE(with_strays > 0 || lanes < 4);  // narrower vectors waste too little
 }
 
+// Forced on so few rows, prefill hands none to the decode code.
+TEST_P(CpuRoutines, EveryFillOfALastVectorAgreesWithFloat64) {
+  const int32_t lanes = GetParam().routines->lanes;
+  for (int32_t rows = 1; rows <= 3 * lanes; ++rows) {
+    SCOPED_TRACE(std::to_string(rows) + " rows");
+    const auto seed = static_cast<uint32_t>(4500 + rows);
+    Shape shape = random_shape(seed, element_for(seed));
+    shape.group = rows;
+    shape.sequences = {{1, 141, 0, seed}};
+    const Case test(shape);
+    run(test, Phase::prefill, pretend_threads(1));
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
 TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
   int with_cuts = 0;
   for (const uint32_t seed : seeds(5000, 12)) {

@@ -18,6 +18,7 @@ struct Avx512 {
   static constexpr int kBytes = 64;
   static constexpr int kRegisters = 32;
   using Floats = Vector<float, 16>;
+  using FewFloats = Vector<float, 8>;
   using Doubles = Vector<double, 8>;
   using Bits = Vector<uint32_t, 16>;
   using Halves = Vector<uint16_t, 32>;
@@ -25,11 +26,17 @@ struct Avx512 {
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
   }
+  RAPT_SHARED static FewFloats mul_add(FewFloats a, FewFloats b, FewFloats c) {
+    return _mm256_fmadd_ps(a, b, c);
+  }
   RAPT_SHARED static Doubles mul_add(Doubles a, Doubles b, Doubles c) {
     return _mm512_fmadd_pd(a, b, c);
   }
   RAPT_SHARED static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   RAPT_SHARED static Doubles max(Doubles a, Doubles b) { return _mm512_max_pd(a, b); }
+
+  // The high half is undefined.
+  RAPT_SHARED static Floats whole_of(FewFloats low) { return _mm512_castps256_ps512(low); }
 
   RAPT_SHARED static Floats load_bf16(const void* from) {
     const __m256i halves = _mm256_loadu_si256(static_cast<const __m256i*>(from));
@@ -58,6 +65,9 @@ struct Avx512 {
 struct Avx512Bf16 : Avx512 {
   RAPT_SHARED static Floats dot_pairs(Floats a, Floats b, Floats sum) {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
+  }
+  RAPT_SHARED static FewFloats dot_pairs(FewFloats a, FewFloats b, FewFloats sum) {
+    return _mm256_dpbf16_ps(sum, __builtin_bit_cast(__m256bh, a), __builtin_bit_cast(__m256bh, b));
   }
 
   // Each lane gets one bfloat16 from either address.

@@ -11,6 +11,7 @@ struct Portable {
   static constexpr int kRegisters = kVectorRegisters;
   static constexpr int kLanes = kBytes / 4;
   using Floats = Vector<float, kLanes>;
+  using FewFloats = Vector<float, kLanes / 2>;
   using Bits = Vector<uint32_t, kLanes>;
   using Halves = Vector<uint16_t, 2 * kLanes>;
 
@@ -27,6 +28,16 @@ struct Portable {
   RAPT_SHARED static Floats dot_pairs(Floats a, Floats b, Floats sum) {
     sum += floats(bits(a) & 0xFFFF0000) * floats(bits(b) & 0xFFFF0000);
     return sum + floats(bits(a) << 16) * floats(bits(b) << 16);
+  }
+
+  RAPT_SHARED static FewFloats dot_pairs(FewFloats a, FewFloats b, FewFloats sum) {
+    return Portable<kBytes / 2, kRegisters>::dot_pairs(a, b, sum);
+  }
+
+  RAPT_SHARED static Floats whole_of(FewFloats low) {
+    Floats whole{};
+    write(&whole, low);
+    return whole;
   }
 
   RAPT_SHARED static Floats load_pairs(const void* low, const void* high) {

@@ -67,6 +67,10 @@ struct Simd {
   using Vec = Vector<Real, kLanes>;
   using Bits = Vector<Unsigned, kLanes>;
 
+  // A Zen 4 multiplies a 64-byte vector as two halves, so one half takes half the time.
+  static constexpr bool kHasHalves = kLanes == 16;
+  using Half = Vector<Real, kLanes / 2>;
+
   RAPT_SHARED static Vec load(const void* from) { return read<Vec>(from); }
   RAPT_SHARED static void store(void* to, Vec value) { write(to, value); }
   RAPT_SHARED static Bits bits(Vec value) { return __builtin_bit_cast(Bits, value); }
@@ -78,14 +82,20 @@ struct Simd {
   // NaN where `b` is. A NaN in `a` may be dropped.
   RAPT_SHARED static Vec max(Vec a, Vec b) { return Isa::max(a, b); }
 
-  // One step of a matrix product.
-  RAPT_SHARED static Vec add_product(Vec a, Vec b, Vec sum) {
+  // One step of a matrix product, on a Vec or a Half.
+  template <class Operand>
+  RAPT_SHARED static Operand add_product(Operand a, Operand b, Operand sum) {
     if constexpr (kPairs) {
       return Isa::dot_pairs(a, b, sum);
     } else {
-      return mul_add(a, b, sum);
+      return Isa::mul_add(a, b, sum);
     }
   }
+
+  RAPT_SHARED static Half low_half(Vec value) { return read<Half>(&value); }
+
+  // The new lanes repeat the half's last.
+  RAPT_SHARED static Vec extend(Half low) { return extend(low, Lanes{}); }
 
   // Rounds to bfloat16, ties away from zero, and puts both in one lane.
   RAPT_SHARED static Vec pair(Vec low, Vec high) {
@@ -156,6 +166,12 @@ struct Simd {
 #else
     return __builtin_shuffle(a, b, Bits{kSource...});
 #endif
+  }
+
+  template <int... kLane>
+  RAPT_SHARED static Vec extend(Half low, std::integer_sequence<int, kLane...> /*unused*/) {
+    const Vec whole = Isa::whole_of(low);
+    return shuffle<lesser(kLane, kLanes / 2 - 1)...>(whole, whole);
   }
 
   template <int kStep, int kOdd, int... kLane>

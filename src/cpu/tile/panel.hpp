@@ -72,7 +72,8 @@ class Panel {
     Real* weights = scores_;
     scores_ += lead * kWidth;
 
-    score(block_.k + skipped * block_.k_stride, ahead.first);
+    with_ending(
+        [&](auto in_half) { score<in_half>(block_.k + skipped * block_.k_stride, ahead.first); });
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
     if (problem_.alibi_slopes) apply_alibi();
     if (masked) apply_mask();
@@ -83,8 +84,9 @@ class Panel {
     }
     Vec rescale[kVectors];
     softmax(weights, steps, rescale);
-    weigh_values(weights, steps, block_.v + skipped / S::kPerLane * block_.v_stride, rescale,
-                 ahead.second);
+    const Real* v = block_.v + skipped / S::kPerLane * block_.v_stride;
+    with_ending(
+        [&](auto in_half) { weigh_values<in_half>(weights, steps, v, rescale, ahead.second); });
   }
 
  private:
@@ -92,6 +94,16 @@ class Panel {
     return array + index * kWidth + vector * S::kLanes;
   }
 
+  // Calls body(a constant), true if the products need only half of the last vector.
+  template <class Body>
+  RAPT_SHARED void with_ending(const Body& body) const {
+    if constexpr (S::kHasHalves) {
+      if (state_.rows.size() <= kWidth - S::kLanes / 2) return body(std::true_type{});
+    }
+    body(std::false_type{});
+  }
+
+  template <bool kEndsInHalf>
   [[gnu::noinline]] void score(const Real* k, RowsAhead& ahead) const {
     // Half a turn still has enough sums to keep the multipliers busy.
     constexpr int kFewest = kBroadcasts / 2 * kVectors >= 8 ? kBroadcasts / 2 : 0;
@@ -99,16 +111,16 @@ class Panel {
     int64_t first = 0;
     for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts) {
       ahead.take_turn();
-      score_keys<kBroadcasts>(k, first);
+      score_keys<kBroadcasts, kEndsInHalf>(k, first);
     }
     if constexpr (kFewest > 0) {
       if (first >= keys_.size()) return;
       ahead.take_turn();
-      score_keys<kFewest>(k, first);
+      score_keys<kFewest, kEndsInHalf>(k, first);
     }
   }
 
-  template <int kKeys>
+  template <int kKeys, bool kEndsInHalf>
   RAPT_SHARED void score_keys(const Real* k, int64_t first) const {
     const auto scale = static_cast<Real>(problem_.scale);
     Real* queries = state_.queries;
@@ -117,7 +129,7 @@ class Panel {
 #pragma GCC unroll 8
     for (int key = 0; key < kKeys; ++key)
       rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
-    multiply<S, kKeys, kVectors>(
+    multiply<S, kKeys, kVectors, kEndsInHalf>(
         ceil_div(problem_.qk_dim, S::kPerLane),
         [&](int64_t dim, int key)
             RAPT_INLINE_LAMBDA { return S::splat(read<Real>(rows[key] + dim)); },
@@ -232,6 +244,7 @@ class Panel {
     }
   }
 
+  template <bool kEndsInHalf>
   [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
                                       const Vec* rescale, RowsAhead& ahead) const {
     const int64_t stride = block_.v_stride;
@@ -240,7 +253,7 @@ class Panel {
     ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts));
     for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
       ahead.take_turn();
-      multiply<S, kBroadcasts, kVectors>(
+      multiply<S, kBroadcasts, kVectors, kEndsInHalf>(
           steps,
           [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
           [=](int64_t key, int vector)

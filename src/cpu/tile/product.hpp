@@ -11,16 +11,22 @@ inline constexpr int kSumRegisters = S::Isa::kRegisters * 3 / 4;
 
 // Adds up left(step, row) * right(step, column) over `depth` steps, and hands each sum to
 // finish(row, column, sum). The shorter side stays in registers while the other streams past it.
-template <class S, int kRows, int kColumns, class Left, class Right, class Finish>
+// With kEndsInHalf the last column's high lanes repeat its low half's last, and are not multiplied.
+template <class S, int kRows, int kColumns, bool kEndsInHalf = false, class Left, class Right,
+          class Finish>
 RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish) {
   using Vec = typename S::Vec;
   constexpr bool kHoldsLeft = kRows < kColumns;
   constexpr int kHeld = lesser(kRows, kColumns);
   constexpr int kStreamed = greater(kRows, kColumns);
+  static_assert(!(kEndsInHalf && kHoldsLeft));
   Vec sums[kStreamed][kHeld];
+  typename S::Half half_sums[kStreamed];
 #pragma GCC unroll 32
   for (int index = 0; index < kStreamed * kHeld; ++index)
     sums[index / kHeld][index % kHeld] = Vec{};
+#pragma GCC unroll 8
+  for (auto& sum : half_sums) sum = typename S::Half{};
 
 #pragma GCC unroll 4
   for (int64_t step = 0; step < depth; ++step) {
@@ -32,13 +38,17 @@ RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish) 
     for (int far = 0; far < kStreamed; ++far) {
       const Vec streamed = kHoldsLeft ? right(step, far) : left(step, far);
 #pragma GCC unroll 8
-      for (int near = 0; near < kHeld; ++near)
+      for (int near = 0; near < kHeld - kEndsInHalf; ++near)
         sums[far][near] = S::add_product(streamed, held[near], sums[far][near]);
+      if constexpr (kEndsInHalf)
+        half_sums[far] =
+            S::add_product(S::low_half(streamed), S::low_half(held[kHeld - 1]), half_sums[far]);
     }
   }
 
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
+    if constexpr (kEndsInHalf) sums[row][kHeld - 1] = S::extend(half_sums[row]);
 #pragma GCC unroll 8
     for (int column = 0; column < kColumns; ++column)
       finish(row, column, kHoldsLeft ? sums[column][row] : sums[row][column]);

@@ -59,6 +59,7 @@ struct Simd {
   using Real = RealType;
   using Unsigned = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
   static constexpr int kLanes = Isa::kBytes / sizeof(Real);
+  static constexpr bool kIsWide = Isa::kBytes == 64;  // such builds are tuned for a Zen 4
   static constexpr bool kPairs = kPairsOfBf16;
   static constexpr int kPerLane = kPairs ? 2 : 1;
   static constexpr Element kElement = sizeof(Real) == 4 ? Element::f32 : Element::f64;
@@ -68,7 +69,7 @@ struct Simd {
   using Bits = Vector<Unsigned, kLanes>;
 
   // A Zen 4 multiplies a 64-byte vector as two halves, so one half takes half the time.
-  static constexpr bool kHasHalves = kLanes == 16;
+  static constexpr bool kHasHalves = kIsWide && kElement == Element::f32;
   using Half = Vector<Real, kLanes / 2>;
 
   RAPT_SHARED static Vec load(const void* from) { return read<Vec>(from); }

@@ -11,7 +11,7 @@ using RowAddress = const std::byte*;
 // A core reads memory fastest as several long sequential streams. So decode cuts a block of keys
 // into this many runs, and its slots take one key from each run in turn.
 template <class S>
-inline constexpr int32_t kStreams = S::Isa::kBytes < 64 ? 4 : 8;
+inline constexpr int32_t kStreams = S::kIsWide ? 8 : 4;
 
 RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);

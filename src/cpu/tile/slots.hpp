@@ -8,9 +8,9 @@ namespace rapt::cpu {
 
 inline constexpr int32_t kDecodeKeys = 1024;
 
-// A Zen 4, which has such vectors, reads faster with software prefetches. A Zen 3 does not.
+// A Zen 4 reads faster with software prefetches. A Zen 3 does not.
 template <class S>
-inline constexpr bool kAlwaysPrefetches = S::Isa::kBytes == kCacheLine;
+inline constexpr bool kAlwaysPrefetches = S::kIsWide;
 
 // How far those run ahead: at most, and for rows of a given size.
 template <class S>

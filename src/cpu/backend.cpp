@@ -18,14 +18,30 @@ using core::Element;
 using core::Problem;
 using core::Verdict;
 
+bool is_zen5_or_later() {
+#ifdef __x86_64__
+  static const bool found = [] {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    if (!__builtin_cpu_is("amd") || __get_cpuid(1, &eax, &ebx, &ecx, &edx) == 0) return false;
+    const unsigned family = (eax >> 8 & 0xF) + (eax >> 20 & 0xFF);
+    return family >= 0x1A;
+  }();
+  return found;
+#else
+  return false;
+#endif
+}
+
 // The code for one instruction set.
 struct Build {
   bool (*available)(const Device&);
   const Routines* single;
   const Routines* wide;  // null where the build takes bfloat16 alone
 
-  [[nodiscard]] const Routines& routines(const Problem& problem) const {
-    return problem.q.element == Element::f64 ? *wide : *single;
+  [[nodiscard]] Routines routines(const Problem& problem) const {
+    Routines chosen = problem.q.element == Element::f64 ? *wide : *single;
+    if (is_zen5_or_later()) chosen.reading = kZen5Reading;
+    return chosen;
   }
 };
 

@@ -93,13 +93,16 @@ bool is_cached(const Problem& problem, Longest longest, int workers) {
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
                   int threads) {
+  // Reading goes by bytes, so wide vectors of wide elements do not speed it up.
+  const int32_t vector_bytes = routines.lanes * core::bytes_of(problem.k.element);
+  const int32_t rows_per_read = kRowsPerRead * std::max(vector_bytes / 32, 1);
   double pairs = 0;
   for (const core::Run& run : batch.runs) {
     const Sequence& sequence = run.sequence;
     const double rows = static_cast<double>(sequence.queries) * problem.group();
     const double keys = sequence.keys.size();
-    pairs += run.copies *
-             ((rows + kRowsPerRead) * keys + double{kKeysPerRow} * sequence.rows * problem.group());
+    pairs += run.copies * ((rows + rows_per_read) * keys +
+                           double{kKeysPerRow} * sequence.rows * problem.group());
   }
   const double work =
       pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
@@ -339,6 +342,7 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   plan.workers = count_workers(problem, routines, batch, threads);
   Job& job = plan.job;
   job.problem = &problem;
+  job.reading = routines.reading;
   job.is_cached = is_cached(problem, batch.longest, plan.workers);
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);
   const int32_t few_queries = decode_queries(problem, routines, batch.longest);

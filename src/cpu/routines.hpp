@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "core/schedule.hpp"
+#include "cpu/reading.hpp"
 
 namespace rapt::cpu {
 
@@ -21,12 +22,14 @@ struct Job {
   int32_t tile_rows = 0;       // the most rows of valid queries in any tile
   int32_t decode_queries = 0;  // sequences with no more queries than this run the decode code
   bool is_cached = false;      // probably, so that prefetching would only cost time
+  Reading reading;
   std::byte* partials = nullptr;
 };
 
 struct Routines {
   int32_t lanes;
   int32_t panel_rows;  // prefill is fastest on a multiple of this
+  Reading reading;
   size_t (*scratch_bytes)(const Job&);
   size_t (*partial_bytes)(const core::Problem&);
   void (*attend)(const Job&, const core::Work&, std::byte* scratch);

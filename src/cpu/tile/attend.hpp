@@ -41,6 +41,7 @@ template <class S>
 consteval Routines make_routines() {
   return {.lanes = S::kLanes,
           .panel_rows = kPanelVectors * S::kLanes,
+          .reading = S::kIsWide ? kZen4Reading : kZen3Reading,
           .scratch_bytes = scratch_bytes<S>,
           .partial_bytes = Partial<S>::bytes,
           .attend = attend<S>,

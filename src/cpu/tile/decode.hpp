@@ -139,7 +139,7 @@ class Decode {
     if (slots != placed_slots_) {
       Real by_key[kDecodeKeys];
       for (int32_t key = 0; key < slots; ++key) by_key[key] = static_cast<Real>(key);
-      deal<S>(by_key, slots, places_, slots);
+      deal<S>(tile_.job.reading, by_key, slots, places_, slots);
       placed_slots_ = slots;
     }
     return places_;
@@ -154,9 +154,9 @@ class Decode {
     block.masked = live.masked;
     const auto locate = [&](const core::Operand& operand, Source source, SlotRows<S>& rows) {
       rows.slots = round_up(live.keys.size(), Group::kScoredSlots);
-      rows.locate(problem_, tile_.work, operand, live.keys);
+      rows.locate(tile_.job, tile_.work, operand, live.keys);
       if (core::is_quantized(operand) && source == Source::operands)
-        rows.find_scales(problem_, tile_.work, operand, live.keys);
+        rows.find_scales(tile_.job, tile_.work, operand, live.keys);
     };
     locate(problem_.k, k_source_, block.k);
     locate(problem_.v, v_source_, block.v);
@@ -165,7 +165,7 @@ class Decode {
   // Older hardware follows sequential streams best when left alone, unless other work spaces out
   // the reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
   [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
-    constexpr int32_t kLongPage = kDecodeKeys / kStreams<S>;
+    constexpr int32_t kLongPage = kDecodeKeys / kFewStreams;
     constexpr int32_t kManyProductsForALine = 32;
     const int32_t line_vectors = kCacheLine / core::bytes_of(operand.element) / S::kLanes;
     return kAlwaysPrefetches<S> || operand.token_stride != dims || core::is_quantized(operand) ||
@@ -190,6 +190,7 @@ class Decode {
     const int64_t row_bytes = operand.dim_stride == 1 ? dims * core::bytes_of(operand.element) : 0;
     const int64_t share = round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
     const int32_t first_asking = first_slot_to_prefetch(operand, dims, block.slots);
+    const Reading reading = tile_.job.reading;
     const int32_t lead = lead_slots<S>(row_bytes);
     RowAddress staged_rows[kStepSlots];
     for (int32_t row = 0; row < kStepSlots; ++row)
@@ -200,12 +201,13 @@ class Decode {
     for (Range left{0, block.slots}; !left.empty();) {
       const Range slots = take_block(left, step);
       const Group* group = groups_;
-      RowsInOrder<S> in_order{block.at + slots.end, tile_.kv_heads, head_bytes};
+      RowsInOrder<S> in_order{reading, block.at + slots.end, tile_.kv_heads, head_bytes};
       for (int32_t head = 0; head < tile_.kv_heads; ++head) {
         const RowAddress* rows = block.at + slots.begin;
         int64_t offset = head * head_bytes;
         RowAddress later_rows[Group::kScoredSlots];
-        Upcoming ahead{tile_.kv_heads == 1 ? rows + lead : in_order.take(later_rows), 0, 0};
+        Upcoming ahead{tile_.kv_heads == 1 ? rows + lead : in_order.take(later_rows), 0, 0,
+                       reading.fills_first_level};
         const int64_t last_asked = slots.begin >= first_asking ? row_bytes : 0;
         if (source != Source::in_place) {
           const RowCopy<S> copy{operand, rows, slots.size(), dims, staged_, stride, offset};
@@ -255,7 +257,7 @@ class Decode {
       Real by_key[kDecodeKeys];
       Real by_slot[kDecodeKeys];
       load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      deal<S>(by_key, keys.size(), by_slot, slots);
+      deal<S>(tile_.job.reading, by_key, keys.size(), by_slot, slots);
       change_scores(scores, slots, [&](Vec score, int32_t slot) {
         return add_bias<S>(score, S::load(by_slot + slot));
       });

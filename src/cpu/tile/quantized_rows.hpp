@@ -92,8 +92,8 @@ class Dequantizer {
   template <Element kElement>
   RAPT_SHARED static void copy_codes(const RowCopy<S> copy) {
     int32_t row = 0;
-    for (; row + kStreams<S> <= copy.count; row += kStreams<S>)
-      copy_rows<kElement, kStreams<S>>(copy, row);
+    for (; row + kMostStreams<S> <= copy.count; row += kMostStreams<S>)
+      copy_rows<kElement, kMostStreams<S>>(copy, row);
     for (; row < copy.count; ++row) copy_rows<kElement, 1>(copy, row);
   }
 
@@ -169,17 +169,17 @@ class Dequantizer {
     for (; dim < rows.dims; dim += S::kLanes) rows.widen(row, dim, scale);
   }
 
-  // Rows kStreams apart are near tokens in decode as in prefill, so they mostly share their scales.
+  // Rows kMostStreams apart are near tokens in decode as in prefill, and mostly share their scales.
   RAPT_SHARED static void apply_shared_scales(const HalfRows& rows, int32_t count,
                                               const uint8_t* codes, const int64_t* scales) {
-    for (int32_t stream = 0; stream < kStreams<S>; ++stream) {
+    for (int32_t stream = 0; stream < kMostStreams<S>; ++stream) {
       for (int32_t first = stream, end = first; first < count; first = end) {
-        while (end < count && scales[end] == scales[first]) end += kStreams<S>;
+        while (end < count && scales[end] == scales[first]) end += kMostStreams<S>;
         const uint8_t* shared = codes + scales[first];
         for (int64_t dim = 0; dim < rows.dims; dim += kCodes) {
           const Vec low = load_block_scales(shared + dim);
           const Vec high = load_block_scales(shared + dim + S::kLanes);
-          for (int32_t row = first; row < end; row += kStreams<S>) {
+          for (int32_t row = first; row < end; row += kMostStreams<S>) {
             rows.widen(row, dim, low);
             rows.widen(row, dim + S::kLanes, high);
           }

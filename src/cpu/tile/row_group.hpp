@@ -13,7 +13,7 @@ struct RowGroup {
   using Vec = typename S::Vec;
   static constexpr int kBestRows = kSumRegisters<S> / 4;  // their sums just fill the registers
   static constexpr int kMostRows = greater(kBestRows, 4);
-  static constexpr int32_t kScoredSlots = greater(kStreams<S>, S::kLanes);
+  static constexpr int32_t kScoredSlots = greater(kMostStreams<S>, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
 
   // One of the two products. It reads the rows at `offset` bytes from each address.
@@ -46,7 +46,7 @@ struct RowGroup {
 #pragma GCC unroll 1
       for (int64_t first = 0; first < kScoredSlots / kFolded;
            first += kKeys / kFolded, rows += kKeys) {
-        ahead.fetch<kKeys>();
+        ahead.fetch<S, kKeys>();
         Vec sums[kRows][kKeys];
         multiply<S, kRows, kKeys>(
             depth,
@@ -77,7 +77,7 @@ struct RowGroup {
     const Side local = side;  // Stores cannot alias a copy.
     Upcoming ahead = upcoming;
     for (int32_t slot = slots.begin; slot < slots.end; slot += kWeighed, rows += kWeighed) {
-      ahead.fetch<kWeighed>();
+      ahead.fetch<S, kWeighed>();
       add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot / S::kPerLane);
     }
   }

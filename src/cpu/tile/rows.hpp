@@ -2,16 +2,15 @@
 #pragma once
 
 #include "core/tiling.hpp"
+#include "cpu/reading.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace rapt::cpu {
 
 using RowAddress = const std::byte*;
 
-// A core reads memory fastest as several long sequential streams. So decode cuts a block of keys
-// into this many runs, and its slots take one key from each run in turn.
 template <class S>
-inline constexpr int32_t kStreams = S::kIsWide ? 8 : 4;
+inline constexpr int32_t kMostStreams = S::kIsWide ? kManyStreams : kFewStreams;
 
 RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);

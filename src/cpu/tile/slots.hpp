@@ -1,6 +1,7 @@
 // The order in which decode reads a block's keys, and where their rows are.
 #pragma once
 
+#include "cpu/routines.hpp"
 #include "cpu/tile/arena.hpp"
 #include "cpu/tile/quantized_rows.hpp"
 
@@ -8,7 +9,7 @@ namespace rapt::cpu {
 
 inline constexpr int32_t kDecodeKeys = 1024;
 
-// A Zen 4 reads faster with software prefetches. A Zen 3 does not.
+// A Zen 4 or 5 reads faster with software prefetches. A Zen 3 does not.
 template <class S>
 inline constexpr bool kAlwaysPrefetches = S::kIsWide;
 
@@ -24,14 +25,24 @@ RAPT_SHARED int32_t lead_slots(int64_t row_bytes) {
   return slots;
 }
 
+// Calls body(the count of streams, as a constant).
+template <class S, class Body>
+RAPT_SHARED void with_streams(Reading reading, const Body& body) {
+  if (reading.streams == kFewStreams) return body(std::integral_constant<int, kFewStreams>{});
+  body(std::integral_constant<int, kMostStreams<S>>{});
+}
+
 // From the order of keys to the order of slots. Spare slots repeat the last of `keys`.
 template <class S, class T>
-RAPT_SHARED void deal(T* __restrict by_key, int32_t keys, T* __restrict by_slot, int32_t slots) {
+RAPT_SHARED void deal(Reading reading, T* __restrict by_key, int32_t keys, T* __restrict by_slot,
+                      int32_t slots) {
   for (int32_t key = keys; key < slots; ++key) by_key[key] = by_key[keys - 1];
-  const int64_t run = slots / kStreams<S>;
-  for (int64_t step = 0; step < run; ++step)
-    for (int64_t stream = 0; stream < kStreams<S>; ++stream)
-      by_slot[step * kStreams<S> + stream] = by_key[stream * run + step];
+  with_streams<S>(reading, [=](auto streams) RAPT_INLINE_LAMBDA {
+    const int64_t run = slots / streams;
+    for (int64_t step = 0; step < run; ++step)
+      for (int64_t stream = 0; stream < streams; ++stream)
+        by_slot[step * streams + stream] = by_key[stream * run + step];
+  });
 }
 
 // The rows of K or of V for each slot of a block.
@@ -41,18 +52,17 @@ struct SlotRows {
   RowAddress at[kDecodeKeys + kMostLeadSlots<S>];
   int64_t scales[kDecodeKeys];
 
-  void locate(const core::Problem& problem, const core::Work& work, const core::Operand& operand,
-              Range keys) {
+  void locate(const Job& job, const core::Work& work, const core::Operand& operand, Range keys) {
     RowAddress by_key[kDecodeKeys];
-    locate_rows<S>(problem, work, operand, keys, by_key);
-    deal<S>(by_key, keys.size(), at, slots);
+    locate_rows<S>(*job.problem, work, operand, keys, by_key);
+    deal<S>(job.reading, by_key, keys.size(), at, slots);
   }
 
-  [[gnu::noinline]] void find_scales(const core::Problem& problem, const core::Work& work,
+  [[gnu::noinline]] void find_scales(const Job& job, const core::Work& work,
                                      const core::Operand& operand, Range keys) {
     int64_t by_key[kDecodeKeys];
-    locate_scales<S>(problem, work, operand, keys, by_key);
-    deal<S>(by_key, keys.size(), scales, slots);
+    locate_scales<S>(*job.problem, work, operand, keys, by_key);
+    deal<S>(job.reading, by_key, keys.size(), scales, slots);
   }
 
   // Lets prefetches run on into the rows that are read next.
@@ -66,6 +76,7 @@ struct SlotRows {
 // turn.
 template <class S>
 struct RowsInOrder {
+  Reading reading;
   const RowAddress* tokens;
   int32_t heads;
   int64_t head_bytes;
@@ -73,29 +84,38 @@ struct RowsInOrder {
 
   template <int kCount>
   RAPT_SHARED const RowAddress* take(RowAddress (&rows)[kCount]) {
-    for (int first = 0; first < kCount; first += kStreams<S>) {
-      for (int stream = 0; stream < kStreams<S>; ++stream)
-        rows[first + stream] = tokens[stream] + head * head_bytes;
-      if (++head == heads) head = 0, tokens += kStreams<S>;
-    }
+    with_streams<S>(reading, [&](auto streams) RAPT_INLINE_LAMBDA {
+      for (int first = 0; first < kCount; first += streams) {
+        for (int stream = 0; stream < streams; ++stream)
+          rows[first + stream] = tokens[stream] + head * head_bytes;
+        if (++head == heads) head = 0, tokens += streams;
+      }
+    });
     return rows;
   }
 };
 
-// For each slot, some bytes of a later slot's row, wanted in the second-level cache. Asking for
-// many at once would stall, so the products ask for them as they go.
+// For each slot, some bytes of a later slot's row, wanted in a cache. Asking for many at once
+// would stall, so the products ask for them as they go.
 struct Upcoming {
   const RowAddress* at;
   int64_t begin;
   int64_t end;
+  bool fills_first_level;
 
-  template <int kSlots>
+  template <class S, int kSlots>
   RAPT_SHARED void fetch() {
+    S::kIsWide&& fills_first_level ? fetch_with<kSlots, 3>() : fetch_with<kSlots, 2>();
+    at += kSlots;
+  }
+
+ private:
+  template <int kSlots, int kLocality>
+  RAPT_SHARED void fetch_with() const {
     for (int64_t line = begin; line < end; line += kCacheLine) {
 #pragma GCC unroll 8
-      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line, 0, 2);
+      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line, 0, kLocality);
     }
-    at += kSlots;
   }
 };
 

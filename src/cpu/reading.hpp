@@ -10,8 +10,9 @@ namespace rapt::cpu {
 inline constexpr int32_t kFewStreams = 4;
 inline constexpr int32_t kManyStreams = 8;
 
+// Only builds with 64-byte vectors heed this. The others read as a Zen 3 prefers.
 struct Reading {
-  int32_t streams = kFewStreams;   // one of those two, and the greater only for 64-byte vectors
+  int32_t streams = kFewStreams;   // one of those two
   bool fills_first_level = false;  // whether prefetches ask for that cache, or for the second
 };
 

@@ -103,6 +103,22 @@ TEST(CpuPlan, KeepsEveryThreadBusy) {
   }
 }
 
+TEST(CpuPlan, WideVectorsTakeASecondThreadAtTheSameBytesOfAnyType) {
+  Routines wide = blocking();
+  wide.lanes = 16;
+  const auto bytes_for_two_threads = [&](core::Element element) {
+    for (int32_t keys = 1;; ++keys) {
+      const Batch batch{"decode", 4, 4, {1}, {keys}};
+      core::Problem problem = batch.causal_problem();
+      problem.k.element = element;
+      if (make_plan(problem, wide, Phase::decode, 2).workers == 2)
+        return static_cast<double>(keys * core::bytes_of(element));
+    }
+  };
+  EXPECT_NEAR(bytes_for_two_threads(core::Element::f32) / bytes_for_two_threads(core::Element::f16),
+              1, 0.25);
+}
+
 TEST(CpuPlan, AFewQueriesReadEachKvHeadOnce) {
   for (int32_t group = 1; group <= 96; ++group) {
     for (const int32_t queries : {1, std::max(24 / group, 1)}) {

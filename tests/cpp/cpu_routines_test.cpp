@@ -22,28 +22,39 @@ using cpu::Phase;
 
 struct Subject {
   const char* name;
-  const cpu::Routines* routines;
+  cpu::Routines routines;
   std::vector<Element> elements;
   std::string_view kernel = "cpu_portable_prefill";  // runs on the same machines
 };
 
 void PrintTo(const Subject& subject, std::ostream* stream) { *stream << subject.name; }
 
+[[maybe_unused]] cpu::Routines as_on_zen5(cpu::Routines routines) {
+  routines.reading = cpu::kZen5Reading;
+  return routines;
+}
+
 std::vector<Subject> subjects() {
   const std::vector narrow{Element::f32, Element::f16, Element::bf16};
   return {
-    {"PortableFloat", &cpu::kPortableFloat, narrow},
-        {"PortableDouble", &cpu::kPortableDouble, {Element::f64}},
+    {"PortableFloat", cpu::kPortableFloat, narrow},
+        {"PortableDouble", cpu::kPortableDouble, {Element::f64}},
 #if defined(__aarch64__)
-        {"NeonFloat", &cpu::kNeonFloat, narrow, "cpu_neon_prefill"},
-        {"NeonDouble", &cpu::kNeonDouble, {Element::f64}, "cpu_neon_prefill"},
+        {"NeonFloat", cpu::kNeonFloat, narrow, "cpu_neon_prefill"},
+        {"NeonDouble", cpu::kNeonDouble, {Element::f64}, "cpu_neon_prefill"},
 #elif defined(__x86_64__)
-        {"WideFloat", &kWideFloat, narrow}, {"WidePairs", &kWidePairs, {Element::bf16}},
-        {"Avx2Float", &cpu::kAvx2Float, narrow, "cpu_avx2_prefill"},
-        {"Avx2Double", &cpu::kAvx2Double, {Element::f64}, "cpu_avx2_prefill"},
-        {"Avx512Float", &cpu::kAvx512Float, narrow, "cpu_avx512_prefill"},
-        {"Avx512Double", &cpu::kAvx512Double, {Element::f64}, "cpu_avx512_prefill"},
-        {"Avx512Pairs", &cpu::kAvx512Pairs, {Element::bf16}, "cpu_avx512bf16_prefill"},
+        {"WideFloat", kWideFloat, narrow}, {"WidePairs", kWidePairs, {Element::bf16}},
+        {"WideFloatAsOnZen5", as_on_zen5(kWideFloat), narrow},
+        {"Avx2Float", cpu::kAvx2Float, narrow, "cpu_avx2_prefill"},
+        {"Avx2Double", cpu::kAvx2Double, {Element::f64}, "cpu_avx2_prefill"},
+        {"Avx512Float", cpu::kAvx512Float, narrow, "cpu_avx512_prefill"},
+        {"Avx512Double", cpu::kAvx512Double, {Element::f64}, "cpu_avx512_prefill"},
+        {"Avx512Pairs", cpu::kAvx512Pairs, {Element::bf16}, "cpu_avx512bf16_prefill"},
+        {"Avx512FloatAsOnZen5", as_on_zen5(cpu::kAvx512Float), narrow, "cpu_avx512_prefill"},
+        {"Avx512PairsAsOnZen5",
+         as_on_zen5(cpu::kAvx512Pairs),
+         {Element::bf16},
+         "cpu_avx512bf16_prefill"},
 #endif
   };
 }
@@ -110,12 +121,12 @@ class CpuRoutines : public ::testing::TestWithParam<Subject> {
 
   static void run(const Case& test, Phase phase, const core::HostThreads& host = {}) {
     if (test.problem.queries.capacity > 0)
-      cpu::launch(test.problem, *GetParam().routines, phase, host);
+      cpu::launch(test.problem, GetParam().routines, phase, host);
   }
 
   // As dispatch would.
   static Phase phase_for(const Case& test) {
-    return cpu::suits_decode(test.problem, *GetParam().routines) ? Phase::decode : Phase::prefill;
+    return cpu::suits_decode(test.problem, GetParam().routines) ? Phase::decode : Phase::prefill;
   }
 };
 
@@ -177,7 +188,7 @@ TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
 }
 
 TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
-  const int32_t lanes = GetParam().routines->lanes;
+  const int32_t lanes = GetParam().routines.lanes;
   int with_strays = 0;
   for (const uint32_t seed : seeds(4000, 72)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
@@ -186,7 +197,7 @@ TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
     const auto queries = static_cast<int32_t>(lanes * (3 + seed / 6 % 2) + 1 + seed / 12 % 3);
     shape.sequences = {{queries, 290, 0, seed}, {queries - 2 * lanes, 70, 3, seed + 1}};
     const Case test(shape);
-    const cpu::Plan plan = cpu::make_plan(test.problem, *GetParam().routines, Phase::prefill, 1);
+    const cpu::Plan plan = cpu::make_plan(test.problem, GetParam().routines, Phase::prefill, 1);
     with_strays += cpu::stray_queries(plan.job, lanes, queries, 290) > 0 ? 1 : 0;
     run(test, Phase::prefill, pretend_threads(static_cast<int32_t>(1 + seed % 2 * 4)));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
@@ -196,7 +207,7 @@ TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
 
 // Forced on so few rows, prefill hands none to the decode code.
 TEST_P(CpuRoutines, EveryFillOfALastVectorAgreesWithFloat64) {
-  const int32_t lanes = GetParam().routines->lanes;
+  const int32_t lanes = GetParam().routines.lanes;
   for (int32_t rows = 1; rows <= 3 * lanes; ++rows) {
     SCOPED_TRACE(std::to_string(rows) + " rows");
     const auto seed = static_cast<uint32_t>(4500 + rows);
@@ -220,7 +231,7 @@ TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
     shape.batch_invariant = false;
     shape.sequences = {{static_cast<int32_t>(290 + seed % 47) / shape.group, 260, 0, seed}};
     const Case test(shape);
-    const cpu::Plan plan = cpu::make_plan(test.problem, *GetParam().routines, Phase::prefill, 2);
+    const cpu::Plan plan = cpu::make_plan(test.problem, GetParam().routines, Phase::prefill, 2);
     with_cuts += plan.items() > plan.totals.items ? 1 : 0;
     run(test, Phase::prefill, pretend_threads(2));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
@@ -261,7 +272,7 @@ class Poisoned {
 };
 
 TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
-  const cpu::Routines& routines = *GetParam().routines;
+  const cpu::Routines& routines = GetParam().routines;
   for (const uint32_t seed : seeds(1000, 100)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const Case test(random_shape(seed, element_for(seed)));

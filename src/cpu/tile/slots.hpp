@@ -105,7 +105,11 @@ struct Upcoming {
 
   template <class S, int kSlots>
   RAPT_SHARED void fetch() {
-    S::kIsWide&& fills_first_level ? fetch_with<kSlots, 3>() : fetch_with<kSlots, 2>();
+    if (S::kIsWide && fills_first_level) {
+      fetch_with<kSlots, 3>();
+    } else {
+      fetch_with<kSlots, 2>();
+    }
     at += kSlots;
   }
 

@@ -1,4 +1,4 @@
-// How decode reads its keys, which differs between cores that run the same instructions.
+// How keys and values are read, which differs between cores that run the same instructions.
 #pragma once
 
 #include <cstdint>

@@ -26,8 +26,11 @@ struct StagedBlock {
 };
 
 // What to fetch during each of a panel's two products.
+template <class S>
 struct PanelPrefetches {
-  RowsAhead first, second;
+  explicit PanelPrefetches(Reading reading) : first(reading), second(reading) {}
+
+  RowsAhead<S> first, second;
 };
 
 // A panel's running state. Each array is [index][row].
@@ -64,7 +67,7 @@ class Panel {
         scores_(scores),
         biases_(biases) {}
 
-  void attend(bool masked, PanelPrefetches& ahead) {
+  void attend(bool masked, PanelPrefetches<S>& ahead) {
     // Pairs of keys are counted from the block's start, so a hidden key may complete either end.
     const int32_t skipped = keys_.begin - block_.keys.begin;
     const int32_t lead = skipped % S::kPerLane;
@@ -94,6 +97,10 @@ class Panel {
     return array + index * kWidth + vector * S::kLanes;
   }
 
+  [[nodiscard]] RAPT_SHARED int32_t qk_steps() const {
+    return ceil_div(problem_.qk_dim, S::kPerLane);
+  }
+
   // Calls body(a constant), true if the products need only half of the last vector.
   template <class Body>
   RAPT_SHARED void with_ending(const Body& body) const {
@@ -104,24 +111,20 @@ class Panel {
   }
 
   template <bool kEndsInHalf>
-  [[gnu::noinline]] void score(const Real* k, RowsAhead& ahead) const {
+  [[gnu::noinline]] void score(const Real* k, RowsAhead<S>& ahead) const {
     // Half a turn still has enough sums to keep the multipliers busy.
     constexpr int kFewest = kBroadcasts / 2 * kVectors >= 8 ? kBroadcasts / 2 : 0;
-    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts));
+    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts) * pauses_in<S>(qk_steps()));
     int64_t first = 0;
-    for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts) {
-      ahead.take_turn();
-      score_keys<kBroadcasts, kEndsInHalf>(k, first);
-    }
+    for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts)
+      score_keys<kBroadcasts, kEndsInHalf>(k, first, ahead);
     if constexpr (kFewest > 0) {
-      if (first >= keys_.size()) return;
-      ahead.take_turn();
-      score_keys<kFewest, kEndsInHalf>(k, first);
+      if (first < keys_.size()) score_keys<kFewest, kEndsInHalf>(k, first, ahead);
     }
   }
 
   template <int kKeys, bool kEndsInHalf>
-  RAPT_SHARED void score_keys(const Real* k, int64_t first) const {
+  RAPT_SHARED void score_keys(const Real* k, int64_t first, RowsAhead<S>& ahead) const {
     const auto scale = static_cast<Real>(problem_.scale);
     Real* queries = state_.queries;
     Real* to = at(scores_, first, 0);
@@ -130,13 +133,14 @@ class Panel {
     for (int key = 0; key < kKeys; ++key)
       rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
     multiply<S, kKeys, kVectors, kEndsInHalf>(
-        ceil_div(problem_.qk_dim, S::kPerLane),
+        qk_steps(),
         [&](int64_t dim, int key)
             RAPT_INLINE_LAMBDA { return S::splat(read<Real>(rows[key] + dim)); },
         [=](int64_t dim, int vector)
             RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
         [=](int key, int vector, Vec sum)
-            RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); });
+            RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); },
+        [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
   }
 
   // A value for each of a vector's rows. Spare lanes repeat the last row.
@@ -246,13 +250,12 @@ class Panel {
 
   template <bool kEndsInHalf>
   [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
-                                      const Vec* rescale, RowsAhead& ahead) const {
+                                      const Vec* rescale, RowsAhead<S>& ahead) const {
     const int64_t stride = block_.v_stride;
     const bool started = state_.started;
     Real* const end = at(state_.values, problem_.v_dim, 0);
-    ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts));
+    ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts) * pauses_in<S>(steps));
     for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
-      ahead.take_turn();
       multiply<S, kBroadcasts, kVectors, kEndsInHalf>(
           steps,
           [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
@@ -261,7 +264,8 @@ class Panel {
           [=](int dim, int vector, Vec sum) RAPT_INLINE_LAMBDA {
             if (started) sum = S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum);
             S::store(at(to, dim, vector), sum);
-          });
+          },
+          [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
     }
   }
 

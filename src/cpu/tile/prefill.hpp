@@ -130,7 +130,7 @@ class Prefill {
   void attend_panel(int32_t index, bool is_last) {
     PanelState<S>& panel = panels_[index];
     if (!panel.started) transposer_.load_queries(panel);
-    PanelPrefetches ahead;
+    PanelPrefetches<S> ahead(tile_.job.reading);
     if (!tile_.job.is_cached) list_prefetches(index, is_last, ahead);
     with_constant<kPanelVectors>(panel.width() / S::kLanes, [&](auto vectors) {
       Panel<S, vectors>(tile_, panel, block_, live_[index].keys, scores_, biases_)
@@ -141,7 +141,7 @@ class Prefill {
   }
 
   // What the panel needs next, the next panel's queries, and a share of the next block.
-  void list_prefetches(int32_t index, bool is_last, PanelPrefetches& ahead) const {
+  void list_prefetches(int32_t index, bool is_last, PanelPrefetches<S>& ahead) const {
     const Range share = core::part_of({0, next_->keys.size()}, index, panel_count_);
     if (is_cold_ && k_in_place_)
       ahead.first.add(problem_.k, problem_.qk_dim, current_->k,

@@ -3,6 +3,7 @@
 
 #include "cpu/routines.hpp"
 #include "cpu/tile/arena.hpp"
+#include "cpu/tile/prefetch.hpp"
 #include "cpu/tile/quantized_rows.hpp"
 
 namespace rapt::cpu {
@@ -105,21 +106,14 @@ struct Upcoming {
 
   template <class S, int kSlots>
   RAPT_SHARED void fetch() {
-    if (S::kIsWide && fills_first_level) {
-      fetch_with<kSlots, 3>();
-    } else {
-      fetch_with<kSlots, 2>();
-    }
-    at += kSlots;
-  }
-
- private:
-  template <int kSlots, int kLocality>
-  RAPT_SHARED void fetch_with() const {
-    for (int64_t line = begin; line < end; line += kCacheLine) {
+    with_locality<S>(fills_first_level, [&](auto locality) RAPT_INLINE_LAMBDA {
+      for (int64_t line = begin; line < end; line += kCacheLine) {
 #pragma GCC unroll 8
-      for (int slot = 0; slot < kSlots; ++slot) __builtin_prefetch(at[slot] + line, 0, kLocality);
-    }
+        for (int slot = 0; slot < kSlots; ++slot)
+          __builtin_prefetch(at[slot] + line, 0, locality.value);
+      }
+    });
+    at += kSlots;
   }
 };
 

@@ -104,6 +104,10 @@ typedef struct rapt_context {
   int64_t cudnn;       /* a RAPT_CUDNN_ value */
 } rapt_context;
 
+/* The results whose packed rows of no sequence are written too: `out` with zeros, `lse` with -inf.
+ */
+enum { RAPT_FILL_OUT = 1, RAPT_FILL_LSE = 2 };
+
 typedef struct rapt_attention_args {
   size_t size;
   rapt_tensor q, k, v;
@@ -126,6 +130,8 @@ typedef struct rapt_attention_args {
   const char* kernel; /* one to force */
 
   rapt_scales q_scales, k_scales, v_scales;
+
+  int64_t fill; /* a sum of RAPT_FILL_ values, for results in fresh memory */
 } rapt_attention_args;
 
 typedef struct rapt_explanation {

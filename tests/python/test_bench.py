@@ -1,5 +1,6 @@
 """The benchmark runs, counts work rightly, and refuses to time a wrong result."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -7,13 +8,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import rapt
 from rapt._cli import main
 from rapt.bench import report, sweep, timing
+from rapt.bench.footprint import needed_bytes
 from rapt.bench.measure import PEERS, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result
-from rapt.bench.rows import parse_shape
+from rapt.bench.rows import Row, parse_shape
+from rapt.bench.workload import Workload
 
 ROOT = Path(__file__).parents[2]
 SHAPE = "batch=2,sq=3,skv=600,page_size=16,dtype=float16"
@@ -120,6 +124,45 @@ def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, tmp_pa
     assert timer() == pytest.approx(seconds) and not left
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        " batch=2, sq=4, skv=4096, kv_heads=4, dtype=float16, causal=0,\n",
+        "Batch = 2; SQ = 4; SKV = 4K; KV-heads = 4; dtype = FP16; causal = False",
+        "'batch=2 sq=4\tskv=4_096\u00a0kv_heads=4 dtype=torch.float16 causal=no'",
+        '{"batch": 2, "sq": 4, "skv": 4,096, "kv_heads": 4, "dtype": "half", "causal": false}',
+    ],
+)
+def test_a_shape_as_people_type_it(typed):
+    want = Row("", [4, 4], [4096, 4096], kv_heads=4, dtype=torch.float16, causal=False)
+    assert dataclasses.replace(parse_shape(typed), name="") == want
+
+
+def test_a_shape_that_the_shell_cut_is_saved_and_found_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    words = ["--shape", "batch=2,", "sq=20", "--shape", "batch=2, sq=17", "--json=~/a.json"]
+    assert main(["bench", "--device", "cpu", "--quick", *words]) == 0
+    names = [result.row for result in Record.load(tmp_path / "a.json").rows]
+    assert names == ["batch=2,sq=20", "batch=2,sq=17"]
+    capsys.readouterr()
+    assert main(["bench", "--load=~/a.json", "--rows", "batch=2, sq=17"]) == 0
+    printed = capsys.readouterr().out
+    assert names[1] in printed and names[0] not in printed
+
+
+@pytest.mark.parametrize("typed", [["p1, h,"], ["P1,", "H1"], ["P1", "--rows", "'H1'"]])
+def test_rows_as_people_type_them(saved, capsys, typed):
+    assert main(["bench", "--load", str(saved), "--rows", *typed]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-2:]] == ["P1", "H1"]
+
+
+def test_the_memory_that_a_shape_needs_covers_its_inputs():
+    row = parse_shape("batch=3,sq=20,skv=300,capacity=1000")
+    tensors = [each for inputs in Workload(row, "cpu").sets for each in vars(inputs).values()]
+    held = sum(each.nbytes for each in tensors)
+    assert held < needed_bytes(row, "cpu") < 2 * held
+
+
 def test_the_checkout_still_imports_the_modules_as_bench(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from bench import rows
@@ -201,9 +244,23 @@ def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
         (["--load", __file__], None, "is not a file that --json wrote"),
         (["--load", "saved.json", "--quick"], None, "takes no --quick"),
         (["--load", "saved.json", "--rows", "D"], None, "there are P1, H1"),
-        (["--load", "saved.json", "--rows", "P1,"], None, "no row ''"),
+        (["--load", "saved.json", "--rows", ","], None, "no row ''"),
         (["--device", "cpu", "--kernel", "fastest"], None, "--kernel is 'fastest'; it needs one"),
         (["--device", "cpu", "--peers", "fa3"], None, "no peer fa3 on cpu"),
+        (["--device", " CPU", "--peers", "Torch,", "FA3"], None, "no peer fa3 on cpu"),
+        (["--shape", "batch=200000000"], None, "batch=200000000 is too large for memory"),
+        (["--shape", "batch=1m,", "skv=1m"], None, "GiB of memory"),
+        (["--shape", "sq=2000m"], None, "GiB of memory"),
+        (["--shape", "capacity=2000m"], None, "GiB of memory"),
+        (["--shape", "page_size=2000m,kv=fp8"], None, "GiB of memory"),
+        (["--shape", "heads=1024m,kv_heads=1024m,d=1k"], None, "GiB of memory"),
+        (["--shape", "skv=" + "9" * 400], None, "too large"),
+        (["--shape", "sq=1, SQ=2"], None, "sq is given twice"),
+        (["--shape", "sq=1.5"], None, "sq must be a whole number"),
+        (["--shape", "sq=,skv=4"], None, "name=value pairs"),
+        (["--shape", "heads=12"], None, "multiple of kv_heads"),
+        (["--shape", "causal=maybe"], None, "causal must be 1 or 0"),
+        (["--sweep", "200000000"], None, "at most 100000 shapes"),
     ],
 )
 def test_bad_words_are_refused_before_the_run(saved, monkeypatch, capsys, words, absent, message):

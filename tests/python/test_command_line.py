@@ -134,6 +134,10 @@ def test_the_selftest_reference_agrees_with_that_of_the_tests(options):
         ([], "required: COMMAND"),
         (["selftest", "--device", "cuda:99"], "this machine has cpu"),
         (["selftest", "--device", "cpu", "--kernel", "sm80_decode"], "needs one of cpu_"),
+        (
+            ["selftest", "--device", "CPU ", "--kernel", "CPU_Portable_Decode,", "x"],
+            "--kernel is 'x'",
+        ),
     ],
 )
 def test_bad_words_are_refused_with_the_cause(capsys, words, message):

@@ -5,8 +5,10 @@ import importlib.util
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from rapt._cli import terminal
+from rapt._words import parse_count, parse_name
 from rapt.bench import report
 from rapt.bench.results import Record, select
 
@@ -17,19 +19,35 @@ PICTURES = (".png", ".svg", ".pdf")
 MEASURING = ("device", "shape", "sweep", "seed", "peers", "kernel", "quick")
 
 
+class Words(argparse.Action):
+    """Joins what the shell cut at its spaces, as in `--rows P1, D`, and what a repeat adds."""
+
+    def __call__(self, _parser: Any, arguments: Any, words: Any, _flag: Any = None) -> None:
+        setattr(
+            arguments, self.dest, " ".join([getattr(arguments, self.dest) or "", *words]).strip()
+        )
+
+
+def file_path(text: str) -> Path:
+    """A shell leaves the tilde in `--json=~/results.json`."""
+    return Path(os.path.expanduser(text))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", choices=["cuda", "cpu"], help="default: cuda, if there is a GPU")
-    add("--rows", help="names or their first letters, such as P1,D (default: all)")
-    add("--shape", action="append", default=[], help=SHAPE_HELP)
-    add("--sweep", type=int, default=0, metavar="N", help="N random shapes")
+    words: dict[str, Any] = {"action": Words, "nargs": "+"}
+    file: dict[str, Any] = {"type": file_path, "metavar": "FILE"}
+    add("--device", type=parse_name, choices=["cuda", "cpu"], help="default: cuda, if there is one")
+    add("--rows", **words, help="names or their first letters, such as P1,D (default: all)")
+    add("--shape", action="append", nargs="+", default=[], help=SHAPE_HELP)
+    add("--sweep", metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
-    add("--peers", help="such as cudnn,fa3 or torch,ort; or none (default: all that are installed)")
-    add("--kernel", help="force one of rapt's kernels")
+    add("--peers", **words, help="such as cudnn,fa3 or torch,ort; or none (default: all installed)")
+    add("--kernel", type=parse_name, help="force one of rapt's kernels")
     add("--quick", action="store_true", help="rapt alone: no ceilings, 5 rounds")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--plot", type=Path, metavar="FILE", help=f"also draw them, as {', '.join(PICTURES)}")
-    add("--load", type=Path, metavar="FILE", help="time nothing, and show what --json wrote")
+    add("--json", **file, help="also write the results here")
+    add("--plot", **file, help=f"also draw them, as {', '.join(PICTURES)}")
+    add("--load", **file, help="time nothing, and show what --json wrote")
 
 
 def require(package: str, purpose: str) -> None:
@@ -66,6 +84,7 @@ def load(arguments: argparse.Namespace) -> Record:
 
 def prepare(arguments: argparse.Namespace) -> Callable[[], Record]:
     check_outputs(arguments)
+    arguments.sweep = parse_count("--sweep", arguments.sweep or "0")
     if arguments.load:
         record = load(arguments)
         print(record.machine)

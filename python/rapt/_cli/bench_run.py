@@ -7,21 +7,25 @@ import torch
 
 import rapt
 from rapt._cli import info, terminal
+from rapt._words import parse_list
 from rapt.bench import ceilings, report, sweep
+from rapt.bench.footprint import require_room
 from rapt.bench.measure import PEERS, first_line, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result, select
 from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row, parse_shape
 
+MOST_SWEPT = 100_000
 
-def choose_rows(arguments: argparse.Namespace) -> list[Row]:
+
+def choose_rows(arguments: argparse.Namespace, shapes: list[Row]) -> list[Row]:
     standard = GPU_ROWS if arguments.device == "cuda" else CPU_ROWS
     rows = [] if arguments.rows or arguments.shape or arguments.sweep else list(standard)
     if arguments.rows:
         by_name = {row.name: row for row in (*standard, *CLIFF_ROWS)}
         rows += select(by_name, arguments.rows, f"on {arguments.device}")
-    rows += [parse_shape(text) for text in arguments.shape]
-    if arguments.sweep < 0:
-        raise ValueError(f"--sweep is a count of shapes, got {arguments.sweep}")
+    rows += shapes
+    if arguments.sweep > MOST_SWEPT:
+        raise ValueError(f"--sweep is {arguments.sweep}; it needs at most {MOST_SWEPT} shapes")
     rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed)
     if arguments.kernel and arguments.kernel not in (known := rapt.kernels()):
         raise ValueError(f"--kernel is {arguments.kernel!r}; it needs one of {', '.join(known)}")
@@ -33,7 +37,7 @@ def choose_peers(arguments: argparse.Namespace) -> list[str]:
     known = list(PEERS[arguments.device])
     if arguments.peers is None:
         return [] if arguments.quick else known
-    names = [name for name in arguments.peers.split(",") if name != "none"]
+    names = [name for name in parse_list(arguments.peers) if name != "none"]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no peer {unknown[0]} on {arguments.device}; there are {known}")
     return names
@@ -53,9 +57,12 @@ class Run:
         """Raises ValueError for arguments that cannot be served."""
         has_gpu = torch.cuda.is_available()
         self.device = arguments.device = arguments.device or ("cuda" if has_gpu else "cpu")
-        self.rows, self.peers = choose_rows(arguments), choose_peers(arguments)
+        shapes = [parse_shape(" ".join(words)) for words in arguments.shape]
+        self.rows, self.peers = choose_rows(arguments, shapes), choose_peers(arguments)
         if self.device == "cuda" and not has_gpu:
             raise ValueError("PyTorch finds no CUDA device")
+        for row in shapes:
+            require_room(row, self.device)
         self.quick, self.sweep = arguments.quick, bool(arguments.sweep)
         self.rounds = 5 if self.quick else 11
 

@@ -8,14 +8,15 @@ from rapt import _nvidia
 from rapt._cli import info, terminal
 from rapt._cudnn import load_cudnn
 from rapt._selftest.runner import Report, run_isolated
+from rapt._words import parse_list, parse_name
 
 SHOWN_FAULTS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: all)")
+    parser.add_argument("--device", type=parse_name, help="cpu, cuda or cuda:N (default: all)")
     parser.add_argument(
-        "--kernel", action="append", help="only this kernel; may be repeated (default: all)"
+        "--kernel", action="extend", nargs="+", default=[], help="only these (default: all)"
     )
 
 
@@ -59,14 +60,16 @@ def row_of(report: Report) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # An empty list is refused by its name, so that it cannot pass for a test of some kernel.
+    kernels = parse_list(" ".join(arguments.kernel)) or arguments.kernel
     try:
         devices = find_devices(arguments.device)
-        runs = choose_runs(list(devices), arguments.kernel)
+        runs = choose_runs(list(devices), kernels)
     except ValueError as error:
         arguments.refuse(str(error))
     print(f"rapt {rapt.__version__}")
     for name, text in devices.items():
-        untested = not arguments.kernel and all(device != name for device, _ in runs)
+        untested = not kernels and all(device != name for device, _ in runs)
         print(f"{name}: {text}" + untested * ". NOT TESTED: this build has no kernel for it")
 
     reports = [run_isolated(*each) for each in terminal.progress(runs, " ".join)]

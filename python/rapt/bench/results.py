@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from rapt._words import parse_list
+
 if TYPE_CHECKING:
     from rapt.bench.workload import Workload
 
@@ -14,9 +16,13 @@ Item = TypeVar("Item")
 
 def select(by_name: dict[str, Item], words: str, place: str) -> list[Item]:
     """The rows whose names start with one of the words, such as "P1,D"."""
+    starts = parse_list(words)
+    # A shape's name has commas of its own.
+    if any("=" in start for start in starts) and ",".join(starts) in by_name:
+        return [by_name[",".join(starts)]]
     chosen = []
-    for start in words.split(","):
-        matches = [row for name, row in by_name.items() if name.lower().startswith(start.lower())]
+    for start in starts or [""]:
+        matches = [row for name, row in by_name.items() if name.lower().startswith(start)]
         if not (start and matches):
             raise ValueError(f"no row {start!r} {place}; there are {', '.join(by_name)}")
         chosen += matches

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from rapt._words import parse_count, parse_flag, parse_pairs
 from rapt.bench.formats import FORMATS, Formats
 from rapt.bench.results import CpuTarget
 
@@ -141,18 +142,29 @@ CLIFF_ROWS = [
 ]
 
 
+MOST_SEQUENCES = 1 << 24
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+DTYPE_ALIASES = {
+    "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32",
+    "float": "float32", "fp64": "float64", "double": "float64",
+}  # fmt: skip
+
+
 def parse_shape(text: str) -> Row:
     """A row from words such as 'batch=4,sq=1,skv=8192,dtype=float16'."""
-    try:
-        words = dict(word.split("=") for word in text.split(","))
-    except ValueError:
-        raise ValueError(f"a shape is name=value pairs between commas, got {text!r}") from None
+    words = parse_pairs(text)
+    title = ",".join(f"{name}={value}" for name, value in words.items())
 
     def number(name: str, default: int) -> int:
-        value = words.pop(name, None)
-        if value is not None and not value.isdigit():
-            raise ValueError(f"{name} must be a whole number, got {value!r}")
-        return default if value is None else int(value)
+        count = parse_count(name, words.pop(name, str(default)))
+        # A row lists each sequence's lengths, which alone would take gigabytes.
+        most = MOST_SEQUENCES if name == "batch" else 2**31 - 1
+        if count > most:
+            raise ValueError(f"{name}={count} is too large for memory; it must be at most {most}")
+        return count
+
+    def flag(name: str, default: str) -> bool:
+        return parse_flag(name, words.pop(name, default))
 
     def choice(name: str, allowed: tuple[str, ...]) -> str | None:
         value = words.pop(name, None)
@@ -168,25 +180,28 @@ def parse_shape(text: str) -> Row:
     )
     if formats.v_along_tokens and formats.kv != "mxfp8":
         raise ValueError("v_blocks=tokens needs kv=mxfp8")
-    dtype = words.pop("dtype", "bfloat16")
-    if dtype not in ("bfloat16", "float16", "float32", "float64"):
-        raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype!r}")
+    dtype = words.pop("dtype", "bfloat16").removeprefix("torch.")
+    dtype = DTYPE_ALIASES.get(dtype, dtype)
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be {' or '.join(DTYPES)}, got {dtype!r}")
     batch, queries, dim = number("batch", 1), number("sq", 1), number("d", 128)
     row = Row(
-        text, [queries] * batch, [number("skv", queries)] * batch,
+        title, [queries] * batch, [number("skv", queries)] * batch,
         heads=number("heads", 32), kv_heads=number("kv_heads", 8), dim=dim, v_dim=number("dv", dim),
-        dtype=getattr(torch, dtype), formats=formats, causal=bool(number("causal", 1)),
+        dtype=getattr(torch, dtype), formats=formats, causal=flag("causal", "1"),
         capacity=number("capacity", 0) or None, page_size=number("page_size", 0) or None,
     )  # fmt: skip
     options = {
         "num_splits": number("num_splits", 0),
-        "batch_invariant": bool(number("batch_invariant", 0)),
+        "batch_invariant": flag("batch_invariant", "0"),
         "kernel": words.pop("kernel", None),
     }
     if words:
         raise ValueError(f"unknown names in the shape: {', '.join(words)}")
-    if min(batch, queries, *row.kv_lens, row.heads, row.kv_heads, row.dim, row.v_dim) < 1:
+    if min(batch, queries, *row.kv_lens[:1], row.heads, row.kv_heads, row.dim, row.v_dim) < 1:
         raise ValueError(f"every extent must be at least 1, got {text!r}")
+    if row.heads % row.kv_heads:
+        raise ValueError(f"heads must be a multiple of kv_heads, {row.kv_heads}, got {row.heads}")
     if row.capacity and row.capacity < row.kv_lens[0]:
         raise ValueError(f"capacity must be at least skv, got {row.capacity}")
     return replace(row, options={name: value for name, value in options.items() if value})

@@ -5,6 +5,7 @@ import random
 import torch
 
 from rapt._reference import BOUNDS, exact_attention
+from rapt.bench.footprint import CHECKED_QUERIES
 from rapt.bench.rows import Row
 from rapt.bench.workload import Workload
 
@@ -33,7 +34,7 @@ def relative_error(work: Workload, out: torch.Tensor, causal: bool) -> float:
     """The worst sampled query's error over all its heads, for a result of the first input set."""
     errors = []
     for index in sample(work.row.batch, 2):
-        rows = sample(work.row.q_lens[index], 6)
+        rows = sample(work.row.q_lens[index], CHECKED_QUERIES - 2)
         want = exact_rows(work, index, rows, causal).flatten(1)
         got = work.queries_of(out, index)[rows].flatten(1)
         errors.append((got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30))

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 from rapt._reference import values_of
-from rapt.bench.formats import row_bytes
+from rapt.bench.footprint import caches_overlap, count_sets, moved_bytes
 from rapt.bench.rows import Options, Row
 
 DOCUMENT_TOKENS = 1000
-MOST_SETS = 256
-ROTATED_BYTES = {"cuda": 240e6, "cpu": 160e6}
-MOST_ALLOCATED_BYTES = {"cuda": 16e9, "cpu": 4e9}
 
 
 @dataclass(frozen=True)
@@ -39,14 +36,9 @@ class Workload:
         self.mask = self.make_mask()
         self.page_table = self.make_page_table()
         self.flops = 2 * self.visible_pairs() * row.heads * (row.dim + row.v_dim)
-        out_bytes = row.v_dim * (torch.bfloat16 if row.formats.q else row.dtype).itemsize
-        query_bytes = row.heads * (row_bytes(row.formats.q, row.dim, row.dtype) + out_bytes)
-        key_bytes = row.kv_heads * sum(
-            row_bytes(row.formats.kv, dim, row.dtype) for dim in (row.dim, row.v_dim)
-        )
-        self.bytes = sum(row.q_lens) * query_bytes + sum(row.kv_lens) * key_bytes
+        self.bytes = moved_bytes(row)
 
-        count = self.count_sets(key_bytes)
+        count = count_sets(row, device)
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
         keys = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
@@ -105,21 +97,6 @@ class Workload:
             pairs += causal_pairs if self.row.causal else queries * keys
         return pairs
 
-    @property
-    def caches_overlap(self) -> bool:
-        """A lone cache's unused tail can hold the next sets' keys, so capacity costs no memory."""
-        row = self.row
-        return self.layout == "bshd" and row.batch == 1 and not (row.page_size or row.formats.kv)
-
-    def count_sets(self, key_bytes: int) -> int:
-        row = self.row
-        if self.device == "cpu" and max(row.q_lens) > 16:
-            return 1
-        spare = 0 if self.caches_overlap else row.batch * (row.capacity or 0) * key_bytes
-        affordable = int(MOST_ALLOCATED_BYTES[self.device] // max(self.bytes, spare))
-        wanted = math.ceil(ROTATED_BYTES[self.device] / self.bytes)
-        return max(2, min(wanted, affordable, MOST_SETS))
-
     def make_queries(self) -> torch.Tensor:
         row = self.row
         if row.packed:
@@ -135,7 +112,7 @@ class Workload:
             return [self.dense(*shape) for _ in range(count)]
         if row.packed:
             return [self.normal(sum(row.kv_lens), row.kv_heads, dim) for _ in range(count)]
-        if self.caches_overlap:
+        if caches_overlap(row, self.device):
             whole = self.dense(1, (count - 1) * keys + capacity, row.kv_heads, dim)
             return [whole[0, index * keys :][None, :capacity] for index in range(count)]
         return [self.dense(row.batch, capacity, row.kv_heads, dim) for _ in range(count)]

@@ -1,0 +1,88 @@
+"""The memory that a row takes, found before any of it is allocated."""
+
+import math
+import re
+import resource
+from pathlib import Path
+
+import torch
+
+from rapt.bench.formats import row_bytes
+from rapt.bench.rows import Row
+
+MOST_SETS = 256
+ROTATED_BYTES = {"cuda": 240e6, "cpu": 160e6}
+MOST_ALLOCATED_BYTES = {"cuda": 16e9, "cpu": 4e9}
+MEMORY_STATISTICS = Path("/proc/meminfo")
+CONTAINER_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+CHECKED_QUERIES = 8
+
+
+def query_bytes(row: Row) -> int:
+    """Of one token's q and result."""
+    out_bytes = row.v_dim * (torch.bfloat16 if row.formats.q else row.dtype).itemsize
+    return int(row.heads * (row_bytes(row.formats.q, row.dim, row.dtype) + out_bytes))
+
+
+def key_bytes(row: Row) -> int:
+    """Of one token's k and v."""
+    return row.kv_heads * sum(
+        row_bytes(row.formats.kv, dim, row.dtype) for dim in (row.dim, row.v_dim)
+    )
+
+
+def moved_bytes(row: Row) -> int:
+    """What one call reads and writes."""
+    return sum(row.q_lens) * query_bytes(row) + sum(row.kv_lens) * key_bytes(row)
+
+
+def caches_overlap(row: Row, device: str) -> bool:
+    """A lone cache's unused tail can hold the next sets' keys, so capacity costs no memory."""
+    plain = not (row.packed or row.page_size or row.formats.kv)
+    return device == "cuda" and row.batch == 1 and plain
+
+
+def count_sets(row: Row, device: str) -> int:
+    """How many copies of the inputs keep the caches cold."""
+    if device == "cpu" and max(row.q_lens) > 16:
+        return 1
+    spare = 0 if caches_overlap(row, device) else row.batch * (row.capacity or 0) * key_bytes(row)
+    affordable = int(MOST_ALLOCATED_BYTES[device]) // max(moved_bytes(row), spare)
+    wanted = -(-int(ROTATED_BYTES[device]) // moved_bytes(row))
+    return max(2, min(wanted, affordable, MOST_SETS))
+
+
+def needed_bytes(row: Row, device: str) -> int:
+    """To time and check rapt on a row of equal lengths. A peer may need more."""
+    sets, keys = count_sets(row, device), row.kv_lens[0]
+    slots = -(-keys // row.page_size) * row.page_size if row.page_size else row.capacity or keys
+    held = (sets - 1) * keys + slots if caches_overlap(row, device) else sets * row.batch * slots
+    queries = sum(row.q_lens)
+    inputs = sets * queries * query_bytes(row) + held * key_bytes(row)
+    key_values = row.kv_heads * (row.dim + row.v_dim)
+    # The check holds 8-bit inputs in float32, and one sequence's keys and scores in float64.
+    quantized = queries * row.heads * row.dim if row.formats.q else 0
+    quantized += row.batch * slots * key_values if row.formats.kv else 0
+    scores = 3 * min(row.q_lens[0], CHECKED_QUERIES) * row.heads
+    return inputs + 2 * 4 * quantized + 8 * keys * (key_values + scores)
+
+
+def free_bytes(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.mem_get_info()[0])
+    (kibibytes,) = re.findall(r"MemAvailable:\s*(\d+)", MEMORY_STATISTICS.read_text())
+    limits = [path.read_text().strip() for path in CONTAINER_LIMITS if path.exists()]
+    limits.append(str(resource.getrlimit(resource.RLIMIT_AS)[0]))
+    # "max" and -1 stand for no limit.
+    return min([int(kibibytes) << 10, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def require_room(row: Row, device: str) -> None:
+    if (needed := needed_bytes(row, device)) > (free := free_bytes(device)):
+        raise ValueError(
+            f"{row.name} is too large: it needs {math.ceil(needed / 2**30):,} GiB of memory, "
+            f"and {device} has {free / 2**30:.1f} GiB free"
+        )

@@ -160,6 +160,33 @@ TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
   }
 }
 
+TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
+  for (const bool blocks : {false, true}) {
+    const auto prefill = [&](int64_t queries, int64_t keys) {
+      Problem problem = in_8_bits(dense(queries, keys), blocks);
+      problem.out.element = core::Element::bf16;
+      return problem;
+    };
+    const auto served = [](const Problem& problem, int32_t chip, size_t version) {
+      return judge_8_bit_support(problem, gpu(chip), version).fit == Fit::takes;
+    };
+    const Problem exposed = prefill(2, 4096);
+    Problem causal = exposed;
+    causal.right = 0;
+    Problem half = exposed;
+    half.out.element = core::Element::f16;
+    for (const int32_t chip : {100, 103}) {
+      for (const size_t version : {92400, 92401, 92499}) {
+        EXPECT_FALSE(served(exposed, chip, version));
+        for (const Problem& safe : {causal, half, prefill(2, 4095), prefill(1, 4096)})
+          EXPECT_TRUE(served(safe, chip, version));
+      }
+      EXPECT_TRUE(served(exposed, chip, 92399) && served(exposed, chip, 92500));
+    }
+    EXPECT_EQ(served(exposed, 90, 92400), !blocks);
+  }
+}
+
 TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
   const auto served = [](bool blocks, int32_t chip, size_t version) {
     return judge_8_bit_support(in_8_bits(decode(), blocks), gpu(chip), version).fit == Fit::takes;

@@ -122,11 +122,24 @@ inline core::Verdict judge_8_bit(const core::Problem& problem) {
   return {};
 }
 
+// For such 8-bit calls, cuDNN 9.24 on SM100 may split the keys, and then writes float16's bits to a
+// bfloat16 result.
+inline bool has_faulty_split(const core::Problem& problem, const core::Device& device,
+                             size_t version) {
+  constexpr int64_t kFewestSplitKeys = 4096;
+  return version / 100 == 924 && is_sm100(device) && problem.out.element == core::Element::bf16 &&
+         problem.queries.capacity > 1 && problem.keys.capacity >= kFewestSplitKeys &&
+         find_band(problem) == Band{};
+}
+
 // Refuses the 8-bit formats that this cuDNN lacks on this GPU.
 inline core::Verdict judge_8_bit_support(const core::Problem& problem, const core::Device& device,
                                          size_t version) {
   using core::Verdict;
   if (!core::has_quantized_input(problem)) return {};
+  if (has_faulty_split(problem, device, version))
+    return Verdict::cannot(
+        "on this GPU, cuDNN 9.24 gives wrong bfloat16 results over many 8-bit keys");
   if (is_mxfp8(problem)) {
     return is_sm100(device) && version >= 92100
                ? Verdict{}

@@ -38,11 +38,12 @@ struct Merge {
   }
 };
 
-// An empty part's output means nothing, and must not be read into a result.
+// An empty part's output means nothing, and must not be read into a result. Its LSE is -inf, or
+// FlashAttention 2's +inf.
 template <class Real>
 RAPT_SHARED RowWeight<Real> weight_of(const Part& part, RowPlace place) {
   const Real lse = load_real<Real>(part.lse.data, part.lse.element, place.in(part.lse));
-  return {lse, lse == -INFINITY ? Real{0} : Real{1}};
+  return {lse, lse == -INFINITY || lse == INFINITY ? Real{0} : Real{1}};
 }
 
 template <class Real>

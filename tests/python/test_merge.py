@@ -174,3 +174,14 @@ def test_errors(device):
     ]:
         with pytest.raises(error, match=words):
             rapt.merge(outs, lses)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_lse_of_plus_infinity_is_an_empty_part(device, dtype):
+    """Rows: an empty part beside a full one, two empty parts, and one beside NaN."""
+    inf, nan = float("inf"), float("nan")
+    lses = torch.tensor([[inf, inf, inf], [0.5, -inf, nan]], dtype=dtype, device=device)
+    outs = torch.tensor([nan, 3], dtype=dtype, device=device).repeat_interleave(24)
+    out, lse = rapt.merge(outs.view(2, 1, 1, 3, 8), lses.view(2, 1, 1, 3))
+    assert (out[0, 0, 0] == 3).all() and not out[0, 0, 1].any() and out[0, 0, 2].isnan().all()
+    assert lse[0, 0, :2].tolist() == [0.5, -inf] and lse[0, 0, 2].isnan()

@@ -18,25 +18,46 @@ struct Scatter {
   int64_t capacity;
   int64_t row_bytes;
   bool circular;
+  int32_t nan_byte;  // an element made of these is NaN; -1 if the type has no NaN
 
   RAPT_SHARED int64_t rows() const { return batch * runs * tokens; }
+  RAPT_SHARED int64_t start_of(int64_t entry) const {
+    return write_indices == nullptr ? 0 : write_indices[entry];
+  }
+  RAPT_SHARED bool fits(int64_t start) const {
+    return circular || (start >= 0 && start <= capacity - tokens);
+  }
 
-  // The cache's row for a row of the update, or -1 if that lies outside the cache.
-  RAPT_SHARED int64_t target(int64_t row) const {
+  // Moves `bytes` bytes from `column` on of a row of the update, through copy(to, from). An entry
+  // whose update does not fit becomes NaN all over, so that attention shows it at any length.
+  template <class Copy>
+  RAPT_SHARED void move(int64_t row, int64_t column, int64_t bytes, const Copy& copy) const {
     const int64_t run = row / tokens;
-    const int64_t start = write_indices == nullptr ? 0 : write_indices[run / runs];
-    if (circular) return run * capacity + (start % capacity + capacity + row % tokens) % capacity;
-    if (start < 0 || start >= capacity - row % tokens) return -1;
-    return run * capacity + start + row % tokens;
+    const int64_t token = row % tokens;
+    const int64_t start = start_of(run / runs);
+    char* first = cache + run * capacity * row_bytes + column;
+    if (fits(start)) {
+      const int64_t place =
+          circular ? (start % capacity + capacity + token) % capacity : start + token;
+      copy(first + place * row_bytes, update + row * row_bytes + column);
+      return;
+    }
+    for (int64_t place = token; nan_byte >= 0 && place < capacity; place += tokens) {
+      for (int64_t byte = 0; byte < bytes; ++byte)
+        first[place * row_bytes + byte] = static_cast<char>(nan_byte);
+    }
   }
 };
 
+struct CopyBytes {
+  int64_t bytes;
+
+  RAPT_SHARED void operator()(char* to, const char* from) const { std::memcpy(to, from, bytes); }
+};
+
 inline void scatter_on_host(const Scatter& scatter) {
-  for (int64_t row = 0; row < scatter.rows(); ++row) {
-    if (const int64_t target = scatter.target(row); target >= 0)
-      std::memcpy(scatter.cache + target * scatter.row_bytes,
-                  scatter.update + row * scatter.row_bytes, scatter.row_bytes);
-  }
+  for (int64_t row = 0; row < scatter.rows(); ++row)
+    scatter.move(row, 0, scatter.row_bytes, CopyBytes{scatter.row_bytes});
 }
 
 }  // namespace rapt::ort

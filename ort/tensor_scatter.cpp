@@ -22,12 +22,25 @@ void check_shapes(const Tensor& past, const Tensor& update, const Tensor& indice
 }
 
 void check_host_indices(const Scatter& scatter) {
-  if (scatter.write_indices == nullptr || scatter.circular) return;
   const int64_t last = scatter.capacity - scatter.tokens;
   for (int64_t entry = 0; entry < scatter.batch; ++entry) {
-    if (const int64_t start = scatter.write_indices[entry]; start < 0 || start > last)
+    if (const int64_t start = scatter.start_of(entry); !scatter.fits(start))
       refuse("write_indices[" + std::to_string(entry) + "] is " + std::to_string(start) +
              "; it needs 0 to " + std::to_string(last) + ", for the update to fit the cache");
+  }
+}
+
+int32_t nan_byte(ONNXTensorElementDataType type) {
+  switch (type) {
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2: return 0xFF;
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FNUZ:
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2FNUZ: return 0x80;
+    default: return -1;
   }
 }
 
@@ -78,7 +91,8 @@ class TensorScatter final : public Kernel {
             .tokens = update.shape[axis],
             .capacity = past.shape[axis],
             .row_bytes = static_cast<int64_t>(row.bytes()),
-            .circular = circular_};
+            .circular = circular_,
+            .nan_byte = nan_byte(past.type)};
   }
 
   int64_t axis_ = 0;

@@ -168,6 +168,10 @@ typedef struct rapt_append_args {
   rapt_tensor cu_seqlens_q;           /* for packed queries; others are laid out as the caches */
   int32_t rotary_interleaved;         /* a pair is two neighbours, not one from each half */
   int32_t q_at_first_position;        /* all of a sequence's queries take its first position */
+
+  /* For RAPT_FP8 caches. A new value that the scale would clip does not saturate: it is an error on
+   * the CPU, and is stored as NaN on a GPU. */
+  int32_t k_must_fit, v_must_fit;
 } rapt_append_args;
 
 /* How a block's scale becomes a power of two: so that nothing clips, or by OCP's rule. */

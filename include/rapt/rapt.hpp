@@ -194,6 +194,10 @@ struct AppendOptions {
   Tensor cu_seqlens_q{};
   bool rotary_interleaved = false;
   bool q_at_first_position = false;
+
+  // For fp8 caches: a value that the scale would clip is an error, or NaN on a GPU.
+  bool k_must_fit = false;
+  bool v_must_fit = false;
 };
 
 struct Explanation {
@@ -328,6 +332,8 @@ inline void append(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k
   args.cu_seqlens_q = options.cu_seqlens_q.descriptor();
   args.rotary_interleaved = options.rotary_interleaved ? 1 : 0;
   args.q_at_first_position = options.q_at_first_position ? 1 : 0;
+  args.k_must_fit = options.k_must_fit ? 1 : 0;
+  args.v_must_fit = options.v_must_fit ? 1 : 0;
   detail::check(rapt_append(&args, &context));
 }
 

@@ -16,17 +16,21 @@ constexpr int64_t kMaxBlocks = 1 << 16;
 cudaStream_t handle_of(const Stream& stream) { return static_cast<cudaStream_t>(stream.handle); }
 
 template <class Unit>
+struct CopyUnit {
+  RAPT_SHARED void operator()(char* to, const char* from) const {
+    *reinterpret_cast<Unit*>(to) = *reinterpret_cast<const Unit*>(from);
+  }
+};
+
+template <class Unit>
 __global__ void __launch_bounds__(kThreads) scatter_kernel(const Scatter scatter) {
-  const int64_t row_units = scatter.row_bytes / static_cast<int64_t>(sizeof(Unit));
+  constexpr auto kBytes = static_cast<int64_t>(sizeof(Unit));
+  const int64_t row_units = scatter.row_bytes / kBytes;
   const int64_t units = scatter.rows() * row_units;
-  const auto* update = reinterpret_cast<const Unit*>(scatter.update);
-  auto* cache = reinterpret_cast<Unit*>(scatter.cache);
   cuda::ptx::await_earlier_kernels();
   for (int64_t unit = int64_t{blockIdx.x} * kThreads + threadIdx.x; unit < units;
-       unit += int64_t{gridDim.x} * kThreads) {
-    const int64_t target = scatter.target(unit / row_units);
-    if (target >= 0) cache[target * row_units + unit % row_units] = update[unit];
-  }
+       unit += int64_t{gridDim.x} * kThreads)
+    scatter.move(unit / row_units, unit % row_units * kBytes, kBytes, CopyUnit<Unit>{});
 }
 
 template <class Unit>

@@ -156,6 +156,15 @@ rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
           axes_after(field(object, "block_axis"), data.ndim)};
 }
 
+void check_axes(const char* name, nb::handle object, nb::handle layout, bool paged) {
+  if (kind_of(object).is_quantized && !field(object, "layout").is_none())
+    object.attr("check_axes")(name, layout, paged);
+}
+
+int32_t must_fit(nb::handle object) {
+  return kind_of(object).is_quantized && !field(object, "per").is_none() ? 1 : 0;
+}
+
 void define_quantization(nb::module_& module) {
   module.def("quantize", quantize);
   module.def("dequantize", dequantize, nb::arg(), nb::arg().none());

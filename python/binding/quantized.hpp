@@ -12,4 +12,10 @@ nb::handle data_of(nb::handle object);
 rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
                       const rapt_tensor& data, bool appending = false);
 
+// Raises if a Quantized's scales follow other axes than a call in `layout` would apply them to.
+void check_axes(const char* name, nb::handle object, nb::handle layout, bool paged);
+
+// 1 for a Quantized whose "fp8" scales rapt chose, which an append must not clip to; else 0.
+int32_t must_fit(nb::handle object);
+
 }  // namespace rapt::python

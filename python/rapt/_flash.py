@@ -1,5 +1,6 @@
 """The options and operands of FlashAttention 2 and 3, as `rapt.attention` takes them."""
 
+import re
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -11,9 +12,24 @@ from rapt._inference_only import forward_only
 from rapt._torch_tensors import as_tensor, require_tensor, require_tensors
 
 Options = dict[str, Any]
+Names = dict[str, str]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+# What every function of FlashAttention calls the arguments that rapt's errors name.
+_NAMES = {
+    "scale is": "softmax_scale is", "window has": "window_size has", "window's": "window_size's",
+    "q_lens": "seqused_q", "kv_lens": "seqused_k", "cu_seqlens_kv": "cu_seqlens_k",
+    "q.scale": "q_descale", "k.scale": "k_descale", "v.scale": "v_descale",
+}  # fmt: skip
+
+
+def reword(error: Exception, names: Names) -> None:
+    """Makes an error name the caller's arguments, in place of rapt's."""
+    names = _NAMES | names
+    words = "|".join(map(re.escape, names))
+    error.args = (re.sub(rf"(?<![\w.])({words})(?![\w.])", lambda m: names[m[0]], str(error)),)
 
 
 def score_options(
@@ -44,11 +60,9 @@ def unstack(name: str, stacked: Tensor, parts: int, rank: int) -> tuple[Tensor, 
     return stacked.unbind(-3)
 
 
-def _descaled(name: str, x: Tensor, descale: Tensor | None, kv_heads: int) -> Any:
+def _descaled(x: Tensor, descale: Tensor | None, kv_heads: int) -> Any:
     if x.dtype not in FLOAT8:
-        if descale is not None:
-            raise TypeError(f"{name}_descale is given, and {name} is {x.dtype}; it needs float8")
-        return x
+        return x  # FlashAttention ignores the descale of a wider type, and vLLM always sends one
     if descale is None:
         return rapt.Quantized(x, torch.ones((), dtype=torch.float32, device=x.device), "fp8")
     descale = as_tensor(descale, x, torch.float32)
@@ -65,13 +79,23 @@ def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tupl
     q_descale, k_descale, v_descale = descales
     kv_heads = k.shape[-2] if k.dim() > 1 else 1
     return (
-        _descaled("q", q, q_descale, kv_heads),
-        _descaled("k", k, k_descale, kv_heads),
-        _descaled("v", v, v_descale, kv_heads),
+        _descaled(q, q_descale, kv_heads),
+        _descaled(k, k_descale, kv_heads),
+        _descaled(v, v_descale, kv_heads),
     )
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, descales: Descales | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    descales: Descales | None = None,
+    names: Names | None = None,
 ) -> Any:
-    return forward_only(rapt.attention(*operands(q, k, v, descales), **options), q, k, v)
+    try:
+        result = rapt.attention(*operands(q, k, v, descales), **options)
+    except (TypeError, ValueError) as error:
+        reword(error, names or {})
+        raise
+    return forward_only(result, q, k, v)

@@ -10,12 +10,13 @@ from torch import Tensor
 import rapt
 from rapt import _native
 from rapt._attention import arguments_of, is_traced
-from rapt._flash import FLOAT8, Descales, Options, attend, operands
+from rapt._flash import FLOAT8, Descales, Names, Options, attend, operands, reword
 from rapt._inference_only import forward_only
 from rapt._torch_ops import step_cache
 from rapt._torch_tensors import as_tensor
 
 _INTEGERS = (int, np.integer, torch.SymInt)
+_CACHES = {"k": "k_cache", "v": "v_cache"}
 
 
 class NewTokens(NamedTuple):
@@ -73,13 +74,30 @@ def cache_options(
     return {"kv_lens": cache_seqlens, "page_table": page_table}
 
 
+def cache_names(table_name: str, table: Tensor | None, cache_batch_idx: Tensor | None) -> Names:
+    """What `flash_attn_with_kvcache` calls the arguments that rapt's errors name."""
+    if cache_batch_idx is not None:
+        table_name = "cache_batch_idx" if table is None else f"{table_name}[cache_batch_idx]"
+    return {
+        "kv_lens": "cache_seqlens", "kv_starts": "cache_leftpad", "page_table": table_name,
+        "cu_seqlens": "cu_seqlens_k_new", "rotary_positions": "rotary_seqlens",
+    }  # fmt: skip
+
+
 def _check_new_tokens(new: NewTokens, has_lengths: bool) -> None:
     if new.k is None:
-        for name in ("v", "rotary_cos", "rotary_sin", "rotary_seqlens", "cu_seqlens_k_new"):
+        for name in ("v", "rotary_cos", "rotary_sin"):
             if getattr(new, name) is not None:
                 raise ValueError(f"{name} is given; it needs k, the new keys")
     elif new.v is None or not has_lengths:
         raise ValueError("k is given; it needs v and cache_seqlens")
+
+
+def _check_leftpad(leftpad: Tensor | None) -> None:
+    """Only attention reads it, by when the cache has been written."""
+    if leftpad is not None and leftpad.is_cpu and (leftpad < 0).any():
+        index = int(leftpad.argmin())
+        raise ValueError(f"cache_leftpad[{index}] is {int(leftpad[index])}; it needs 0 or more")
 
 
 def _as_halves(k_cache: Tensor, v_cache: Tensor, new: NewTokens) -> list[Tensor]:
@@ -104,23 +122,39 @@ def attend_cache(
     new: NewTokens,
     has_lengths: bool,
     options: Options,
+    names: Names,
     descales: Descales | None = None,
 ) -> Any:
     """Appends any new tokens in one launch, and attends."""
     _check_new_tokens(new, has_lengths)
     if new.k is None:
-        return attend(q, k_cache, v_cache, options, descales)
+        return attend(q, k_cache, v_cache, options, descales, names | _CACHES)
+    try:
+        return _append_and_attend(q, k_cache, v_cache, new, options, descales)
+    except (TypeError, ValueError) as error:
+        reword(error, names)
+        raise
 
+
+def _append_and_attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    new: NewTokens,
+    options: Options,
+    descales: Descales | None,
+) -> Any:
     queries, keys, values = operands(q, k_cache, v_cache, descales)
     if not is_traced():
         _native.explain(arguments_of(queries, keys, values, options))  # fails before any write
+        _check_leftpad(as_tensor(options["kv_starts"], q))
     moved: Sequence[Any] = (k_cache, v_cache, new.k, new.v)
     if k_cache.dtype in FLOAT8:
         moved = _as_halves(k_cache, v_cache, new)
     rotates = new.rotary_cos is not None
     options["kv_lens"], rotated = step_cache(
         *moved, options["kv_lens"], "bshd", new.cu_seqlens_k_new, options["page_table"],
-        new.rotary_cos, new.rotary_sin, new.rotary_seqlens,
+        new.rotary_cos, new.rotary_sin, new.rotary_seqlens if rotates else None,
         q if rotates else None, options.get("cu_seqlens_q") if rotates else None,
         new.rotary_interleaved, not options["causal"] and options["window"] == (-1, -1),
     )  # fmt: skip

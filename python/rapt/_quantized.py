@@ -6,6 +6,15 @@ from typing import Any, Self
 from rapt import _native
 from rapt._attention import Tensor
 
+_HEAD_AXES = {"bhsd": -3, "bshd": -2, "thd": -2}
+
+
+def _has_several_heads(scale: Any) -> bool:
+    if isinstance(scale, (list, tuple)):
+        return len(scale) > 1 or any(_has_several_heads(row) for row in scale)
+    shape = getattr(scale, "shape", ())
+    return len(shape) > 0 and shape[-1] > 1
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Quantized:
@@ -17,23 +26,63 @@ class Quantized:
             For "mxfp8", a uint8 e, meaning 2^(e - 127), for each 32 elements along `block_axis`.
         format: "fp8" or "mxfp8".
         block_axis: The last for q and k. For v, the last or that of its tokens.
+        layout: That of `data`, if it is known. A call that takes other axes for its heads raises.
+        per: What `quantize` chose "fp8" scales for, or None if they are the caller's. `append`
+            saturates at the caller's scales, and refuses to at those that rapt chose.
     """
 
     data: Tensor
     scale: Tensor
     format: str
     block_axis: int = dataclasses.field(default=-1, kw_only=True)
+    layout: str | None = dataclasses.field(default=None, kw_only=True)
+    per: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.format not in ("fp8", "mxfp8"):
             raise ValueError(f"format is {self.format!r:.80}; it needs 'fp8' or 'mxfp8'")
+        if self.layout not in (None, *_HEAD_AXES):
+            raise ValueError(f"layout is {self.layout!r:.80}; it needs 'bhsd', 'bshd' or 'thd'")
+        if self.per not in (None, "tensor", "head", "sequence_head"):
+            raise ValueError(
+                f"per is {self.per!r:.80}; it needs 'tensor', 'head' or 'sequence_head'"
+            )
 
-    def dequantize(self, layout: str = "bhsd") -> Any:
-        """The values in float32. `layout` matters only to scales of shape (H,) or (B, H)."""
+    def check_axes(self, name: str, layout: str, paged: bool) -> None:
+        """Raises if a call in `layout` would apply "fp8" scales along axes that are not theirs."""
+        if self.format != "fp8" or self.per == "tensor" or self.layout is None:
+            return
+        if paged and self.per == "sequence_head":
+            raise ValueError(
+                f"{name} is a pool with a scale for each page and head; it needs per='head' or "
+                "'tensor', since a pool does not tell its sequences apart"
+            )
+        if layout != self.layout and _has_several_heads(self.scale):
+            self._check_layout(name, layout)
+
+    def _check_layout(self, name: str, layout: str) -> None:
+        # The call itself names a layout that does not exist.
+        if self.layout is None or layout not in tuple(_HEAD_AXES):
+            return
+        if _HEAD_AXES[layout] != _HEAD_AXES[self.layout]:
+            raise ValueError(
+                f"{name} has scales for layout {self.layout!r}, and layout is {layout!r}; "
+                "it needs to be quantised with the layout that it is used in"
+            )
+
+    def _layout_or_own(self, layout: str | None) -> str:
+        return (self.layout or "bhsd") if layout is None else layout
+
+    def dequantize(self, layout: str | None = None) -> Any:
+        """The values in float32. `layout` is by default the tensor's own, or else "bhsd"."""
+        layout = self._layout_or_own(layout)
+        self.check_axes("the tensor", layout, paged=False)
         return _native.dequantize(self, layout)
 
-    def to_f8_128x4(self, layout: str = "bhsd") -> Any:
+    def to_f8_128x4(self, layout: str | None = None) -> Any:
         """The scales of a dense "mxfp8" tensor in cuDNN's F8_128x4 order, as a uint8 vector."""
+        layout = self._layout_or_own(layout)
+        self._check_layout("the tensor", layout)
         return _native.export_scales(self, layout)
 
     @classmethod
@@ -43,7 +92,7 @@ class Quantized:
         """An "mxfp8" tensor of `data`, from scales of any shape in cuDNN's F8_128x4 order."""
         flat = tiled.reshape(-1) if hasattr(tiled, "reshape") else tiled
         scale = _native.import_scales((data, flat, block_axis, layout))
-        return cls(data, scale, "mxfp8", block_axis=block_axis)
+        return cls(data, scale, "mxfp8", block_axis=block_axis, layout=layout)
 
 
 def quantize(
@@ -54,7 +103,7 @@ def quantize(
     block_axis: int = -1,
     rounding: str = "up",
     per: str = "tensor",
-    layout: str = "bhsd",
+    layout: str | None = None,
 ) -> Quantized:
     """Converts a float tensor of up to four axes to 8 bits, on its own device.
 
@@ -65,7 +114,13 @@ def quantize(
         block_axis: For "mxfp8", the axis along which 32 elements share a scale.
         rounding: For "mxfp8". "up" takes the least scale that clips nothing; "floor" is OCP's rule.
         per: For "fp8", what shares a scale: "tensor", "head" or "sequence_head".
-        layout: That of x, for finding its heads.
+            A scale leaves room for values 16 times as large as those of x.
+        layout: That of x, for finding its heads; by default "bhsd". The result remembers it.
     """
-    data, scale = _native.quantize((x, format, element, block_axis, rounding, per, layout))
-    return Quantized(data, scale, format, block_axis=block_axis)
+    used = "bhsd" if layout is None else layout
+    data, scale = _native.quantize((x, format, element, block_axis, rounding, per, used))
+    # Only scales by head make the default layout a claim about x.
+    return Quantized(
+        data, scale, format, block_axis=block_axis, layout=layout if per == "tensor" else used,
+        per=per if format == "fp8" else None,
+    )  # fmt: skip

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rapt import _flash
-from rapt._flash_cache import NewTokens, attend_cache, cache_options
+from rapt._flash_cache import NewTokens, attend_cache, cache_names, cache_options
 from rapt._inference_only import refuse_dropout
 from rapt._torch_tensors import as_tensor, require_tensors
 
@@ -26,6 +26,8 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
+_NAMES = {"page_table": "block_table", "kv_lens": "cu_seqlens_k.diff()"}
+
 
 def _with_empty_rows_positive(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     return out, torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf)
@@ -34,7 +36,7 @@ def _with_empty_rows_positive(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, options: _flash.Options) -> Any:
     if dropout_p:
         refuse_dropout("dropout_p", dropout_p)
-    result = _flash.attend(q, k, v, options)
+    result = _flash.attend(q, k, v, options, names=_NAMES)
     if not options["return_lse"]:
         return result
     # Without dropout, FlashAttention's probabilities are empty too.
@@ -223,5 +225,6 @@ def flash_attn_with_kvcache(
     options["alibi_slopes"] = alibi_slopes
     options["num_splits"] = num_splits if num_splits > 0 else None
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
-    result = attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options)
+    names = cache_names("block_table", block_table, cache_batch_idx)
+    result = attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options, names)
     return _with_empty_rows_positive(*result) if return_softmax_lse else result

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import rapt
 from rapt import _flash
-from rapt._flash_cache import NewTokens, attend_cache, cache_options
+from rapt._flash_cache import NewTokens, attend_cache, cache_names, cache_options
 from rapt._inference_only import forward_only
 from rapt._torch_tensors import as_tensor, require_tensors
 
@@ -32,7 +32,7 @@ __all__ = [
 def _refuse_unserved(qv: Tensor | None, attention_chunk: int) -> None:
     if qv is not None:
         raise NotImplementedError("qv is not served; join it to q, and v to k, along the last axis")
-    if attention_chunk:
+    if attention_chunk > 0:
         raise NotImplementedError(f"attention_chunk is {attention_chunk}; only 0 is served")
 
 
@@ -266,7 +266,10 @@ def flash_attn_with_kvcache(
         k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, cu_seqlens_k_new
     )
     descales = (q_descale, k_descale, v_descale)
-    result = attend_cache(q, k_cache, v_cache, new, cache_seqlens is not None, options, descales)
+    names = cache_names("page_table", page_table, cache_batch_idx)
+    result = attend_cache(
+        q, k_cache, v_cache, new, cache_seqlens is not None, options, names, descales
+    )
     if not return_softmax_lse:
         return result
     nothing = result[1].new_empty(0)

@@ -89,7 +89,9 @@ void read_queries(core::CacheStep& step, const Tensors& given, int64_t layout) {
 
 core::CacheStep read_step(const Tensors& given, const rapt_append_args& args) {
   core::CacheStep step;
-  const core::Append& append = step.append = read_problem(given, args.layout);
+  core::Append& append = step.append = read_problem(given, args.layout);
+  append.k.must_fit = args.k_must_fit != 0 && append.k.to.scaling == core::Scaling::per_head;
+  append.v.must_fit = args.v_must_fit != 0 && append.v.to.scaling == core::Scaling::per_head;
   step.kv_heads = append.heads;
   step.q = step.k = {append.k.from, append.k.to, append.k.dim};
   step.v = {append.v.from, append.v.to, append.v.dim};
@@ -123,14 +125,30 @@ core::CacheStep read_step(const Tensors& given, const rapt_append_args& args) {
 }
 
 void check_positions(const core::CacheStep& step, int32_t index) {
-  const int32_t queries = core::find_extent(step.queries, index, 0).length;
-  const int32_t count =
-      core::greater(core::find_extent(step.append.fresh, index, 0).length,
-                    step.queries_at_first_position ? core::lesser(queries, 1) : queries);
+  const int64_t count = core::count_positions(step, index);
   const int64_t first = core::first_position(step, index);
-  if (count > 0 && (first < 0 || first + count > step.rotary.positions))
+  if (!step.rotary.covers(first, count))
     bad_value("rotary_cos has ", step.rotary.positions, " positions; sequence ", index,
               " needs those from ", first, " to ", first + count - 1);
+}
+
+// The first new value that its head's scale would clip is an error.
+void check_fit(const core::Append& append, const core::CacheTransfer& transfer, const char* name) {
+  const core::View& from = transfer.from;
+  for (int64_t row = 0; transfer.must_fit && row < append.rows(); ++row) {
+    const core::Move move = core::find_move(append, row);
+    for (int32_t head = 0; move.valid && head < append.heads; ++head) {
+      const int64_t first = core::key_offset(from, move.from, head);
+      const float top = core::largest_finite(from, {.wide = first, .end = transfer.dim});
+      const float scale = core::load_scale(
+          transfer.to, core::scale_offset(transfer.to, move.sequence, 0, head, 0), 0);
+      if (core::clips(top, scale, transfer.to.element))
+        bad_value(name, " has a magnitude of ", top, " in head ", head, " of sequence ",
+                  move.sequence, "; the scale of ", name, "_cache has room for ",
+                  std::abs(scale) * core::largest_float8(transfer.to.element),
+                  ". Quantise the cache from larger values, or as \"mxfp8\"");
+    }
+  }
 }
 
 void check_values(core::CacheStep step, const Tensors& given, const core::Launch& launch) {
@@ -155,6 +173,9 @@ void check_values(core::CacheStep step, const Tensors& given, const core::Launch
     if (given.page_table) check_pages(append.pages, index, {held, held + fresh});
     if (given.rotary_cos) check_positions(step, index);
   }
+  if (launch.device.kind != core::DeviceKind::cpu) return;
+  check_fit(append, append.k, "k");
+  check_fit(append, append.v, "v");
 }
 
 }  // namespace

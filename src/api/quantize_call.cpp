@@ -48,6 +48,8 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   scales.tensor().require_given();
   data.require_given();
   scales.require_types(data);
+  if (quantizing && !scales.blocked())
+    scales.tensor().require_type(RAPT_FLOAT32, ", to get the scales of \"fp8\"");
   values.require_given();
   values.require_float();
   const Shape shape = source.shape();
@@ -55,7 +57,9 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   if (args.rounding != RAPT_ROUND_UP && args.rounding != RAPT_ROUND_FLOOR)
     bad_value("rounding is ", args.rounding, "; it needs RAPT_ROUND_UP or RAPT_ROUND_FLOOR");
 
-  const int32_t scale_rank = scales.tensor().rank();
+  // A scale of shape (1,) is the whole tensor's.
+  const Tensor& scale = scales.tensor();
+  const int32_t scale_rank = scale.rank() == 1 && scale.extent(0) == 1 ? 0 : scale.rank();
   AxisOrder order = as_stored(shape.rank);
   if (scales.blocked()) {
     order = with_axis_last(shape.rank, scales.block_axis(source));

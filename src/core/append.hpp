@@ -1,8 +1,8 @@
 // Writing new tokens into a cache.
 #pragma once
 
+#include "core/fresh_tokens.hpp"
 #include "core/quantize.hpp"
-#include "core/sequence.hpp"
 
 namespace rapt::core {
 
@@ -18,13 +18,10 @@ struct CacheTransfer {
   View from;
   Operand to;
   int32_t dim = 0;
+  bool must_fit = false;  // a value that its head's scale would clip is stored as NaN
 
   RAPT_SHARED int32_t row_blocks() const { return ceil_div(dim, kScaleBlock); }
 };
-
-RAPT_SHARED int64_t rows_of(const Tokens& tokens, int32_t batch) {
-  return tokens.storage == Storage::packed ? tokens.capacity : tokens.capacity * batch;
-}
 
 struct Append {
   int32_t batch = 0;
@@ -44,42 +41,9 @@ struct Move {
   int32_t sequence = 0;
 };
 
-// The last sequence that starts at or before `row`, or the first. There is at least one.
-RAPT_SHARED int32_t sequence_at(const Integers& offsets, int32_t batch, int64_t row) {
-  int32_t low = 0;
-  for (int32_t high = batch; high - low > 1;) {
-    const int32_t middle = low + (high - low) / 2;
-    (offsets[middle] <= row ? low : high) = middle;
-  }
-  return low;
-}
-
-// Row number `row` of dense or packed tokens.
-struct FreshToken {
-  KeyPlace place;
-  int32_t sequence = 0;
-  int64_t index = 0;  // in its sequence
-  bool valid = false;
-};
-
-RAPT_SHARED FreshToken find_fresh(const Tokens& tokens, int32_t batch, int64_t row) {
-  if (row >= rows_of(tokens, batch)) return {};
-  const bool packed = tokens.storage == Storage::packed;
-  const int32_t sequence = packed ? sequence_at(tokens.offsets, batch, row)
-                                  : static_cast<int32_t>(row / tokens.capacity);
-  const KeyPlace place = packed ? KeyPlace{0, row} : KeyPlace{sequence, row % tokens.capacity};
-  const Extent extent = find_extent(tokens, sequence, 0);
-  const int64_t index = place.token - extent.first_row;
-  return {place, sequence, index, index >= 0 && index < extent.length};
-}
-
-// Where a new token goes: nowhere if it is in no sequence, or the cache has no place for it. A bad
-// page number drops its tokens, since clamping it would overwrite another sequence's.
-RAPT_SHARED Move find_move(const Append& append, const FreshToken& token) {
-  if (!token.valid) return {};
-  const KeyPlace from = token.place;
-  const int32_t sequence = token.sequence;
-  const int64_t key = find_extent(append.held, sequence, 0).length + token.index;
+// The place in the cache of a sequence's key number `key`, if it has one. A bad page number gives
+// none, since clamping it would overwrite another sequence's tokens.
+RAPT_SHARED Move move_to_key(const Append& append, KeyPlace from, int32_t sequence, int64_t key) {
   if (key >= append.held.capacity) return {};
   if (append.held.storage == Storage::dense) return {from, {sequence, key}, true, sequence};
 
@@ -89,8 +53,48 @@ RAPT_SHARED Move find_move(const Append& append, const FreshToken& token) {
   return {from, {static_cast<int32_t>(page), key % pages.page_size}, true, sequence};
 }
 
-RAPT_SHARED Move find_move(const Append& append, int64_t row) {
-  return find_move(append, find_fresh(append.fresh, append.batch, row));
+// Where a new token goes: nowhere if it is in no sequence, or the cache has no place for it.
+RAPT_SHARED Move find_move(const Append& append, const FreshToken& token) {
+  if (!token.valid) return {};
+  const int64_t held = append.held.lens[token.sequence];
+  if (held < 0 || held > append.held.capacity) return {};
+  return move_to_key(append, token.place, token.sequence, held + token.index);
+}
+
+RAPT_SHARED Move find_move(const Append& append, int64_t row, bool sorted = true) {
+  return find_move(append, find_fresh(append.fresh, append.batch, row, sorted));
+}
+
+// Whether this lane finds a place for each of a sequence's new tokens.
+RAPT_SHARED bool has_room(const Append& append, int32_t sequence, bool sorted, Lane lane) {
+  if (!has_sound_rows(append.fresh, sequence, sorted)) return false;
+  const int64_t held = append.held.lens[sequence];
+  const int64_t count = count_fresh(append.fresh, sequence);
+  if (held < 0 || held > append.held.capacity - count) return false;
+  if (append.held.storage == Storage::dense) return true;
+
+  const int64_t page_size = append.pages.page_size;
+  bool room = true;
+  for (int64_t index = lane.index * page_size; index < count; index += lane.count * page_size)
+    room &= move_to_key(append, {}, sequence, held + index).valid;
+  return room && (count == 0 || move_to_key(append, {}, sequence, held + count - 1).valid);
+}
+
+// Tokens that are lost to a negative length or to bad prefix sums may leave the caller with a legal
+// length. The first key that is then read in their stead becomes NaN.
+RAPT_SHARED void mark_lost_tokens(const Append& append, int32_t sequence, bool sorted) {
+  const int64_t held = append.held.lens[sequence];
+  if (has_sound_rows(append.fresh, sequence, sorted) &&
+      (held >= 0 || held + count_fresh(append.fresh, sequence) <= 0))
+    return;
+  const Move move = move_to_key(append, {}, sequence, greater<int64_t>(held, 0));
+  if (!move.valid || append.k.dim == 0) return;
+  const View& keys = append.k.to;
+  const int32_t bytes = bytes_of(keys.element);
+  for (int32_t head = 0; head < append.heads; ++head) {
+    auto* first = static_cast<uint8_t*>(keys.data) + key_offset(keys, move.to, head) * bytes;
+    for (int32_t byte = 0; byte < bytes; ++byte) first[byte] = kNanByte;
+  }
 }
 
 // Quantises one block of one head of a new token. `unit` is below heads * row_blocks().
@@ -101,7 +105,7 @@ RAPT_SHARED void append_block(const CacheTransfer& transfer, const Move& move, i
                        key_offset(transfer.to, move.to, head),
                        scale_offset(transfer.to, move.sequence, move.to.outer, head, move.to.token),
                        begin, lesser<int64_t>(begin + kScaleBlock, transfer.dim)};
-  quantize_block(transfer.from, transfer.to, block, Rounding::up);
+  quantize_block(transfer.from, transfer.to, block, Rounding::up, transfer.must_fit);
 }
 
 }  // namespace rapt::core

@@ -16,27 +16,51 @@ struct CacheStep : MovedHeads {
   RAPT_SHARED int64_t rows() const {
     return greater(append.rows(), rows_of(queries, append.batch));
   }
-  RAPT_SHARED int32_t stated() const { return new_lens != nullptr ? append.batch : 0; }
+  RAPT_SHARED int32_t batch_of_sums() const {
+    return append.fresh.offsets || queries.offsets ? append.batch : 0;
+  }
+  RAPT_SHARED int32_t stated() const { return append.batch; }
 };
 
-// That of a sequence's first new token, not yet clamped to the tables.
+RAPT_SHARED bool sums_are_sound(const CacheStep& step, Lane lane) {
+  return sums_are_sound(step.append.fresh, step.append.batch, lane) &&
+         sums_are_sound(step.queries, step.append.batch, lane);
+}
+
+// That of a sequence's first new token, which the tables may lack.
 RAPT_SHARED int64_t first_position(const CacheStep& step, int32_t sequence) {
-  return step.first_positions ? lesser(step.first_positions[sequence], kOpenWindow)
-                              : find_extent(step.append.held, sequence, 0).length;
+  const Integers& firsts = step.first_positions ? step.first_positions : step.append.held.lens;
+  return lesser(firsts[sequence], kOpenWindow);
 }
 
-RAPT_SHARED void state(const CacheStep& step, int32_t sequence) {
+// How many positions a sequence with sound rows takes from the tables.
+RAPT_SHARED int64_t count_positions(const CacheStep& step, int32_t sequence) {
+  const int64_t queries = count_fresh(step.queries, sequence);
+  return greater(count_fresh(step.append.fresh, sequence),
+                 step.queries_at_first_position ? lesser<int64_t>(queries, 1) : queries);
+}
+
+// Whether this lane finds nothing in a sequence that the host would refuse.
+RAPT_SHARED bool is_legal(const CacheStep& step, int32_t sequence, bool sorted, Lane lane) {
+  return has_room(step.append, sequence, sorted, lane) &&
+         has_sound_rows(step.queries, sequence, sorted) &&
+         step.rotary.covers(first_position(step, sequence), count_positions(step, sequence));
+}
+
+// Called for each index below stated(). `legal` is what is_legal gave on every lane.
+RAPT_SHARED void state(const CacheStep& step, int32_t sequence, bool sorted, bool legal) {
   const Append& append = step.append;
-  const int64_t length = int64_t{find_extent(append.held, sequence, 0).length} +
-                         find_extent(append.fresh, sequence, 0).length;
+  if (!legal) mark_lost_tokens(append, sequence, sorted);
+  if (step.new_lens == nullptr) return;
   step.new_lens[sequence * step.new_lens_stride] =
-      static_cast<int32_t>(lesser(length, append.held.capacity));
+      legal ? static_cast<int32_t>(append.held.lens[sequence] + count_fresh(append.fresh, sequence))
+            : kBadLength;
 }
 
-RAPT_SHARED HeadMove find_head(const CacheStep& step, int64_t row, int64_t head) {
+RAPT_SHARED HeadMove find_head(const CacheStep& step, int64_t row, int64_t head, bool sorted) {
   const bool is_query = head < step.q_heads;
   const FreshToken token =
-      find_fresh(is_query ? step.queries : step.append.fresh, step.append.batch, row);
+      find_fresh(is_query ? step.queries : step.append.fresh, step.append.batch, row, sorted);
   const Move move =
       is_query ? Move{token.place, token.place, token.valid} : find_move(step.append, token);
   if (!move.valid) return {};

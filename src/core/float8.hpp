@@ -9,6 +9,8 @@ namespace rapt::core {
 
 inline constexpr int32_t kScaleBlock = 32;  // the elements that share an E8M0 scale
 inline constexpr uint32_t kInfinityBits = 0x7F800000;
+inline constexpr uint8_t kNanByte = 0xFF;  // an element made of these is NaN, in every float type
+inline constexpr float kHeadroom = 16;     // how much larger than today's a cache's values may get
 
 // How a block's scale becomes a power of two. `floor` is OCP's rule, and may clip the block's top.
 enum class Rounding : uint8_t { up, floor };
@@ -70,6 +72,12 @@ RAPT_SHARED uint8_t quantize_value(float value, float scale, Element element) {
   return round_to_float8(keeps_its_code ? value : clamp(value / scale, -FLT_MAX, FLT_MAX), element);
 }
 
+// Whether saturating would cost a finite value more than rounding ever does.
+RAPT_SHARED bool clips(float value, float scale, Element element) {
+  const uint32_t limit = magnitude_bits(largest_float8(element) * (17.0F / 16) * scale);
+  return magnitude_bits(value) < kInfinityBits && magnitude_bits(value) > limit;
+}
+
 // 2^(code - 127), or NaN for 255. Both ends need the top bit of float32's fraction.
 RAPT_SHARED constexpr uint32_t e8m0_bits(uint8_t code) {
   return uint32_t{code} << 23 | (code == 0 || code == 255 ? 0x400000U : 0U);
@@ -88,7 +96,7 @@ RAPT_SHARED uint8_t block_scale(float top, Element element, Rounding rounding) {
 
 // The float32 scale of values whose largest finite magnitude is `top`.
 RAPT_SHARED float head_scale(float top, Element element) {
-  return top == 0 ? 1.0F : greater(top / largest_float8(element), FLT_MIN);
+  return top == 0 ? 1.0F : greater(top / (largest_float8(element) / kHeadroom), FLT_MIN);
 }
 
 }  // namespace rapt::core

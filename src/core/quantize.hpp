@@ -30,7 +30,7 @@ RAPT_SHARED float largest_finite(const View& wide, const RowBlock& block) {
 
 // Chooses and writes the block's scale if it has one of its own; reads it if it is its head's.
 RAPT_SHARED void quantize_block(const View& wide, const Operand& narrow, const RowBlock& block,
-                                Rounding rounding) {
+                                Rounding rounding, bool must_fit = false) {
   if (narrow.scaling == Scaling::blocks_of_dims) {
     const int64_t place = block.scales + block.begin / kScaleBlock * narrow.scales.dim_stride;
     static_cast<uint8_t*>(narrow.scales.data)[place] =
@@ -38,9 +38,12 @@ RAPT_SHARED void quantize_block(const View& wide, const Operand& narrow, const R
   }
   const float scale = load_scale(narrow, block.scales, block.begin);
   auto* row = static_cast<uint8_t*>(narrow.data) + block.narrow;
-  for (int64_t column = block.begin; column < block.end; ++column)
-    row[column * narrow.dim_stride] =
-        quantize_value(load_wide(wide, block, column), scale, narrow.element);
+  for (int64_t column = block.begin; column < block.end; ++column) {
+    const float value = load_wide(wide, block, column);
+    row[column * narrow.dim_stride] = must_fit && clips(value, scale, narrow.element)
+                                          ? kNanByte
+                                          : quantize_value(value, scale, narrow.element);
+  }
 }
 
 // A whole tensor in both forms. Whichever axis MXFP8 is blocked along stands last.

@@ -1,7 +1,9 @@
 // Moving one head of one new token, rotated by its position. The kernels that do so take any step
-// that is a MovedHeads with rows(), stated(), find_head(step, row, head) and state(step, index).
+// that is a MovedHeads with rows(), stated(), batch_of_sums() (0 without prefix sums), and the
+// functions sums_are_sound, find_head, is_legal and state.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -20,7 +22,15 @@ struct Rotary {
   int64_t ids_sequence_stride = 0;
   int64_t ids_token_stride = 0;
   bool ids_give_start = false;  // the first id is the position of every sequence's first token
+
+  // Whether the tables have the `count` positions from `first` on.
+  RAPT_SHARED bool covers(int64_t first, int64_t count = 1) const {
+    return pairs == 0 || count == 0 || (first >= 0 && first <= positions - count);
+  }
 };
+
+// The length that a step states for a sequence with a bad value. Attention answers it with NaN.
+inline constexpr int32_t kBadLength = -1;
 
 // What a step moves. All three have one element type.
 struct MovedHeads {
@@ -72,6 +82,7 @@ struct HeadMove {
   int64_t to = 0;
   int64_t position = 0;
   int32_t pairs = 0;
+  bool in_tables = true;  // else the pairs become NaN, which later steps see too
 
   RAPT_SHARED int32_t dim() const { return transfer != nullptr ? transfer->dim : 0; }
 };
@@ -84,10 +95,12 @@ RAPT_SHARED HeadMove move_head(const MovedHeads& moved, int64_t head, KeyPlace f
   const Transfer* transfer = is_query ? &moved.q : is_value ? &moved.v : &moved.k;
   if (!is_query) head -= moved.q_heads;
   if (!is_query && is_value) head -= moved.kv_heads;
-  return {transfer, key_offset(transfer->from, from, static_cast<int32_t>(head)),
+  return {transfer,
+          key_offset(transfer->from, from, static_cast<int32_t>(head)),
           key_offset(transfer->to, is_query ? from : to, static_cast<int32_t>(head)),
           clamp<int64_t>(position, 0, moved.rotary.positions - 1),
-          is_value ? 0 : moved.rotary.pairs};
+          is_value ? 0 : moved.rotary.pairs,
+          moved.rotary.covers(position)};
 }
 
 // Rotates the kWidth pairs from number `pair`, which fill two runs.
@@ -107,7 +120,7 @@ RAPT_SHARED void rotate_pairs(const Rotary& rotary, const HeadMove& move, int32_
   for (int index = 0; index < kWidth; ++index) {
     const int first = kInterleaved ? 2 * index : index;
     const int second = first + (kInterleaved ? 1 : kWidth);
-    const auto x = parts[first / kWidth].get(first % kWidth);
+    const auto x = move.in_tables ? parts[first / kWidth].get(first % kWidth) : NAN;
     const auto y = parts[second / kWidth].get(second % kWidth);
     parts[first / kWidth].set(first % kWidth, x * cos.get(index) - y * sin.get(index));
     parts[second / kWidth].set(second % kWidth, y * cos.get(index) + x * sin.get(index));

@@ -9,6 +9,11 @@ struct ScoreMatrix {
   Problem problem;
   View to;               // indexed by (sequence, query head, query, key)
   bool softmax = false;  // whether to store each row's weights in place of its scores
+  Integers lens;         // optional: the call's key lengths, even where the problem leaves them out
+
+  RAPT_SHARED bool has_bad_length(int32_t sequence) const {
+    return lens && (lens[sequence] < 0 || lens[sequence] > problem.keys.capacity);
+  }
 };
 
 template <class Real>

@@ -12,7 +12,7 @@ constexpr int kRunWidth = 8;
 template <Element kElement, int kWidth, class Step>
 void move_token(const Step& step, int64_t row) {
   for (int64_t head = 0; head < step.heads(); ++head) {
-    const core::HeadMove move = core::find_head(step, row, head);
+    const core::HeadMove move = core::find_head(step, row, head, /*sorted=*/true);
     for (int32_t column = 0; column < move.dim(); column += kWidth)
       core::move_run<kElement, kWidth>(step.rotary, move, column);
   }
@@ -39,7 +39,9 @@ bool in_runs(const core::MovedHeads& moved) {
 
 template <class Step>
 void run_step(const Step& step, const core::Launch& launch) {
-  for (int32_t index = 0; index < step.stated(); ++index) core::state(step, index);
+  // The host has refused every bad value.
+  for (int32_t index = 0; index < step.stated(); ++index)
+    core::state(step, index, /*sorted=*/true, /*legal=*/true);
   const auto move = in_runs(step) ? token_mover<kRunWidth>(step) : token_mover<1>(step);
   const int64_t row_bytes = step.heads() * step.widest_dim() * core::bytes_of(step.k.to.element);
   for_each_row(launch.threads, step.rows(), row_bytes, [&](int64_t row) { move(step, row); });

@@ -52,6 +52,8 @@ class AppendMaker {
   }
 
   void make_caches(bool may_be_quantized) {
+    args.k_must_fit = trial_.one_in(4) ? 1 : 0;
+    args.v_must_fit = trial_.one_in(4) ? 1 : 0;
     int64_t outer = batch_;
     int64_t tokens = capacity_;
     if (trial_.one_in(2)) {

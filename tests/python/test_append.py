@@ -187,7 +187,7 @@ def test_a_gpu_drops_tokens_that_have_no_place(monkeypatch, page_size):
     monkeypatch.delenv("RAPT_CHECK", raising=False)
     cache, expected = (Cache("cuda", "bshd", 5, 16, page_size) for _ in range(2))
     k, v = (dense_view(x, "bshd", 5) for x in packed_tokens("cuda", 15))
-    kept = [(0, 14, 0), (0, 15, 1), (3, 0, 0), (3, 1, 1), (3, 2, 2), (4, 3, 0)]
+    kept = [(0, 14, 0), (0, 15, 1), (4, 3, 0)]
     if page_size:
         cache.table[4, 1] = -1
     else:
@@ -196,6 +196,27 @@ def test_a_gpu_drops_tokens_that_have_no_place(monkeypatch, page_size):
         expected.put(sequence, position, k[sequence, step], v[sequence, step])
     cache.append(k, v, kv_lens=[14, 16, 2**62, -5, 3])
     cache.assert_same(expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page_size", [None, 4])
+@pytest.mark.parametrize(
+    ("held", "sums"),
+    [([2, 15], [0, 2, 4]), ([2, -1], [0, 2, 4]), ([2, 3], [0, 2, 1]), ([2, 3], [0, 2, 5])],
+)
+def test_lost_tokens_show_in_the_next_attention(monkeypatch, page_size, held, sums):
+    monkeypatch.delenv("RAPT_CHECK", raising=False)
+    cache = Cache("cuda", "bshd", 2, 16, page_size, dims=(64, 64))
+    for tensor in cache.tensors:
+        tensor.zero_()
+    k, v = packed_tokens("cuda", 4, (64, 64))
+    cache.append(k, v, kv_lens=held, cu_seqlens=sums)
+    q = torch.zeros(2, 1, HEADS, 64, dtype=k.dtype, device="cuda")
+    lens = [length + 2 for length in held]
+    out = rapt.attention(q, *cache.tensors, layout="bshd", kv_lens=lens, page_table=cache.table)
+    assert out[1].isnan().all()
+    want = v[:2].double().sum(0) / 4
+    assert (out[0, 0] - want).norm() <= 1e-3 * want.norm()
 
 
 @pytest.mark.gpu

@@ -194,7 +194,6 @@ def test_version_2_uses_the_first_rows_of_a_larger_cache():
         ({"cache_batch_idx": [0, 1], "page_table": [0, 1]}, ValueError, "rows of pages"),
         ({"window_size": None}, ValueError, "window_size"),
         ({"softcap": math.nan}, ValueError, "softcap"),
-        ({"k_descale": torch.ones(2, 2)}, TypeError, "k_descale"),
         ({"qv": normal("cpu", 2, 1, 4, 16)}, NotImplementedError, "qv"),
         ({"attention_chunk": 4}, NotImplementedError, "attention_chunk"),
     ],
@@ -206,14 +205,72 @@ def test_a_bad_call_leaves_the_cache_alone(changes, error, words):
     assert all(same_bits(step[name], decode_step()[name]) for name in ("k_cache", "v_cache"))
 
 
+BAD_VALUES = [
+    ({"cache_seqlens": [3, 8]}, r"cache_seqlens\[1\] is 8"),
+    ({"cache_seqlens": [3, -1]}, r"cache_seqlens\[1\] is -1"),
+    ({"cache_seqlens": [3, 2**32 + 1]}, r"cache_seqlens\[1\] is 4294967297"),
+    ({"cache_leftpad": [0, -1]}, r"cache_leftpad\[1\] is -1"),
+    ({"cache_batch_idx": [0, -1]}, r"cache_batch_idx\[1, 0\] is -1"),
+    ({"cache_batch_idx": [0, 2]}, r"cache_batch_idx\[1, 0\] is 2"),
+    ({"cache_batch_idx": [0, 2], "page_table": [[0], [1]]}, r"page_table\[cache_batch_idx\]"),
+    ({"page_table": [[0], [-1]]}, r"page_table\[1, 0\] is -1"),
+    ({"rotary_seqlens": [3, 8]}, "sequence 1 needs those from 8"),
+    ({"rotary_seqlens": [3, -1]}, "sequence 1 needs those from -1"),
+]
+
+
+@pytest.mark.parametrize(("changes", "words"), BAD_VALUES)
+def test_a_bad_value_raises_on_the_cpu_and_gives_nan_on_a_gpu(device, changes, words, monkeypatch):
+    monkeypatch.delenv("RAPT_CHECK", raising=False)
+    step, sound = ({name: x.to(device) for name, x in decode_step().items()} for _ in range(2))
+    step |= {name: torch.tensor(values, device=device) for name, values in changes.items()}
+    if device == "cpu":
+        with pytest.raises(ValueError, match=words):
+            flash_attn3.flash_attn_with_kvcache(**step)
+        assert all(same_bits(step[name], sound[name]) for name in ("k_cache", "v_cache"))
+        return
+    out, lse, *_ = flash_attn3.flash_attn_with_kvcache(**step, return_softmax_lse=True)
+    want = flash_attn3.flash_attn_with_kvcache(**sound)
+    assert out[1].isnan().all() and lse[1].isnan().all()
+    assert (out[0] - want[0]).float().norm() <= BOUNDS[out.dtype] * want[0].float().norm()
+    assert all(same_bits(step[name][0], sound[name][0]) for name in ("k_cache", "v_cache"))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("index", [-1, 2])
-def test_a_gpu_drops_the_tokens_of_a_row_outside_the_table(index):
-    step = {name: given.cuda() for name, given in decode_step().items()}
-    flash_attn3.flash_attn_with_kvcache(**step, cache_batch_idx=[0, index], page_table=[[0], [1]])
-    want = decode_step()["v_cache"]
-    want[0, 3] = decode_step()["v"][0, 0]
-    assert same_bits(step["v_cache"].cpu(), want)
+@pytest.mark.parametrize("used", [-1, 4])
+def test_a_bad_seqused_q_over_packed_keys_gives_nan(used):
+    q, keys = normal("cuda", 2, 3, 2, 16), normal("cuda", 8, 2, 16, seed=1)
+    out = flash_attn3.flash_attn_varlen_func(q, keys, keys, None, [0, 4, 8], 3, 4, [3, used])
+    assert out[0].isfinite().all() and out[1].isnan().all()
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_what_flash_attention_3_ignores_changes_nothing(appends):
+    unused = ("rotary_cos", "rotary_sin") + ("k", "v") * (not appends)
+    ignored = dict.fromkeys(DESCALES.split(), torch.full((2, 2), 3.0))
+    ignored |= {"rotary_seqlens": torch.tensor([3, 7]), "attention_chunk": -1}
+    if not appends:
+        ignored["cu_seqlens_k_new"] = torch.tensor([0, 1, 2])
+    got, want = (
+        flash_attn3.flash_attn_with_kvcache(**decode_step() | dict.fromkeys(unused) | extra)
+        for extra in (ignored, {})
+    )
+    assert same_bits(got, want)
+
+
+def test_errors_use_the_callers_names():
+    q = normal("cpu", 1, 4, 2, 16)
+    packed = (q[0], q[0], q[0], [0, 4])
+    for call, words in (
+        (lambda: flash_attn2.flash_attn_varlen_func(*packed, [0, 5], 4, 4), r"^cu_seqlens_k\[1\]"),
+        (lambda: flash_attn3.flash_attn_varlen_func(*packed, [0, 4], 4, 4, [5]), "^seqused_q"),
+        (lambda: flash_attn3.flash_attn_varlen_func(*packed, [0, 4], 4, 4, [4], [5]), "^seqused_k"),
+        (lambda: flash_attn2.flash_attn_with_kvcache(q, q, q, block_table=[[1]]), "^block_table"),
+        (lambda: flash_attn2.flash_attn_with_kvcache(q, q, q[:, :2]), "^v_cache has shape"),
+        (lambda: flash_attn2.flash_attn_func(q, q, q, softmax_scale=math.nan), "^softmax_scale"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            call()
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -224,15 +224,80 @@ def test_a_present_may_not_be_the_other_past():
         onnx_abi.run(OPERATOR, "cpu", **call | {"past_value": call["past_key"]})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("last", "position"), [(-5, -5), (32, 32), (2**31 - 1, 2**62)])
-def test_values_in_gpu_memory_are_clamped(last, position):
-    guarded, call = decoder("cuda")
-    for each in guarded:
-        each.tensor.zero_()
-    call["seqlens_k"].fill_(last)
-    onnx_abi.run(OPERATOR, "cuda", **call, position_ids=torch.full((2, 1), position, device="cuda"))
+def step_of_two(tokens=1, **changes):
+    """A step whose first sequence is sound, with 2 past tokens, over caches of 32."""
+    torch.manual_seed(0)
+    past_key, past_value = torch.randn(2, 2, 2, 32, 64).half()
+    return {
+        "query": torch.randn(2, tokens, 8 * 64).half(), **rotary_tables(64, 32, torch.float16),
+        "past_key": past_key, "past_value": past_value, "num_heads": 4, "kv_num_heads": 2,
+        "seqlens_k": integers(tokens + 1, tokens + 1), "total_sequence_length": 32,
+    } | changes  # fmt: skip
+
+
+def run_guarded(device, case):
+    call = on(device, case)
+    shapes = onnx_abi.shapes(OPERATOR, **call)
+    guarded = [Guarded(shape, torch.float16, device) for shape in shapes[:3]]
+    names = ("output", "present_key", "present_value")
+    outputs = {name: each.tensor.zero_() for name, each in zip(names, guarded, strict=True)}
+    kernel = onnx_abi.run(OPERATOR, device, **call, **outputs)
+    assert kernel.startswith("cpu_" if device == "cpu" else "sm")
     assert not any(each.broken_guards() for each in guarded)
-    assert call["output"].isfinite().all()
-    written = call["present_value"].any(-1).any(0).any(0).nonzero().flatten().tolist()
-    assert written == ([] if last < 0 else [31])
+    return [each.cpu() for each in outputs.values()]
+
+
+def ids_ending_in(last, tokens):
+    ids = torch.arange(tokens).repeat(2, 1)
+    ids[1, -1] = last
+    return ids
+
+
+BAD_VALUES = {
+    "negative": lambda n: {"seqlens_k": integers(n + 1, -5)},
+    "no_keys": lambda n: {"seqlens_k": integers(n + 1, -1)},
+    "capacity": lambda n: {"seqlens_k": integers(n + 1, 32)},
+    "largest": lambda n: {"seqlens_k": integers(n + 1, 2**31 - 1)},
+    "short_past": lambda n: {"seqlens_k": integers(n + 1, 60), "total_sequence_length": 64},
+    "many_queries": lambda n: {"query_seqlens": integers(n, n + 1)},
+    "negative_queries": lambda n: {"query_seqlens": integers(n, -1)},
+    "short_bias": lambda n: {
+        "seqlens_k": integers(n + 1, 30), "attention_bias": halves(1, 1, n, 30)
+    },
+    "short_tables": lambda n: {
+        "seqlens_k": integers(n + 1, 30), **rotary_tables(30, 32, torch.float16)
+    },
+    "negative_id": lambda n: {"position_ids": ids_ending_in(-1, n)},
+    "large_id": lambda n: {"position_ids": ids_ending_in(2**62, n)},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("fault", BAD_VALUES)
+def test_a_bad_value_raises_on_the_cpu_and_gives_nan_on_a_gpu(device, fault, tokens, monkeypatch):
+    monkeypatch.delenv("RAPT_CHECK", raising=False)
+    case = step_of_two(tokens, **BAD_VALUES[fault](tokens))
+    if device == "cpu":
+        with pytest.raises(ValueError, match=r"\[1\]|sequence 1"):
+            run_guarded(device, case)
+        return
+    output, _, values = run_guarded(device, case)
+    assert output[1].isnan().all()
+    tables = ("cos_cache", "sin_cache")
+    first = {n: x[:1] if torch.is_tensor(x) and n not in tables else x for n, x in case.items()}
+    expected, _, want = onnx_reference.group_query_attention(**first)
+    expected.assert_matches(split_heads(output[:1], 4), torch.float16)
+    assert same_bits(values[:1], want)
+
+
+@pytest.mark.parametrize("has_past", [False, True])
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_first_prompt_may_give_its_length_for_its_last_key(device, tokens, has_past):
+    case = step_of_two(tokens, total_sequence_length=tokens)
+    if not has_past:
+        del case["past_key"], case["past_value"]
+    output, _, values = run_guarded(device, case | {"seqlens_k": integers(tokens, tokens - 1)})
+    case["seqlens_k"] = integers(tokens - 1, tokens - 1)
+    expected, _, want = onnx_reference.group_query_attention(**case)
+    expected.assert_matches(split_heads(output, 4), torch.float16)
+    assert same_bits(values, want)

@@ -268,7 +268,12 @@ def test_the_c_abi_gives_scores_without_the_presents(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("v_dtype", [torch.float16, torch.float32])
-def test_lengths_in_gpu_memory_are_clamped(v_dtype):
-    q, k, v = ramp("cuda", 1, 16, batch=3)
-    outputs = rapt.onnx_attention(q, k, v.to(v_dtype), nonpad_kv_seqlen=[-1, 17, 2**40])
-    assert rows(outputs) == [0, 8.5, 8.5]
+@pytest.mark.parametrize("mode", range(4))
+def test_bad_lengths_in_gpu_memory_give_nan(v_dtype, mode):
+    q, k, v = ramp("cuda", 1, 16, batch=4)
+    y, _, _, scores = rapt.onnx_attention(
+        q, k, v.to(v_dtype), nonpad_kv_seqlen=[-1, 17, 2**40, 16], num_outputs=4,
+        qk_matmul_output_mode=mode,
+    )  # fmt: skip
+    assert y[:3].isnan().all() and scores[:3].isnan().all()
+    assert rows([y[3:]]) == [8.5] and scores[3].isfinite().all()

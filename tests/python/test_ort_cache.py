@@ -143,16 +143,18 @@ def test_a_write_outside_the_cache_is_refused_before_any_write(start):
 
 
 @on_gpu_targets
-@pytest.mark.parametrize(("start", "rows"), [(3, [3]), (-1, []), (2**63 - 1, [])])
-def test_a_gpu_drops_tokens_outside_the_cache(target, start, rows):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8])
+@pytest.mark.parametrize("start", [3, -1, 2**63 - 1])
+def test_on_a_gpu_a_write_outside_the_cache_makes_its_sequence_nan(target, start, dtype):
     feeds = ones_into_zeros([start, 2])
+    feeds |= {name: feeds[name].astype(dtype) for name in ("past", "update")}
     with device_of(target):
         rapt.ort._plugin.find_device("cuda:0")
     cache = value_on(target, feeds["past"])
     scatter_in_place(target, cache, feeds)
-    assert np.argwhere(to_array(cache).any(-1)).tolist() == [
-        *([0, row] for row in rows), [1, 2], [1, 3]
-    ]  # fmt: skip
+    bad, good = to_array(cache)
+    assert not bad.any() if dtype == np.int8 else np.isnan(bad).all()
+    assert not good[:2].any() and (good[2:] == 1).all()
 
 
 @on_targets
@@ -242,11 +244,13 @@ def test_a_length_out_of_range_is_named(entry, length):
 
 
 @pytest.mark.gpu
-def test_a_gpu_clamps_lengths():
-    feeds = cached([192, 0, 192])
-    bad = feeds | {"lengths": np.array([193, -1, 2**32 + 5])}
+@pytest.mark.parametrize("length", [-1, 193, 2**32 + 5])
+def test_on_a_gpu_a_length_out_of_range_gives_nan(length):
+    feeds = cached([192, 0, 77])
+    bad = feeds | {"lengths": np.array([192, length, 77])}
     (y,) = run_on_rapt(cached_model(feeds), bad, "cuda", cudnn="forbid")
-    assert_close(y, cached_reference(feeds))
+    assert np.isnan(y[1]).all()
+    assert_close(y[::2], cached_reference(feeds)[::2])
 
 
 @on_targets

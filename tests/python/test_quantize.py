@@ -52,8 +52,8 @@ def test_every_float16_in_range(device, element):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     halves = halves[np.abs(halves) <= LARGEST[element]]
     quantized = rapt.quantize(torch.from_numpy(halves).to(device), "fp8", element=element)
-    assert quantized.scale.shape == () and quantized.scale == 1
-    want = halves.astype(NUMPY_ELEMENTS[element]).view(np.uint8)
+    assert quantized.scale.shape == () and quantized.scale == 16
+    want = (halves.astype(np.float32) / 16).astype(NUMPY_ELEMENTS[element]).view(np.uint8)
     assert np.array_equal(codes_of(quantized).cpu().numpy(), want)
 
 
@@ -110,7 +110,7 @@ def test_float32_scales(device, element, layout, per):
     tops = heads_first(x.cpu().float().nan_to_num(posinf=0).abs(), layout).amax(
         shared, keepdim=True
     )
-    scale = (tops.double() / LARGEST[element]).float()
+    scale = (16 * tops.double() / LARGEST[element]).float()
     assert_same(quantized.scale, scale.squeeze(shared))
     factors = torch.empty(x.shape)
     heads_first(factors, layout)[:] = scale

@@ -185,7 +185,8 @@ void Attention::plan_visibility(core::Problem& problem) const {
 
 // The scores of the problem as it stands so far.
 void Attention::plan_scores(Steps& steps, const Heads& to) const {
-  steps.scores = {steps.problem, to.view, args_.qk_matmul_output_mode == kWeights};
+  steps.scores = {steps.problem, to.view, args_.qk_matmul_output_mode == kWeights,
+                  nonpad_.integers()};
   if (args_.qk_matmul_output_mode == kProducts) steps.scores->problem.softcap = 0;
 }
 

@@ -92,6 +92,7 @@ void GroupQueryAttention::read_cache() {
     bad_value("total_sequence_length is ", total, "; it needs to be from ", keys_.extents.tokens,
               ", the number of new keys, to 2^31 - 1");
   step_.capacity = static_cast<int32_t>(core::greater(total, past_tokens_));
+  step_.past_tokens = static_cast<int32_t>(past_tokens_);
   step_.kv_heads = keys_.extents.tokens > 0 ? static_cast<int32_t>(keys_.extents.heads) : 0;
 }
 
@@ -99,6 +100,7 @@ void GroupQueryAttention::read_lengths() {
   step_.batch = static_cast<int32_t>(queries_.extents.outer);
   step_.tokens = static_cast<int32_t>(queries_.extents.tokens);
   step_.valid_tokens = per_sequence(query_seqlens_, step_.batch);
+  step_.first_prompt = !query_seqlens_ && args_.total_sequence_length == step_.tokens;
   seqlens_k_.require_given();
   seqlens_k_.require_integer();
 
@@ -112,10 +114,6 @@ void GroupQueryAttention::read_lengths() {
   seqlens_k_.require_shape(wanted, "(B,), with any axes of one element beside it");
   step_.last_keys = seqlens_k_.integers();
   step_.last_keys.stride = seqlens_k_.stride(long_axis);
-}
-
-bool GroupQueryAttention::is_first_prompt() const {
-  return !query_seqlens_ && args_.total_sequence_length == step_.tokens;
 }
 
 void GroupQueryAttention::read_rotary() {
@@ -135,7 +133,7 @@ void GroupQueryAttention::read_rotary() {
   rotary.ids.stride = 1;
   rotary.ids_sequence_stride = position_ids_.stride(0);
   rotary.ids_token_stride = position_ids_.stride(1);
-  rotary.ids_give_start = is_first_prompt();
+  rotary.ids_give_start = step_.first_prompt;
 }
 
 void GroupQueryAttention::read_scores() {
@@ -148,6 +146,8 @@ void GroupQueryAttention::read_scores() {
     attention_bias_.require_float();
     attention_bias_.require_rank(kMaxRank, "(B or 1, num_heads or 1, S, total_sequence_length)");
     check_mask(attention_bias_, queries_.extents);
+    step_.bias_keys =
+        static_cast<int32_t>(core::lesser<int64_t>(attention_bias_.extent(3), core::kMaxTokens));
   }
   if (head_sink_) {
     head_sink_.require_float();
@@ -239,26 +239,26 @@ void GroupQueryAttention::check_values(const core::Launch& launch) const {
   step.valid_tokens = host.read(query_seqlens_);
   if (rotary.ids) rotary.ids.data = host.read(position_ids_).data;
 
-  const int64_t room = is_first_prompt() ? step.tokens : step.capacity;
+  const int64_t room = step.first_prompt ? step.tokens : step.capacity;
   for (int32_t index = 0; index < step.batch; ++index) {
     const Name name{"seqlens_k", index};
     const int64_t last = step.last_keys[index];
-    if (last < 0 || last >= room)
+    const auto [keys, fault] = core::find_new_keys(step, index);
+    if (fault == core::LengthFault::last_key)
       bad_value(name, " is ", last, "; it needs to be from 0 to ", room - 1,
                 ", one less than the sequence's past and new tokens");
-    const core::Range keys = core::find_new_keys(step, index);
-    if (query_seqlens_ && step.valid_tokens[index] != keys.size())
+    if (fault == core::LengthFault::valid_tokens)
       bad_value(Name{"query_seqlens", index}, " is ", step.valid_tokens[index],
                 "; it needs to be from 0 to ", core::lesser(step.tokens, keys.end));
-    if (const int32_t held = step.kv_heads > 0 ? keys.begin : keys.end; held > past_tokens_)
-      bad_value(name, " is ", last, ", which needs ", held, " past tokens; past_key holds ",
-                past_tokens_);
-    if (attention_bias_ && attention_bias_.extent(3) < keys.end)
+    if (fault == core::LengthFault::short_past)
+      bad_value(name, " is ", last, ", which needs ", step.kv_heads > 0 ? keys.begin : keys.end,
+                " past tokens; past_key holds ", past_tokens_);
+    if (fault == core::LengthFault::short_bias)
       bad_value(attention_bias_.has_shape(), "; it needs a last extent of at least ", keys.end,
                 ", since ", name, " is ", last);
     for (int32_t token = 0; rotary.pairs > 0 && token < keys.size(); ++token) {
       const int64_t position = core::find_position(rotary, index, token, keys.begin + token);
-      if (position < 0 || position >= rotary.positions)
+      if (!rotary.covers(position))
         bad_value(rotary.ids ? "position_ids" : "seqlens_k", " gives token ", token,
                   " of sequence ", index, " position ", position, "; it needs one from 0 to ",
                   rotary.positions - 1, ", the rows of cos_cache");

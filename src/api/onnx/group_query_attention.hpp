@@ -31,7 +31,6 @@ class GroupQueryAttention {
   [[nodiscard]] Outline output_outline() const;
   [[nodiscard]] Outline cache_outline() const;
   [[nodiscard]] Heads plan_cache(Steps& steps, const Tensor& past, const Tensor& present) const;
-  [[nodiscard]] bool is_first_prompt() const;
   [[nodiscard]] const Tensor* unless_in_place(const Tensor& past, const Tensor& present) const;
 
   const rapt_group_query_attention_args& args_;

@@ -1,6 +1,7 @@
 // Appending to a cache: a block copies or quantises one token at a time, for all its heads.
 #include "cuda/append.hpp"
 #include "cuda/host/runtime.hpp"
+#include "cuda/kernels/packed_rows.cuh"
 #include "cuda/kernels/packets.cuh"
 #include "cuda/ptx/grid.cuh"
 
@@ -8,7 +9,6 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kMaxBlocks = 1 << 16;
 
 struct Arguments {
   core::Append append;
@@ -60,12 +60,19 @@ __global__ void __launch_bounds__(kThreads)
     append_kernel(const __grid_constant__ Arguments arguments) {
   const core::Append& append = arguments.append;
   ptx::await_earlier_kernels();
+  const bool sorted =
+      !append.fresh.offsets ||
+      __syncthreads_and(core::sums_are_sound(append.fresh, append.batch, lane_in_block())) != 0;
   for (int64_t row = blockIdx.x; row < append.rows(); row += gridDim.x) {
-    const core::Move move = core::find_move(append, row);
+    const core::Move move = core::find_move(append, row, sorted);
     if (!move.valid) continue;
     copy_token<Quantizes>(append.k, move, append.heads, arguments.k_in_packets);
     copy_token<Quantizes>(append.v, move, append.heads, arguments.v_in_packets);
   }
+  // From the far end of the grid, which has threads to spare for this.
+  for (int64_t sequence = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x;
+       sequence < append.batch; sequence += int64_t{gridDim.x} * kThreads)
+    core::mark_lost_tokens(append, static_cast<int32_t>(sequence), sorted);
 }
 
 bool in_packets(const core::CacheTransfer& transfer) {
@@ -78,7 +85,9 @@ bool in_packets(const core::CacheTransfer& transfer) {
 void append(const core::Append& append, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const Arguments arguments{append, in_packets(append.k), in_packets(append.v)};
-  const Grid grid{core::lesser(append.rows(), kMaxBlocks), kThreads};
+  const int64_t blocks = append.rows() + core::ceil_div(append.batch, kThreads);
+  const int64_t most = most_append_blocks(append.fresh.offsets ? append.batch : 0);
+  const Grid grid{core::lesser(blocks, most), kThreads};
   if (core::is_quantized(append.k.to) || core::is_quantized(append.v.to))
     return launch_kernel<append_kernel<true>>(grid, arguments, launch);
   launch_kernel<append_kernel<false>>(grid, arguments, launch);

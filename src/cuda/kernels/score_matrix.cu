@@ -14,6 +14,13 @@ template <class Real>
 RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32_t head,
                            int32_t query) {
   const core::Problem& problem = matrix.problem;
+  const int64_t row = matrix.to.offset(index, head, query);
+  if (matrix.has_bad_length(index)) {
+    for (int64_t key = lane_id(); key < problem.keys.capacity; key += 32)
+      core::store_real(matrix.to.data, matrix.to.element, row + key * matrix.to.dim_stride,
+                       Real{NAN});
+    return;
+  }
   const core::Sequence sequence = core::find_sequence(problem, index, {});
   const core::RowScorer<Real> scorer(problem, sequence, head, query);
   const core::View& q = problem.q;
@@ -38,13 +45,12 @@ RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32
       weight = weight + core::RowWeight<Real>{__shfl_xor_sync(kWholeWarp, weight.top, distance),
                                               __shfl_xor_sync(kWholeWarp, weight.sum, distance)};
   }
-  const int64_t row = core::query_offset(matrix.to, sequence, head, query);
   for (int64_t key = lane_id(); key < problem.keys.capacity; key += 32)
     core::store_score(matrix, row, key, score(key), weight);
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 6)
     score_matrix_kernel(const __grid_constant__ core::ScoreMatrix matrix) {
   ptx::await_earlier_kernels();
   const core::Problem& problem = matrix.problem;

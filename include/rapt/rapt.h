@@ -161,7 +161,7 @@ typedef struct rapt_append_args {
       v_scales; /* of the caches: RAPT_FP8 ones are read, RAPT_MXFP8 ones written */
 
   /* The rest is optional, done in the same pass, and for caches without scales. */
-  rapt_tensor new_kv_lens;            /* (B,) int32: gets kv_lens plus the new tokens */
+  rapt_tensor new_kv_lens;            /* (B,) int32: gets kv_lens plus the new tokens, or -1 */
   rapt_tensor rotary_cos, rotary_sin; /* (positions, pairs): rotate the start of k's rows */
   rapt_tensor rotary_positions;       /* (B,): of each first new token; by default kv_lens */
   rapt_tensor q, rotated_q;           /* queries to rotate likewise, and where they go */

@@ -131,8 +131,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention over packed (total, heads, dim) tensors. A side with no prefix sums is dense.
 
-    Only the first `seqused_q` and `seqused_k` tokens of each sequence count. Other dense rows give
-    zeros, and the results of other packed rows are not written.
+    Only the first `seqused_q` and `seqused_k` tokens of each sequence count. Other rows give zeros.
 
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (heads, total)).

@@ -187,6 +187,15 @@ TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
   }
 }
 
+TEST(CudnnRules, Wide8BitHeadsAreDeclinedOnSm100) {
+  Problem problem = in_8_bits(dense(64, 64), false);
+  problem.qk_dim = 192;
+  EXPECT_EQ(judge_8_bit_support(problem, gpu(100), 92500).fit, Fit::takes);
+  problem.qk_dim = problem.v_dim = 256;
+  EXPECT_EQ(judge_8_bit_support(problem, gpu(100), 92500).fit, Fit::cannot);
+  EXPECT_EQ(judge_8_bit_support(problem, gpu(90), 92500).fit, Fit::takes);
+}
+
 TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
   const auto served = [](bool blocks, int32_t chip, size_t version) {
     return judge_8_bit_support(in_8_bits(decode(), blocks), gpu(chip), version).fit == Fit::takes;

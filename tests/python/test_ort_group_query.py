@@ -192,6 +192,27 @@ def test_random_crosses(target, group, capfd):
 
 
 @on_targets
+def test_a_first_prompt_may_give_its_length_for_its_last_key(target):
+    feeds = {
+        name: normal(seed, np.float32, *shape)
+        for seed, (name, shape) in enumerate(
+            zip(INPUTS, [(1, 4, 32)] * 3 + [(1, 2, 16, 16)] * 2, strict=False)
+        )
+    }
+    feeds |= {"seqlens_k": np.int32([4]), "total_sequence_length": np.array(4, np.int32)}
+    node = helper.make_node(
+        OPERATOR, list(feeds), OUTPUTS, domain="com.microsoft", num_heads=2, kv_num_heads=2
+    )
+    model = make_model([node], feeds, dict.fromkeys(OUTPUTS, feeds["query"]))
+    want = run_in_place(without_rapt(model), "cpu", {name: x.copy() for name, x in feeds.items()})
+    with Profiled(model, target) as ours:
+        got = run_in_place(ours.session, target, feeds)
+    assert ours.placed == [(OPERATOR, rapt.ort.PROVIDER)]
+    for pair in zip(got, want, strict=True):
+        assert_close(*pair)
+
+
+@on_targets
 def test_a_node_that_gives_its_scores_stays_with_onnx_runtime(target):
     case = next(case for case in map(Case, range(99)) if case.phase == "prompt" and not case.shared)
     feeds = case.widened_feeds()

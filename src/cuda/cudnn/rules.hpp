@@ -137,6 +137,9 @@ inline core::Verdict judge_8_bit_support(const core::Problem& problem, const cor
                                          size_t version) {
   using core::Verdict;
   if (!core::has_quantized_input(problem)) return {};
+  // cuDNN may take wider heads there, and then gives wrong results.
+  if (is_sm100(device) && (problem.qk_dim > 192 || problem.v_dim > 128))
+    return Verdict::cannot("on this GPU, it needs 8-bit head sizes up to 192 for k and 128 for v");
   if (has_faulty_split(problem, device, version))
     return Verdict::cannot(
         "on this GPU, cuDNN 9.24 gives wrong bfloat16 results over many 8-bit keys");

@@ -29,7 +29,8 @@ endfunction()
 
 if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
   find_package(CUDAToolkit REQUIRED)
-  rapt_add_ort_plugin(rapt_ort gpu/runtime.cu ${PROJECT_SOURCE_DIR}/src/cuda/host/runtime.cpp)
+  rapt_add_ort_plugin(rapt_ort gpu/runtime.cu ${PROJECT_SOURCE_DIR}/src/cuda/host/runtime.cpp
+                      ${PROJECT_SOURCE_DIR}/src/cuda/host/context.cpp)
   target_link_libraries(rapt_ort PRIVATE CUDA::cudart_static)
   rapt_portable_code(code ptx_architecture)
   set_property(SOURCE gpu/runtime.cu PROPERTY COMPILE_OPTIONS -std=c++20 ${code})

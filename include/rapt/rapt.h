@@ -69,7 +69,7 @@ enum { RAPT_UNSCALED = 0, RAPT_FP8 = 1, RAPT_MXFP8 = 2 };
 
 /* What turns an 8-bit tensor into values: see docs/quantization.md. Zeroed for any other tensor. */
 typedef struct rapt_scales {
-  /* RAPT_FP8: float32, of shape (), (H,) or (B, H). RAPT_MXFP8: uint8, one for each 32 elements. */
+  /* RAPT_FP8: floats, of shape (), (H,) or (B, H). RAPT_MXFP8: uint8, one for each 32 elements. */
   rapt_tensor tensor;
   int32_t format;
   int32_t axes_after_blocks; /* RAPT_MXFP8: how many axes follow the one that blocks run along */

@@ -176,7 +176,8 @@ struct AttentionOptions {
   int64_t num_splits = 0;
   bool batch_invariant = false;
   const char* kernel = nullptr;
-  Tensor lse{};  // written, if given
+  Tensor lse{};      // written, if given
+  int64_t fill = 0;  // a sum of RAPT_FILL_ values
 };
 
 struct AppendOptions {
@@ -239,6 +240,7 @@ inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, cons
   args.batch_invariant = options.batch_invariant ? 1 : 0;
   args.scale = options.scale.value_or(0);
   args.softcap = options.softcap;
+  args.fill = options.fill;
   args.window_left = options.window.left;
   args.window_right = options.window.right;
   args.q_offset = options.q_offset.value_or(0);

@@ -59,18 +59,36 @@ rapt_status guarded(const Body& body) {
   }
 }
 
+// With no sequence, the packed rows to fill are restated as one sequence that has no keys.
+core::Problem as_one_empty_sequence(const core::Problem& problem) {
+  core::Problem empty;
+  empty.batch = empty.kv_heads = empty.num_splits = 1;
+  empty.q_heads = problem.q_heads;
+  empty.v_dim = problem.fills_out ? problem.v_dim : 0;
+  empty.queries.capacity = problem.queries.capacity;
+  empty.q.element = empty.k.element = empty.v.element =
+      problem.q.element == core::Element::f64 ? core::Element::f64 : core::Element::f32;
+  empty.out = problem.out;
+  if (problem.fills_lse) empty.lse = problem.lse;
+  return empty;
+}
+
 void attend(const rapt_attention_args& args, const rapt_context* context) {
   const AttentionCall call(args);
   Execution execution(context, call.device());
   const core::Launch& launch = execution.launch();
   call.check_memory(launch);
-  const core::Kernel& kernel =
-      execution.choose_kernel(call.problem(), /*lengths_have_memory=*/true, args.kernel);
-  if (!has_rows(call.problem()) || call.footprint().writes_nothing()) return;
-  execution.reserve_workspace(kernel.workspace_bytes(call.problem(), launch.device),
-                              call.footprint());
-  kernel.launch(call.problem(), launch);
-  execution.finish(call.problem().out.data);
+  const auto run = [&](const core::Problem& problem, const char* forced) {
+    const core::Kernel& kernel =
+        execution.choose_kernel(problem, /*lengths_have_memory=*/true, forced);
+    if (!has_rows(problem) || call.footprint().writes_nothing()) return;
+    execution.reserve_workspace(kernel.workspace_bytes(problem, launch.device), call.footprint());
+    kernel.launch(problem, launch);
+    execution.finish(problem.out.data);
+  };
+  run(call.problem(), args.kernel);
+  if (call.problem().batch == 0 && call.problem().fills_unowned_rows())
+    run(as_one_empty_sequence(call.problem()), nullptr);
 }
 
 rapt_explanation explain(const rapt_attention_args& args, const rapt_context* context) {

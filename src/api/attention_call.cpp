@@ -81,7 +81,6 @@ void AttentionCall::read_queries() {
   } else {
     bad_value("cu_seqlens_q and q_lens are both missing; layout \"thd\" needs one or both");
   }
-  problem_.q = q_scales_.operand(q_, layout_, problem_.batch, kOnlyValues);
   problem_.queries = {layout_.packed() ? core::Storage::packed : core::Storage::dense,
                       query_extents_.tokens, per_sequence(q_lens_, problem_.batch),
                       prefix_sums(cu_seqlens_q_, problem_.batch)};
@@ -98,6 +97,7 @@ void AttentionCall::read_keys() {
   layout.require(v_, extents);
   problem_.kv_heads = static_cast<int32_t>(extents.heads);
   problem_.v_dim = static_cast<int32_t>(extents.dim);
+  problem_.q = q_scales_.operand(q_, layout_, problem_.batch, kOnlyValues, problem_.kv_heads);
   problem_.k = k_scales_.operand(k_, layout, problem_.batch, kOnlyValues);
   problem_.v = v_scales_.operand(v_, layout, problem_.batch, nullptr);
 
@@ -136,6 +136,10 @@ void AttentionCall::read_results() {
     lse_.require_type(q_.dtype() == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32);
     problem_.lse = layout_.lse_view_of(lse_, extents);
   }
+  if ((args_.fill & ~int64_t{RAPT_FILL_OUT | RAPT_FILL_LSE}) != 0)
+    bad_value("fill is ", args_.fill, "; it needs a sum of RAPT_FILL_OUT and RAPT_FILL_LSE");
+  problem_.fills_out = layout_.packed() && (args_.fill & RAPT_FILL_OUT) != 0;
+  problem_.fills_lse = layout_.packed() && (args_.fill & RAPT_FILL_LSE) != 0 && lse_;
 }
 
 void AttentionCall::read_positions() {
@@ -161,29 +165,26 @@ void AttentionCall::read_scores() {
   ScoreFactors(scale, args_.softcap, q_.element()).apply_to(problem_);
 
   if (alibi_slopes_) {
-    alibi_slopes_.require_type(RAPT_FLOAT32);
+    alibi_slopes_.require_float();
     const bool each_sequence = alibi_slopes_.rank() == 2;
     if (each_sequence) {
       alibi_slopes_.require_shape({2, {problem_.batch, problem_.q_heads}}, "(Hq,), or (B, Hq)");
     } else {
       alibi_slopes_.require_shape({1, {problem_.q_heads}}, "(B, Hq), or (Hq,)");
     }
-    problem_.alibi_slopes = {static_cast<const float*>(alibi_slopes_.data()),
-                             each_sequence ? alibi_slopes_.stride(0) : 0,
-                             alibi_slopes_.stride(each_sequence ? 1 : 0)};
+    problem_.alibi_slopes = {alibi_slopes_.data(), each_sequence ? alibi_slopes_.stride(0) : 0,
+                             alibi_slopes_.stride(each_sequence ? 1 : 0), alibi_slopes_.element()};
   }
   if (sinks_) {
-    sinks_.require_type(RAPT_FLOAT32);
+    sinks_.require_float();
     sinks_.require_shape({1, {problem_.q_heads}}, "(Hq,)");
-    problem_.sinks = {static_cast<const float*>(sinks_.data()), 0, sinks_.stride(0)};
+    problem_.sinks = {sinks_.data(), 0, sinks_.stride(0), sinks_.element()};
   }
 }
 
 void AttentionCall::read_mask() {
   if (!mask_) return;
-  if (mask_.dtype() != RAPT_BOOL && mask_.dtype() != RAPT_FLOAT32 && mask_.dtype() != query_type())
-    bad_type("mask has type ", TypeName{mask_.dtype()}, "; it needs bool, float32 or ",
-             q_scales_ ? "" : "the type of q, ", TypeName{query_type()});
+  if (mask_.dtype() != RAPT_BOOL) mask_.require_float(", or bool");
   if (mask_.rank() > kMaxRank)
     bad_value(mask_.has_shape(), "; it needs to broadcast to (B, Hq, Sq, Skv)");
 
@@ -237,12 +238,12 @@ void AttentionCall::check_values(const core::Launch& launch) const {
       bad_value(Name{"kv_starts", index}, " is ", problem.kv_starts[index], "; it needs 0 or more");
   }
   for (int32_t index = 0; q_offsets_ && index < problem.batch; ++index)
-    window_.check_offset({"q_offset", index}, problem.q_offsets[index]);
+    window_.check_offset(problem, {"q_offset", index}, problem.q_offsets[index]);
 
   core::TokensBefore before;
   for (int32_t index = 0; page_table_ && index < problem.batch; ++index) {
     check_pages(problem.pages, index, core::find_sequence(problem, index, before).keys);
-    before = before + core::tokens_of(problem, index);
+    before = core::step_past(problem, index, before);
   }
 }
 

@@ -33,7 +33,7 @@ class AttentionCall {
   void read_scores();
   void read_mask();
   void check_values(const core::Launch& launch) const;
-  // The type that a result has by default, and that a mask may have.
+  // The type that a result has by default.
   [[nodiscard]] rapt_dtype query_type() const { return q_scales_ ? RAPT_BFLOAT16 : q_.dtype(); }
 
   const rapt_attention_args& args_;

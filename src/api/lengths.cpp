@@ -105,11 +105,10 @@ int64_t check_tokens(const core::Tokens& tokens, int32_t batch, const char* lens
 }
 
 void check_pages(const core::PageTable& pages, int32_t sequence, core::Range keys) {
-  if (keys.empty()) return;
-  const int32_t end = core::ceil_div(keys.end, pages.page_size);
-  for (int32_t page = keys.begin / pages.page_size; page < end; ++page) {
+  const core::Range reached = core::pages_holding(pages, keys);
+  for (int32_t page = reached.begin; page < reached.end; ++page) {
     const int64_t entry = core::page_entry(pages, sequence, page);
-    if (entry < 0 || entry >= pages.pool_pages)
+    if (!core::is_in_pool(pages, entry))
       bad_value("page_table[", sequence, ", ", page, "] is ", entry,
                 "; it needs a page of the pool, from 0 to ", pages.pool_pages - 1);
   }

@@ -29,7 +29,7 @@ void Scales::require_types(const Tensor& data) const {
   if (!is_float8(data))
     bad_type(data.name(), " has scales, and data of type ", TypeName{data.dtype()},
              "; it needs float8_e4m3fn or float8_e5m2");
-  blocked() ? require_block_types() : tensor_.require_type(RAPT_FLOAT32, " for \"fp8\"");
+  blocked() ? require_block_types() : tensor_.require_float(", for \"fp8\"");
 }
 
 void Scales::require_block_types() const {
@@ -46,20 +46,30 @@ void Scales::require_block_shape(const Tensor& data) const {
 
 core::View Scales::view_by_head(int64_t batch, int64_t heads) const {
   const int32_t rank = tensor_.rank();
-  if (rank > 2 || (rank > 0 && tensor_.extent(rank - 1) != heads) ||
-      (rank == 2 && tensor_.extent(0) != batch))
+  const auto fits = [&](int32_t axis, int64_t extent) {
+    return tensor_.extent(axis) == extent || tensor_.extent(axis) == 1;
+  };
+  if (rank > 2 || (rank > 0 && !fits(rank - 1, heads)) || (rank == 2 && !fits(0, batch)))
     bad_value(tensor_.has_shape(), "; it needs (), (H,) = ", Shape{1, {heads}},
               " or (B, H) = ", Shape{2, {batch, heads}});
-  return {tensor_.data(), rank == 2 ? tensor_.stride(0) : 0,
-          rank > 0 ? tensor_.stride(rank - 1) : 0};
+  return {.data = tensor_.data(),
+          .outer_stride = rank == 2 ? tensor_.stride(0) : 0,
+          .head_stride = rank > 0 ? tensor_.stride(rank - 1) : 0,
+          .element = tensor_.element()};
 }
 
 core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t batch,
-                              const char* why_not_tokens) const {
+                              const char* why_not_tokens, int64_t kv_heads) const {
   const core::View view = layout.view_of(data);
   if (!*this) return {view, {}, core::Scaling::none};
-  if (!blocked())
-    return {view, view_by_head(batch, data.extent(layout.head_axis)), core::Scaling::per_head};
+  if (!blocked()) {
+    const int64_t heads = data.extent(layout.head_axis);
+    const int32_t rank = tensor_.rank();
+    if (kv_heads > 1 && heads > kv_heads && rank > 0 && tensor_.extent(rank - 1) == kv_heads)
+      return {view, view_by_head(batch, kv_heads), core::Scaling::per_head,
+              static_cast<int32_t>(heads / kv_heads)};
+    return {view, view_by_head(batch, heads), core::Scaling::per_head};
+  }
 
   const int32_t axis = block_axis(data);
   const bool along_dims = axis == layout.rank - 1;

@@ -20,13 +20,14 @@ class Scales {
   void require_types(const Tensor& data) const;
   void require_block_types() const;
   void require_block_shape(const Tensor& data) const;
-  // Float32 scales as a view over (sequence, head).
+  // "fp8" scales as a view over (sequence, head). An extent of 1 broadcasts.
   [[nodiscard]] core::View view_by_head(int64_t batch, int64_t heads) const;
 
   // `data`, whose shape has been checked, with these scales if there are any. `batch` counts the
-  // call's sequences. If blocks may not run along tokens, `why_not_tokens` gives the reason.
+  // call's sequences. If blocks may not run along tokens, `why_not_tokens` gives the reason. A q
+  // comes with `kv_heads`, since its scales may be one for each of those.
   [[nodiscard]] core::Operand operand(const Tensor& data, const Layout& layout, int64_t batch,
-                                      const char* why_not_tokens) const;
+                                      const char* why_not_tokens, int64_t kv_heads = 0) const;
 
  private:
   Tensor tensor_;

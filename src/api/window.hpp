@@ -22,22 +22,25 @@ struct Window {
   void apply_to(core::Problem& problem) const {
     problem.left = reach(left, past_clamp(problem.q_offset, 1));
     problem.right = reach(right, past_clamp(problem.q_offset, -1));
+    if (reaches_back(right)) problem.least_q_offset = -farthest_offset(right);
+    if (reaches_back(left)) problem.most_q_offset = farthest_offset(left);
   }
 
-  void check_offset(Name name, int64_t offset) const {
-    const int64_t excess = past_clamp(offset, offset < 0 ? -1 : 1);
-    if (excess == 0) return;
-    const int64_t side = offset < 0 ? right : left;
-    const auto near_keys = [](int64_t length) {
-      return core::clamp<int64_t>(length - kClamp, -core::kMaxTokens, core::kMaxTokens);
-    };
-    if (near_keys(reach(side, excess)) != near_keys(reach(side, 0)))
-      bad_value(name, " is ", offset, "; in a tensor, and with a window's side of ", side,
-                ", it needs to be from -2^60 to 2^60");
+  void check_offset(const core::Problem& problem, Name name, int64_t offset) const {
+    if (!core::lies_in(offset, problem.least_q_offset, problem.most_q_offset))
+      bad_value(name, " is ", offset, "; in a tensor, and with a window's side of ",
+                offset < 0 ? right : left, ", it needs to be from -2^60 to 2^60");
   }
 
  private:
   static constexpr int64_t kClamp = core::kOpenWindow / 2;
+
+  // Whether a side reaches the keys from a clamped offset, and if so how far an offset may lie for
+  // the clamping to change nothing.
+  static bool reaches_back(int64_t side) { return side > kClamp - core::kMaxTokens; }
+  static int64_t farthest_offset(int64_t side) {
+    return core::greater(kClamp, side - core::kMaxTokens);
+  }
 
   static int64_t past_clamp(int64_t offset, int64_t sign) {
     return core::greater<int64_t>(sign * (offset - core::clamp(offset, -kClamp, kClamp)), 0);

@@ -31,7 +31,7 @@ constinit const core::Kernel sm80_prefill = unbuilt("sm80_prefill");
 constinit const core::Kernel cuda_general = unbuilt("cuda_general");
 
 int device_count() { return 0; }
-const core::Device& describe_device(int) { refuse(); }
+core::Device describe_device(int) { refuse(); }
 void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
 void merge(const core::Merge&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }

@@ -10,6 +10,13 @@
 #define RAPT_SHARED [[gnu::always_inline]] inline
 #endif
 
+// Keeps a rarely run loop of a GPU kernel short.
+#ifdef __CUDA_ARCH__
+#define RAPT_NO_UNROLL _Pragma("unroll 1")
+#else
+#define RAPT_NO_UNROLL
+#endif
+
 namespace rapt::core {
 
 using std::int32_t;
@@ -34,6 +41,10 @@ RAPT_SHARED constexpr T greater(T a, T b) {
 template <class T>
 RAPT_SHARED constexpr T clamp(T value, T low, T high) {
   return lesser(greater(value, low), high);
+}
+
+RAPT_SHARED constexpr bool lies_in(int64_t value, int64_t least, int64_t most) {
+  return least <= value && value <= most;
 }
 
 // For count >= 0. Does not overflow near the top of T.

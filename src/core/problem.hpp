@@ -23,7 +23,7 @@ struct View {
 // How stored elements become values.
 enum class Scaling : uint8_t {
   none,
-  per_head,          // float32 factors at (sequence, head); strides of 0 share one
+  per_head,          // float factors at (sequence, head); strides of 0 share one
   blocks_of_dims,    // an E8M0 byte for each 32 elements of a row
   blocks_of_tokens,  // an E8M0 byte for each 32 stored tokens of a column
 };
@@ -31,6 +31,7 @@ enum class Scaling : uint8_t {
 struct Operand : View {
   View scales;
   Scaling scaling = Scaling::none;
+  int32_t heads_per_scale = 1;  // above 1 for a q that has a factor for each KV head
 };
 
 // An optional strided vector of int32 or int64, on the problem's device.
@@ -46,15 +47,17 @@ struct Integers {
   }
 };
 
-// Optional float32 values, one for each sequence and query head.
+// Optional values of any float type, one for each sequence and query head.
 struct HeadValues {
-  const float* data = nullptr;
+  const void* data = nullptr;
   int64_t sequence_stride = 0;
   int64_t head_stride = 0;
+  Element element = Element::f32;
 
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
-  RAPT_SHARED float at(int64_t sequence, int64_t head) const {
-    return data[sequence * sequence_stride + head * head_stride];
+  template <class Real = float>
+  RAPT_SHARED Real at(int64_t sequence, int64_t head) const {
+    return load_real<Real>(data, element, sequence * sequence_stride + head * head_stride);
   }
 };
 
@@ -81,8 +84,9 @@ struct PageTable {
 // Indexed by (sequence, query head, query, key) as a View's four axes; broadcast axes have stride
 // 0.
 struct Mask : View {
-  int32_t queries = kMaxTokens;  // what lies past these extents is hidden
+  int32_t queries = kMaxTokens;
   int32_t keys = kMaxTokens;
+  bool hides_beyond = false;  // otherwise a sequence that is longer than these extents is invalid
 
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
 };
@@ -117,6 +121,8 @@ struct Problem {
   int64_t right = kOpenWindow;
   Integers q_offsets;  // else q_offset
   int64_t q_offset = 0;
+  int64_t least_q_offset = INT64_MIN;  // what `q_offsets` may hold
+  int64_t most_q_offset = INT64_MAX;
   bool bottom_right = true;  // the offset is the key count less the query count, and neither above
 
   double scale = 1;
@@ -128,7 +134,13 @@ struct Problem {
   int32_t num_splits = 0;  // 0 chooses from the lengths
   bool batch_invariant = false;
 
+  // Whether the packed rows of no sequence get zeros in `out`, and -inf in `lse`.
+  bool fills_out = false;
+  bool fills_lse = false;
+
   RAPT_SHARED int32_t group() const { return q_heads / kv_heads; }
+
+  RAPT_SHARED bool fills_unowned_rows() const { return fills_out || fills_lse; }
 
   // Whether every sequence has the same lengths and positions, known without reading device memory.
   RAPT_SHARED bool uniform() const {

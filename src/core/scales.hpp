@@ -22,13 +22,15 @@ RAPT_SHARED int64_t scale_offset(const Operand& operand, int64_t sequence, int64
 
 RAPT_SHARED int64_t query_scale_offset(const Operand& q, const Sequence& sequence, int32_t head,
                                        int32_t query) {
+  if (q.heads_per_scale > 1) head /= q.heads_per_scale;
   return scale_offset(q, sequence.index, sequence.index, head, sequence.first_query_row + query);
 }
 
 // The scale of one column of the row whose scale_offset is `row`.
 RAPT_SHARED float load_scale(const Operand& operand, int64_t row, int64_t column) {
   const View& scales = operand.scales;
-  if (operand.scaling == Scaling::per_head) return static_cast<const float*>(scales.data)[row];
+  if (operand.scaling == Scaling::per_head)
+    return load_real<float>(scales.data, scales.element, row);
   const int64_t step = operand.scaling == Scaling::blocks_of_dims ? column / kScaleBlock : column;
   return widen_e8m0(static_cast<const uint8_t*>(scales.data)[row + step * scales.dim_stride]);
 }

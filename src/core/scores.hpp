@@ -1,6 +1,7 @@
 // What happens to a row's scores between the two matmuls, and how the row is finished.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "core/sequence.hpp"
@@ -14,9 +15,17 @@ RAPT_SHARED int32_t alibi_anchor(const Sequence& sequence, int32_t query) {
   return static_cast<int32_t>(clamp<int64_t>(query + sequence.q_offset, seen.begin, seen.end - 1));
 }
 
+// A finite bias stays finite, so that the lowest float64 does not turn into one that hides.
+RAPT_SHARED float narrow_bias(double bias) {
+  const auto narrow = static_cast<float>(bias);
+  return std::abs(bias) < INFINITY ? clamp(narrow, -FLT_MAX, FLT_MAX) : narrow;
+}
+
 // What the mask adds to a score; -inf hides the key, whatever the score is.
 template <class Real>
 RAPT_SHARED Real mask_bias(const Mask& mask, int64_t offset) {
+  if (sizeof(Real) < sizeof(double) && mask.element == Element::f64)
+    return narrow_bias(static_cast<const double*>(mask.data)[offset]);
   if (mask.element != Element::boolean) return load_real<Real>(mask.data, mask.element, offset);
   return static_cast<const uint8_t*>(mask.data)[offset] != 0 ? Real{0} : Real{-INFINITY};
 }
@@ -35,7 +44,7 @@ struct RowScorer {
       : seen(sequence.seen_by(query)),
         mask_row(problem.mask.offset(sequence.index, head, query)),
         anchor(alibi_anchor(sequence, query)),
-        slope(problem.alibi_slopes ? problem.alibi_slopes.at(sequence.index, head) : 0) {}
+        slope(problem.alibi_slopes ? problem.alibi_slopes.at<Real>(sequence.index, head) : 0) {}
 
   RAPT_SHARED Real score(const Problem& problem, Real dot, int64_t key) const {
     if (!seen.contains(key)) return -INFINITY;
@@ -84,11 +93,12 @@ RAPT_SHARED RowResult<Real> finish_bare(RowWeight<Real> weight) {
 template <class Real>
 RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& sequence,
                                        int32_t head, int32_t query, RowWeight<Real> weight) {
-  const Real sink = problem.sinks ? problem.sinks.at(0, head) : -INFINITY;
+  const Real sink = problem.sinks ? problem.sinks.at<Real>(0, head) : -INFINITY;
   if (weight.empty()) return {0, sink};
   if (problem.alibi_slopes) {
     const int64_t rest = query + sequence.q_offset - alibi_anchor(sequence, query);
-    weight.top -= problem.alibi_slopes.at(sequence.index, head) * std::abs(static_cast<Real>(rest));
+    weight.top -=
+        problem.alibi_slopes.at<Real>(sequence.index, head) * std::abs(static_cast<Real>(rest));
   }
   if (sink == -INFINITY) return finish_bare(weight);
   const RowWeight<Real> total = weight + RowWeight<Real>{sink, 1};

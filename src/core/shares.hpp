@@ -146,7 +146,7 @@ struct ShareCursor {
                            uint32_t block) {
     while (cell - sequence_cell >= cells.count) {
       sequence_cell += cells.count;
-      before = before + tokens_of(problem, sequence.index);
+      before = step_past(problem, sequence.index, before);
       sequence = find_sequence(problem, sequence.index + 1, before);
       cells = cells_of(sequence, tiling, teams);
     }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/per_thread.hpp"
+#include "core/unowned_rows.hpp"
 #include "cpu/threads.hpp"
 
 namespace rapt::cpu {
@@ -54,6 +55,18 @@ class Memory {
   Block block_;
 };
 
+void fill_unowned_rows(const core::Problem& problem) {
+  const auto fill = [&](core::RowGap gap) {
+    for (int64_t row = gap.begin; row < gap.end; ++row) core::fill_row(problem, row, 0, 1);
+  };
+  fill(core::leading_gap(problem));
+  core::TokensBefore before;
+  for (int32_t index = 0; index < problem.batch; ++index) {
+    fill(core::gap_after(problem, index, before));
+    before = core::step_past(problem, index, before);
+  }
+}
+
 void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
   const core::Problem& problem = *plan.job.problem;
   const size_t scratch_bytes = core::round_up(routines.scratch_bytes(plan.job), kPageBytes);
@@ -89,6 +102,7 @@ void launch(const core::Problem& problem, const Routines& routines, Phase phase,
                           ? "no memory for the partial results; a lower num_splits needs less"
                           : "no memory for the CPU kernel's scratch space");
   }
+  if (problem.fills_unowned_rows()) fill_unowned_rows(problem);
 }
 
 }  // namespace rapt::cpu

@@ -37,7 +37,7 @@ void for_each_shape(const Problem& problem, Visit visit) {
   core::TokensBefore before;
   for (int32_t index = 0; index < problem.batch; ++index) {
     visit(core::find_sequence(problem, index, before), 1);
-    before = before + core::tokens_of(problem, index);
+    before = core::step_past(problem, index, before);
   }
 }
 

@@ -14,8 +14,9 @@ extern const core::Kernel cuda_general;
 // 0 where there is no driver or no GPU.
 int device_count();
 
-// Throws where there is no such GPU, or this build has no code for it.
-const core::Device& describe_device(int index);
+// As the caller's context has it. Throws where there is no such GPU, or this build has no code for
+// it.
+core::Device describe_device(int index);
 
 // Waits for the stream, then copies. Only RAPT_CHECK=1 does this.
 void copy_to_host(void* to, const void* from, size_t bytes, const core::Launch& launch);

@@ -39,7 +39,13 @@ struct Schedule {
   core::Counts uniform_total;
   core::Run* runs = nullptr;
   int32_t run_count = 0;
+  // With a page table, a word for each sequence. The planning kernel sets one of its bytes for each
+  // part of the sequence's entries that has a bad one.
+  uint64_t* bad_pages = nullptr;
 
+  RAPT_SHARED void poison_if_bad_pages(core::Sequence& sequence) const {
+    if (bad_pages != nullptr && bad_pages[sequence.index] != 0) sequence.poison = NAN;
+  }
   RAPT_SHARED int64_t total(int64_t core::Counts::*counter) const {
     return runs != nullptr ? runs[run_count].before.*counter : uniform_total.*counter;
   }
@@ -64,14 +70,17 @@ struct Job {
   bool bare_finish = false;      // out is aligned, and there is no sink or ALiBi
   bool aligned_out = false;      // rows of out are contiguous and start on 16 bytes
   bool fours_of_halves = false;  // those rows are whole fours of a 16-bit type
-  bool aligned_mask = false;     // the mask is not float32, and its rows are contiguous pairs
+  bool native_mask = false;      // the mask is boolean, or of the kernel's 16-bit type
+  bool aligned_mask = false;     // the mask is native, and its rows are contiguous pairs
 
   RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::items); }
 
   template <class Index = int64_t>
   RAPT_SHARED core::Work work(int64_t item) const {
-    return core::find_work<Index>(problem, tiling, schedule.run_of(&core::Counts::items, item),
-                                  item);
+    core::Work found =
+        core::find_work<Index>(problem, tiling, schedule.run_of(&core::Counts::items, item), item);
+    schedule.poison_if_bad_pages(found.sequence);
+    return found;
   }
 };
 

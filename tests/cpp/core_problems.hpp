@@ -73,7 +73,7 @@ inline std::vector<Sequence> sequences_of(const Problem& problem) {
   TokensBefore before;
   for (int32_t index = 0; index < problem.batch; ++index) {
     sequences.push_back(find_sequence(problem, index, before));
-    before = before + tokens_of(problem, index);
+    before = step_past(problem, index, before);
   }
   return sequences;
 }

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "core/unowned_rows.hpp"
 #include "core_problems.hpp"
 
 namespace rapt::core::test {
@@ -133,6 +134,48 @@ TEST(Sequence, GarbageLengthsAndPagesStayInsideTheBuffers) {
     const Problem problem = garbage_problem(random);
     for (const Sequence& sequence : sequences_of(problem))
       ASSERT_NO_FATAL_FAILURE(expect_inside_buffers(problem, sequence)) << "seed " << seed;
+  }
+}
+
+bool host_accepts(const Tokens& tokens, int32_t batch) {
+  int64_t before = 0;
+  for (int32_t index = 0; index < batch; ++index) {
+    int64_t room = tokens.capacity - before;
+    if (tokens.offsets) {
+      const int64_t first = tokens.offsets[index];
+      const int64_t end = tokens.offsets[index + 1];
+      if (first < 0 || end < first || end > tokens.capacity) return false;
+      room = end - first;
+    }
+    if (!tokens.lens) continue;
+    if (tokens.lens[index] < 0 || tokens.lens[index] > room) return false;
+    if (tokens.back_to_back()) before += tokens.lens[index];
+  }
+  return true;
+}
+
+TEST(Sequence, GarbageLengthsPoisonASequenceAndEveryRowHasOneOwner) {
+  for (int seed = 0; seed < 20000; ++seed) {
+    Random random(seed);
+    Problem problem = garbage_problem(random);
+    problem.kv_starts = {};
+    if (seed % 2 == 0) problem.keys = {Storage::dense, kCapacity, {}, {}};
+    const auto sequences = sequences_of(problem);
+    EXPECT_EQ(std::ranges::none_of(sequences, &Sequence::invalid),
+              host_accepts(problem.queries, 4) && host_accepts(problem.keys, 4))
+        << "seed " << seed;
+    if (problem.queries.storage != Storage::packed) continue;
+    int64_t row = leading_gap(problem).end;
+    TokensBefore before;
+    for (const Sequence& sequence : sequences) {
+      const RowGap gap = gap_after(problem, sequence.index, before);
+      ASSERT_TRUE(sequence.first_query_row == row && gap.begin == row + sequence.rows &&
+                  gap.begin <= gap.end)
+          << "seed " << seed;
+      row = gap.end;
+      before = step_past(problem, sequence.index, before);
+    }
+    EXPECT_EQ(row, kCapacity);
   }
 }
 

@@ -23,6 +23,7 @@ class AttentionMaker {
     args.layout = trial.small_integer(layout_);
     args.num_splits = trial.integer(trial.one_in(2) ? trial.count(5) : 0);
     args.batch_invariant = trial.one_in(4) ? 1 : 0;
+    args.fill = trial.integer(trial.up_to(RAPT_FILL_OUT | RAPT_FILL_LSE));
     args.kernel = trial.kernel();
   }
 
@@ -53,8 +54,8 @@ class AttentionMaker {
   void make_queries() {
     const bool quantized = type_ != RAPT_FLOAT64 && trial_.one_in(6);
     const int64_t rows = packed() ? times(batch_, queries_) : queries_;
-    args.q =
-        operand(laid_out(layout_, batch_, heads_, rows, dim_), heads_, args.q_scales, quantized);
+    args.q = operand(laid_out(layout_, batch_, heads_, rows, dim_),
+                     trial_.one_in(2) ? heads_ : kv_heads_, args.q_scales, quantized);
     make_lengths(args.q_lens, args.cu_seqlens_q, queries_);
   }
 
@@ -127,15 +128,14 @@ class AttentionMaker {
     args.scale = trial_.scale();
     args.softcap = trial_.softcap();
     if (trial_.one_in(5))
-      args.alibi_slopes =
-          memory_.input(RAPT_FLOAT32, trial_.one_of({Numbers{heads_}, Numbers{batch_, heads_}}));
-    if (trial_.one_in(5)) args.sinks = memory_.input(RAPT_FLOAT32, {heads_});
+      args.alibi_slopes = memory_.input(trial_.float_type(),
+                                        trial_.one_of({Numbers{heads_}, Numbers{batch_, heads_}}));
+    if (trial_.one_in(5)) args.sinks = memory_.input(trial_.float_type(), {heads_});
     if (!trial_.one_in(3)) return;
     Numbers shape{batch_, heads_, queries_, far_ ? 1 : keys_};
     for (int64_t& extent : shape) extent = trial_.one_in(2) ? 1 : extent;
     shape.erase(shape.begin(), shape.begin() + (trial_.one_in(3) ? trial_.up_to(4) : 0));
-    const rapt_dtype of_q = args.q_scales.format == RAPT_UNSCALED ? type_ : RAPT_BFLOAT16;
-    args.mask = memory_.input(trial_.one_of({+RAPT_BOOL, +RAPT_FLOAT32, of_q}), shape);
+    args.mask = memory_.input(trial_.one_in(3) ? RAPT_BOOL : trial_.float_type(), shape);
   }
 
   Trial& trial_;

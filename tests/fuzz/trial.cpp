@@ -53,7 +53,7 @@ const char* Trial::kernel() {
 
 rapt_scales Trial::head_scales(int64_t batch, int64_t heads, bool written) {
   const Numbers shape = one_of({Numbers{}, Numbers{heads}, Numbers{batch, heads}});
-  return {written ? memory.output(RAPT_FLOAT32, shape) : memory.input(RAPT_FLOAT32, shape),
+  return {written ? memory.output(RAPT_FLOAT32, shape) : memory.input(float_type(), shape),
           small_integer(RAPT_FP8), small_integer(0)};
 }
 

@@ -101,10 +101,10 @@ def test_decode_sees_lengths_that_the_kernel_before_it_is_still_writing():
     written = torch.zeros(1, 1, 1, 64, device="cuda")
     lens = written.view(torch.int32).flatten()[:4]
     zeros = torch.zeros(1, 1, 1 << 14, 64, device="cuda")
-    ones = torch.ones_like(zeros)
+    length_bits = torch.full_like(zeros, 1023, dtype=torch.int32).view(torch.float32)
     for _ in range(5):
         written.zero_()
-        # One slow block writes 1.0, whose bits are a length that is clamped to the capacity.
-        rapt.attention(zeros[:, :, :1], zeros, ones, num_splits=1, out=written)
+        # One slow block writes a subnormal number, whose bits are the length.
+        rapt.attention(zeros[:, :, :1], zeros, length_bits, num_splits=1, out=written)
         result = rapt.attention(q, k, v, kv_lens=lens, kernel="sm80_decode", return_lse=True)
         assert_rows(result, [512] * 4)

@@ -133,10 +133,11 @@ def test_a_real_nan_reaches_only_the_rows_that_see_it(cudnn):
     assert torch.equal(attend(cudnn, **call)[0].isnan(), expected)
 
 
-def test_lengths_are_clamped(cudnn):
+def test_a_bad_length_makes_its_sequence_nan(cudnn):
     lens = integers([-1, 2049, 2**32 + 1, 5], "cuda", torch.int64)
-    result = attend(cudnn, *ramp("cuda", 1, 2048, batch=4), kv_lens=lens)
-    assert_rows(result, [EMPTY, 1024.5, 1024.5, 3])
+    out, lse = attend(cudnn, *ramp("cuda", 1, 2048, batch=4), kv_lens=lens)
+    assert out[:3].isnan().all() and lse[:3].isnan().all()
+    assert_rows((out[3:], lse[3:]), [3])
 
 
 def test_a_new_length_builds_no_plan(cudnn):

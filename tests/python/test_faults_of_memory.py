@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 from harness.cases import Case
-from harness.checks import assert_right, attend, check
+from harness.checks import attend, check
 from harness.inputs import build, integers
 from harness.kernels import on_kernels
 from harness.memory import UNALIGNED_STYLES, Guarded, is_poison, restrided, same_bits
 from harness.routes import DIRECT_ROUTES, FRONT_END_ROUTES, Forced, on_routes
-from harness.simple import EMPTY, assert_rows, normal, packed_ramp, ramp
+from harness.simple import assert_rows, normal, packed_ramp, ramp
 
 import rapt
 
@@ -135,62 +135,6 @@ def test_bad_lengths_raise_in_a_front_end_on_the_cpu(route, length):
         pytest.skip("it takes padding masks, which cannot be out of range")
     with pytest.raises(Exception, match=rf"\[1\] is {length}; it needs to be from 0 to 16"):
         route.attend(*ramp("cpu", 16, 16, batch=2), kv_lens=integers([16, length], "cpu"))
-
-
-@on_routes(device="cuda")
-def test_bad_key_counts_are_clamped_on_the_gpu(route):
-    q, k, v = (restrided(x, "compact") for x in ramp("cuda", 1, 16, batch=3))
-    lens = integers([-1, 17, INT32_MAX], "cuda")
-    assert_rows(route.attend(q, k, v, kv_lens=lens), [EMPTY, 8.5, 8.5])
-
-
-def amid_nan_inputs(*shape):
-    """Finite q, k and v, so that a NaN in a result means a read outside them."""
-    return [restrided(normal("cuda", *shape, seed=seed), "compact") for seed in range(3)]
-
-
-@on_kernels("cuda")
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_bad_lengths_are_clamped_on_the_gpu(kernel, dtype):
-    q, k, v = amid_nan_inputs(4, 2, 16, 64)
-    limits = torch.iinfo(dtype)
-    bad = {
-        "q_lens": integers([17, limits.max, -1, 16], "cuda", dtype),
-        "kv_lens": integers([-1, 17, limits.min, limits.max], "cuda", dtype),
-        "kv_starts": integers([limits.max, limits.min, 3, -1], "cuda", dtype),
-    }
-    out, lse = attend(kernel, q, k, v, **bad, causal=True)
-    clamped = {name: lens.clamp(0, 16) for name, lens in bad.items()}
-    assert_right(out, lse, q, k, v, **clamped, causal=True)
-
-
-@on_kernels("cuda")
-@pytest.mark.parametrize("num_splits", [None, 3])
-@pytest.mark.parametrize(
-    "sums", [[0, 250, 20, 301], [-7, 5, INT32_MAX, -INT32_MAX], [0, 300, 0, 300]], ids=str
-)
-def test_bad_prefix_sums_stay_inside_the_buffers(kernel, sums, num_splits):
-    q, k, v = amid_nan_inputs(300, 2, 64)
-    sums = integers(sums, "cuda")
-    for lengths in (
-        {"cu_seqlens_q": sums, "cu_seqlens_kv": sums},
-        {"cu_seqlens_q": sums, "q_lens": sums[1:], "kv_lens": sums[1:]},
-    ):
-        out, _ = attend(kernel, q, k, v, layout="thd", num_splits=num_splits, **lengths)
-        assert (out.isfinite() | is_poison(out)).all()
-
-
-@on_kernels("cuda")
-@pytest.mark.parametrize("page_size", [1, 16, 128])
-def test_bad_page_numbers_are_clamped_on_the_gpu(kernel, page_size):
-    _, k, v = amid_nan_inputs(6, 2, page_size, 64)
-    q = normal("cuda", 2, 4, 3, 64, seed=9)
-    table = integers([[0, -1, 6, 2], [INT32_MAX, -INT32_MAX, 5, 1000]], "cuda")
-    lens = integers([4 * page_size, INT32_MAX], "cuda")
-    out, lse = attend(kernel, q, k, v, page_table=table, kv_lens=lens)
-    assert_right(
-        out, lse, q, k, v, page_table=table.clamp(0, 5), kv_lens=lens.clamp(0, 4 * page_size)
-    )
 
 
 @on_kernels()

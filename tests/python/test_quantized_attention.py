@@ -181,7 +181,7 @@ def test_errors_state_what_is_needed(device):
     for inputs, error, words in [
         ((x, wrap(fp8.data, [1.0] * 3, "fp8"), x), ValueError, "(H,) = (4,) or (B, H) = (2, 4)"),
         ((x, x, wrap(mx.data, mx.scale[..., :1], "mxfp8")), ValueError, "= (2, 4, 40, 2)"),
-        ((x, wrap(mx.data, mx.scale, "fp8"), x), TypeError, "uint8; it needs float32"),
+        ((x, wrap(mx.data, mx.scale, "fp8"), x), TypeError, "uint8; it needs float64"),
         ((wrap(mx.data, mx.scale.float(), "mxfp8"), x, x), TypeError, "it needs uint8"),
         ((wrap(x, 1.0, "fp8"), x, x), TypeError, "it needs float8_e4m3fn or float8_e5m2"),
         ((fp8.data, x, x), TypeError, "or scales as a Quantized"),

@@ -119,6 +119,7 @@ void Steps::mask(const Tensor& mask) {
     }
   }
   problem.mask = {view};
+  problem.mask.hides_beyond = true;
   if (mask.rank() > 0 && axes.keys() < problem.keys.capacity)
     problem.mask.keys = static_cast<int32_t>(axes.keys());
 }

@@ -37,7 +37,9 @@ size_t plan_limit() {
 }
 
 // Refusals are kept like plans, so that cuDNN is asked once. What it throws is not kept.
-std::shared_ptr<const Plan> plan_for(const PlanKey& key) {
+std::shared_ptr<const Plan> plan_for(PlanKey key) {
+  const DeviceGuard guard(key.device);
+  key.context = current_context_id();
   // Never destroyed: at exit, CUDA may have shut down first.
   static auto* const plans = new RecentCache<PlanKey, Plan>(plan_limit);
   return plans->get(key, [&key] {

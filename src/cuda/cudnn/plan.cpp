@@ -6,6 +6,7 @@
 #include <cudnn_frontend.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "core/scales.hpp"
@@ -69,19 +70,21 @@ struct Handle {
   cudnnHandle_t raw = nullptr;
 };
 
-// Two for each device, so that no launch waits for another thread's compilation.
+// Two for each CUDA context, so that no launch waits for another thread's compilation.
 struct Handles {
   Handle building;
   Handle running;
 };
 
-Handles& handles_of(int32_t device) {
+Handles& handles_of(uint64_t context) {
   // Never destroyed: at exit, CUDA may have shut down first.
+  static auto* const mutex = new std::mutex;
   static auto* const handles = [] {
     fe::cudnn_dlhandle = library().handle;
-    return new std::array<Handles, kMaxDevices>;
+    return new std::map<uint64_t, Handles>;
   }();
-  return (*handles)[device];
+  const std::lock_guard lock(*mutex);
+  return (*handles)[context];
 }
 
 void create_once(Handle& handle) {
@@ -207,8 +210,7 @@ struct Plan::Compiled {
 
 Plan::Plan(const PlanKey& key) {
   const RelaxedCapture relaxed;
-  const DeviceGuard guard(key.device);
-  Handles& handles = handles_of(key.device);
+  Handles& handles = handles_of(key.context);
   create_once(handles.building);
   create_once(handles.running);
   try {

@@ -33,15 +33,16 @@ struct Scratch {
 
 class Plan {
  public:
-  // Needs a usable library(). What may pass, such as a lack of memory or a failure to start cuDNN,
-  // is thrown; whatever else goes wrong becomes the plan's refusal.
+  // Needs a usable library(), and the key's context current. What may pass, such as a lack of
+  // memory or a failure to start cuDNN, is thrown; whatever else goes wrong becomes the plan's
+  // refusal.
   explicit Plan(const PlanKey& key);
 
   // Why there is nothing to run, on one line and in cuDNN's words. Empty if there is.
   [[nodiscard]] const std::string& refusal() const { return refusal_; }
   [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
 
-  // The key's device must be current.
+  // The key's context must be current.
   void run(const core::Problem& problem, const Scratch& scratch, void* stream) const;
 
  private:

@@ -39,6 +39,7 @@ struct PlanKey {
   Band band;
   float scale = 1;
   Axes q, k, v, out;
+  uint64_t context = 0;  // a plan's code is loaded into one CUDA context
 
   bool operator==(const PlanKey&) const = default;
 };

@@ -62,7 +62,7 @@ bool has_block_scaled_code(const core::Device& device) {
 
 int device_count() { return census().count; }
 
-const core::Device& describe_device(int index) {
+core::Device describe_device(int index) {
   const auto [count, status] = census();
   if (index < 0 || index >= count)
     throw core::Error(
@@ -77,7 +77,9 @@ const core::Device& describe_device(int index) {
     throw core::Error(core::Fault::unsupported,
                       "this build has no code for sm_" + std::to_string(architecture) +
                           ": rapt needs sm_80 or later, named in RAPT_CUDA_ARCHITECTURES");
-  return devices[index];
+  core::Device device = devices[index];
+  if (const int32_t own = multiprocessors_of_context(index); own > 0) device.multiprocessors = own;
+  return device;
 }
 
 }  // namespace rapt::cuda

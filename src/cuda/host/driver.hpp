@@ -8,9 +8,9 @@ namespace rapt::cuda {
 
 // Null where the driver lacks it.
 template <class Function>
-Function* find_in_driver(const char* name) {
+Function* find_in_driver(const char* name, unsigned version = 12000) {
   void* function = nullptr;
-  if (cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr) !=
+  if (cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault, nullptr) !=
       cudaSuccess)
     cudaGetLastError();
   return reinterpret_cast<Function*>(function);

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "core/tail.hpp"
+#include "cuda/host/tensor_cores.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -70,8 +71,10 @@ void PreparedJob::reserve_summary() {
   job.summary.head_group_stride = next_stride(summary_.head_groups);
   job.summary.sequence_stride = next_stride(summary_.sequences);
   job.summary.kinds = arena.take<uint8_t>(size);
-  job.aligned_mask =
-      bytes_of(mask.element) <= 2 && has_aligned_rows(mask, 2 * bytes_of(mask.element));
+  const core::Element half =
+      core::has_quantized_input(problem) ? widening_for(problem).element : problem.q.element;
+  job.native_mask = mask.element == core::Element::boolean || mask.element == half;
+  job.aligned_mask = job.native_mask && has_aligned_rows(mask, 2 * bytes_of(mask.element));
 }
 
 void PreparedJob::schedule(const core::Device& device, int workers) {
@@ -89,6 +92,8 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
   } else {
     job.schedule.run_count = problem.batch;
     job.schedule.runs = arena.take<core::Run>(int64_t{problem.batch} + 1);
+    if (problem.keys.storage == core::Storage::paged)
+      job.schedule.bad_pages = arena.take<uint64_t>(problem.batch);
     if (problem.batch > kPlanThreads) plan_.entries = arena.take<PlanEntry>(problem.batch);
     plan_.partial_slots = core::most_partials(problem, job.tiling, workers);
     most_split_rows_ = lesser(plan_.partial_slots / 2, problem.query_capacity() * problem.q_heads);

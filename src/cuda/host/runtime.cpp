@@ -3,19 +3,8 @@
 #include <array>
 
 #include "cuda/backend.hpp"
-#include "cuda/host/driver.hpp"
 
 namespace rapt::cuda {
-namespace {
-
-CUcontext current_context() {
-  static auto* const get = find_in_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  CUcontext context = nullptr;
-  if (get != nullptr) get(&context);
-  return context;
-}
-
-}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -25,31 +14,19 @@ void check(cudaError_t status, const char* action) {
       std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
-// It puts back the context, since selecting the previous device would create one there.
-DeviceGuard::DeviceGuard(int index) : previous_(current_context()) {
-  check(cudaSetDevice(index), "selecting the GPU");
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (current_context() == previous_) return;
-  static auto* const set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  set(previous_);
-}
-
 namespace {
 
-uint64_t bit_of(const core::Device& device) { return uint64_t{1} << device.index; }
-
-void set_up(const void* kernel, KernelState& state, const Grid& grid, const core::Device& device) {
-  if ((state.ready & bit_of(device)) != 0) return;
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-      "reserving shared memory");
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  // Code compiled for an older chip has no instruction to wait with.
-  if (attributes.ptxVersion >= 90) state.starts_early |= bit_of(device);
-  state.ready |= bit_of(device);
+// Returns whether the kernel may start early: code compiled for an older chip has no instruction to
+// wait with.
+bool set_up(const void* kernel, KernelState& state, const Grid& grid, const core::Device& device) {
+  return state[device.index].get([&] {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_bytes),
+          "reserving shared memory");
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    return attributes.ptxVersion >= 90;
+  }) != 0;
 }
 
 class LaunchConfig {
@@ -83,10 +60,9 @@ class LaunchConfig {
 
 void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* argument,
                    const core::Launch& launch) {
-  set_up(kernel, state, grid, launch.device);
   LaunchConfig settings(grid);
   settings.config.stream = static_cast<cudaStream_t>(launch.stream);
-  if ((state.starts_early & bit_of(launch.device)) != 0)
+  if (set_up(kernel, state, grid, launch.device))
     settings.add(cudaLaunchAttributeProgrammaticStreamSerialization)
         .programmaticStreamSerializationAllowed = 1;
   std::array<void*, 1> arguments{const_cast<void*>(argument)};
@@ -96,7 +72,6 @@ void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, con
 // Where a partitioned GPU or its driver refuses such clusters, there are none.
 int count_resident_clusters(const void* kernel, KernelState& state, const Grid& grid,
                             const core::Device& device) {
-  const DeviceGuard guard(device.index);
   set_up(kernel, state, grid, device);
   LaunchConfig settings(grid);
   settings.config.gridDim = dim3(1U << grid.cluster_bits);

@@ -1,13 +1,12 @@
-// Errors, the current device and kernel launches.
+// Errors and kernel launches.
 #pragma once
 
-#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <array>
 #include <atomic>
 
-#include "core/kernel.hpp"
+#include "cuda/host/context.hpp"
 
 namespace rapt::cuda {
 
@@ -17,18 +16,6 @@ inline constexpr int kMostClusterBits = 2;  // larger clusters are spread uneven
 // Throws core::Error, which says that `action` failed and why.
 void check(cudaError_t status, const char* action);
 
-// Makes a device current for a scope.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int index);
-  ~DeviceGuard();
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  CUcontext previous_;
-};
-
 struct Grid {
   int64_t blocks = 1;
   int threads = 0;
@@ -36,11 +23,8 @@ struct Grid {
   int cluster_bits = 0;  // 2^this blocks form a cluster
 };
 
-// What has been set up for one kernel, a bit for each device.
-struct KernelState {
-  std::atomic<uint64_t> ready{0};
-  std::atomic<uint64_t> starts_early{0};
-};
+// What is known of one kernel on each device, in the context that last ran it there.
+using KernelState = std::array<PerContext, kMaxDevices>;
 
 template <auto Kernel>
 inline KernelState kernel_state;
@@ -48,7 +32,7 @@ inline KernelState kernel_state;
 void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, const void* argument,
                    const core::Launch& launch);
 
-// Launches a kernel of one argument on the current device. It may start before the stream's last
+// Launches a kernel of one argument in the current context. It may start before the stream's last
 // kernel has ended, so it must call ptx::await_earlier_kernels() before it touches global memory.
 template <auto Kernel, class Argument>
 void launch_kernel(const Grid& grid, const Argument& argument, const core::Launch& launch) {
@@ -60,16 +44,16 @@ void launch_kernel(const Grid& grid, const Argument& argument, const core::Launc
 int count_resident_clusters(const void* kernel, KernelState& state, const Grid& grid,
                             const core::Device& device);
 
-// How many of the grid's clusters can run at once. That differs from card to card.
+// How many of the grid's clusters can run at once. That differs from card to card, and from
+// partition to partition.
 template <auto Kernel>
 int resident_clusters(const Grid& grid, const core::Device& device) {
-  static std::array<std::array<std::atomic<int>, kMostClusterBits>, kMaxDevices>
-      known;  // the count, plus 1
-  std::atomic<int>& count = known[device.index][grid.cluster_bits - 1];
-  if (count == 0)
-    count = 1 + count_resident_clusters(reinterpret_cast<const void*>(Kernel), kernel_state<Kernel>,
-                                        grid, device);
-  return count - 1;
+  static std::array<KernelState, kMostClusterBits> known;
+  const DeviceGuard guard(device.index);
+  return known[grid.cluster_bits - 1][device.index].get([&] {
+    return count_resident_clusters(reinterpret_cast<const void*>(Kernel), kernel_state<Kernel>,
+                                   grid, device);
+  });
 }
 
 }  // namespace rapt::cuda

@@ -21,7 +21,7 @@ void map_mask(Arguments& arguments) {
   const MapExtents extents{core::lesser<int64_t>(mask.keys, problem.keys.capacity), problem.q_heads,
                            core::lesser<int64_t>(mask.queries, problem.queries.capacity),
                            problem.batch};
-  arguments.stages_mask = mask && bytes_of(mask.element) <= 2 && has_aligned_rows(mask, 16) &&
+  arguments.stages_mask = arguments.job.native_mask && has_aligned_rows(mask, 16) &&
                           has_mappable_strides(mask) && extents.dim > 0 && extents.tokens > 0;
   if (arguments.stages_mask)
     arguments.mask =

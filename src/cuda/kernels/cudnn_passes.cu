@@ -14,7 +14,7 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kLaneColumns = 8;  // so that a warp covers the widest row
 
 RAPT_DEVICE float tensor_scale(const core::Operand& operand) {
-  return *static_cast<const float*>(operand.scales.data);
+  return core::load_real<float>(operand.scales.data, operand.scales.element, 0);
 }
 
 // An 8-bit result stays in units of v's scale, where it cannot clip.
@@ -95,8 +95,10 @@ class Row {
                  ? &packet_at(problem.out, problem.out.offset(sequence, head, query) + column_)
                  : nullptr) {}
 
-  RAPT_DEVICE void zero() const {
-    if (out_ != nullptr) *out_ = {};
+  // Zeros, or NaN for an invalid sequence.
+  RAPT_DEVICE void clear(float poison) const {
+    const float zeros[kLaneColumns] = {};
+    store(zeros, 1 + poison);
   }
 
   RAPT_DEVICE bool is_finite() const {
@@ -207,20 +209,23 @@ __global__ void __launch_bounds__(kThreads) finish_rows(const __grid_constant__ 
   if (sequence >= problem.batch) return;
 
   const Row row(problem, sequence, head, query);
-  const core::Range keys = core::find_sequence(problem, sequence, {}).seen_by(query);
-  float lse = -INFINITY;
+  const core::Sequence found = core::find_sequence(problem, sequence, {});
+  const core::Range keys = found.seen_by(query);
+  float lse = -INFINITY + found.poison;
   if (keys.empty()) {
-    row.zero();
+    row.clear(found.poison);
   } else {
     // cuDNN may give a weight of 0 to values past the length, where 0 times NaN is NaN. Such a
     // leak always shows, since a finite value times 0 changes nothing.
     const ToldLengths told = told_lengths(problem, pass.diagonal, sequence);
-    const bool has_tail = told.keys < problem.keys.capacity;
+    // A mean of float16's largest values may also have been rounded up to infinity.
+    const bool may_be_spoilt =
+        told.keys < problem.keys.capacity || problem.out.element == core::Element::f16;
     lse = pass.scratch.lse[index];
     const uint8_t* codes = pass.scratch.out_codes;
     const bool sound = told.truthful && isfinite(lse) && keeps_order_of_scores(problem) &&
                        (codes != nullptr ? row.widen(codes + index * problem.v_dim)
-                                         : !has_tail || row.is_finite());
+                                         : !may_be_spoilt || row.is_finite());
     if (!sound) lse = row.recompute(keys);
   }
   if (problem.lse.data != nullptr && lane_id() == 0)

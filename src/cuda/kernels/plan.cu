@@ -1,14 +1,18 @@
 // One block reads a ragged batch's lengths and writes its schedule: splits, order and numbering.
+// Meanwhile the other blocks check the page table, and fill the packed rows of no sequence.
 #include <cub/block/block_reduce.cuh>
 
 #include "cuda/host/prepared_job.hpp"
-#include "cuda/tile/batch_scan.cuh"
+#include "cuda/tile/page_check.cuh"
+#include "cuda/tile/unowned_rows.cuh"
 
 namespace rapt::cuda {
 namespace {
 
 // A longer batch keeps its own order: among so many, the last items are a small share of the whole.
 constexpr int kMostSorted = 1024;
+
+constexpr int kPageParts = sizeof(*Schedule::bad_pages);
 
 struct Arguments {
   Job job;
@@ -41,7 +45,7 @@ RAPT_DEVICE int64_t read_lengths(const Job& job, core::Range mine, PlanEntry* en
     entry.run.sequence = core::find_sequence(job.problem, index, before);
     entry.load = core::load_of(entry.run.sequence, job.tiling);
     steps += entry.load.steps();
-    before = before + core::tokens_of(job.problem, index);
+    before = core::step_past(job.problem, index, before);
   }
   return sum_over_block<Threads>(steps);
 }
@@ -65,21 +69,13 @@ RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, cor
     items = sum_over_block<Threads>(forecasts).best_items(settings.machine.workers,
                                                           settings.machine.combine_steps);
   }
-  core::Counts counts;
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index) {
     core::Run& run = entries[index].run;
     run = core::make_run(
         job.problem, job.tiling, settings.machine, run.sequence, 1,
         core::splits_of(job.problem, job.tiling, run.sequence, entries[index].load, steps, items));
-    counts = counts + run.counts(job.tiling);
   }
-  // Only sequences that overlap, under bad prefix sums, can ask for more than the workspace has.
-  if (!job.problem.queries.offsets ||
-      sum_over_block<Threads>(counts.partials) <= settings.partial_slots)
-    return;
-#pragma unroll 1
-  for (int index = mine.begin; index < mine.end; ++index) entries[index].run.splits = 1;
 }
 
 // Puts the sequences with the longest items first.
@@ -99,8 +95,21 @@ RAPT_DEVICE void sort(int batch, core::Range mine, const PlanEntry* entries, uin
   __syncthreads();
 }
 
+// A warp takes the part of a sequence's entries that one byte of its word stands for.
+RAPT_DEVICE void check_pages(const Job& job, uint32_t warp, uint32_t warps) {
+#pragma unroll 1
+  for (int64_t task = warp; task < int64_t{job.problem.batch} * kPageParts; task += warps) {
+    // Where its queries lie changes the keys that a sequence reaches only if it is invalid anyway.
+    const core::Sequence sequence =
+        core::find_sequence(job.problem, static_cast<int32_t>(task / kPageParts), {});
+    const bool bad = __any_sync(kWholeWarp, finds_bad_page<32, 16>(job.problem.pages, sequence,
+                                                                   task % kPageParts, kPageParts));
+    if (lane_id() == 0) reinterpret_cast<uint8_t*>(job.schedule.bad_pages)[task] = bad;
+  }
+}
+
 template <int Threads>
-__global__ __launch_bounds__(Threads) void plan(const __grid_constant__ Arguments arguments) {
+__global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Arguments arguments) {
   __shared__ cub::Uninitialized<PlanEntry[Threads]> nearby;
   __shared__ uint16_t order[kMostSorted];
   const auto& [job, settings] = arguments;
@@ -108,6 +117,14 @@ __global__ __launch_bounds__(Threads) void plan(const __grid_constant__ Argument
   PlanEntry* entries = settings.entries != nullptr ? settings.entries : nearby.Alias();
   const core::Range mine = sequences_of_thread<Threads>(batch);
   ptx::await_earlier_kernels(arguments);
+  if (blockIdx.x > 0) {
+    constexpr int kWarps = Threads / 32;
+    if (job.schedule.bad_pages != nullptr)
+      check_pages(job, (blockIdx.x - 1) * kWarps + threadIdx.x / 32, (gridDim.x - 1) * kWarps);
+    if (job.problem.fills_unowned_rows())
+      fill_unowned_rows<Threads>(job.problem, blockIdx.x - 1, gridDim.x - 1);
+    return;
+  }
 
   choose_splits<Threads>(job, settings, mine, entries, read_lengths<Threads>(job, mine, entries));
   const bool sorted = batch <= kMostSorted;
@@ -135,10 +152,19 @@ __global__ __launch_bounds__(Threads) void plan(const __grid_constant__ Argument
 
 void launch_plan(const Job& job, const PlanSettings& settings, const core::Launch& launch) {
   // One warp sums and scans in half the instructions.
-  if (job.problem.batch <= 32)
-    launch_kernel<plan<32>>({1, 32}, Arguments{job, settings}, launch);
+  const int threads = job.problem.batch <= 32 ? 32 : kPlanThreads;
+  int64_t others = 0;
+  if (job.schedule.bad_pages != nullptr)
+    others = core::ceil_div<int64_t>(int64_t{job.problem.batch} * kPageParts, threads / 32);
+  if (job.problem.fills_unowned_rows())
+    others = core::greater(others, job.problem.queries.capacity);
+  const Grid grid{
+      1 + core::lesser<int64_t>(others, core::greater(launch.device.multiprocessors - 1, 1)),
+      threads};
+  if (threads == 32)
+    launch_kernel<plan<32>>(grid, Arguments{job, settings}, launch);
   else
-    launch_kernel<plan<kPlanThreads>>({1, kPlanThreads}, Arguments{job, settings}, launch);
+    launch_kernel<plan<kPlanThreads>>(grid, Arguments{job, settings}, launch);
 }
 
 }  // namespace rapt::cuda

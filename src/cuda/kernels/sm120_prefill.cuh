@@ -114,7 +114,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
       make_scores<kGeneral>(scores, job, work, first_row, first_key + key,
                             walk.needs(job, clear, tile),
                             TileFromWork<kHalf>{job, work, first_key + key});
-      if (softmax.weigh(scores, job)) values.rescale(softmax);
+      if (softmax.template weigh<kHalf>(scores, job)) values.rescale(softmax);
       values.add(scores, stage.values, key);
     }
     if (loads_next) spare.place(unhoisted(first_loaded), fetched);

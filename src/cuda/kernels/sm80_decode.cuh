@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/sm80_decode_meeting.cuh"
 #include "cuda/tile/counter.cuh"
+#include "cuda/tile/page_check.cuh"
 
 namespace rapt::cuda::decode {
 
@@ -19,6 +20,19 @@ RAPT_DEVICE void prefetch_queries(const Job& job, const core::Work& work) {
       static_cast<const char*>(q.data) +
           bytes * (core::query_offset(q, work.sequence, row.head, row.query) + column),
       row.exists && column < job.problem.qk_dim);
+}
+
+// With no planning kernel to check the page table, the parts of a lane share out its entries, and a
+// NaN in one part reaches the whole row. Every part writes the rows of padding, so there each
+// checks all the entries.
+RAPT_DEVICE void check_pages(const Arguments& arguments, core::Segment& segment) {
+  const core::Problem& problem = arguments.job.problem;
+  if (problem.keys.storage != core::Storage::paged || arguments.teams.count == 0) return;
+  core::Work& work = segment.work;
+  const bool shared = work.parts > 1 && work.queries.end <= work.sequence.queries;
+  const bool bad = finds_bad_page<kThreads, 4>(problem.pages, work.sequence,
+                                               shared ? segment.part : 0, shared ? work.parts : 1);
+  if (__syncthreads_or(bad) && threadIdx.x == kThreads - 1) work.sequence.poison = NAN;
 }
 
 // A Body, Direct or Staged, takes a warp through one segment's keys.
@@ -49,6 +63,7 @@ __global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
       continue;
     }
 
+    check_pages(arguments, route.segment());
     const bool cut = arguments.teams.count > 0 && segment.work.parts > 1;
     const bool reports = cut && threadIdx.x == kThreads - 1;
     const auto finished = [&] {

@@ -117,8 +117,8 @@ class Direct {
       const bool edge = first_key < clear_.begin || first_key > clear_.end - 16;
       make_scores<false>(scores, job_, work_, 0, first_key, {edge, false},
                          TileFromWork<V::kElement>{job_, work_, first_key});
-      if (softmax_.template weigh<V::kOperand == core::Element::f16>(scores, job_) && !first)
-          [[unlikely]]
+      if (softmax_.template weigh<V::kOperand, V::kOperand == core::Element::f16>(scores, job_) &&
+          !first) [[unlikely]]
         softmax_.rescale(sums_);
       multiply_values(now, scores);
       if (!kSetsValuesAside && left_ > 0) load_values(next);

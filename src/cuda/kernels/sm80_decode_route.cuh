@@ -3,7 +3,7 @@
 
 #include "core/seats.hpp"
 #include "cuda/job.hpp"
-#include "cuda/tile/batch_scan.cuh"
+#include "cuda/tile/unowned_rows.cuh"
 
 namespace rapt::cuda::decode {
 
@@ -51,16 +51,16 @@ RAPT_DEVICE core::Problem as_usual(core::Problem problem, int32_t keys) {
   return problem;
 }
 
-// The key count of this thread's sequence in a usual problem. It is read past the L1, which could
-// keep a value from before the earlier kernels ended.
+// The key count of this thread's sequence in a usual problem, or -1 for a bad one. It is read past
+// the L1, which could keep a value from before the earlier kernels ended.
 RAPT_DEVICE int32_t read_own_keys(const core::Problem& problem) {
   const core::Integers& lens = problem.keys.lens;
   int64_t keys = problem.keys.capacity;
   if (lens && threadIdx.x < problem.batch)
     keys = lens.wide ? static_cast<const volatile int64_t*>(lens.data)[threadIdx.x * lens.stride]
                      : static_cast<const volatile int32_t*>(lens.data)[threadIdx.x * lens.stride];
-  return core::clamp<int64_t>(keys, 0,
-                              core::lesser<int64_t>(problem.keys.capacity, core::kMaxTokens));
+  const int64_t most = core::lesser<int64_t>(problem.keys.capacity, core::kMaxTokens);
+  return core::lies_in(keys, 0, most) ? static_cast<int32_t>(keys) : -1;
 }
 
 // Hands a block its segments, in shared memory. One thread, the guide, holds the block's place.
@@ -70,7 +70,10 @@ class Route {
   // Finding the first segment is much of a short call. A usual decode guesses it while the kernel
   // before still runs, and finds it again only if that kernel then changes a length.
   RAPT_DEVICE explicit Route(const Arguments& arguments) : guessing_(arguments.usual) {
-    if (!guessing_) begin_writing(arguments);
+    if (guessing_) return;
+    begin_writing(arguments);
+    if (arguments.job.problem.fills_unowned_rows() && arguments.teams.count > 0)
+      fill_unowned_rows<kThreads>(arguments.job.problem, blockIdx.x, gridDim.x);
   }
 
   RAPT_DEVICE bool advance(const Arguments& arguments) {
@@ -180,10 +183,6 @@ class Route {
     const core::Range mine = sequences_of_thread<kThreads>(problem.batch);
     core::ShareCursor place;
     uint32_t cells = 0;
-    // Only sequences that overlap, under bad prefix sums, can have too many. Then nothing is
-    // written.
-    constexpr uint32_t kTooManyCells = INT32_MAX;
-    const auto add_cells = [](uint32_t a, uint32_t b) { return min(a + b, kTooManyCells); };
     const auto count = [&](const core::Problem& as_read) {
       core::TokensBefore before = place.before = tokens_before<kThreads>(as_read, mine);
 #pragma unroll 1
@@ -192,14 +191,13 @@ class Route {
         const core::Cells own =
             core::cells_of(sequence, tiling_with<Keys>(arguments.job), arguments.teams);
         if (index == mine.begin) place.sequence = sequence, place.cells = own;
-        cells = add_cells(cells, own.count);
-        before = before + core::tokens_of(as_read, index);
+        cells += own.count;
+        before = core::step_past(as_read, index, before);
       }
     };
     arguments.usual ? count(as_usual(problem, own_keys)) : count(problem);
     uint32_t total = cells;
-    if (problem.batch > 1) place.sequence_cell = scan_block<kThreads>(cells, total, add_cells);
-    if (total == kTooManyCells) return false;
+    if (problem.batch > 1) place.sequence_cell = scan_block<kThreads>(cells, total);
     place.take_share(total, arguments.teams, blockIdx.x);
     const bool holds = place.cell - place.sequence_cell < cells;
     if (holds) cursor() = place;

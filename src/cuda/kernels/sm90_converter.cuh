@@ -114,7 +114,7 @@ class Converter {
       }
     });
     if constexpr (D.feed == Feed::levelled)
-      arguments_.failed_blocks[blockIdx.x] =
+      arguments_.failed_blocks[gridDim.x + blockIdx.x] =
           top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], failed);
   }
 

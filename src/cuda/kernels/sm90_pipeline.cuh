@@ -192,8 +192,8 @@ struct Shared {
       levelled_queries.init(kConsumers, kConverters);
       levelled_keys.init(kConsumers, kConverters);
     }
-    item_ring.init(32 *
-                   (kConsumers + kConverters * D.converters + (arguments.stages_mask ? 3 : 2)));
+    item_ring.init(32 * (kConsumers + kConverters * D.converters +
+                         (arguments.stages_mask || D.fp8_scores() ? 3 : 2)));
     item_wanted.init(1);
     ptx::publish_to_async_units();
   }

@@ -124,13 +124,13 @@ class Consumer {
       stowed_.exchange(step_.stowing(), sums_, softmax_);
     }
     if (overflowed) {
-      softmax_.correct(scores_, scales());
+      softmax_.correct(scores_, scales(), shared_.item(item_at_).work.sequence);
       softmax_.rescale(sums_);
       weigh();
     }
   }
 
-  RAPT_DEVICE void weigh() { softmax_.template weigh<E>(weights_, scores_, scales(), sums_[0]); }
+  RAPT_DEVICE void weigh() { softmax_.weigh(weights_, scores_, scales(), sums_[0]); }
 
   RAPT_DEVICE RowScales scales() const {
     const float scale = Softmax<General>::scale_for(job_);
@@ -213,7 +213,7 @@ class Consumer {
     make_scores<General>(scores_, job_, work, first_row_, step_.tile() * D.keys, step_.needs(),
                          tile);
     if (!First && softmax_.settled() & !step_.stowing().any()) return false;
-    softmax_.settle(scores_, scales());
+    softmax_.settle(scores_, scales(), work.sequence);
     return true;
   }
 
@@ -272,7 +272,7 @@ class Consumer {
   uint32_t mask_at_ = 0;
   Step step_;
   Step next_step_{};
-  TrustingSoftmax<General> softmax_;
+  TrustingSoftmax<E, General> softmax_;
   RowScales scales_;
   uint32_t odd_scales_ = 0;  // the lanes that have one
   uint32_t queries_[4 * QueryTile::kSteps];

@@ -34,9 +34,9 @@ Feed feed_for(const core::Problem& problem) {
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
       problem.q.scaling != problem.k.scaling)
     return Feed::widened;
-  // One sequence's blocks can make the whole batch fall back.
-  if (problem.q.scaling == core::Scaling::blocks_of_dims)
-    return problem.batch_invariant ? Feed::widened : Feed::levelled;
+  // One sequence's values can make the whole batch fall back.
+  if (problem.batch_invariant) return Feed::widened;
+  if (problem.q.scaling == core::Scaling::blocks_of_dims) return Feed::levelled;
   return problem.v.scaling == core::Scaling::per_head ? Feed::fp8 : Feed::widened;
 }
 

@@ -23,29 +23,39 @@ void launch_choice(int64_t blocks, const Arguments& arguments, const core::Launc
       {blocks, Choice::kDesign.threads(), sizeof(Shared<Choice::kDesign>)}, arguments, launch);
 }
 
-// A Choice is a Variant with its kDesign. One that levels also names the Exact choice behind it.
+// A Choice is a Variant with its kDesign. One with FP8 scores also names the Exact choice behind
+// it.
 template <class Choice>
 struct Call {
   static constexpr Design kDesign = Choice::kDesign;
-  static constexpr bool kLevels = kDesign.feed == Feed::levelled;
+  static constexpr bool kMayFail = kDesign.fp8_scores();
+  static constexpr int kFailureWords = kDesign.feed == Feed::levelled ? 2 : 1;  // for each block
   PreparedJob prepared;
   uint32_t* failed_blocks = nullptr;
+  KeyNorms key_norms;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem, core::make_tiling(problem, kDesign.rows(), kDesign.keys), workspace) {
     prepared.schedule(device, device.multiprocessors);
+    if (kMayFail) {
+      failed_blocks = prepared.arena.take<uint32_t>(kFailureWords * device.multiprocessors);
+      key_norms.slices = key_norm_slices(problem, device);
+      key_norms.words = prepared.arena.take<uint32_t>(int64_t{problem.batch} * problem.kv_heads *
+                                                      key_norms.slices);
+    }
     if (!problem.uniform() || prepared.most_items() > device.multiprocessors)
-      prepared.reserve_counters(1 + kLevels);
-    if (kLevels) failed_blocks = prepared.arena.take<uint32_t>(device.multiprocessors);
+      prepared.reserve_counters(1 + kMayFail);
   }
 
   void run(const core::Launch& launch) const {
     const auto blocks = core::lesser<int64_t>(prepared.most_items(), launch.device.multiprocessors);
     Arguments arguments = arguments_for<Choice>(prepared.job);
     arguments.failed_blocks = failed_blocks;
+    arguments.key_norms = key_norms;
     prepared.run(launch, [&] {
+      if (kMayFail) launch_key_norms(prepared.job, key_norms, launch);
       launch_choice<Choice>(blocks, arguments, launch);
-      if constexpr (kLevels) redo_if_failed<typename Choice::Exact>(blocks, launch);
+      if constexpr (kMayFail) redo_if_failed<typename Choice::Exact>(blocks, launch);
     });
   }
 
@@ -58,7 +68,7 @@ struct Call {
     if (job.counters.words != nullptr) ++job.counters.words;
     Arguments arguments = arguments_for<Exact>(job);
     arguments.failed_blocks = failed_blocks;
-    arguments.redoes = static_cast<int32_t>(blocks);
+    arguments.redoes = static_cast<int32_t>(kFailureWords * blocks);
     launch_choice<Exact>(blocks, arguments, launch);
   }
 };

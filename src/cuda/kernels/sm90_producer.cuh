@@ -1,8 +1,8 @@
 // The Hopper prefill's producer warpgroup: a warp that takes work and loads Q, and one each for K,
-// the mask and V.
+// V, and the mask or the guard of FP8 scores.
 #pragma once
 
-#include "cuda/kernels/sm90_pipeline.cuh"
+#include "cuda/kernels/sm90_narrow_sums.cuh"
 #include "cuda/tile/counter.cuh"
 #include "cuda/tile/shared_work.cuh"
 
@@ -41,6 +41,7 @@ RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::Work& work) {
   work.sequence = run.sequence;
   ptx::keep_order();
   core::place_work<uint32_t>(job.problem, job.tiling, run, number, work);
+  job.schedule.poison_if_bad_pages(work.sequence);
 }
 
 // A block's first item is its own number. It draws each later one only when it is about to need it:
@@ -241,6 +242,8 @@ RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp
     shared.for_each_item([&](const core::Work& work, bool attends) {
       if (attends) load_work<false, General>(arguments, shared, at, work);
     });
+  } else if constexpr (D.fp8_scores()) {
+    guard_narrow_sums(arguments, shared);
   } else if (D.mask_stages > 0 && arguments.stages_mask) {
     shared.for_each_item([&](const core::Work& work, bool attends) {
       if (attends) load_mask(arguments, shared, at, work);

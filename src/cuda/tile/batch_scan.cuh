@@ -29,12 +29,15 @@ RAPT_DEVICE T scan_block(T mine, T& total, Add add = {}) {
 // For the first of the thread's sequences. The whole block calls this.
 template <int Threads>
 RAPT_DEVICE core::TokensBefore tokens_before(const core::Problem& problem, core::Range mine) {
-  if (!problem.queries.back_to_back() && !problem.keys.back_to_back()) return {};
+  constexpr auto kPacked = core::Storage::packed;
+  if (problem.queries.storage != kPacked && problem.keys.storage != kPacked) return {};
   core::TokensBefore tokens, total;
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index)
-    tokens = tokens + core::tokens_of(problem, index);
-  return scan_block<Threads>(tokens, total);
+    tokens = core::step_past(problem, index, tokens);
+  return scan_block<Threads>(tokens, total, [&](core::TokensBefore a, core::TokensBefore b) {
+    return core::join(problem, a, b);
+  });
 }
 
 }  // namespace rapt::cuda

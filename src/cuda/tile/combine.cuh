@@ -3,6 +3,7 @@
 
 #include "cuda/job.hpp"
 #include "cuda/ptx/math.cuh"
+#include "cuda/tile/float16_mean.cuh"
 
 namespace rapt::cuda {
 
@@ -117,6 +118,12 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
     if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
     factor = result.factor;
   }
+  if (out.element == core::Element::f16) {
+    float largest = 0;
+#pragma unroll
+    for (const Real value : piece.values) largest = fmaxf(largest, fabsf(value));
+    factor = keep_mean_in_float16(factor, largest);
+  }
   if (job.fours_of_halves) return store_halves(job, row, four, piece, factor);
     // Any type and any stride, in little code. Selecting keeps the values out of local memory.
 #pragma unroll 1
@@ -137,6 +144,7 @@ RAPT_DEVICE void store_piece(const Job& job, const core::Work& work, int tile_ro
   const Row row = find_row(job, work, tile_row);
   if (!row.exists) return;
   if (piece.weight.empty() || row.query >= work.sequence.queries) piece = {};
+  piece.weight.sum += work.sequence.poison;
   if (core::is_partial(work, row.query))
     store_partial(job, work.first_partial + tile_row, four, piece);
   else

@@ -15,6 +15,19 @@ RAPT_DEVICE constexpr int column_of(int n) { return n / 2 * 8 + n % 2; }
 RAPT_DEVICE int first_column() { return lane_id() % 4 * 2; }
 RAPT_DEVICE int lane_row(int first_row, int half) { return first_row + lane_id() / 4 + 8 * half; }
 
+// Over the lane's elements of its row `half`. Two chains, for the pipeline's sake.
+template <int N, class Combine>
+RAPT_DEVICE float reduce_row(const float (&values)[N], int half, Combine combine) {
+  float even = values[element_of(half, 0)];
+  float odd = values[element_of(half, 1)];
+#pragma unroll
+  for (int n = 2; n < N / 2; n += 2) {
+    even = combine(even, values[element_of(half, n)]);
+    odd = combine(odd, values[element_of(half, n + 1)]);
+  }
+  return combine(even, odd);
+}
+
 // What turns the dot products of the lane's two rows into scores.
 struct RowScales {
   float of[2];

@@ -1,4 +1,4 @@
-// The float32 scales of "fp8" inputs, which apply to a row's scores and to its output.
+// The scales of "fp8" inputs, which apply to a row's scores and to its output.
 #pragma once
 
 #include "cuda/tile/fragment.cuh"
@@ -8,8 +8,9 @@ namespace rapt::cuda {
 // It is 1 for an input that has no such scale.
 RAPT_DEVICE float head_scale(const core::Operand& operand, const core::Work& work, int head) {
   if (operand.scaling != core::Scaling::per_head) return 1;
-  return static_cast<const float*>(
-      operand.scales.data)[operand.scales.offset(work.sequence.index, head, 0)];
+  if (operand.heads_per_scale > 1) head = work.kv_head;
+  return core::load_real<float>(operand.scales.data, operand.scales.element,
+                                operand.scales.offset(work.sequence.index, head, 0));
 }
 
 RAPT_DEVICE RowScales with_head_scales(float scale, const Job& job, const core::Work& work,

@@ -27,21 +27,19 @@ RAPT_DEVICE float with_mask(float score, MaskWord<M> word) {
     return ptx::add_bias(score, core::load_real<float>(&word, M, 0));
 }
 
-// Calls visit.operator()<M>() for the mask's type M, which is boolean, E or, if Wide, float32.
-template <core::Element E, bool Wide, class Visit>
-RAPT_DEVICE void with_mask_type(const core::Mask& mask, Visit visit) {
+// Calls visit.operator()<M>() for a native mask's type M, which is boolean or E.
+template <core::Element E, class Visit>
+RAPT_DEVICE void with_native_type(const core::Mask& mask, Visit visit) {
   if (mask.element == core::Element::boolean)
     visit.template operator()<core::Element::boolean>();
-  else if (!Wide || mask.element == E)
+  else
     visit.template operator()<E>();
-  else if constexpr (Wide)
-    visit.template operator()<core::Element::f32>();
 }
 
 template <core::Element E, int N>
 RAPT_DEVICE void add_aligned_mask(float (&scores)[N], const core::Mask& mask,
                                   const MaskRows& rows) {
-  with_mask_type<E, false>(mask, [&]<core::Element M>() {
+  with_native_type<E>(mask, [&]<core::Element M>() {
     struct alignas(2 * sizeof(MaskWord<M>)) Pair {
       MaskWord<M> even, odd;
     };
@@ -55,24 +53,34 @@ RAPT_DEVICE void add_aligned_mask(float (&scores)[N], const core::Mask& mask,
   });
 }
 
-// Any stride and any tail. Unrolled it would be most of the kernel, so the scores rotate through a
-// short loop, which keeps their indices constant.
-template <core::Element E, int N>
+// Any type, stride and tail. Unrolled it would be most of the kernel, so the scores rotate through
+// a short loop, which keeps their indices constant.
+template <int N>
 RAPT_DEVICE void add_strided_mask(float (&scores)[N], const core::Mask& mask,
                                   const MaskRows& rows) {
   constexpr int kAtOnce = 8;
 #pragma unroll 1
   for (int first = 0; first < 2 * N; first += 2 * kAtOnce) {
     float done[kAtOnce];
-    with_mask_type<E, true>(mask, [&]<core::Element M>() {
-      const auto* words = static_cast<const MaskWord<M>*>(mask.data);
+    const auto add = [&]<core::Element M>() {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int64_t column = min(first + i / 4 * 8 + i % 2, rows.columns - 1);
-        const int64_t offset = column * static_cast<int32_t>(mask.dim_stride);
-        done[i] = with_mask<M>(scores[i], words[rows.first[i / 2 % 2] + offset]);
+        const int64_t at = rows.first[i / 2 % 2] + column * static_cast<int32_t>(mask.dim_stride);
+        if constexpr (M == core::Element::f64)
+          done[i] = ptx::add_bias(scores[i],
+                                  core::narrow_bias(static_cast<const double*>(mask.data)[at]));
+        else
+          done[i] = with_mask<M>(scores[i], static_cast<const MaskWord<M>*>(mask.data)[at]);
       }
-    });
+    };
+    switch (mask.element) {
+      case core::Element::boolean: add.template operator()<core::Element::boolean>(); break;
+      case core::Element::f16: add.template operator()<core::Element::f16>(); break;
+      case core::Element::bf16: add.template operator()<core::Element::bf16>(); break;
+      case core::Element::f32: add.template operator()<core::Element::f32>(); break;
+      default: add.template operator()<core::Element::f64>();
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i)
       scores[i] = i + kAtOnce < N ? scores[i + kAtOnce] : done[i + kAtOnce - N];
@@ -97,14 +105,14 @@ RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::Work& 
   if (Pairs && job.aligned_mask && warp_uniform(columns >= 2 * N))
     detail::add_aligned_mask<E>(scores, mask, rows);
   else
-    detail::add_strided_mask<E>(scores, mask, rows);
+    detail::add_strided_mask(scores, mask, rows);
 }
 
 // From a tile in shared memory, whose elements are boolean or E.
 template <core::Element E, int N, class Tile>
 RAPT_DEVICE void add_staged_mask(float (&scores)[N], const core::Mask& mask, Tile tile,
                                  int first_row) {
-  detail::with_mask_type<E, false>(mask, [&]<core::Element M>() {
+  detail::with_native_type<E>(mask, [&]<core::Element M>() {
     if constexpr (M == E) {
 #pragma unroll
       for (int step = 0; step < N / 8; ++step) {

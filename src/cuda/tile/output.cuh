@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/tile/float16_mean.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace rapt::cuda {
@@ -39,10 +40,18 @@ struct Packer {
   core::Element out;
 
   RAPT_DEVICE bool serves() const { return Either ? core::bytes_of(out) == 2 : out == E; }
+  RAPT_DEVICE core::Element element() const { return Either ? out : E; }
   RAPT_DEVICE uint32_t operator()(float low, float high) const {
-    return ptx::pack_as(Either ? out : E, low, high);
+    return ptx::pack_as(element(), low, high);
   }
 };
+
+template <int N>
+RAPT_DEVICE float factor_for(core::Element out, float factor, const float (&sums)[N], int half) {
+  if (out != core::Element::f16) return factor;
+  const auto larger = [](float a, float b) { return fmaxf(fabsf(a), fabsf(b)); };
+  return keep_mean_in_float16(factor, reduce_row(sums, half, larger));
+}
 
 // Each store_* writes `columns` values, which is 0 for a row that is not this path's. This one has
 // no branch, so that its shuffles overlap.
@@ -98,7 +107,8 @@ RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float>
                core::query_offset(problem.out, work.sequence, rows[half].head, rows[half].query);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float factor = core::finish_bare(weights[half]).factor;
+    const float factor =
+        factor_for(pack.element(), core::finish_bare(weights[half]).factor, sums, half);
     store_16_bit(
         to[half], sums, half, [factor](float sum) { return sum * factor; }, pack,
         rows[half].exists ? problem.v_dim : 0);
@@ -150,6 +160,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     weights[half] = softmax.total(half);
     if (rows[half].query >= work.sequence.queries) weights[half].sum = 0;
     bare &= !rows[half].exists | !weights[half].empty();
+    weights[half].sum += work.sequence.poison;
   }
   if (__all_sync(kWholeWarp, bare)) {
     if (warp_uniform(work.parts > 1))
@@ -172,7 +183,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     } else {
       const auto result = core::finish_row(problem, work.sequence, row.head, row.query, weight);
       if (leads) core::store_lse(problem, work.sequence, row.head, row.query, result.lse);
-      scale.factor = result.factor;
+      scale.factor = detail::factor_for(out.element, result.factor, sums, half);
     }
 
     const int columns = row.exists ? problem.v_dim : 0;

@@ -10,6 +10,14 @@ namespace rapt::cuda {
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
+// Where a row's weights lie, in powers of 2. Its highest score gets the weight 2^lift, and the
+// reference moves again once a weight would pass 2^limit. float16 has no numbers below 2^-24, so
+// without a lift a long tail of faint keys would vanish.
+struct WeightRange {
+  float lift;
+  float limit;
+};
+
 // A row's reference score moves only when a score passes it by far, so most tiles need neither a
 // shuffle nor a rescale. Each row decides for itself: its bits do not depend on its neighbours.
 template <bool General>
@@ -18,21 +26,24 @@ class Softmax {
   // From scores into exp2.
   static RAPT_DEVICE float scale_for(const Job& job) { return General ? kLog2E : job.scale_log2; }
 
-  // Turns scores into weights. Returns whether the sums of values must be rescaled first.
-  template <bool RoundToHalf = false, int N>
+  // Turns scores into weights for a matmul in E. Returns whether the sums of values must be
+  // rescaled first.
+  template <core::Element E, bool RoundToHalf = false, int N>
   RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
+    constexpr WeightRange kRange =
+        E == core::Element::f16 ? WeightRange{10, 15} : WeightRange{0, 7};
     const float scale = scale_for(job);
     float offset[2] = {offset_of(top_[0]), offset_of(top_[1])};
     const float high[2] = {highest(scores, 0), highest(scores, 1)};
     const auto exceeds = [&](int half) {
-      return fmaf(high[half], scale, -offset[half]) > kHeadroom;
+      return fmaf(high[half], scale, -offset[half]) > kRange.limit;
     };
     const bool unusual =
         __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | is_huge(top_[0]) | is_huge(top_[1]));
     if (unusual) [[unlikely]] {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        raise_top(half, high[half], scale);
+        raise_top(half, high[half], scale, kRange);
         offset[half] = offset_of(top_[half]);
       }
       if (is_huge(top_[0]) | is_huge(top_[1])) {
@@ -49,7 +60,7 @@ class Softmax {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      sum_[half] += reduce(scores, half, [](float a, float b) { return a + b; });
+      sum_[half] += reduce_row(scores, half, [](float a, float b) { return a + b; });
     return unusual;
   }
 
@@ -71,8 +82,6 @@ class Softmax {
   }
 
  protected:
-  static constexpr float kHeadroom = 7;  // weights stay below 2^8, far inside float16
-
   static RAPT_DEVICE float offset_of(float top) { return General ? __fmul_rn(top, kLog2E) : top; }
 
   // The fused multiply-add exposes the offset's rounding, which past this would spoil the weights.
@@ -81,29 +90,21 @@ class Softmax {
 
   template <int N>
   static RAPT_DEVICE float highest(const float (&scores)[N], int half) {
-    return reduce(scores, half, [](float a, float b) { return fmaxf(a, b); });
+    return reduce_row(scores, half, [](float a, float b) { return fmaxf(a, b); });
   }
 
-  // Two chains a row, for the pipeline's sake.
-  template <int N, class Combine>
-  static RAPT_DEVICE float reduce(const float (&values)[N], int half, Combine combine) {
-    float even = values[element_of(half, 0)];
-    float odd = values[element_of(half, 1)];
-#pragma unroll
-    for (int n = 2; n < N / 2; n += 2) {
-      even = combine(even, values[element_of(half, n)]);
-      odd = combine(odd, values[element_of(half, n + 1)]);
-    }
-    return combine(even, odd);
-  }
-
-  RAPT_DEVICE void raise_top(int half, float high, float scale) {
+  RAPT_DEVICE void raise_top(int half, float high, float scale, WeightRange range) {
     high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 1));
     high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 2));
     const float old = top_[half];
     const float excess =
         General && is_huge(old) ? (high - old) * scale : fmaf(high, scale, -offset_of(old));
-    if (excess > kHeadroom) top_[half] = General ? high : __fmul_rn(high, scale);
+    if (excess > range.limit) {
+      const float top = General ? high : __fmul_rn(high, scale);
+      // A coarser top would round the lift, perhaps up.
+      const bool lifts = range.lift != 0 && fabsf(top) < 0x1p20F;
+      top_[half] = lifts ? top - range.lift * (General ? kLn2 : 1) : top;
+    }
     shrink_[half] = shrink_since(half, old);
     sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
   }

@@ -1,6 +1,6 @@
 // Tensor cores round each addition toward zero, which shrinks a sum over a million keys by more
-// than float16's bound. So after each stretch of keys the sums move to local memory, where ordinary
-// additions gather them.
+// than float16's bound, and drops a faint key that follows a dominant one. So after each stretch of
+// about 2^14 keys the sums move to local memory, where ordinary additions gather them.
 #pragma once
 
 #include "cuda/tile/softmax.cuh"
@@ -17,7 +17,7 @@ struct Stowing {
   // For tile number `step` of a walk, whose tiles have Keys keys.
   template <int Keys>
   static RAPT_DEVICE Stowing at(uint32_t step, bool last) {
-    constexpr uint32_t kStretch = Keys > 64 ? 1024 : 2048;
+    constexpr uint32_t kStretch = Keys > 64 ? 128 : 256;
     const bool ends_stretch = step % kStretch == kStretch - 1;
     return {step >= kStretch && (ends_stretch || last), ends_stretch && !last};
   }

@@ -6,7 +6,7 @@
 
 namespace rapt::cuda {
 
-template <bool General>
+template <core::Element E, bool General>
 class TrustingSoftmax : public Softmax<General> {
   using Base = Softmax<General>;
 
@@ -16,12 +16,12 @@ class TrustingSoftmax : public Softmax<General> {
 
   // After this or correct(), the sums of values must be rescaled.
   template <int N>
-  RAPT_DEVICE void settle(float (&scores)[N], RowScales scales) {
-    raise(scores, scales, {!trusts(0), !trusts(1)});
+  RAPT_DEVICE void settle(float (&scores)[N], RowScales scales, const core::Sequence& sequence) {
+    raise(scores, scales, sequence, {!trusts(0), !trusts(1)});
   }
 
   // Packs the weights as the A operand of the second matmul. `a_sum` is a result of the last one.
-  template <core::Element E, int N>
+  template <int N>
   RAPT_DEVICE void weigh(uint32_t (&weights)[N / 2], const float (&scores)[N], RowScales scales,
                          float a_sum) {
     float offset[2] = {offset_of(0), offset_of(1)};
@@ -45,12 +45,12 @@ class TrustingSoftmax : public Softmax<General> {
 
   // Raises the rows that overflowed. The tile must then be weighed again.
   template <int N>
-  RAPT_DEVICE void correct(float (&scores)[N], RowScales scales) {
+  RAPT_DEVICE void correct(float (&scores)[N], RowScales scales, const core::Sequence& sequence) {
     const auto overflows = [&](int half) {
       const uint32_t lanes = __ballot_sync(kWholeWarp, added_[half] > kMostAdded);
       return trusts(half) && (lanes >> (lane_id() & ~3) & 15) != 0;
     };
-    raise(scores, scales, {overflows(0), overflows(1)});
+    raise(scores, scales, sequence, {overflows(0), overflows(1)});
   }
 
   RAPT_DEVICE void keep_weights() {
@@ -59,8 +59,15 @@ class TrustingSoftmax : public Softmax<General> {
   }
 
  private:
-  // Inside float16, and more than a lane's 32 weights can reach within the headroom.
-  static constexpr float kMostAdded = 0x1p14F;
+  // Inside float16, and more than a lane's 32 weights can reach within their limit.
+  static constexpr float kMostAdded = E == core::Element::f16 ? 0x1.Ep15F : 0x1p14F;
+
+  // A higher lift leaves less room before a tile must be weighed again. That pays over many keys.
+  static RAPT_DEVICE WeightRange range_for(const core::Sequence& sequence) {
+    if (E != core::Element::f16) return {0, 7};
+    const float lift = sequence.keys.end - sequence.keys.begin > 1 << 14 ? 10 : 8;
+    return {lift, lift + 0.5F};
+  }
 
   RAPT_DEVICE bool trusts(int half) const { return !Base::is_huge(this->top_[half]); }
   RAPT_DEVICE float offset_of(int half) const {
@@ -68,12 +75,13 @@ class TrustingSoftmax : public Softmax<General> {
   }
 
   template <int N>
-  RAPT_DEVICE void raise(float (&scores)[N], RowScales scales, const bool (&rows)[2]) {
+  RAPT_DEVICE void raise(float (&scores)[N], RowScales scales, const core::Sequence& sequence,
+                         const bool (&rows)[2]) {
     static_assert(N <= 64);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float high = Base::highest(scores, half);
-      this->raise_top(half, rows[half] ? high : -INFINITY, scales.of[half]);
+      this->raise_top(half, rows[half] ? high : -INFINITY, scales.of[half], range_for(sequence));
     }
     settled_ = __all_sync(kWholeWarp, trusts(0) & trusts(1));
     if (settled_) return;

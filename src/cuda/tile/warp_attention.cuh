@@ -53,7 +53,7 @@ class WarpAttention {
     for (int block = 0; block < Blocks; ++block) {
       make_scores<V::kGeneral>(scores[block], job, work, first_row + 16 * block, first_key, needs,
                                TileFromWork<V::kElement>{job, work, first_key}, scales_[block]);
-      if (softmax[block].template weigh<SumRounded>(scores[block], job))
+      if (softmax[block].template weigh<V::kOperand, SumRounded>(scores[block], job))
         softmax[block].rescale(sums[block]);
 #pragma unroll
       for (int i = 0; i < Keys / 4; ++i)

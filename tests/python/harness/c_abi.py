@@ -51,7 +51,9 @@ Arguments = struct(
     (c_int64, "window_left window_right q_offset num_splits"),
     (c_char_p, "kernel"),
     (Scales, "q_scales k_scales v_scales"),
+    (c_int64, "fill"),
 )
+FILL_OUT, FILL_LSE = 1, 2
 
 
 def sized(kind, **fields):

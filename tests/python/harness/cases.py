@@ -36,7 +36,8 @@ class Case:
     softcap: float = 0.0
     alibi: str | None = None  # "head" or "sequence"
     sinks: bool = False
-    mask: str | None = None  # "bool", "float32" or "same" (q's type)
+    head_dtype: torch.dtype = torch.float32  # of the sinks and the slopes
+    mask: str | None = None  # "bool", the name of a float type, or "same" (q's type)
     mask_axes: str = "bhqk"  # those that are not broadcast
     mask_pattern: str = "random"  # or "tiles", "sparse", "open"
     trend: int = 0  # how much the scores rise from the first key to the last

@@ -6,7 +6,7 @@ import random
 import torch
 
 from harness.cases import BUCKET_DIMS, BY_HEAD, Case
-from harness.kernels import CUDNN, SM120
+from harness.kernels import CUDNN, FLOATS, SM120
 from harness.memory import ALIGNED_STYLES, UNALIGNED_STYLES
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
@@ -150,8 +150,6 @@ def draw_scores(rng, case):
 
 def draw_mask(rng, case):
     case.mask = rng.choice(["bool", "bool", "float32", "same"])
-    if case.mask == "same" and case.forms[0] and case.dtype != torch.bfloat16:
-        case.mask = "float32"
     case.mask_pattern = rng.choice(["random", "random", "tiles", "tiles", "sparse", "open"])
     case.mask_style = rng.choice(["compact"] * 6 + [*ALIGNED_STYLES, *UNALIGNED_STYLES])
     case.mask_axes = rng.choice(["qk", "qk", "qk", "bqk", "bhqk", "hqk", "bk", "k", "hk", "bq"])
@@ -253,6 +251,9 @@ def draw_case(kernel, seed, size="full"):
         case.out_style, case.lse_style = rng.choices(any_style, k=2)
     if kernel.device == "cpu":
         case.threads = rng.choice([1, 1, 2, 2, 3, 8])
+    case.head_dtype = rng.choice([torch.float32, *FLOATS])
+    if case.mask == "float32":
+        case.mask = rng.choice(["float32", "float32", "float16", "bfloat16", "float64"])
     if kernel == CUDNN:
         fit_to_cudnn(case)
     elif kernel.tensor_cores and any(case.forms):

@@ -14,8 +14,8 @@ class Values:
         self.rng = random.Random(case.seed)
         self.generator = torch.Generator(device).manual_seed(case.seed)
         self.q, self.k, self.v = self.draw_tokens()
-        self.sinks = 3 * self.normal(case.heads) if case.sinks else None
-        self.slopes = self.draw_slopes() if case.alibi else None
+        self.sinks = (3 * self.normal(case.heads)).to(case.head_dtype) if case.sinks else None
+        self.slopes = self.draw_slopes().to(case.head_dtype) if case.alibi else None
         self.mask = self.draw_mask() if case.mask else None
 
     def normal(self, *shape):
@@ -70,7 +70,7 @@ class Values:
                 mask[index, :, case.q_lens[index] :] = math.nan
             if "k" in case.mask_axes:
                 mask[index, :, :, case.kv_lens[index] :] = math.nan
-        return mask.to(case.dtype if case.mask == "same" else torch.float32)
+        return mask.to(case.dtype if case.mask == "same" else getattr(torch, case.mask))
 
     def draw_slopes(self):
         case = self.case

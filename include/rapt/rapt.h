@@ -94,7 +94,8 @@ typedef struct rapt_context {
   void* allocator;
 
   /* The host's thread pool, to use in place of rapt's own. It calls task(argument, i) once for each
-   * i below `count`, on up to `threads` threads, and returns when all have ended. */
+   * i below `count`, on up to `threads` threads, and returns when all have ended. Without it,
+   * `threads` above 0 is the most of rapt's own threads that the call takes. */
   void (*parallel_for)(void* pool, void (*task)(void* argument, size_t index), void* argument,
                        size_t count);
   void* pool;

@@ -64,6 +64,13 @@ def contain_gpu_faults(request):
     faulthandler.cancel_dump_traceback_later()
 
 
+@pytest.fixture(autouse=True)
+def use_every_core():
+    """Otherwise rapt would follow the one thread that PyTorch is given above."""
+    rapt.set_num_threads(0)
+    rapt.set_num_threads(rapt.num_threads())
+
+
 @pytest.fixture
 def rapt_calls(monkeypatch):
     """The options of every call to `rapt.attention`, which still runs."""

@@ -17,7 +17,10 @@ RAPT_DEVICE float tensor_scale(const core::Operand& operand) {
   return core::load_real<float>(operand.scales.data, operand.scales.element, 0);
 }
 
-// An 8-bit result stays in units of v's scale, where it cannot clip.
+// An 8-bit result is in units of v's scale over this, which takes up the headroom that `quantize`
+// leaves. A row that clips is recomputed.
+constexpr float kOutGain = core::kHeadroom;
+
 RAPT_DEVICE void write_scalars(const core::Problem& problem, const Scratch& scratch) {
   constexpr float kWeightGain = 256;
   *scratch.scalars = {.q_scale = tensor_scale(problem.q),
@@ -25,7 +28,7 @@ RAPT_DEVICE void write_scalars(const core::Problem& problem, const Scratch& scra
                       .v_scale = scratch.out_codes != nullptr ? 1 : tensor_scale(problem.v),
                       .weight_gain = kWeightGain,
                       .weight_scale = 1 / kWeightGain,
-                      .out_gain = 1};
+                      .out_gain = scratch.out_codes != nullptr ? kOutGain : 1};
 }
 
 // cuDNN may find a row's largest score before it applies the scales.
@@ -109,8 +112,9 @@ class Row {
     return __all_sync(kWholeWarp, finite);
   }
 
-  // Stores cuDNN's e4m3 result, unless it is not finite or so small that subnormals coarsen it.
+  // Stores cuDNN's e4m3 result, unless it has clipped or is so small that subnormals coarsen it.
   RAPT_DEVICE bool widen(const uint8_t* codes) const {
+    constexpr float kClipped = 448;
     constexpr float kLeastTop = 0x1p-3F;
     const uint64_t packet =
         out_ != nullptr ? *reinterpret_cast<const uint64_t*>(codes + column_) : 0;
@@ -121,9 +125,9 @@ class Row {
     for (int i = 0; i < kLaneColumns; ++i) {
       const float code =
           core::widen_float8(static_cast<uint8_t>(packet >> 8 * i), core::Element::e4m3);
-      finite &= isfinite(code);
+      finite &= fabsf(code) < kClipped;
       large |= fabsf(code) >= kLeastTop;
-      values[i] = code * tensor_scale(problem_.v);
+      values[i] = code / kOutGain * tensor_scale(problem_.v);
     }
     if (!__all_sync(kWholeWarp, finite) || !__any_sync(kWholeWarp, large)) return false;
     store(values, 1);

@@ -1,9 +1,7 @@
-// Keeping a loop's threads off each other's CPU.
+// Keeping rapt's own threads off their caller's CPU.
 #pragma once
 
 #include <sched.h>
-
-#include <thread>
 
 namespace rapt::cpu {
 
@@ -12,11 +10,11 @@ namespace rapt::cpu {
 class CallersCpu {
 #ifdef __linux__
  public:
-  // Moves any other thread that finds itself there. Its affinity ends as it began.
+  // Moves this thread, which rapt must have started, if it is there. Its affinity ends as it began.
   void make_way(int workers) const {
     cpu_set_t allowed;
-    if (std::this_thread::get_id() == caller_ || cpu_ < 0 || sched_getcpu() != cpu_ ||
-        sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < workers)
+    if (cpu_ < 0 || sched_getcpu() != cpu_ || sched_getaffinity(0, sizeof allowed, &allowed) != 0 ||
+        CPU_COUNT(&allowed) < workers)
       return;
     cpu_set_t others = allowed;
     CPU_CLR(cpu_, &others);
@@ -25,7 +23,6 @@ class CallersCpu {
   }
 
  private:
-  std::thread::id caller_ = std::this_thread::get_id();
   int cpu_ = sched_getcpu();
 #else
  public:

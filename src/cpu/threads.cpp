@@ -26,7 +26,6 @@ struct Loop {
   alignas(64) std::atomic<int64_t> next{0};
 
   void work(int worker) {
-    callers_cpu.make_way(workers);
     const DefaultFloatMode mode;
     for (int64_t index = 0; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;)
       body(context, index, worker);
@@ -126,6 +125,7 @@ class Pool {
       if (seat == 0 || !seats_.compare_exchange_strong(seat, seat - 1)) continue;
       // Each helper wakes two more, so that no one thread pays for every wake-up.
       for (int woken = 0; woken < std::min(seat - 1, 2); ++woken) seat_offered_.wake_one();
+      loop_->callers_cpu.make_way(loop_->workers);
       loop_->work(seat);
       ++finished_;
       helper_finished_.wake_one();
@@ -158,7 +158,8 @@ Pool* find_pool() {
 }  // namespace
 
 int available_threads(const core::HostThreads& host) {
-  return host.run != nullptr ? std::max(host.threads, 1) : num_threads();
+  if (host.run != nullptr) return std::max(host.threads, 1);
+  return host.threads > 0 ? std::min(host.threads, num_threads()) : num_threads();
 }
 
 void run_loop(const core::HostThreads& host, int workers, int64_t count, LoopBody body,

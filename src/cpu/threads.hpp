@@ -5,7 +5,8 @@
 
 namespace rapt::cpu {
 
-// The most threads that a loop can run on: the host's, or else num_threads().
+// The most threads that a loop can run on: those of the host's pool, or else num_threads()
+// within any limit of the host's.
 int available_threads(const core::HostThreads& host);
 
 using LoopBody = void (*)(const void* context, int64_t index, int worker);

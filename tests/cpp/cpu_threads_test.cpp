@@ -91,6 +91,13 @@ TEST_F(CpuThreads, TheHostsPoolReplacesOurs) {
   EXPECT_EQ(sum, 4950);
 }
 
+TEST_F(CpuThreads, AHostWithNoPoolCanOnlyLowerTheCount) {
+  set_num_threads(4);
+  EXPECT_EQ(available_threads({nullptr, nullptr, 2}), 2);
+  EXPECT_EQ(available_threads({nullptr, nullptr, 9}), 4);
+  EXPECT_EQ(available_threads({}), 4);
+}
+
 TEST_F(CpuThreads, ALoopRoundsToNearestAndRestoresTheCallersMode) {
   volatile float one = 1;
   volatile float inside = 0;

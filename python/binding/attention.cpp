@@ -69,6 +69,7 @@ void outline_results(rapt_attention_args& args, Tensors& tensors, const Given& g
     std::copy_n(q.shape, q.ndim, shape.begin());
     shape[q.ndim - 1] = args.v.shape[args.v.ndim - 1];
     args.out = tensors.outline({shape.data(), static_cast<size_t>(q.ndim)}, dtype);
+    args.fill |= RAPT_FILL_OUT;
   } else {
     args.out = tensors.write("out", given.out);
     if (args.out.dtype != dtype && is_float(args.out.dtype))
@@ -78,9 +79,11 @@ void outline_results(rapt_attention_args& args, Tensors& tensors, const Given& g
             : quantized                ? "as q is Quantized, or an out_dtype"
                                        : "the type of q, or an out_dtype");
   }
-  if (read_flag("return_lse", given.return_lse))
+  if (read_flag("return_lse", given.return_lse)) {
     args.lse =
         outline_lse(tensors, q, args.layout, q.dtype == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32);
+    args.fill |= RAPT_FILL_LSE;
+  }
 }
 
 rapt_attention_args read_args(Tensors& tensors, const Given& given) {
@@ -103,6 +106,9 @@ rapt_attention_args read_args(Tensors& tensors, const Given& given) {
   args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
   read_q_offset(args, tensors, given.q_offset);
   read_options(args, given);
+  check_axes("q", given.q, given.layout, false);
+  check_axes("k", given.k, given.layout, !given.page_table.is_none());
+  check_axes("v", given.v, given.layout, !given.page_table.is_none());
   outline_results(args, tensors, given);
   return args;
 }

@@ -17,6 +17,21 @@ const dlpack::ExchangeApi* find_exchange_api(nb::handle type) {
 
 nb::handle keep(nb::object object) { return object.release(); }
 
+const Autograd* read_autograd(nb::handle given) {
+  if (given.is_none()) return nullptr;
+  std::vector<nb::handle> probes;
+  for (const nb::handle probe : given.attr("probes")) probes.push_back(probe.inc_ref());
+  return new Autograd{std::move(probes), keep(given.attr("is_grad_enabled")),
+                      keep(given.attr("forward_mode")), keep(given.attr("dual_level")),
+                      keep(given.attr("bump_version"))};
+}
+
+const Storages* read_storages(nb::handle given) {
+  if (given.is_none()) return nullptr;
+  return new Storages{keep(given.attr("of")), keep(given.attr("address")),
+                      keep(given.attr("bytes"))};
+}
+
 Kind study(nb::handle type) {
   Kind kind;
   kind.framework = keep(helpers.framework_of(type));
@@ -30,7 +45,12 @@ Kind study(nb::handle type) {
   if (nb::hasattr(type, "is_neg")) kind.is_negated = keep(type.attr("is_neg"));
   kind.is_numpy = nb::cast<bool>(kind.framework.attr("is_numpy"));
   kind.is_mutable = nb::cast<bool>(kind.framework.attr("is_mutable"));
-  kind.uses_openmp = nb::cast<bool>(kind.framework.attr("uses_openmp"));
+  kind.is_wrapper = nb::cast<bool>(kind.framework.attr("is_wrapper"));
+  kind.lends_to_graphs = nb::cast<bool>(kind.framework.attr("lends_to_graphs"));
+  if (!kind.framework.attr("num_threads").is_none())
+    kind.num_threads = keep(kind.framework.attr("num_threads"));
+  kind.autograd = read_autograd(kind.framework.attr("autograd"));
+  kind.storages = read_storages(kind.framework.attr("storages"));
   kind.exchange = kind.is_numpy ? nullptr : find_exchange_api(type);
   kind.has_stream = kind.exchange != nullptr || nb::cast<bool>(kind.framework.attr("has_stream"));
   return kind;
@@ -41,9 +61,13 @@ Kind study(nb::handle type) {
 const Kind& kind_of(nb::handle object) {
   // Guarded by the GIL. It keeps each type alive, so that no other can take its address.
   static auto* const kinds = new std::unordered_map<PyObject*, Kind>();
+  static std::pair<PyObject*, const Kind*> latest;  // a call's tensors are mostly of one type
   const nb::handle type = object.type();
-  const auto known = kinds->find(type.ptr());
-  if (known != kinds->end()) return known->second;
+  if (latest.first == type.ptr()) return *latest.second;
+  if (const auto known = kinds->find(type.ptr()); known != kinds->end()) {
+    latest = {type.ptr(), &known->second};
+    return known->second;
+  }
   const Kind kind = study(type);
   return kinds->try_emplace(type.inc_ref().ptr(), kind).first->second;
 }

@@ -1,6 +1,8 @@
 // What is known about each Python type that has been passed as a tensor.
 #pragma once
 
+#include <vector>
+
 #include "dlpack.hpp"
 #include "errors.hpp"
 
@@ -8,16 +10,36 @@ namespace rapt::python {
 
 inline constexpr int32_t kMaxRank = 4;
 
+// A rapt._frameworks.Autograd.
+struct Autograd {
+  std::vector<nb::handle> probes;
+  nb::handle is_grad_enabled;
+  nb::handle forward_mode;
+  nb::handle dual_level;
+  nb::handle bump_version;
+};
+
+// A rapt._frameworks.Storages.
+struct Storages {
+  nb::handle of;
+  nb::handle address;
+  nb::handle bytes;
+};
+
 struct Kind {
-  nb::handle framework;   // a rapt._frameworks.Framework, or None for a type that is no tensor
-  nb::handle empty;       // its method of that name
-  nb::handle is_negated;  // optional: whether a tensor's memory holds the negatives of its values
+  nb::handle framework;    // a rapt._frameworks.Framework, or None for a type that is no tensor
+  nb::handle empty;        // its method of that name
+  nb::handle is_negated;   // optional: whether a tensor's memory holds the negatives of its values
+  nb::handle num_threads;  // optional: the framework's limit on the threads of a CPU operator
+  const Autograd* autograd = nullptr;
+  const Storages* storages = nullptr;
   const dlpack::ExchangeApi* exchange = nullptr;
   bool is_quantized = false;  // a rapt.Quantized, which is no tensor itself
   bool is_numpy = false;
   bool is_mutable = false;
   bool has_stream = false;
-  bool uses_openmp = false;
+  bool is_wrapper = false;
+  bool lends_to_graphs = false;
 
   [[nodiscard]] bool is_tensor() const { return !framework.is_none(); }
 };

@@ -1,4 +1,6 @@
 #include "functions.hpp"
+#include "host_threads.hpp"
+#include "redirect.hpp"
 #include "scalars.hpp"
 
 namespace rapt::python {
@@ -10,12 +12,16 @@ nb::list kernels() {
   return names;
 }
 
-void set_num_threads(nb::handle threads) {
+void set_threads(nb::handle threads) {
   const int64_t count = read_integer("threads", threads);
   if (count < 0 || count > INT32_MAX)
     raise(PyExc_ValueError, "threads is %R; it needs 1 or more, or 0 for the default",
           threads.ptr());
-  check(rapt_set_num_threads(static_cast<int32_t>(count)));
+  set_num_threads(static_cast<int32_t>(count));
+}
+
+void redirect_builtin(nb::handle builtin, nb::handle target) {
+  if (!redirect(builtin.ptr(), target.ptr())) throw nb::python_error();
 }
 
 }  // namespace
@@ -30,10 +36,13 @@ NB_MODULE(_native, module) {
   define_onnx(module);
   define_quantization(module);
   define_serving(module);
+  define_watchers(module);
+  module.def("redirect", redirect_builtin, nb::arg(), nb::arg().none());
+  module.def("note_fork", note_fork);
   module.def("kernels", kernels);
   module.def("cuda_architectures", [] { return RAPT_CUDA_ARCHITECTURES; });
   module.def("cudnn_plans_built", rapt_cudnn_plans_built);
-  module.def("set_num_threads", set_num_threads, nb::arg().none());
+  module.def("set_num_threads", set_threads, nb::arg().none());
   module.def("num_threads", rapt_num_threads);
   module.def("version", rapt_version);
 }

@@ -3,7 +3,7 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
-#include "openmp.hpp"
+#include "host_threads.hpp"
 
 namespace rapt::python {
 namespace {
@@ -16,13 +16,13 @@ constexpr rapt_dtype kBytes = kUnsignedCode << 8 | 8;
 Runner::Runner(Tensors& tensors) : tensors_(tensors) {
   context_.size = sizeof context_;
   if (tensors.leader().device.kind != RAPT_CUDA) {
-    if (tensors.kind().uses_openmp) lend_openmp_threads(context_);
+    follow_host_threads(context_, tensors.kind());
     return;
   }
   context_.stream = tensors.stream();
   // A framework that shows no stream cannot be told to wait for ours.
   context_.synchronize = tensors.kind().has_stream ? 0 : 1;
-  // Its allocator orders reuse by stream, and gives a captured graph memory that it can keep.
+  // Its allocator orders reuse by stream.
   context_.allocator = this;
   context_.allocate = [](void* self, size_t bytes) {
     auto& runner = *static_cast<Runner*>(self);
@@ -37,7 +37,8 @@ Runner::~Runner() {
 
 void* Runner::allocate_directly(int64_t bytes) {
   const dlpack::ExchangeApi* exchange = tensors_.kind().exchange;
-  if (exchange == nullptr) return nullptr;
+  // What a graph may have to keep is allocated as a Python object.
+  if (exchange == nullptr || tensors_.kind().lends_to_graphs) return nullptr;
   dlpack::Tensor prototype;
   prototype.device = {dlpack::kCuda, tensors_.leader().device.index};
   prototype.ndim = 1;

@@ -20,7 +20,7 @@ class Runner {
     take_gil();
     if (allocation_error_) std::rethrow_exception(allocation_error_);
     check(status);
-    tensors_.write_back();
+    tensors_.finish();
   }
 
  private:

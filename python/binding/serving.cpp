@@ -9,7 +9,7 @@ namespace rapt::python {
 namespace {
 
 // The lists are the caller's own copies, of one length above 0.
-nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout) {
+nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout, nb::handle out) {
   Tensors tensors("outs[0]", outs[0]);
   std::vector<rapt_tensor> out_parts{tensors.leader()};
   std::vector<rapt_tensor> lse_parts;
@@ -30,11 +30,14 @@ nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout) {
   const rapt_tensor& first = tensors.leader();
   if (is_float(first.dtype) && is_float(lse_parts[0].dtype))
     args.lse = outline_lse(tensors, first, order, lse_parts[0].dtype);
-  nb::handle out;
   nb::handle lse;
   if (args.lse.dtype != RAPT_ABSENT) {
-    args.out = tensors.outline({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
-    out = tensors.allocate("out", args.out);
+    if (out.is_none()) {
+      args.out = tensors.outline({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
+      out = tensors.allocate("out", args.out);
+    } else {
+      args.out = tensors.write("out", out);
+    }
     lse = tensors.allocate("lse", args.lse);
   }
   Runner(tensors).run(rapt_merge, args);
@@ -58,6 +61,10 @@ rapt_append_args read_append(Tensors& tensors, const GivenAppend& given) {
   args.cu_seqlens = tensors.read_optional("cu_seqlens", given.cu_seqlens, Lists::integers);
   args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
   args.layout = read_layout(given.layout);
+  check_axes("k_cache", given.k_cache, given.layout, !given.page_table.is_none());
+  check_axes("v_cache", given.v_cache, given.layout, !given.page_table.is_none());
+  args.k_must_fit = must_fit(given.k_cache);
+  args.v_must_fit = must_fit(given.v_cache);
   return args;
 }
 
@@ -103,7 +110,7 @@ nb::tuple step_cache(const nb::tuple& values) {
 }  // namespace
 
 void define_serving(nb::module_& module) {
-  module.def("merge", merge, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("merge", merge, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("append", append);
   module.def("step_cache", step_cache);
 }

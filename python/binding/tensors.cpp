@@ -38,6 +38,26 @@ bool misaligned(const void* data, int64_t element_bytes) {
   return element_bytes > 1 && (reinterpret_cast<uintptr_t>(data) & (element_bytes - 1)) != 0;
 }
 
+// From the first element to the end of the last. 0 for an empty tensor, or one that will be
+// refused.
+size_t bytes_spanned(const rapt_tensor& tensor) {
+  if (tensor.ndim > kMaxRank) return 0;
+  size_t last = 0;
+  size_t compact_stride = 1;
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 0) return 0;
+    last +=
+        (tensor.shape[axis] - 1) *
+        (tensor.strides != nullptr ? static_cast<size_t>(tensor.strides[axis]) : compact_stride);
+    compact_stride *= tensor.shape[axis];
+  }
+  return (last + 1) * ((tensor.dtype & 0xFF) / 8);
+}
+
+uintptr_t address_of(const Storages& storages, nb::handle storage) {
+  return nb::cast<uintptr_t>(storages.address(storage));
+}
+
 const Kind& tensor_kind(const char* name, nb::handle object) {
   const Kind& kind = kind_of(object);
   if (!kind.is_tensor())
@@ -63,12 +83,12 @@ rapt_dtype numpy_type_code(const nb::object& dtype) {
 }  // namespace
 
 Tensors::Tensors(const char* name, nb::handle leader)
-    : leader_(leader), kind_(tensor_kind(name, leader)) {
+    : leader_(unwrap(name, leader)), kind_(kind_of(leader_)) {
   if (kind_.exchange == nullptr && !kind_.is_numpy) {
-    const nb::object stream = kind_.framework.attr("stream")(leader);
+    const nb::object stream = kind_.framework.attr("stream")(leader_);
     if (!stream.is_none()) stream_ = PyLong_AsVoidPtr(stream.ptr());
   }
-  leader_tensor_ = read(name, leader);
+  leader_tensor_ = read(name, leader_);
   if (kind_.exchange != nullptr && leader_tensor_.device.kind == RAPT_CUDA) {
     const int32_t index = leader_tensor_.device.index;
     if (kind_.exchange->current_stream(dlpack::kCuda, index, &stream_.emplace()) != 0)
@@ -84,13 +104,19 @@ rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
                                                                  : "mask";
     object = keep(helpers.from_list(name, object, meaning, stream_ ? leader_ : nb::none()));
   }
-  const Seen seen = see(name, object, tensor_kind(name, object));
+  object = unwrap(name, object);
+  const Seen seen = see_given(name, object);
   return seen.needs_copy ? see_copy(name, object) : seen.tensor;
 }
 
 rapt_tensor Tensors::write(const char* name, nb::handle object) {
   const Kind& kind = tensor_kind(name, object);
-  const Seen seen = see(name, object, kind);
+  if (kind.autograd != nullptr) {
+    keep(nb::borrow(object));
+    holds_.front().is_written = true;
+  }
+  object = unwrap(name, object);
+  const Seen seen = see_given(name, object);
   if (seen.read_only || !kind.is_mutable)
     raise(PyExc_ValueError, "%s is read-only; it needs to be writable", name);
   return seen.needs_copy ? see_copy(name, object, object) : seen.tensor;
@@ -113,10 +139,61 @@ nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
   return object;
 }
 
-void Tensors::write_back() const {
+void Tensors::finish() const {
   for (const Hold& hold : holds_) {
     if (hold.original.is_valid()) hold.original[nb::ellipsis()] = hold.owner;
+    if (hold.is_written) kind_of(hold.owner).autograd->bump_version(hold.owner);
   }
+  if (leader_tensor_.device.kind == RAPT_CPU) {
+    for (const HeldStorage& storage : storages_) {
+      if (address_of(storage.functions, storage.object) != storage.address)
+        raise(PyExc_RuntimeError, "another thread resized the storage of %s during the call",
+              storage.name);
+    }
+  } else if (kind_.lends_to_graphs) {
+    nb::list owners;
+    for (const Hold& hold : holds_) {
+      if (hold.owner.is_valid()) owners.append(hold.owner);
+    }
+    kind_.framework.attr("lend_to_graph")(leader_, reinterpret_cast<uintptr_t>(stream()), owners);
+  }
+}
+
+nb::handle Tensors::unwrap(const char* name, nb::handle object) {
+  const Kind& kind = tensor_kind(name, object);
+  return kind.is_wrapper ? keep(kind.framework.attr("unwrap")(name, object)) : object;
+}
+
+Tensors::Seen Tensors::see_given(const char* name, nb::handle object) {
+  const Kind& kind = kind_of(object);
+  const Seen seen = see(name, object, kind);
+  if (kind.storages != nullptr) hold_storage(name, object, *kind.storages, seen.tensor);
+  return seen;
+}
+
+// DLPack describes a tensor whether or not its storage backs it. Holding the storage also keeps the
+// memory if another thread points the tensor elsewhere.
+void Tensors::hold_storage(const char* name, nb::handle object, const Storages& storages,
+                           const rapt_tensor& tensor) {
+  const size_t needed = bytes_spanned(tensor);
+  if (needed == 0) return;
+  size_t bytes = 0;
+  try {
+    nb::object storage = storages.of(object);
+    const uintptr_t address = address_of(storages, storage);
+    if (address != 0) bytes = nb::cast<size_t>(storages.bytes(storage));
+    storages_.push_front({name, storages, std::move(storage), address});
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    nb::raise_from(error, PyExc_TypeError, "%s has no memory of its own; it needs a plain tensor",
+                   name);
+  }
+  const size_t offset = reinterpret_cast<uintptr_t>(tensor.data) - storages_.front().address;
+  if (offset > bytes || needed > bytes - offset)
+    raise(PyExc_ValueError,
+          "%s lies outside its storage, which has %zu bytes; it needs memory that has not been "
+          "freed, shrunk or replaced",
+          name, bytes);
 }
 
 Tensors::Seen Tensors::see(const char* name, nb::handle object, const Kind& kind) {

@@ -35,8 +35,9 @@ class Tensors {
   // Gives an outline its memory, and returns the object that owns it.
   nb::handle allocate(const char* name, rapt_tensor& tensor);
 
-  // Updates the tensors that had to be written through a copy.
-  void write_back() const;
+  // Ends a call that succeeded. Updates what had to be written through a copy, tells autograd of
+  // the writes, and leaves the call's memory to a CUDA graph that has captured it.
+  void finish() const;
 
  private:
   // What keeps one description valid.
@@ -51,7 +52,16 @@ class Tensors {
     std::array<int64_t, kMaxRank> strides{};
     Py_buffer buffer{};
     nb::object owner;
-    nb::handle original;  // what `owner` is a copy of, if that must be updated
+    nb::handle original;      // what `owner` is a copy of, if that must be updated
+    bool is_written = false;  // `owner` is a tensor whose version must rise
+  };
+
+  // A storage that a tensor was found to lie in.
+  struct HeldStorage {
+    const char* name;
+    const Storages& functions;
+    nb::object object;
+    uintptr_t address;
   };
 
   struct Seen {
@@ -60,6 +70,10 @@ class Tensors {
     bool needs_copy = false;  // misaligned, byte-swapped or lazily negated
   };
 
+  nb::handle unwrap(const char* name, nb::handle object);
+  Seen see_given(const char* name, nb::handle object);
+  void hold_storage(const char* name, nb::handle object, const Storages& storages,
+                    const rapt_tensor& tensor);
   Seen see(const char* name, nb::handle object, const Kind& kind);
   Seen see_numpy(const char* name, nb::handle object);
   Seen see_exported(nb::handle object, const Kind& kind);
@@ -68,9 +82,10 @@ class Tensors {
   nb::handle keep(nb::object object, nb::handle original = {});
 
   // Enough for any attention call to need no heap.
-  alignas(Hold) std::array<std::byte, 24 * sizeof(Hold)> storage_;
-  std::pmr::monotonic_buffer_resource arena_{storage_.data(), storage_.size()};
+  alignas(Hold) std::array<std::byte, 32 * sizeof(Hold)> buffer_;
+  std::pmr::monotonic_buffer_resource arena_{buffer_.data(), buffer_.size()};
   std::pmr::forward_list<Hold> holds_{&arena_};
+  std::pmr::forward_list<HeldStorage> storages_{&arena_};
 
   nb::handle leader_;
   const Kind& kind_;

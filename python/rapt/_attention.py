@@ -2,22 +2,14 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from rapt import _native
+from rapt._calls import call, is_watched
 
 Tensor: TypeAlias = Any
 """A NumPy array, a PyTorch tensor or any other object that speaks DLPack."""
-
-
-def is_traced() -> bool:
-    """Whether PyTorch is tracing: to compile, to export, or in a mode such as `make_fx`'s."""
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is None:
-        return False
-    return compiler.is_compiling() or sys.modules["torch"]._C._len_torch_dispatch_stack() > 0
 
 
 def attention(
@@ -60,8 +52,8 @@ def attention(
             query has the position of its last key.
         softcap: Scores become softcap * tanh(score / softcap), before any bias. 0 is off.
         mask: Broadcasts to (B, Hq, Sq, Skv). True attends; a float is added to the score.
-        alibi_slopes: (Hq,) or (B, Hq) float32: adds -slope * abs(p - j) for key j.
-        sinks: (Hq,) float32: one more logit in each row's denominator.
+        alibi_slopes: (Hq,) or (B, Hq) floats: adds -slope * abs(p - j) for key j.
+        sinks: (Hq,) floats: one more logit in each row's denominator.
         q_lens, kv_lens: (B,): the valid tokens of each sequence.
         kv_starts: (B,): keys before this index are padding.
         cu_seqlens_q, cu_seqlens_kv: (B + 1,) prefix sums for "thd", where each side needs these,
@@ -80,17 +72,15 @@ def attention(
     Raises:
         ValueError: For a bad shape or value, before anything is written.
         TypeError: For a bad type, likewise.
-        NotImplementedError: If the forced kernel cannot serve the call.
+        NotImplementedError: If the forced kernel cannot serve the call, and in a backward pass.
     """
     arguments = (
         q, k, v, layout, scale, causal, window, q_offset, softcap, mask, alibi_slopes, sinks,
         q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
         num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
     )  # fmt: skip
-    if is_traced():
-        from rapt._torch_ops import trace_attention
-
-        return trace_attention(arguments)
+    if is_watched(arguments):
+        return call("attention", arguments)
     return _native.attention(arguments)
 
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 import rapt
 from rapt import _native
-from rapt._attention import arguments_of, is_traced
+from rapt._attention import arguments_of
 from rapt._flash import FLOAT8, Descales, Names, Options, attend, operands, reword
 from rapt._inference_only import forward_only
 from rapt._torch_ops import step_cache
+from rapt._torch_private import is_traced
 from rapt._torch_tensors import as_tensor
 
 _INTEGERS = (int, np.integer, torch.SymInt)

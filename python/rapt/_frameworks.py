@@ -28,17 +28,43 @@ class Shortcut(NamedTuple):
     current_device: Callable[[], int] | None = None  # the one GPU that it allocates on
 
 
+class Autograd(NamedTuple):
+    """How the binding finds that a call is traced or needs a gradient, and reports a write."""
+
+    probes: tuple[Callable[[], Any], ...]  # one is true while something may be tracing
+    is_grad_enabled: Callable[[], bool]
+    forward_mode: Any
+    dual_level: str  # an attribute of `forward_mode`: 0 or more while tensors may have tangents
+    bump_version: Callable[[Any], None]
+
+
+class Storages(NamedTuple):
+    """For a framework whose tensors lie in storages that can be shrunk or replaced."""
+
+    of: Callable[[Any], Any]  # a tensor
+    address: Callable[[Any], int]
+    bytes: Callable[[Any], int]
+
+
 class Framework:
     """Any library that speaks DLPack. Its results are made through the array API standard."""
 
     is_numpy = False
     is_mutable = True
     has_stream = False  # without one, a GPU call waits for its work before it returns
-    uses_openmp = False  # for its CPU operators, whose threads rapt then shares
+    is_wrapper = False  # its tensors need `unwrap`
+    lends_to_graphs = False  # a captured graph keeps no memory, so calls need `lend_to_graph`
+    num_threads: Callable[[], int] | None = None  # of its CPU operators, whose threads rapt shares
+    autograd: Autograd | None = None
+    storages: Storages | None = None
 
     def stream(self, like: Any) -> int | None:
         """The CUDA stream for work on this tensor, or None if it is on the CPU."""
         return 0 if _on_gpu(like) else None
+
+    def is_capturing(self, like: Any) -> bool:
+        """Whether the stream for this GPU tensor is capturing a CUDA graph."""
+        return False
 
     def export(self, tensor: Any, stream: int | None) -> Any:
         """A DLPack capsule, whose memory is ready for work on `stream`."""
@@ -90,11 +116,36 @@ class NumPy(Framework):
 
 class PyTorch(Framework):
     has_stream = True
-    uses_openmp = True
 
-    def __init__(self, torch: Any, kind: type) -> None:
-        self._torch = torch
+    def __init__(self, torch: Any, kind: Any) -> None:
+        from rapt import _torch_private as private
+
+        self._torch, self._private = torch, private
         self._is_subclass = kind is not torch.Tensor
+        self.is_wrapper = private.is_wrapper(kind)
+        self.num_threads = torch.get_num_threads
+        self.autograd = Autograd(
+            private.TRACING_PROBES,
+            torch.is_grad_enabled,
+            torch.autograd.forward_ad,
+            private.DUAL_LEVEL,
+            torch.autograd.graph.increment_version,
+        )
+        storage = torch.UntypedStorage
+        self.storages = Storages(kind.untyped_storage, storage.data_ptr, storage.nbytes)
+
+    def unwrap(self, name: str, tensor: Any) -> Any:
+        plain = self._private.wait_for_collective(tensor)
+        if self._private.is_wrapper(type(plain)):
+            raise TypeError(
+                f"{name} is a {type(plain).__name__}, which has no plain memory; "
+                "it needs a tensor that holds its own values"
+            )
+        return plain
+
+    def is_capturing(self, like: Any) -> bool:
+        with self._torch.cuda.device(like.device):
+            return bool(self._torch.cuda.is_current_stream_capturing())
 
     def stream(self, like: Any) -> int | None:
         return self._torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else None
@@ -108,16 +159,9 @@ class PyTorch(Framework):
         return like.new_empty(shape, dtype=getattr(self._torch, type_name(code)))
 
     def shortcut(self, code: int, on_gpu: bool) -> Shortcut | None:
-        """What compiled graphs allocate with. It is private to PyTorch, so it may be missing."""
         if self._is_subclass:
             return None
-        native = self._torch._C
-        try:
-            guards = native._dynamo.guards
-            function = guards._empty_strided_cuda if on_gpu else guards._empty_strided_cpu
-            current_device = native._cuda_getDevice if on_gpu else None
-        except AttributeError:
-            return None
+        function, current_device = self._private.allocator(on_gpu)
         return Shortcut(function, getattr(self._torch, type_name(code)), True, current_device)
 
     def to_gpu(self, like: Any, array: np.ndarray) -> Any:
@@ -129,9 +173,28 @@ class PyTorch(Framework):
 
 class CuPy(Framework):
     has_stream = True
+    lends_to_graphs = True
 
     def __init__(self, cupy: Any) -> None:
-        self._cupy = cupy
+        from rapt import _cuda_graphs
+
+        self._cupy, self._graphs = cupy, _cuda_graphs
+
+    def _captures(self, stream: int | None) -> bool:
+        """The default stream never does, and asking it is an error while another captures."""
+        if stream is None or stream <= _DLPACK_DEFAULT_STREAM:
+            return False
+        return bool(self._cupy.cuda.runtime.streamIsCapturing(stream))
+
+    def is_capturing(self, like: Any) -> bool:
+        with like.device:
+            return self._captures(self.stream(like))
+
+    def lend_to_graph(self, like: Any, stream: int, owners: list[Any]) -> None:
+        self._graphs.take_back()
+        with like.device:
+            if self._captures(stream):
+                self._graphs.lend(stream, owners)
 
     def stream(self, like: Any) -> int | None:
         with like.device:
@@ -183,4 +246,10 @@ def from_list(name: str, values: Any, meaning: str, gpu_tensor: Any) -> Any:
         array = array.astype(np.int64)
     if gpu_tensor is None:
         return array
-    return (framework_of(type(gpu_tensor)) or Framework()).to_gpu(gpu_tensor, array)
+    framework = framework_of(type(gpu_tensor)) or Framework()
+    if framework.is_capturing(gpu_tensor):
+        raise ValueError(
+            f"{name} is a {type(values).__name__}; it needs to be a tensor on the GPU while a "
+            "CUDA graph is captured"
+        )
+    return framework.to_gpu(gpu_tensor, array)

@@ -1,6 +1,13 @@
 """What this machine offers."""
 
+import sys
+
 from rapt import _native
+
+# The binding sees every later fork itself.
+_processes = sys.modules.get("multiprocessing")
+if _processes and _processes.parent_process() and _processes.get_start_method(True) != "spawn":
+    _native.note_fork()
 
 
 def kernels() -> list[str]:
@@ -14,10 +21,10 @@ def cudnn_plans_built() -> int:
 
 
 def num_threads() -> int:
-    """The threads that a CPU call uses."""
+    """The threads that a CPU call uses, unless PyTorch's limit applies and is lower."""
     return _native.num_threads()
 
 
 def set_num_threads(threads: int) -> None:
-    """Sets the threads that a CPU call uses. 0 restores the default."""
+    """Sets the threads of a CPU call, whatever PyTorch's limit. 0 restores the default."""
     _native.set_num_threads(threads)

@@ -16,7 +16,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call_driver(function: str, *arguments: Any) -> None:
     if status := getattr(_driver(), function)(*arguments):
         name = c_char_p()
         _driver().cuGetErrorName(status, byref(name))
@@ -25,7 +25,7 @@ def _call(function: str, *arguments: Any) -> None:
 
 def _ask(kind: Any, function: str, *arguments: Any) -> int:
     answer = kind()
-    _call(function, byref(answer), *arguments)
+    call_driver(function, byref(answer), *arguments)
     return int(answer.value)
 
 
@@ -36,7 +36,7 @@ class Gpu:
         self.index = index
         self._handle = _ask(c_int, "cuDeviceGet", index)
         name = ctypes.create_string_buffer(256)
-        _call("cuDeviceGetName", name, len(name), self._handle)
+        call_driver("cuDeviceGetName", name, len(name), self._handle)
         self.name = name.value.decode()
         major, minor = (
             _ask(c_int, "cuDeviceGetAttribute", attribute, self._handle)
@@ -54,8 +54,8 @@ class Gpu:
         return c_void_p(_ask(c_void_p, "cuDevicePrimaryCtxRetain", self._handle))
 
     def _call(self, function: str, *arguments: Any) -> None:
-        _call("cuCtxSetCurrent", self._context)
-        _call(function, *arguments)
+        call_driver("cuCtxSetCurrent", self._context)
+        call_driver(function, *arguments)
 
     def allocate(self, size: int) -> int:
         address = c_uint64()
@@ -78,7 +78,7 @@ class Gpu:
 
 def find_gpus() -> list[Gpu]:
     """Raises OSError, with the cause, where there is no driver or no GPU."""
-    _call("cuInit", 0)
+    call_driver("cuInit", 0)
     return [Gpu(index) for index in range(_ask(c_int, "cuDeviceGetCount"))]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from rapt import _native
 from rapt._attention import Explanation, Tensor, explanation_of
+from rapt._calls import call
 
 
 def onnx_attention(
@@ -40,7 +41,7 @@ def onnx_attention(
         num_outputs: How many of (Y, present_key, present_value, qk_matmul_output) to return.
         kernel: One of `rapt.kernels()` to force. It is no attribute of the operator.
     """
-    return _native.onnx_attention((
+    return call("onnx_attention", (
         Q, K, V, attn_mask, past_key, past_value, nonpad_kv_seqlen, num_outputs,
         is_causal, q_num_heads, kv_num_heads, qk_matmul_output_mode, scale, softcap,
         softmax_precision, left_window_size, right_window_size, kernel,

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Self
 
-from rapt import _native
 from rapt._attention import Tensor
+from rapt._calls import call
 
 _HEAD_AXES = {"bhsd": -3, "bshd": -2, "thd": -2}
 
@@ -77,13 +77,13 @@ class Quantized:
         """The values in float32. `layout` is by default the tensor's own, or else "bhsd"."""
         layout = self._layout_or_own(layout)
         self.check_axes("the tensor", layout, paged=False)
-        return _native.dequantize(self, layout)
+        return call("dequantize", self, layout)
 
     def to_f8_128x4(self, layout: str | None = None) -> Any:
         """The scales of a dense "mxfp8" tensor in cuDNN's F8_128x4 order, as a uint8 vector."""
         layout = self._layout_or_own(layout)
         self._check_layout("the tensor", layout)
-        return _native.export_scales(self, layout)
+        return call("export_scales", self, layout)
 
     @classmethod
     def from_f8_128x4(
@@ -91,7 +91,7 @@ class Quantized:
     ) -> Self:
         """An "mxfp8" tensor of `data`, from scales of any shape in cuDNN's F8_128x4 order."""
         flat = tiled.reshape(-1) if hasattr(tiled, "reshape") else tiled
-        scale = _native.import_scales((data, flat, block_axis, layout))
+        scale = call("import_scales", (data, flat, block_axis, layout))
         return cls(data, scale, "mxfp8", block_axis=block_axis, layout=layout)
 
 
@@ -118,7 +118,7 @@ def quantize(
         layout: That of x, for finding its heads; by default "bhsd". The result remembers it.
     """
     used = "bhsd" if layout is None else layout
-    data, scale = _native.quantize((x, format, element, block_axis, rounding, per, used))
+    data, scale = call("quantize", (x, format, element, block_axis, rounding, per, used))
     # Only scales by head make the default layout a claim about x.
     return Quantized(
         data, scale, format, block_axis=block_axis, layout=layout if per == "tensor" else used,

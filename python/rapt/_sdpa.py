@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function, has_torch_function
 
 import rapt
-from rapt._inference_only import forward_only, refuse_dropout
-from rapt._torch_tensors import require_tensor
+from rapt._inference_only import refuse_dropout
+from rapt._torch_private import attention_builtin, is_traced
+from rapt._torch_tensors import autocast, require_tensor
 
 
 def scaled_dot_product_attention(
@@ -35,19 +38,24 @@ def scaled_dot_product_attention(
     Raises:
         NotImplementedError: For dropout or a nested tensor, and in a backward pass.
     """
+    given = (query, key, value, attn_mask)
+    if has_torch_function(given) and any(isinstance(each, Proxy) for each in given):
+        return handle_torch_function(
+            scaled_dot_product_attention, given, *given, dropout_p, is_causal, scale, enable_gqa
+        )
     if dropout_p:
         refuse_dropout("dropout_p", dropout_p)
-    for name, given in (("query", query), ("key", key), ("value", value)):
-        require_tensor(name, given)
-        if given.is_nested:
+    for name, each in (("query", query), ("key", key), ("value", value)):
+        require_tensor(name, each)
+        if each.is_nested:
             raise NotImplementedError(f'{name} is nested; rapt.attention packs with layout="thd"')
+    if is_traced() and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
+        # These graphs are made to run where rapt is not.
+        return attention_builtin(*given, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)
     mask, q_offset = attn_mask, 0
-    if mask is not None and type(mask).__name__ == "CausalBias":
+    if is_causal_bias(mask):
         mask, is_causal, q_offset = None, True, _offset_of(mask, query, key)
-    device_type = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        query, key, value, mask = [_autocast(each, dtype) for each in (query, key, value, mask)]
+    query, key, value, mask = autocast(query, key, value, mask)
 
     q, k, v, leading = query, key, value, None
     if not _is_engine_shaped(q.shape, k.shape, v.shape, enable_gqa):
@@ -60,9 +68,12 @@ def scaled_dot_product_attention(
         # Stored like the query, as by PyTorch's fused kernels, so that joining the heads is free.
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         out = rapt.attention(q, k, v, layout="bshd", **options).transpose(1, 2)
-    if leading is not None:
-        out = out.view(*leading, *out.shape[2:])
-    return forward_only(out, query, key, value, mask)
+    return out if leading is None else out.view(*leading, *out.shape[2:])
+
+
+def is_causal_bias(mask: Any) -> bool:
+    """Goes by name, since importing the class takes seconds."""
+    return mask is not None and type(mask).__name__ == "CausalBias"
 
 
 def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
@@ -76,11 +87,6 @@ def _offset_of(bias: Any, query: Tensor, key: Tensor) -> int:
             f"the lengths of query and key, ({query.shape[-2]}, {key.shape[-2]})"
         )
     return offset
-
-
-def _autocast(tensor: Any, dtype: torch.dtype) -> Any:
-    narrows = tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if narrows else tensor
 
 
 def _is_engine_shaped(q: torch.Size, k: torch.Size, v: torch.Size, grouped: bool) -> bool:

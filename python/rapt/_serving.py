@@ -2,29 +2,30 @@
 
 from collections.abc import Iterable
 
-from rapt import _native
-from rapt._attention import Tensor, is_traced
+from rapt._attention import Tensor
+from rapt._calls import call
 
 
 def merge(
-    outs: Iterable[Tensor], lses: Iterable[Tensor], *, layout: str = "bhsd"
+    outs: Iterable[Tensor],
+    lses: Iterable[Tensor],
+    *,
+    layout: str = "bhsd",
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Combines results over disjoint keys into the (out, lse) of one call over all of them.
 
     Args:
         outs, lses: What `attention(..., return_lse=True)` gave for each part, as lists or stacked
-            along a first axis. Where an LSE is -inf, that part's output is ignored. Give `sinks`
-            to exactly one part.
+            along a first axis. Where an LSE is infinite, that part's output is ignored. Give
+            `sinks` to exactly one part.
         layout: That of the outputs.
+        out: Where to write the output. It has the parts' shape and type, and overlaps none.
     """
     out_parts, lse_parts = _parts("outs", outs), _parts("lses", lses)
     if len(lse_parts) != len(out_parts):
         raise ValueError(f"lses has {len(lse_parts)} parts; it needs the {len(out_parts)} of outs")
-    if is_traced():
-        from rapt._torch_ops import trace_merge
-
-        return trace_merge(out_parts, lse_parts, layout)
-    return _native.merge(out_parts, lse_parts, layout)
+    return call("merge", out_parts, lse_parts, layout, out)
 
 
 def _parts(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -62,11 +63,7 @@ def append(
         page_table: (B, max_pages).
 
     Raises:
-        ValueError: On the CPU, if a token has no place in the cache. A GPU drops such tokens.
+        ValueError: On the CPU, if a token has no place in the cache, or is too large for a scale
+            that `quantize` chose. On a GPU the next attention gives NaN.
     """
-    arguments = (k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table)
-    if is_traced():
-        from rapt._torch_ops import trace_append
-
-        return trace_append(arguments)
-    _native.append(arguments)
+    call("append", (k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table))

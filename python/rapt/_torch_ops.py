@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from rapt import _native
-from rapt._attention import DEFAULTS, arguments_of, is_traced
+from rapt._attention import DEFAULTS, arguments_of
+from rapt._calls import call
+from rapt._inference_only import refuse_gradients
 from rapt._quantized import Quantized
-from rapt._torch_tensors import as_tensor, result_type, sum_type
+from rapt._torch_library import define, library
+from rapt._torch_private import tree_map
+from rapt._torch_tensors import as_tensor, dtype_spelling, require_tensor, result_type, sum_type
 
 _INTEGER_TENSORS = (
     "q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "q_offsets",
@@ -26,25 +30,56 @@ _PARAMETERS = "Tensor[] operands, Tensor?[] scales, str formats, int[] block_axe
 )
 _OPTION_NAMES = tuple(DEFAULTS)
 _UNSCALED = "unscaled"
+_CHOSEN_FP8 = "fp8-chosen"  # with scales that rapt chose, which an append must not clip to
 
 Pair = tuple[torch.Tensor, torch.Tensor]
-library = torch.library.Library("rapt", "FRAGMENT")
 
 
-def define(schema: str, run: Any, outline: Any) -> Any:
-    """An operator for both devices. `outline` gives its results' shapes and types."""
-    name = library.define(schema)
-    for device in ("CPU", "CUDA"):
-        library.impl(name, run, device)
-    torch.library.register_fake(f"rapt::{name}", outline, lib=library)
-    return getattr(torch.ops.rapt, name).default
+def define_function(schema: str, run: Any, outline: Any) -> Any:
+    """An operator that writes nothing in place. Under `vmap` it runs once for each member."""
+    operator = define(schema, run, outline)
+    refuse_gradients(operator, ())
+
+    def run_each(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        def member(index: int, given: Any, axis: Any) -> Any:
+            if isinstance(axis, (list, tuple)):
+                return [member(index, *pair) for pair in zip(given, axis, strict=True)]
+            return given if axis is None else given.select(axis, index)
+
+        results = [operator(*member(index, arguments, axes)) for index in range(info.batch_size)]
+        stacked = tree_map(lambda *parts: torch.stack(parts), *results)
+        return stacked, tree_map(lambda _: 0, stacked)
+
+    torch.library.register_vmap(operator, run_each, lib=library)
+    return operator
+
+
+def _define_write(schema: str, run: Any, outline: Any, *written: str) -> Any:
+    """An operator that writes its first arguments in place, which `written` names for users."""
+    operator = define(schema, run, outline)
+    refuse_gradients(operator, written)
+    return operator
 
 
 def _parts(operand: Any) -> tuple[Any, ...]:
     if not isinstance(operand, Quantized):
         return operand, None, _UNSCALED, -1
     scale = as_tensor(operand.scale, operand.data, torch.float32)
-    return operand.data, scale, operand.format, operand.block_axis
+    format = _CHOSEN_FP8 if operand.format == "fp8" and operand.per else operand.format
+    return operand.data, scale, format, operand.block_axis
+
+
+def _whole(data: torch.Tensor, scale: Any, format: str, block_axis: int) -> Any:
+    if format == _CHOSEN_FP8:
+        return Quantized(data, scale, "fp8", per="tensor")
+    return data if format == _UNSCALED else Quantized(data, scale, format, block_axis=block_axis)
+
+
+def _check_axes(layout: str, paged: bool, **named: Any) -> None:
+    """Done while tracing, since an operator is not told the layout of its operands' scales."""
+    for name, operand in named.items():
+        if isinstance(operand, Quantized):
+            operand.check_axes(name, layout, paged)
 
 
 def _take_apart(operands: tuple[Any, ...]) -> tuple[list[Any], list[Any], str, list[int]]:
@@ -57,16 +92,16 @@ def _take_apart(operands: tuple[Any, ...]) -> tuple[list[Any], list[Any], str, l
 def _put_together(
     operands: list[torch.Tensor], scales: list[Any], formats: str, block_axes: list[int]
 ) -> list[Any]:
-    return [
-        data if format == _UNSCALED else Quantized(data, scale, format, block_axis=axis)
-        for data, scale, format, axis in zip(
-            operands, scales, formats.split(), block_axes, strict=True
-        )
-    ]
+    parts = zip(operands, scales, formats.split(), block_axes, strict=True)
+    return [_whole(*each) for each in parts]
 
 
-def _are_tensors(given: list[Any]) -> bool:
-    return all(isinstance(each, torch.Tensor) for each in given)
+def _beside(like: torch.Tensor, **named: Any) -> list[torch.Tensor]:
+    """Arrays of other libraries as tensors, which a graph holds as constants."""
+    for name, given in named.items():
+        if not isinstance(given, torch.Tensor) and not hasattr(given, "__dlpack__"):
+            require_tensor(name, given)
+    return [as_tensor(given, like) for given in named.values()]
 
 
 def _attend(
@@ -98,15 +133,16 @@ def _outline_attention(
     return out, q.new_empty(rows, dtype=sum_type(q))
 
 
-_attention = define(
+_attention = define_function(
     f"attention({_PARAMETERS}) -> (Tensor, Tensor)",
     lambda *arguments: _attend(None, *arguments),
     _outline_attention,
 )
-_attention_into = define(
+_attention_into = _define_write(
     f"attention_into(Tensor(a!) out, {_PARAMETERS}) -> Tensor",
     lambda out, *arguments: _attend(out, *arguments)[1],
     lambda _out, *arguments: _outline_attention(*arguments)[1],
+    "out",
 )
 
 
@@ -121,11 +157,13 @@ def _as_mask(given: Any, q: torch.Tensor) -> Any:
 def trace_attention(arguments: tuple[Any, ...]) -> Any:
     """What `rapt.attention` is while PyTorch traces it."""
     operands, scales, formats, block_axes = _take_apart(arguments[:3])
-    if not _are_tensors(operands):
-        return _native.attention(arguments)
-
     q = operands[0]
+    operands = [q, *_beside(q, k=operands[1], v=operands[2])]
     options = dict(zip(_OPTION_NAMES, arguments[3:], strict=True))
+    _check_axes(options["layout"], False, q=arguments[0])
+    _check_axes(
+        options["layout"], options["page_table"] is not None, k=arguments[1], v=arguments[2]
+    )
     options["q_offsets"] = None
     if not isinstance(options["q_offset"], (int, torch.SymInt)):
         options["q_offsets"], options["q_offset"] = options["q_offset"], None
@@ -135,33 +173,41 @@ def trace_attention(arguments: tuple[Any, ...]) -> Any:
         options[name] = as_tensor(options[name], q, torch.float32)
     options["mask"] = _as_mask(options["mask"], q)
     if (dtype := options["out_dtype"]) is not None:
-        options["out_dtype"] = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+        options["out_dtype"] = dtype_spelling(dtype)
 
     values = (operands, scales, formats, block_axes, *[options[key] for key in _OPTIONS])
-    with torch.no_grad():
-        if (out := options["out"]) is None:
-            out, lse = _attention(*values)
-        else:
-            lse = _attention_into(out, *values)
+    if (out := options["out"]) is None:
+        out, lse = _attention(*values)
+    else:
+        require_tensor("out", out)
+        lse = _attention_into(out, *values)
     return (out, lse) if options["return_lse"] else out
 
 
-_merge = define(
+_merge = define_function(
     "merge(Tensor[] outs, Tensor[] lses, str layout) -> (Tensor, Tensor)",
-    lambda outs, lses, layout: _native.merge(outs, lses, layout),
+    lambda outs, lses, layout: _native.merge(outs, lses, layout, None),
     lambda outs, lses, _layout: (
         outs[0].new_empty(outs[0].shape),
         lses[0].new_empty(lses[0].shape),
     ),
 )
+_merge_into = _define_write(
+    "merge_into(Tensor(a!) out, Tensor[] outs, Tensor[] lses, str layout) -> Tensor",
+    lambda out, outs, lses, layout: _native.merge(outs, lses, layout, out)[1],
+    lambda _out, _outs, lses, _layout: lses[0].new_empty(lses[0].shape),
+    "out",
+)
 
 
-def trace_merge(outs: list[Any], lses: list[Any], layout: str) -> Pair:
+def trace_merge(outs: list[Any], lses: list[Any], layout: str, out: Any) -> Pair:
     """What `rapt.merge` is while PyTorch traces it."""
-    if not _are_tensors(outs + lses):
-        return _native.merge(outs, lses, layout)
-    with torch.no_grad():
+    outs = [as_tensor(part, outs[0]) for part in outs]
+    lses = [as_tensor(part, outs[0]) for part in lses]
+    if out is None:
         return _merge(outs, lses, layout)
+    require_tensor("out", out)
+    return out, _merge_into(out, outs, lses, layout)
 
 
 def _append_to_parts(
@@ -180,12 +226,13 @@ def _append_to_parts(
     _native.append((*_put_together(caches, scales, formats, block_axes), *rest))
 
 
-_append = define(
+_append = _define_write(
     "append(Tensor(a!)[] caches, Tensor(b!)[] written_scales, Tensor?[] read_scales, str formats, "
     "int[] block_axes, Tensor k, Tensor v, Tensor kv_lens, str layout, Tensor? cu_seqlens, "
     "Tensor? page_table) -> ()",
     _append_to_parts,
     lambda *_arguments: None,
+    "k_cache or v_cache",
 )
 
 
@@ -193,16 +240,16 @@ def trace_append(arguments: tuple[Any, ...]) -> None:
     """What `rapt.append` is while PyTorch traces it. It writes the scales of "mxfp8" alone."""
     caches, scales, formats, block_axes = _take_apart(arguments[:2])
     k, v, kv_lens, layout, cu_seqlens, page_table = arguments[2:]
-    if not _are_tensors([*caches, k, v]):
-        return _native.append(arguments)
+    _check_axes(layout, page_table is not None, k_cache=arguments[0], v_cache=arguments[1])
+    require_tensor("v_cache", caches[1])
+    k, v = _beside(caches[0], k=k, v=v)
     by_format = list(zip(formats.split(), scales, strict=True))
     written = [scale for format, scale in by_format if format == "mxfp8"]
     read = [None if format == "mxfp8" else scale for format, scale in by_format]
-    with torch.no_grad():
-        _append(
-            caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
-            as_tensor(cu_seqlens, k), as_tensor(page_table, k),
-        )  # fmt: skip
+    _append(
+        caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
+        as_tensor(cu_seqlens, k), as_tensor(page_table, k),
+    )  # fmt: skip
 
 
 def _step_cache(*arguments: Any) -> Pair:
@@ -216,19 +263,22 @@ def _outline_step(*arguments: Any) -> Pair:
     return lens, lens.new_empty(0) if q is None else q.new_empty(q.shape)
 
 
-_step = define(
+_step = _define_write(
     "step_cache(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor kv_lens, "
     "str layout, Tensor? cu_seqlens, Tensor? page_table, Tensor? cos, Tensor? sin, "
     "Tensor? positions, Tensor? q, Tensor? cu_seqlens_q, bool interleaved, "
     "bool q_at_first_position) -> (Tensor, Tensor)",
     _step_cache,
     _outline_step,
+    "k_cache",
+    "v_cache",
 )
+
+
+def trace_step_cache(arguments: tuple[Any, ...]) -> Pair:
+    return _step(*arguments)
 
 
 def step_cache(*arguments: Any) -> Pair:
     """Rotates and appends in one pass. Gives the new lengths, and the rotated q if there is one."""
-    if not is_traced():
-        return _native.step_cache(arguments)
-    with torch.no_grad():
-        return _step(*arguments)
+    return call("step_cache", arguments)

@@ -24,6 +24,25 @@ def as_tensor(given: Any, like: torch.Tensor, dtype: torch.dtype | None = None) 
     return torch.tensor(given, dtype=dtype, device=like.device)
 
 
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """As autocast gives them to PyTorch's attention, on the first one's device. None may be one."""
+    device_type = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return tuple([each.to(dtype) if _narrows(each) else each for each in tensors])
+
+
+def _narrows(given: Any) -> bool:
+    is_float = isinstance(given, torch.Tensor) and given.is_floating_point()
+    return is_float and given.dtype != torch.float64
+
+
+def dtype_spelling(dtype: Any) -> str:
+    """Any framework's dtype as text, which an operator can take."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype)
+
+
 def result_type(q: torch.Tensor, quantized: bool, out_dtype: Any) -> torch.dtype:
     if out_dtype is not None:
         return getattr(torch, type_name(float_type_code(out_dtype)))

@@ -41,7 +41,7 @@ def attention(
         options: The others of `rapt.attention` but `out`. Those that describe keys (`kv_lens`,
             `kv_starts`, `cu_seqlens_kv`, `page_table`, the columns of `mask`) describe this rank's.
     """
-    queries, keys, values = (_data_of(*named) for named in (("q", q), ("k", k), ("v", v)))
+    queries, keys, _ = (_data_of(*named) for named in (("q", q), ("k", k), ("v", v)))
     if options.get("out") is not None:
         raise NotImplementedError("out is not served by rapt.distributed.attention")
     rank = dist.get_rank(group)
@@ -57,12 +57,11 @@ def attention(
     windowed = window is not None and tuple(window) != (-1, -1)
     if causal or windowed or options.get("alibi_slopes") is not None:
         options["q_offset"] = _local_offsets(queries, keys, q_offset, options, group, rank)
-    out, lse = rapt.attention(
-        q, k, v, sinks=sinks if rank == 0 else None, return_lse=True, **options
-    )
-    out, lse = rapt.merge(*_gather_results(out, lse, group), layout=layout)
+    mine = rapt.attention(q, k, v, sinks=sinks if rank == 0 else None, return_lse=True, **options)
+    parts = _gather_results(mine[0].detach(), mine[1].detach(), group)
+    out, lse = rapt.merge(*parts, layout=layout)
     result = (out.to(dtype), lse) if return_lse else out.to(dtype)
-    return forward_only(result, queries, keys, values, sinks, options.get("mask"))
+    return forward_only(result, *mine, sinks)
 
 
 def _data_of(name: str, operand: Any) -> torch.Tensor:

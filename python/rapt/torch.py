@@ -1,5 +1,7 @@
 """PyTorch's attention call on rapt, and a context manager that sends a model's calls to it."""
 
+# The operators, which a saved graph needs.
+import rapt._torch_calls  # noqa: F401
 from rapt._routing import route
 from rapt._sdpa import scaled_dot_product_attention
 

@@ -165,7 +165,7 @@ TORCH_FORMS = {
 def test_torch_tensors(device, form, num_splits):
     operands, (expected, _) = clean_call(device, num_splits=num_splits)
     out = rapt.attention(*map(TORCH_FORMS[form], operands), num_splits=num_splits, **OPTIONS)
-    assert not out.requires_grad and out.is_contiguous()
+    assert out.requires_grad == (form != "lazily_negated") and out.is_contiguous()
     assert same_bits(out.as_subclass(torch.Tensor), expected)
 
 

@@ -1,8 +1,5 @@
 """rapt as a guest in a Python process: imports, the GIL, threads and exit."""
 
-import os
-import time
-
 import numpy as np
 import pytest
 from harness.processes import run_python
@@ -119,36 +116,53 @@ def test_a_lower_thread_count_leaves_pytorchs_threads_alone():
     assert printed == "1"
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a second thread must be running")
-@pytest.mark.skipif(time.thread_time_ns() == time.thread_time_ns(), reason="CPU clocks are coarse")
-def test_pytorchs_threads_are_borrowed_while_they_spin_and_not_once_they_sleep():
-    script = """
-        import os, time
-        os.environ["OMP_WAIT_POLICY"] = "{}"
-        import torch
+@pytest.mark.parametrize(
+    ("setting", "is_limited"),
+    [
+        ("", True),
+        ("rapt.set_num_threads(3); rapt.set_num_threads(0)", True),
+        ("rapt.set_num_threads(3)", False),
+        ("os.environ['RAPT_NUM_THREADS'] = '3'", False),
+    ],
+)
+def test_pytorchs_limit_holds_unless_rapt_has_a_setting(setting, is_limited):
+    # Each line says whether a call started threads: here, and in a DataLoader's worker.
+    printed = run_python(f"""
+        import os, torch
+        os.environ.pop("RAPT_NUM_THREADS", None)
+        {setting}
+        q = torch.from_numpy(np.ones((1, 8, 512, 64), np.float32))
+
+        def call(_batch=None):
+            before = len(os.listdir("/proc/self/task"))
+            assert np.allclose(rapt.attention(q, q, q), 1)
+            return len(os.listdir("/proc/self/task")) > before
+
+        print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=call))
+        torch.set_num_threads(1)
+        print(call())
+    """)
+    assert printed.split() == [str(not is_limited)] * 2
+
+
+def test_a_worker_that_first_imports_rapt_after_its_fork():
+    program = """if True:
+        import multiprocessing, torch
         torch.set_num_threads(2)
-        rapt.set_num_threads(2)
-        q = torch.randn(1, 8, 512, 64).exp().log()
-        first = rapt.attention(q, q, q)
-        before = set(os.listdir("/proc/self/task"))
-        rapt.attention(*[q.numpy()] * 3)
-        (helper,) = set(os.listdir("/proc/self/task")) - before
-        # Or else this thread could wake on the CPU of the spinning one, and stop it.
-        mine, theirs, *_ = os.sched_getaffinity(0)
-        for thread in map(int, before):
-            os.sched_setaffinity(thread, [mine if thread == os.getpid() else theirs])
+        q = torch.randn(1, 8, 512, 64).exp().log()  # starts OpenMP's threads, which a fork loses
 
-        def helper_state():
-            time.sleep(0.05)
-            return [line for line in open(f"/proc/self/task/{{helper}}/status") if "ctxt" in line]
+        def call():
+            import rapt
+            rapt.set_num_threads(2)
+            rapt.attention(q, q, q)
 
-        def call_wakes_the_helper():
-            asleep = helper_state()
-            assert torch.equal(first, rapt.attention(q, q, q))
-            return helper_state() != asleep
-
-        # A busy machine may take the CPU from a spinning thread, or be slow to run a woken one.
-        print(any(call_wakes_the_helper() == {} for _ in range(100)))
+        worker = multiprocessing.get_context("fork").Process(target=call, daemon=True)
+        worker.start()
+        worker.join(60)
+        print(worker.exitcode)
     """
-    assert run_python(script.format("passive", True)) == "True"
-    assert run_python(script.format("active", False)) == "True"
+    printed = run_python(f"""
+        import subprocess
+        subprocess.run([sys.executable, "-W", "ignore", "-c", {program!r}])
+    """)
+    assert printed == "0"

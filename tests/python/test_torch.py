@@ -1,10 +1,6 @@
 """`rapt.torch`, and `rapt.attention` under `torch.compile`."""
 
-import importlib.util
 import random
-import sys
-import types
-import unittest
 
 import numpy as np
 import pytest
@@ -12,52 +8,20 @@ import torch
 from harness.checks import BOUNDS, assert_right
 from harness.graphs import capture_any
 from harness.memory import poison, same_bits
+from harness.sdpa import assert_as_math, op_info, qkv, widened
 from harness.simple import normal
 from torch.autograd import forward_ad
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
 import rapt
-from rapt.torch import route, scaled_dot_product_attention
+from rapt.torch import scaled_dot_product_attention
 
 
-def widened(given):
-    return given.double() if torch.is_tensor(given) and given.is_floating_point() else given
-
-
-def assert_as_math(got, *arguments, **options):
-    """Against PyTorch's math backend in float64."""
-    with sdpa_kernel(SDPBackend.MATH):
-        wide = {name: widened(given) for name, given in options.items()}
-        want = pytorch_attention(*map(widened, arguments), **wide)
-    assert got.shape == want.shape
-    assert (got - want).norm() <= BOUNDS[got.dtype] * want.norm()
-
-
-def qkv(device, queries=5, keys=7, dtype=torch.float16):
-    shapes = [(2, 4, queries, 32), (2, 4, keys, 32), (2, 4, keys, 32)]
-    return [normal(device, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
-
-
-@pytest.fixture(scope="module")
-def op_info():
-    # PyTorch's test package wants this only as the base of a class that is not used here.
-    if "expecttest" not in sys.modules and not importlib.util.find_spec("expecttest"):
-        sys.modules["expecttest"] = types.SimpleNamespace(TestCase=unittest.TestCase)
-    # Importing that package forbids setting backend flags, which later tests may do.
-    with torch.backends.__allow_nonbracketed_mutation():
-        from torch.testing._internal.common_methods_invocations import op_db
-
-    return next(op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention")
-
-
-def test_opinfo_samples(device, op_info):
+def test_opinfo_samples(device):
     for dtype in BOUNDS:
         torch.manual_seed(0)
         samples = [
             each
-            for each in op_info.sample_inputs(device, dtype)
+            for each in op_info().sample_inputs(device, dtype)
             if not each.kwargs.get("dropout_p")
         ]
         assert len(samples) >= 10
@@ -210,72 +174,6 @@ def test_bad_calls_name_their_cause():
     ):
         with pytest.raises(error, match=words):
             scaled_dot_product_attention(*arguments, **options)
-
-
-def test_route_reaches_every_caller(device, rapt_calls):
-    operands, mask = qkv(device, dtype=torch.float32), normal(device, 5, 7) > -1
-    layer = torch.nn.TransformerEncoderLayer(32, 4, 16, batch_first=True).to(device).eval()
-
-    def run():
-        return (
-            functional.scaled_dot_product_attention(*operands, is_causal=True),
-            pytorch_attention(*operands, mask, scale=0.3),
-            layer(operands[0][0]),
-        )
-
-    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
-        rapt_calls.clear()
-        with mode():
-            with route():
-                with route():
-                    pass
-                got = run()
-            assert len(rapt_calls) == 3
-            torch.testing.assert_close(got, run(), rtol=1e-4, atol=1e-4)
-        assert len(rapt_calls) == 3
-
-
-def test_route_reaches_a_causal_bias_given_to_the_function_imported_by_name(rapt_calls):
-    from torch.nn.attention.bias import causal_lower_right
-
-    operands, bias = qkv("cpu"), causal_lower_right(5, 7)
-    with route():
-        got = pytorch_attention(*operands, attn_mask=bias)
-    assert type(got) is torch.Tensor
-    assert_as_math(got, *operands, torch.ones(5, 7, dtype=torch.bool).tril(2))
-    assert type(pytorch_attention(*operands, bias)) is torch.Tensor and len(rapt_calls) == 1
-
-
-def test_route_ends_on_an_error():
-    q = qkv("cpu")[0].float().requires_grad_()
-    with pytest.raises(NotImplementedError, match="backward"), route():
-        pytorch_attention(q, q, q).sum().backward()
-    assert functional.scaled_dot_product_attention is pytorch_attention
-    assert torch.backends.mha.get_fastpath_enabled()
-    pytorch_attention(q, q, q).sum().backward()
-    assert q.grad.any()
-
-
-def test_route_reaches_a_compiled_model(device):
-    operators, operands = [], qkv(device)
-
-    def backend(graph, _inputs):
-        def run(*inputs):
-            operators.append([str(node.target) for node in graph.graph.nodes])
-            return graph(*inputs)
-
-        return run
-
-    @torch.compile(fullgraph=True, backend=backend)
-    def model(q, k, v):
-        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-
-    model(*operands)
-    with route():
-        got = model(*operands)
-    model(*operands)
-    assert ["rapt.attention.default" in names for names in operators] == [False, True, False]
-    assert_as_math(got, *operands, is_causal=True)
 
 
 def test_attention_compiled_with_every_kind_of_argument(device):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from rapt._torch_private import scaled_mm
 from rapt.bench.results import Ceilings
 from rapt.bench.timing import graph_timer, race
 
@@ -22,7 +23,7 @@ def measure_gpu(rounds: int) -> Ceilings:
     }
     if torch.cuda.get_device_capability() >= (8, 9):
         a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), data.new_ones(())
-        multiply = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
+        multiply = partial(scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
         timers["fp8"] = graph_timer([partial(multiply, a8, b8.T, one, one)], 1)
     seconds = race(timers, "cuda", rounds)
     flops = 2 * size**3

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from rapt._torch_private import spin_gpu
+
 Call = Callable[[], Any]
 Timer = Callable[[], float]
 
@@ -48,7 +50,7 @@ def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
 
     def timer() -> float:
         # Keeps the GPU busy while the host submits the graph.
-        torch.cuda._sleep(400_000)
+        spin_gpu(400_000)
         start.record()
         graph.replay()
         end.record()

@@ -1,0 +1,93 @@
+#include "host_threads.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <optional>
+#include <thread>
+
+namespace rapt::python {
+namespace {
+
+// Both are guarded by the GIL.
+std::optional<bool> has_own_setting;
+bool forked = false;  // In a forked child, GCC's runtime waits for ever for its parent's threads.
+
+const int fork_handler_error = pthread_atfork(nullptr, nullptr, note_fork);
+
+bool environment_sets_threads() {
+  const char* text = std::getenv("RAPT_NUM_THREADS");  // NOLINT(concurrency-mt-unsafe)
+  return text != nullptr && std::strtol(text, nullptr, 10) > 0;
+}
+
+template <class Function>
+Function* find_loaded(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// GCC's, LLVM's and Intel's OpenMP runtimes all export these.
+struct OpenMp {
+  using Parallel = void(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  Parallel* parallel = find_loaded<Parallel>("GOMP_parallel");
+  int (*team_size)() = find_loaded<int()>("omp_get_max_threads");
+  int (*thread_number)() = find_loaded<int()>("omp_get_thread_num");
+  int (*threads_running)() = find_loaded<int()>("omp_get_num_threads");
+  int (*in_parallel)() = find_loaded<int()>("omp_in_parallel");
+
+  // A larger team would all wake and spin, since asking for fewer ends the other threads.
+  [[nodiscard]] bool has_team_of(int count) const {
+    return !forked && fork_handler_error == 0 && parallel != nullptr && team_size != nullptr &&
+           thread_number != nullptr && threads_running != nullptr && in_parallel != nullptr &&
+           in_parallel() == 0 && team_size() == count;
+  }
+};
+
+struct Tasks {
+  const OpenMp& openmp;
+  void (*task)(void*, size_t);
+  void* argument;
+  size_t count;
+  std::atomic<size_t> arrived{0};
+};
+
+void run_on_team(void* openmp, void (*task)(void*, size_t), void* argument, size_t count) {
+  const auto take_tasks = [](void* shared) {
+    auto& tasks = *static_cast<Tasks*>(shared);
+    ++tasks.arrived;
+    const size_t step = tasks.openmp.threads_running();
+    for (size_t index = tasks.openmp.thread_number(); index < tasks.count; index += step)
+      tasks.task(tasks.argument, index);
+    // OpenMP would spin here, even on the CPU that a late thread is waiting for.
+    while (tasks.arrived < step) std::this_thread::yield();
+  };
+  Tasks tasks{*static_cast<OpenMp*>(openmp), task, argument, count};
+  tasks.openmp.parallel(take_tasks, &tasks, 0, 0);
+}
+
+}  // namespace
+
+void set_num_threads(int32_t count) {
+  check(rapt_set_num_threads(count));
+  has_own_setting = count > 0 ? std::optional(true) : std::nullopt;
+}
+
+void note_fork() { forked = true; }
+
+void follow_host_threads(rapt_context& context, const Kind& kind) {
+  if (!kind.num_threads.is_valid()) return;
+  if (!has_own_setting) has_own_setting = environment_sets_threads();
+  context.threads = rapt_num_threads();
+  // Asked in any case, since PyTorch sizes a new thread's team only when it is first asked.
+  const auto limit = nb::cast<int32_t>(kind.num_threads());
+  if (!*has_own_setting) context.threads = std::min(context.threads, limit);
+
+  static OpenMp openmp;
+  if (context.threads < 2 || !openmp.has_team_of(context.threads)) return;
+  context.parallel_for = run_on_team;
+  context.pool = &openmp;
+}
+
+}  // namespace rapt::python

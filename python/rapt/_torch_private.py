@@ -1,0 +1,103 @@
+"""Every private name of PyTorch that rapt uses, and the oldest version that it is tested with."""
+
+# ruff: noqa: E402 (the version is checked before any private import can fail)
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+FLOOR = "2.7.1"
+
+if torch.__version__ < FLOOR:  # it compares as a version, not as a string
+    raise ImportError(f"PyTorch is version {torch.__version__}; rapt needs {FLOOR} or later")
+
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map", "tree_map_only"]
+
+_native = torch._C
+_PRE_DISPATCH = _native.DispatchKey.PreDispatch
+
+attention_builtin = _native._nn.scaled_dot_product_attention
+disabled_torch_function = _native._disabled_torch_function_impl
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+scaled_mm = torch._scaled_mm
+spin_gpu = torch.cuda._sleep
+
+# Each is true while something may be tracing this thread. The binding asks them at every call.
+TRACING_PROBES = (
+    _native._len_torch_dispatch_stack,
+    _native._is_tracing,
+    _native._are_functorch_transforms_active,
+    _native._is_torch_function_mode_enabled,
+)
+STAND_IN_TYPES = (FakeTensor, FunctionalTensor)  # for plain tensors, while they are compiled
+DUAL_LEVEL = "_current_level"  # in forward_ad: 0 or more where tensors may have tangents
+
+
+def is_traced() -> bool:
+    """Whether PyTorch must see each operation: in a tracer, a dispatch mode or `torch.func`."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or _native._len_torch_dispatch_stack() > 0
+        or _native._is_tracing()
+        or _native._are_functorch_transforms_active()
+        or _native._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_compiling() -> bool:
+    """Whether this thread is in any stage of `torch.compile`, or of a strict export."""
+    return torch.compiler.is_dynamo_compiling() or CompileContext.try_get() is not None
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `vmap`, `grad` or another transform of `torch.func`."""
+    return _native._are_functorch_transforms_active()
+
+
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether tensors of this type define their own operators, and so what their memory means."""
+    return getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
+
+
+def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
+    """What an asynchronous collective's result holds. Any other tensor stays as it is."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    while collectives is not None and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
+def allocator(on_gpu: bool) -> tuple[Callable[..., torch.Tensor], Callable[[], int] | None]:
+    """What compiled graphs allocate with, and what names the GPU that it allocates on."""
+    guards = _native._dynamo.guards
+    if on_gpu:
+        return guards._empty_strided_cuda, _native._cuda_getDevice
+    return guards._empty_strided_cpu, None
+
+
+def run_below_autograd(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
+    with _native._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _native._after_autograd_keyset, *arguments)
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def script_as_attention(function: Callable[..., Any]) -> None:
+    """Makes TorchScript compile a call of `function` as PyTorch's own attention."""
+    torch.jit._builtins._register_builtin(function, "aten::scaled_dot_product_attention")

@@ -5,17 +5,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
-from transformers import masking_utils
+
+from rapt._torch_private import is_traced, make_wrapper_subclass, tree_map_only
+from rapt._transformers_private import (
+    BIDIRECTIONAL,
+    CAUSAL,
+    OPEN,
+    Pattern,
+    boolean_mask,
+    reach_of,
+    reads_booleans,
+    sdpa_leaves_causality_to_layers,
+)
 
 Options = dict[str, Any]
-Pattern = Callable[..., Any]
 
-# Transformers builds patterns as closures. All that one factory makes share their code.
-_ALL_OF = masking_utils.and_masks().__code__
-_WINDOW_BEHIND = masking_utils.sliding_window_overlay(1).__code__
-_WINDOW_AROUND = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-_OPEN = 1 << 62
+_Tensor = torch.Tensor
+_READ_NO_VALUES = frozenset({
+    _Tensor.shape.__get__, _Tensor.ndim.__get__, _Tensor.dtype.__get__, _Tensor.device.__get__,
+    _Tensor.layout.__get__, _Tensor.is_cuda.__get__, _Tensor.requires_grad.__get__,
+    _Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.__len__, _Tensor.is_floating_point,
+    torch.is_floating_point,
+})  # fmt: skip
+# `generate`, and the hooks of a device map, call these on every mask, mostly to no effect.
+_CONVERSIONS = frozenset({_Tensor.to, _Tensor.contiguous})
 
 
 class LazyMask(torch.Tensor):
@@ -27,9 +40,8 @@ class LazyMask(torch.Tensor):
 
     options: Options
     make_dense: Callable[[], torch.Tensor]
+    is_left_to_layers: Callable[[], bool]
     dense: torch.Tensor | None = None
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def materialize(self) -> torch.Tensor:
         if self.dense is None:
@@ -37,44 +49,39 @@ class LazyMask(torch.Tensor):
         return self.dense
 
     @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """The values are swapped in here, since a tracer below would take this for a constant."""
+        kwargs = kwargs or {}
+        if function in _READ_NO_VALUES:
+            return super().__torch_function__(function, types, args, kwargs)
+        if function in _CONVERSIONS and isinstance(mask := args[0], cls):
+            probe = torch.empty(0, 0, 0, 0, dtype=mask.dtype, device=mask.device)
+            if function(probe, *args[1:], **kwargs) is probe:
+                return mask
+        return _call_on_values(function, args, kwargs)
+
+    @classmethod
     def __torch_dispatch__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.materialize, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        return _call_on_values(function, args, kwargs or {})
 
 
-def _captured(pattern: Any) -> Any:
-    (cell,) = pattern.__closure__
-    return cell.cell_contents
+def _call_on_values(function: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs))
+    return function(*args, **kwargs)
 
 
-def _reach(pattern: Pattern) -> tuple[int, int] | None:
-    """How far to the left and right a query sees, or None if the pattern is no band."""
-    if pattern is masking_utils.causal_mask_function:
-        return _OPEN, 0
-    if pattern is masking_utils.bidirectional_mask_function:
-        return _OPEN, _OPEN
-    code = getattr(pattern, "__code__", None)
-    if code is _WINDOW_BEHIND:
-        return _captured(pattern) - 1, _OPEN
-    if code is _WINDOW_AROUND:
-        return _captured(pattern), _captured(pattern)
-    if code is not _ALL_OF:
-        return None
-    left = right = _OPEN
-    for part in _captured(pattern):
-        if (reach := _reach(part)) is None:
-            return None
-        left, right = min(left, reach[0]), min(right, reach[1])
-    return left, right
+def _additive(visible: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def _is_recorded(tensor: torch.Tensor) -> bool:
     """Whether this work goes into a graph, which later runs on other values."""
-    return torch.compiler.is_compiling() or (
-        tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    )
+    return is_traced() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _padding_options(valid: torch.Tensor) -> Options:
@@ -88,16 +95,13 @@ def _padding_options(valid: torch.Tensor) -> Options:
     return options
 
 
-def _mask_options(request: Options) -> Options:
-    reach, padding = _reach(request["mask_function"]), request["attention_mask"]
-    if reach is None or min(reach) < 0:
-        return {"mask": masking_utils.sdpa_mask(**request)}
+def _band_options(request: Options, reach: tuple[int, int]) -> Options:
     batch, keys, first_key = request["batch_size"], request["kv_length"], request["kv_offset"]
     options: Options = {}
-    if reach != (_OPEN, _OPEN):
-        window = tuple(-1 if side == _OPEN else side for side in reach)
+    if reach != (OPEN, OPEN):
+        window = tuple(-1 if side == OPEN else side for side in reach)
         options = {"window": window, "q_offset": request["q_offset"] - first_key}
-    if padding is not None:
+    if (padding := request["attention_mask"]) is not None:
         # A static cache has more keys than the padding mask has columns.
         valid = padding[:, first_key : first_key + keys].bool()
         valid = torch.nn.functional.pad(valid, (0, keys - valid.shape[1]))
@@ -108,12 +112,26 @@ def _mask_options(request: Options) -> Options:
 @torch.compiler.disable
 def _lazy_mask(request: Options, dtype: torch.dtype) -> LazyMask:
     shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
-    mask: LazyMask = torch.Tensor._make_wrapper_subclass(
-        LazyMask, shape, dtype=dtype, device=request["device"]
-    )
-    mask.options = _mask_options(request)
-    mask.make_dense = functools.partial(masking_utils.eager_mask, **request, dtype=dtype)
+    mask: LazyMask = make_wrapper_subclass(LazyMask, shape, dtype=dtype, device=request["device"])
+    mask.is_left_to_layers = functools.cache(lambda: sdpa_leaves_causality_to_layers(request))
+    reach = reach_of(request["mask_function"])
+    if reach is None or min(reach) < 0:
+        mask.options = {"mask": boolean_mask(request)}
+        mask.make_dense = functools.partial(_additive, mask.options["mask"], dtype)
+        return mask
+    # The values may be made after their owners have changed these, as a static cache does.
+    for name in ("q_offset", "attention_mask"):
+        if isinstance(request[name], torch.Tensor):
+            request[name] = request[name].clone()
+    mask.options = _band_options(request, reach)
+    mask.make_dense = lambda: _additive(boolean_mask(request), dtype)
     return mask
+
+
+def _needs_plain_tensors() -> bool:
+    """`jit.trace` and a strict export cannot leave their graph to make a lazy mask."""
+    strict = torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
+    return strict or torch.jit.is_tracing()
 
 
 def make_mask(
@@ -122,20 +140,22 @@ def make_mask(
     kv_length: int,
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    mask_function: Pattern = CAUSAL,
     attention_mask: torch.Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **rest: Any,
 ) -> torch.Tensor | None:
-    unmasked = mask_function is masking_utils.bidirectional_mask_function and attention_mask is None
+    unmasked = mask_function is BIDIRECTIONAL and attention_mask is None
     if unmasked and rest.get("allow_is_bidirectional_skip"):
         return None
     request = rest | {
         "batch_size": batch_size, "q_length": q_length, "kv_length": kv_length,
-        # A static cache advances its offset in place.
-        "q_offset": q_offset.clone() if isinstance(q_offset, torch.Tensor) else q_offset,
-        "kv_offset": kv_offset, "mask_function": mask_function, "attention_mask": attention_mask,
-        "device": device, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False,
+        "q_offset": q_offset, "kv_offset": kv_offset, "mask_function": mask_function,
+        "attention_mask": attention_mask, "device": device,
     }  # fmt: skip
+    if reads_booleans(rest.get("config")):
+        return boolean_mask(request)
+    if _needs_plain_tensors():
+        return _additive(boolean_mask(request), dtype)
     return _lazy_mask(request, dtype)

@@ -4,43 +4,88 @@ import math
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, masking_utils
 
 import rapt
-from rapt._inference_only import forward_only, refuse_dropout
+from rapt._inference_only import refuse_dropout
+from rapt._torch_tensors import autocast, require_tensor
 from rapt._transformers_masks import LazyMask, Options, make_mask
+from rapt._transformers_private import defaults_to_eager, register, unserved_argument
 
-# Models forward these to every layer, and they do not change what attention computes.
-_IRRELEVANT_ARGUMENTS = frozenset({
-    "cache_position", "deterministic", "logits_to_keep", "max_length_k", "max_length_q",
-    "num_items_in_batch", "output_hidden_states", "output_router_logits", "position_ids",
-    "return_dict", "use_cache",
-})  # fmt: skip
+Window = int | tuple[int, int]
 
 
-def _visibility(
-    mask: torch.Tensor | None, shape: tuple[int, ...], causal: bool, sliding_window: int | None
-) -> Options:
-    """A mask says everything; the module's own settings count only without one."""
+@torch.compiler.assume_constant_result
+def _follows_eager(module: torch.nn.Module) -> bool:
+    """Such a layer was never run with "sdpa", so what only that reads may be unset or wrong."""
+    return defaults_to_eager(getattr(module, "config", module))
+
+
+def _is_causal(module: torch.nn.Module, given: bool | None) -> bool:
+    """Where there is no mask. "sdpa" then asks the layer, and "eager" is never causal."""
+    if given is not None:
+        return bool(given)
+    stated = getattr(module, "is_causal", None)
+    if stated is False or not _follows_eager(module):
+        return stated is None or bool(stated)
+    # Transformers' own layers may claim it wrongly, as BridgeTower's do; others may count on it.
+    return bool(stated) and not type(module).__module__.startswith("transformers.")
+
+
+def _broadcast(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """Widens a batch or a count of heads that is 1, as "sdpa" does. Any other misfit stays."""
+    if q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2] and q.shape[1] >= k.shape[1]:
+        return [q, k, v]
+    batch = next((each.shape[0] for each in (q, k, v) if each.shape[0] != 1), 1)
+    heads = max(k.shape[1], v.shape[1])
+    return [
+        each.expand(
+            batch if each.shape[0] == 1 else -1, heads if each.shape[1] == 1 else -1, -1, -1
+        )
+        for each in (q, k, v)
+    ]
+
+
+def _over_keys(mask: torch.Tensor, keys: int) -> torch.Tensor:
+    """A mask may be made for a cache's capacity, and so be longer than the keys."""
+    return mask[..., :keys] if mask.dim() and mask.shape[-1] > keys else mask
+
+
+def _mask_options(mask: torch.Tensor, shape: tuple[int, ...], causal: bool) -> Options:
+    require_tensor("attention_mask", mask)
     if isinstance(mask, LazyMask):
-        intact = mask.dense is None and mask.shape == shape
-        return dict(mask.options) if intact else {"mask": mask.materialize()}
-    if mask is not None:
-        if mask.dim() != 4:
-            raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; it needs four axes")
-        return {"mask": mask}
-    if sliding_window is not None and not causal:
-        raise NotImplementedError("rapt needs a mask for a sliding window that is not causal")
-    if not causal:
+        if mask.dense is None and mask.shape == shape:
+            # PaliGemma asks for a causal mask, and counts on "sdpa" to drop it.
+            return {} if not causal and mask.is_left_to_layers() else dict(mask.options)
+        mask = mask.materialize()
+    return {"mask": _over_keys(mask, shape[3])}
+
+
+def _layer_options(queries: int, causal: bool, window: Window | None) -> Options:
+    """The window is FlashAttention's: a pair of reaches, or a size that counts the query's key."""
+    if window is None and not causal:
         return {}
-    left = -1 if sliding_window is None else sliding_window - 1
-    return {"causal": True, "q_offset": 0 if shape[2] > 1 else None, "window": (left, -1)}
+    if not isinstance(window, tuple):
+        window = (-1, -1) if window is None else (window - 1, window - 1)
+    return {"causal": causal, "q_offset": 0 if causal and queries > 1 else None, "window": window}
 
 
 def _add_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     if mask is None:
         return bias
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def _attend_with_sinks(
+    operands: list[torch.Tensor], sinks: torch.Tensor | None, options: Options
+) -> torch.Tensor:
+    if sinks is None:
+        return rapt.attention(*operands, **options)
+    if sinks.dim() < 4:
+        return rapt.attention(*operands, sinks=sinks.flatten(), **options)
+    # (B, H, S, 1): each query has its own sink, which takes its share of the row's weight.
+    out, lse = rapt.attention(*operands, return_lse=True, **options)
+    kept = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
+    return (out * kept).to(out.dtype).contiguous()
 
 
 def _attend(
@@ -52,30 +97,33 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: Window | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     **rest: Any,
 ) -> tuple[torch.Tensor, None]:
-    if dropout:
+    if dropout and (module.training or not _follows_eager(module)):
         refuse_dropout("dropout", dropout)
-    for name, given in rest.items():
-        if given is not None and given is not False and name not in _IRRELEVANT_ARGUMENTS:
-            raise NotImplementedError(f'attn_implementation="rapt" does not support {name}')
+    if name := unserved_argument(rest):
+        raise NotImplementedError(f'attn_implementation="rapt" does not support {name}')
+    if s_aux is not None and sinks is not None and s_aux is not sinks:
+        raise ValueError("s_aux and sinks are two names for one argument; it needs only one")
+    sinks = s_aux if sinks is None else sinks
 
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
-    options = _visibility(attention_mask, shape, causal, sliding_window)
+    q, k, v = _broadcast(*autocast(query, key, value))
+
+    causal = _is_causal(module, is_causal)
+    if attention_mask is not None:
+        options = _mask_options(attention_mask, (q.shape[0], 1, q.shape[2], k.shape[2]), causal)
+    else:
+        options = _layer_options(q.shape[2], causal, sliding_window)
     if position_bias is not None:
-        options["mask"] = _add_bias(options.get("mask"), position_bias)
-    if s_aux is not None:
-        options["sinks"] = s_aux.float()
-    options |= {"scale": scaling, "softcap": softcap or 0.0}
+        options["mask"] = _add_bias(options.get("mask"), _over_keys(position_bias, k.shape[2]))
+    options |= {"layout": "bshd", "scale": scaling, "softcap": softcap or 0.0}
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = rapt.attention(q, k, v, layout="bshd", **options)
-    return forward_only(out, q, k, v, options.get("mask"), s_aux), None
+    return _attend_with_sinks([each.transpose(1, 2) for each in (q, k, v)], sinks, options), None
 
 
 _attend_untraced = torch.compiler.disable(_attend)
@@ -95,5 +143,4 @@ def _attention_forward(
     return attend(module, query, key, value, attention_mask, *settings, **named)
 
 
-AttentionInterface.register("rapt", _attention_forward)
-masking_utils.AttentionMaskInterface.register("rapt", make_mask)
+register("rapt", _attention_forward, make_mask)

@@ -1,72 +1,22 @@
 """`attn_implementation="rapt"` against "eager", on small models with random weights."""
 
 import contextlib
-import copy
 
 import pytest
 import torch
 from harness.checks import assert_right
 from harness.graphs import capture_any, no_waiting
 from harness.simple import assert_rows, normal, ramp
+from harness.tiny_models import (
+    DECODERS,
+    PADDINGS,
+    assert_same_outputs,
+    attend_directly,
+    batch,
+    models,
+)
 
 import rapt
-
-SIZES = {
-    "vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2,
-    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
-}  # fmt: skip
-PADDINGS = {
-    "none": [[1] * 9] * 3,
-    "left": [[1] * 9, [0] * 4 + [1] * 5, [0] * 8 + [1]],
-    "right": [[1] * 9, [1] * 5 + [0] * 4, [1] + [0] * 8],
-    "holes": [[1] * 9, [1, 0, 1] * 3, [0, 1, 1] * 3],
-}
-WINDOW = {"sliding_window": 4}
-MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-DECODERS = {
-    "llama": {},
-    "qwen2": MIXED | {"use_sliding_window": True},
-    "qwen3": {},
-    "mistral": WINDOW,
-    "gemma2": WINDOW | {"attn_logit_softcapping": 0.5},
-    "gemma3_text": MIXED,
-    "gpt_oss": WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},
-    "deepseek_v3": EXPERTS | {
-        "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
-        "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "head_dim": 8,
-        "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16,
-    },
-}  # fmt: skip
-
-
-def models(device, family="llama", auto="AutoModelForCausalLM", sizes=SIZES, **settings):
-    """The same weights under rapt and under eager attention."""
-    # Imported here, so that each pytest-xdist worker need not pay for it.
-    import transformers
-
-    import rapt.transformers  # noqa: F401
-
-    config = transformers.AutoConfig.for_model(family, **sizes | settings)
-    pair = []
-    for name in ("rapt", "eager"):
-        torch.manual_seed(0)
-        make = getattr(transformers, auto).from_config
-        pair.append(make(copy.deepcopy(config), attn_implementation=name).to(device).eval())
-    return pair
-
-
-def batch(device, padding):
-    tokens = torch.randint(2, 97, (3, 9), generator=torch.Generator().manual_seed(0))
-    mask = torch.tensor(PADDINGS[padding])
-    return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
-
-
-@torch.no_grad()
-def assert_same_outputs(pair, inputs, valid=...):
-    got, want = (model(**inputs)[0][valid] for model in pair)
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
 def assert_same_generation(pair, inputs, **options):
@@ -110,15 +60,6 @@ def test_a_chunk_over_a_cache_with_no_padding_mask(static):
         chunks = [model(chunk, past_key_values=cache).logits for chunk in tokens.split(4, dim=1)]
         logits.append(torch.cat(chunks, dim=1))
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
-
-
-def attend_directly(q, k, v, mask=None, **settings):
-    from transformers import AttentionInterface
-
-    import rapt.transformers  # noqa: F401
-
-    out, _ = AttentionInterface()["rapt"](torch.nn.Module(), q, k, v, mask, **settings)
-    return out.transpose(1, 2), None
 
 
 def test_a_layer_that_is_given_no_mask_is_causal_from_the_first_key():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt._inference_only import forward_only
 from rapt._torch_tensors import as_tensor, require_tensor, require_tensors
 
 Options = dict[str, Any]
@@ -60,16 +59,12 @@ def unstack(name: str, stacked: Tensor, parts: int, rank: int) -> tuple[Tensor, 
     return stacked.unbind(-3)
 
 
-def _descaled(x: Tensor, descale: Tensor | None, kv_heads: int) -> Any:
+def _descaled(x: Tensor, descale: Tensor | None) -> Any:
     if x.dtype not in FLOAT8:
         return x  # FlashAttention ignores the descale of a wider type, and vLLM always sends one
     if descale is None:
         return rapt.Quantized(x, torch.ones((), dtype=torch.float32, device=x.device), "fp8")
-    descale = as_tensor(descale, x, torch.float32)
-    # FlashAttention has a descale for each KV head, even for q.
-    if descale.dim() > 0 and descale.shape[-1] == kv_heads != x.shape[-2]:
-        descale = descale.repeat_interleave(x.shape[-2] // kv_heads, -1)
-    return rapt.Quantized(x, descale, "fp8")
+    return rapt.Quantized(x, as_tensor(descale, x, torch.float32), "fp8")
 
 
 def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
@@ -77,12 +72,7 @@ def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tupl
         return q, k, v
     require_tensors(q=q, k=k, v=v)
     q_descale, k_descale, v_descale = descales
-    kv_heads = k.shape[-2] if k.dim() > 1 else 1
-    return (
-        _descaled(q, q_descale, kv_heads),
-        _descaled(k, k_descale, kv_heads),
-        _descaled(v, v_descale, kv_heads),
-    )
+    return _descaled(q, q_descale), _descaled(k, k_descale), _descaled(v, v_descale)
 
 
 def attend(
@@ -94,8 +84,7 @@ def attend(
     names: Names | None = None,
 ) -> Any:
     try:
-        result = rapt.attention(*operands(q, k, v, descales), **options)
+        return rapt.attention(*operands(q, k, v, descales), **options)
     except (TypeError, ValueError) as error:
         reword(error, names or {})
         raise
-    return forward_only(result, q, k, v)

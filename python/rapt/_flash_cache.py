@@ -10,9 +10,9 @@ from torch import Tensor
 import rapt
 from rapt import _native
 from rapt._attention import arguments_of
+from rapt._calls import call
 from rapt._flash import FLOAT8, Descales, Names, Options, attend, operands, reword
 from rapt._inference_only import forward_only
-from rapt._torch_ops import step_cache
 from rapt._torch_private import is_traced
 from rapt._torch_tensors import as_tensor
 
@@ -153,11 +153,11 @@ def _append_and_attend(
     if k_cache.dtype in FLOAT8:
         moved = _as_halves(k_cache, v_cache, new)
     rotates = new.rotary_cos is not None
-    options["kv_lens"], rotated = step_cache(
+    options["kv_lens"], rotated = call("step_cache", (
         *moved, options["kv_lens"], "bshd", new.cu_seqlens_k_new, options["page_table"],
         new.rotary_cos, new.rotary_sin, new.rotary_seqlens if rotates else None,
         q if rotates else None, options.get("cu_seqlens_q") if rotates else None,
         new.rotary_interleaved, not options["causal"] and options["window"] == (-1, -1),
-    )  # fmt: skip
+    ))  # fmt: skip
     result = rapt.attention(rotated if rotates else queries, keys, values, **options)
-    return forward_only(result, q, k_cache, v_cache, new.k, new.v)
+    return forward_only(result, new.k, new.v)  # which reach it through the caches

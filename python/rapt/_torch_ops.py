@@ -9,7 +9,6 @@ import torch
 
 from rapt import _native
 from rapt._attention import DEFAULTS, arguments_of
-from rapt._calls import call
 from rapt._inference_only import refuse_gradients
 from rapt._quantized import Quantized
 from rapt._torch_library import define, library
@@ -277,8 +276,3 @@ _step = _define_write(
 
 def trace_step_cache(arguments: tuple[Any, ...]) -> Pair:
     return _step(*arguments)
-
-
-def step_cache(*arguments: Any) -> Pair:
-    """Rotates and appends in one pass. Gives the new lengths, and the rotated q if there is one."""
-    return call("step_cache", arguments)

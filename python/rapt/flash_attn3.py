@@ -6,7 +6,6 @@ an LSE of -inf. float8 inputs take float32 descales of (batch, KV heads), and gi
 the `max_seqlen` arguments change nothing.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +15,7 @@ from torch import Tensor
 import rapt
 from rapt import _flash
 from rapt._flash_cache import NewTokens, attend_cache, cache_names, cache_options
-from rapt._inference_only import forward_only
-from rapt._torch_tensors import as_tensor, require_tensors
+from rapt._torch_tensors import require_tensors
 
 __all__ = [
     "flash_attn_combine",
@@ -164,11 +162,6 @@ def _attend_dense_to_packed(
     out = out.unflatten(0, rows)
     if lse is not None:
         lse = lse.unflatten(1, rows).transpose(0, 1).contiguous()
-    if options["q_lens"] is not None:
-        # As packed rows of no sequence, the padding has not been written.
-        padding = torch.arange(rows[1], device=q.device) >= as_tensor(options["q_lens"], q)[:, None]
-        out = out.masked_fill(padding[:, :, None, None], 0)
-        lse = None if lse is None else lse.masked_fill(padding[:, None], -math.inf)
     return out if lse is None else (out, lse)
 
 
@@ -203,8 +196,7 @@ def flash_attn_combine(
         raise ValueError(
             f"out has shape {tuple(out.shape)}; it needs {tuple(out_partial.shape[1:])}"
         )
-    merged = rapt.merge(out_partial, lse_partial.transpose(2, 3), layout="bshd")
-    total, lse = forward_only(merged, out_partial, lse_partial)
+    total, lse = rapt.merge(out_partial, lse_partial.transpose(2, 3), layout="bshd")
     return total.to(dtype) if out is None else out.copy_(total), lse.transpose(1, 2)
 
 

@@ -165,8 +165,8 @@ void check_values(core::CacheStep step, const Tensors& given, const core::Launch
   check_tokens(append.held, append.batch, "kv_lens", "");
 
   for (int32_t index = 0; index < append.batch; ++index) {
-    const int32_t held = core::find_extent(append.held, index, 0).length;
-    const int32_t fresh = core::find_extent(append.fresh, index, 0).length;
+    const auto held = static_cast<int32_t>(append.held.lens[index]);
+    const auto fresh = static_cast<int32_t>(core::count_fresh(append.fresh, index));
     if (fresh > append.held.capacity - held)
       bad_value(Name{"kv_lens", index}, " is ", held, ", and its sequence gets ", fresh,
                 " new tokens; together they need to fit the capacity, ", append.held.capacity);

@@ -81,6 +81,8 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   } else {
     conversion.narrow = {view_in(order, data), scales.view_by_head(outer, heads),
                          core::Scaling::per_head};
+    // Only scales that are read may be broadcast.
+    if (quantizing && scale_rank == 2) scale.require_shape({2, {outer, heads}}, "(B, H)");
     conversion.head_scales = scale_rank == 0 ? 1 : scale_rank == 1 ? heads : outer * heads;
   }
   return conversion;

@@ -49,7 +49,7 @@ RAPT_SHARED Move move_to_key(const Append& append, KeyPlace from, int32_t sequen
 
   const PageTable& pages = append.pages;
   const int64_t page = page_entry(pages, sequence, static_cast<int32_t>(key / pages.page_size));
-  if (page < 0 || page >= pages.pool_pages) return {};
+  if (!is_in_pool(pages, page)) return {};
   return {from, {static_cast<int32_t>(page), key % pages.page_size}, true, sequence};
 }
 

@@ -32,10 +32,9 @@ struct SumsWalk {
   int64_t reached = 0;
 
   RAPT_SHARED bool is_sound(const Tokens& tokens, int32_t sequence) {
-    const int64_t begin = tokens.offsets[sequence];
-    const int64_t end = tokens.offsets[sequence + 1];
-    if (begin <= tokens.capacity) reached = greater(reached, begin);
-    return begin == reached && begin <= end && end <= tokens.capacity;
+    const Span span = find_span(tokens, sequence, false, reached);
+    reached = span.first_row;
+    return span.valid;
   }
 };
 

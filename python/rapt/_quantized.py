@@ -12,7 +12,7 @@ _HEAD_AXES = {"bhsd": -3, "bshd": -2, "thd": -2}
 def _has_several_heads(scale: Any) -> bool:
     if isinstance(scale, (list, tuple)):
         return len(scale) > 1 or any(_has_several_heads(row) for row in scale)
-    shape = getattr(scale, "shape", ())
+    shape: tuple[int, ...] = getattr(scale, "shape", ())
     return len(shape) > 0 and shape[-1] > 1
 
 

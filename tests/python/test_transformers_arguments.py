@@ -32,7 +32,9 @@ def with_sinks(q, k, v, sinks, bias=0):
 def test_autocast(device, family, dtype, rapt_calls):
     """rapt is as near to float32 as the default attention is. All experts run, so none flips."""
     settings = DECODERS[family] | {"num_experts_per_tok": 2, "experts_implementation": "eager"}
-    fast, default = models(device, family, against=None, **settings)
+    # In some versions Gemma 2 defaults to "sdpa", which drops its softcap.
+    against = "eager" if family == "gemma2" else None
+    fast, default = models(device, family, against=against, **settings)
     inputs = batch(device, "left")
     valid = inputs["attention_mask"].bool()
     exact = default(**inputs).logits[valid]

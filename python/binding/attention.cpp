@@ -4,6 +4,7 @@
 #include "quantized.hpp"
 #include "runner.hpp"
 #include "scalars.hpp"
+#include "watchers.hpp"
 
 namespace rapt::python {
 namespace {
@@ -15,8 +16,14 @@ struct Given {
   nb::handle num_splits, batch_invariant, kernel, return_lse, out, out_dtype;
 };
 
+// Of rapt.attention's options, at their places in Given. They are never released.
+constexpr size_t kOperands = 3;
+using Arguments = std::array<nb::handle, sizeof(Given) / sizeof(nb::handle)>;
+Arguments option_names;
+Arguments option_defaults;
+
 void read_window(rapt_attention_args& args, nb::handle window) {
-  if (window.is_none()) return;
+  if (window.is_none() || window.is(std::bit_cast<Given>(option_defaults).window)) return;
   const Py_ssize_t sides = PySequence_Size(window.ptr());
   if (sides != 2) {
     PyErr_Clear();
@@ -120,8 +127,7 @@ rapt_explanation explain_args(const rapt_attention_args& args) {
   return explanation;
 }
 
-nb::object attention(const nb::tuple& values) {
-  const auto given = unpack<Given>(values);
+nb::object attend(const Given& given) {
   Tensors tensors("q", data_of(given.q));
   rapt_attention_args args = read_args(tensors, given);
   nb::handle out = given.out;
@@ -137,6 +143,38 @@ nb::object attention(const nb::tuple& values) {
   return lse.is_valid() ? nb::make_tuple(out, lse) : nb::borrow(out);
 }
 
+nb::object attention(const nb::tuple& values) { return attend(unpack<Given>(values)); }
+
+void set_attention_defaults(const nb::dict& defaults) {
+  if (kOperands + defaults.size() != option_names.size())
+    raise(PyExc_TypeError, "wrong number of options");
+  size_t place = kOperands;
+  for (const auto [name, value] : defaults) {
+    option_names[place] = name.inc_ref();
+    option_defaults[place++] = value.inc_ref();
+  }
+}
+
+// None where Python must bind the arguments, or PyTorch must see the call. Names that are written
+// in a program are interned, so their addresses tell them apart.
+nb::object try_attention(nb::handle operands, nb::handle options) {
+  if (PyTuple_Size(operands.ptr()) != kOperands) return nb::none();
+  Arguments arguments = option_defaults;
+  WatcherSearch search(false);
+  for (size_t place = 0; place < kOperands; ++place) {
+    arguments[place] = PyTuple_GetItem(operands.ptr(), static_cast<Py_ssize_t>(place));
+    if (search.finds_watcher(arguments[place])) return nb::none();
+  }
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(options.ptr(), &position, &name, &value) != 0;) {
+    const auto* found = std::ranges::find(option_names, name, [](auto each) { return each.ptr(); });
+    if (found == option_names.end() || search.finds_watcher(value)) return nb::none();
+    arguments[found - option_names.begin()] = value;
+  }
+  return attend(std::bit_cast<Given>(arguments));
+}
+
 nb::tuple explain(const nb::tuple& values) {
   const auto given = unpack<Given>(values);
   Tensors tensors("q", data_of(given.q));
@@ -148,6 +186,8 @@ nb::tuple explain(const nb::tuple& values) {
 
 void define_attention(nb::module_& module) {
   module.def("attention", attention);
+  module.def("set_attention_defaults", set_attention_defaults);
+  module.def("try_attention", try_attention);
   module.def("explain", explain);
 }
 

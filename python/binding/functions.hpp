@@ -11,7 +11,6 @@ void define_attention(nb::module_& module);
 void define_onnx(nb::module_& module);
 void define_quantization(nb::module_& module);
 void define_serving(nb::module_& module);
-void define_watchers(nb::module_& module);
 
 // A tuple as a struct that holds only handles: the cheapest way to pass many arguments.
 template <class Handles>

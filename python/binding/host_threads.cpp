@@ -77,11 +77,11 @@ void set_num_threads(int32_t count) {
 void note_fork() { forked = true; }
 
 void follow_host_threads(rapt_context& context, const Kind& kind) {
-  if (!kind.num_threads.is_valid()) return;
+  if (!kind.num_threads) return;
   if (!has_own_setting) has_own_setting = environment_sets_threads();
   context.threads = rapt_num_threads();
   // Asked in any case, since PyTorch sizes a new thread's team only when it is first asked.
-  const auto limit = nb::cast<int32_t>(kind.num_threads());
+  const auto limit = nb::cast<int32_t>((*kind.num_threads)());
   if (!*has_own_setting) context.threads = std::min(context.threads, limit);
 
   static OpenMp openmp;

@@ -19,17 +19,21 @@ nb::handle keep(nb::object object) { return object.release(); }
 
 const Autograd* read_autograd(nb::handle given) {
   if (given.is_none()) return nullptr;
-  std::vector<nb::handle> probes;
-  for (const nb::handle probe : given.attr("probes")) probes.push_back(probe.inc_ref());
-  return new Autograd{std::move(probes), keep(given.attr("is_grad_enabled")),
-                      keep(given.attr("forward_mode")), keep(given.attr("dual_level")),
-                      keep(given.attr("bump_version"))};
+  std::vector<Query> probes;
+  for (const nb::handle probe : given.attr("probes")) probes.emplace_back(probe);
+  return new Autograd{std::move(probes),
+                      Query(given.attr("is_transformed")),
+                      Query(given.attr("is_grad_enabled")),
+                      Query(given.attr("requires_grad")),
+                      keep(given.attr("forward_mode")),
+                      keep(given.attr("dual_level")),
+                      keep(given.attr("bump_versions"))};
 }
 
 const Storages* read_storages(nb::handle given) {
   if (given.is_none()) return nullptr;
-  return new Storages{keep(given.attr("of")), keep(given.attr("address")),
-                      keep(given.attr("bytes"))};
+  return new Storages{Query(given.attr("of")), Query(given.attr("address")),
+                      Query(given.attr("bytes"))};
 }
 
 Kind study(nb::handle type) {
@@ -48,7 +52,7 @@ Kind study(nb::handle type) {
   kind.is_wrapper = nb::cast<bool>(kind.framework.attr("is_wrapper"));
   kind.lends_to_graphs = nb::cast<bool>(kind.framework.attr("lends_to_graphs"));
   if (!kind.framework.attr("num_threads").is_none())
-    kind.num_threads = keep(kind.framework.attr("num_threads"));
+    kind.num_threads.emplace(kind.framework.attr("num_threads"));
   kind.autograd = read_autograd(kind.framework.attr("autograd"));
   kind.storages = read_storages(kind.framework.attr("storages"));
   kind.exchange = kind.is_numpy ? nullptr : find_exchange_api(type);
@@ -58,14 +62,12 @@ Kind study(nb::handle type) {
 
 }  // namespace
 
-const Kind& kind_of(nb::handle object) {
+const Kind& look_up_kind(nb::handle object) {
   // Guarded by the GIL. It keeps each type alive, so that no other can take its address.
   static auto* const kinds = new std::unordered_map<PyObject*, Kind>();
-  static std::pair<PyObject*, const Kind*> latest;  // a call's tensors are mostly of one type
   const nb::handle type = object.type();
-  if (latest.first == type.ptr()) return *latest.second;
   if (const auto known = kinds->find(type.ptr()); known != kinds->end()) {
-    latest = {type.ptr(), &known->second};
+    latest_kind = {Py_TYPE(object.ptr()), &known->second};
     return known->second;
   }
   const Kind kind = study(type);

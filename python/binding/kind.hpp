@@ -1,10 +1,13 @@
 // What is known about each Python type that has been passed as a tensor.
 #pragma once
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "dlpack.hpp"
 #include "errors.hpp"
+#include "query.hpp"
 
 namespace rapt::python {
 
@@ -12,25 +15,27 @@ inline constexpr int32_t kMaxRank = 4;
 
 // A rapt._frameworks.Autograd.
 struct Autograd {
-  std::vector<nb::handle> probes;
-  nb::handle is_grad_enabled;
+  std::vector<Query> probes;
+  Query is_transformed;
+  Query is_grad_enabled;
+  Query requires_grad;
   nb::handle forward_mode;
   nb::handle dual_level;
-  nb::handle bump_version;
+  nb::handle bump_versions;
 };
 
 // A rapt._frameworks.Storages.
 struct Storages {
-  nb::handle of;
-  nb::handle address;
-  nb::handle bytes;
+  Query of;
+  Query address;
+  Query bytes;
 };
 
 struct Kind {
-  nb::handle framework;    // a rapt._frameworks.Framework, or None for a type that is no tensor
-  nb::handle empty;        // its method of that name
-  nb::handle is_negated;   // optional: whether a tensor's memory holds the negatives of its values
-  nb::handle num_threads;  // optional: the framework's limit on the threads of a CPU operator
+  nb::handle framework;   // a rapt._frameworks.Framework, or None for a type that is no tensor
+  nb::handle empty;       // its method of that name
+  nb::handle is_negated;  // optional: whether a tensor's memory holds the negatives of its values
+  std::optional<Query> num_threads;  // the framework's limit on the threads of a CPU operator
   const Autograd* autograd = nullptr;
   const Storages* storages = nullptr;
   const dlpack::ExchangeApi* exchange = nullptr;
@@ -44,7 +49,13 @@ struct Kind {
   [[nodiscard]] bool is_tensor() const { return !framework.is_none(); }
 };
 
-const Kind& kind_of(nb::handle object);
+// Guarded by the GIL. A call's tensors are mostly of one type.
+inline std::pair<const PyTypeObject*, const Kind*> latest_kind;
+const Kind& look_up_kind(nb::handle object);
+
+inline const Kind& kind_of(nb::handle object) {
+  return Py_TYPE(object.ptr()) == latest_kind.first ? *latest_kind.second : look_up_kind(object);
+}
 
 // Functions of the Python package, found as the module loads and never released.
 struct Helpers {

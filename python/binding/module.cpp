@@ -2,6 +2,7 @@
 #include "host_threads.hpp"
 #include "redirect.hpp"
 #include "scalars.hpp"
+#include "watchers.hpp"
 
 namespace rapt::python {
 namespace {
@@ -36,7 +37,8 @@ NB_MODULE(_native, module) {
   define_onnx(module);
   define_quantization(module);
   define_serving(module);
-  define_watchers(module);
+  module.def("is_watched",
+             [](nb::handle given) { return WatcherSearch(true).finds_watcher(given); });
   module.def("redirect", redirect_builtin, nb::arg(), nb::arg().none());
   module.def("note_fork", note_fork);
   module.def("kernels", kernels);

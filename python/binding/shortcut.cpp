@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <span>
 #include <tuple>
 
 namespace rapt::python {
@@ -13,10 +14,13 @@ struct Shortcut {
   nb::handle function;
   nb::handle dtype;
   bool takes_strides = false;
-  nb::handle current_device;
+  std::optional<Query> current_device;
+  // A model asks for one shape in layer after layer.
+  std::vector<int64_t> latest_shape;
+  nb::object latest_arguments;
 };
 
-const Shortcut& shortcut_of(const Kind& kind, const rapt_tensor& outline) {
+Shortcut& shortcut_of(const Kind& kind, const rapt_tensor& outline) {
   // Guarded by the GIL.
   static auto* const known = new std::map<std::tuple<const Kind*, rapt_dtype, bool>, Shortcut>();
   const bool on_gpu = outline.device.kind == RAPT_CUDA;
@@ -24,22 +28,20 @@ const Shortcut& shortcut_of(const Kind& kind, const rapt_tensor& outline) {
   if (const auto found = known->find(key); found != known->end()) return found->second;
   const nb::handle given = kind.framework.attr("shortcut")(outline.dtype, on_gpu).release();
   Shortcut shortcut;
-  if (!given.is_none())
-    shortcut = {given.attr("function"), given.attr("dtype"),
-                nb::cast<bool>(given.attr("takes_strides")), given.attr("current_device")};
+  if (!given.is_none()) {
+    shortcut.function = given.attr("function");
+    shortcut.dtype = given.attr("dtype");
+    shortcut.takes_strides = nb::cast<bool>(given.attr("takes_strides"));
+    if (!given.attr("current_device").is_none())
+      shortcut.current_device.emplace(given.attr("current_device"));
+  }
   return known->try_emplace(key, shortcut).first->second;
 }
 
-}  // namespace
-
-nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& outline) {
-  const Shortcut& shortcut = shortcut_of(kind, outline);
-  if (!shortcut.function.is_valid()) return {};
-  if (!shortcut.current_device.is_none() &&
-      nb::cast<int32_t>(shortcut.current_device()) != outline.device.index)
-    return {};
+// Invalid if the strides overflow.
+nb::object arguments_for(const Shortcut& shortcut, const rapt_tensor& outline) {
   const nb::object shape = as_tuple(outline.shape, outline.ndim);
-  if (!shortcut.takes_strides) return shortcut.function(shape, shortcut.dtype);
+  if (!shortcut.takes_strides) return nb::make_tuple(shape, shortcut.dtype);
 
   std::array<int64_t, kMaxRank> strides{};
   int64_t elements = 1;
@@ -48,7 +50,28 @@ nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& outline) {
     if (__builtin_mul_overflow(elements, std::max<int64_t>(outline.shape[axis], 1), &elements))
       return {};
   }
-  return shortcut.function(shape, as_tuple(strides.data(), outline.ndim), shortcut.dtype);
+  return nb::make_tuple(shape, as_tuple(strides.data(), outline.ndim), shortcut.dtype);
+}
+
+}  // namespace
+
+nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& outline) {
+  Shortcut& shortcut = shortcut_of(kind, outline);
+  if (!shortcut.function.is_valid()) return {};
+  if (shortcut.current_device &&
+      nb::cast<int32_t>((*shortcut.current_device)()) != outline.device.index)
+    return {};
+  const std::span shape(outline.shape, outline.ndim);
+  if (!shortcut.latest_arguments.is_valid() || !std::ranges::equal(shape, shortcut.latest_shape)) {
+    nb::object fresh = arguments_for(shortcut, outline);
+    if (!fresh.is_valid()) return {};
+    shortcut.latest_shape.assign(shape.begin(), shape.end());
+    shortcut.latest_arguments = std::move(fresh);
+  }
+  const nb::object arguments = shortcut.latest_arguments;  // another thread may replace them
+  PyObject* tensor = PyObject_Call(shortcut.function.ptr(), arguments.ptr(), nullptr);
+  if (tensor == nullptr) throw nb::python_error();
+  return nb::steal(tensor);
 }
 
 nb::object as_tuple(const int64_t* values, int32_t count) {

@@ -54,8 +54,14 @@ size_t bytes_spanned(const rapt_tensor& tensor) {
   return (last + 1) * ((tensor.dtype & 0xFF) / 8);
 }
 
+size_t as_size(const nb::object& number) {
+  const size_t size = PyLong_AsSize_t(number.ptr());
+  if (size == SIZE_MAX && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return size;
+}
+
 uintptr_t address_of(const Storages& storages, nb::handle storage) {
-  return nb::cast<uintptr_t>(storages.address(storage));
+  return as_size(storages.address(storage));
 }
 
 const Kind& tensor_kind(const char* name, nb::handle object) {
@@ -142,7 +148,7 @@ nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
 void Tensors::finish() const {
   for (const Hold& hold : holds_) {
     if (hold.original.is_valid()) hold.original[nb::ellipsis()] = hold.owner;
-    if (hold.is_written) kind_of(hold.owner).autograd->bump_version(hold.owner);
+    if (hold.is_written) kind_of(hold.owner).autograd->bump_versions(nb::make_tuple(hold.owner));
   }
   if (leader_tensor_.device.kind == RAPT_CPU) {
     for (const HeldStorage& storage : storages_) {
@@ -181,7 +187,7 @@ void Tensors::hold_storage(const char* name, nb::handle object, const Storages& 
   try {
     nb::object storage = storages.of(object);
     const uintptr_t address = address_of(storages, storage);
-    if (address != 0) bytes = nb::cast<size_t>(storages.bytes(storage));
+    if (address != 0) bytes = as_size(storages.bytes(storage));
     storages_.push_front({name, storages, std::move(storage), address});
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -284,12 +290,12 @@ Tensors::Seen Tensors::see_dlpack(const dlpack::Tensor& tensor) {
 
   // Copied, since another thread may reshape the tensor in place while the GIL is released.
   Hold& hold = holds_.emplace_front();
-  std::copy_n(tensor.shape, tensor.ndim, hold.shape.begin());
-  seen.tensor.shape = hold.shape.data();
-  if (tensor.strides != nullptr) {
-    std::copy_n(tensor.strides, tensor.ndim, hold.strides.begin());
-    seen.tensor.strides = hold.strides.data();
+  for (int32_t axis = 0; axis < tensor.ndim; ++axis) {
+    hold.shape[axis] = tensor.shape[axis];
+    if (tensor.strides != nullptr) hold.strides[axis] = tensor.strides[axis];
   }
+  seen.tensor.shape = hold.shape.data();
+  if (tensor.strides != nullptr) seen.tensor.strides = hold.strides.data();
   seen.needs_copy = misaligned(seen.tensor.data, tensor.dtype.bits / 8);
   return seen;
 }

@@ -42,15 +42,16 @@ class Tensors {
  private:
   // What keeps one description valid.
   struct Hold {
-    Hold() = default;
+    // Clearing the rest would cost as much as filling it.
+    Hold() { buffer.obj = nullptr; }  // NOLINT(*-member-init)
     Hold(const Hold&) = delete;
     ~Hold() {
       if (buffer.obj != nullptr) PyBuffer_Release(&buffer);
     }
 
-    std::array<int64_t, kMaxRank> shape{};
-    std::array<int64_t, kMaxRank> strides{};
-    Py_buffer buffer{};
+    std::array<int64_t, kMaxRank> shape;
+    std::array<int64_t, kMaxRank> strides;
+    Py_buffer buffer;
     nb::object owner;
     nb::handle original;      // what `owner` is a copy of, if that must be updated
     bool is_written = false;  // `owner` is a tensor whose version must rise

@@ -1,17 +1,41 @@
 """Attention, and the explanation of how a call would run."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
 
 from rapt import _native
-from rapt._calls import call, is_watched
+from rapt._calls import call
 
 Tensor: TypeAlias = Any
 """A NumPy array, a PyTorch tensor or any other object that speaks DLPack."""
 
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _trying_the_binding_first(function: Function) -> Function:
+    """Filling in so many defaults takes Python a tenth of a short call's time."""
+
+    @functools.wraps(function)
+    def attention(*operands: Any, **options: Any) -> Any:
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is None or not compiler.is_dynamo_compiling():
+            try:
+                result = _native.try_attention(operands, options)
+                if result is not None:
+                    return result
+            except (TypeError, ValueError):
+                pass  # Nothing was written. The full way serves `vmap`, or raises this again.
+        return function(*operands, **options)
+
+    return cast(Function, attention)
+
+
+@_trying_the_binding_first
 def attention(
     q: Tensor,
     k: Tensor,
@@ -79,13 +103,12 @@ def attention(
         q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
         num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
     )  # fmt: skip
-    if is_watched(arguments):
-        return call("attention", arguments)
-    return _native.attention(arguments)
+    return call("attention", arguments)
 
 
 _SIGNATURE = inspect.signature(attention)
 DEFAULTS = {name: each.default for name, each in list(_SIGNATURE.parameters.items())[3:]}
+_native.set_attention_defaults(DEFAULTS)
 
 
 def arguments_of(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Any, ...]:

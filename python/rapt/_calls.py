@@ -6,17 +6,10 @@ from typing import Any
 from rapt import _native
 
 
-def is_watched(arguments: tuple[Any, ...]) -> bool:
-    """Whether PyTorch may be tracing a call, or recording it for a backward pass."""
-    compiler = sys.modules.get("torch.compiler")
-    return compiler is not None and (
-        compiler.is_dynamo_compiling() or _native.is_watched(arguments)
-    )
-
-
 def call(name: str, *arguments: Any) -> Any:
     """Runs the binding's function of that name."""
-    if is_watched(arguments):
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and (compiler.is_dynamo_compiling() or _native.is_watched(arguments)):
         from rapt._torch_calls import watched_call
 
         return watched_call(name, arguments)

@@ -32,10 +32,12 @@ class Autograd(NamedTuple):
     """How the binding finds that a call is traced or needs a gradient, and reports a write."""
 
     probes: tuple[Callable[[], Any], ...]  # one is true while something may be tracing
+    is_transformed: Callable[[], bool]  # one more, which is slow
     is_grad_enabled: Callable[[], bool]
-    forward_mode: Any
-    dual_level: str  # an attribute of `forward_mode`: 0 or more while tensors may have tangents
-    bump_version: Callable[[Any], None]
+    requires_grad: Any  # the property of a tensor
+    forward_mode: dict[str, Any]
+    dual_level: str  # a key of `forward_mode`: 0 or more while tensors may have tangents
+    bump_versions: Callable[[tuple[Any, ...]], None]
 
 
 class Storages(NamedTuple):
@@ -126,13 +128,15 @@ class PyTorch(Framework):
         self.num_threads = torch.get_num_threads
         self.autograd = Autograd(
             private.TRACING_PROBES,
+            private.is_transformed,
             torch.is_grad_enabled,
-            torch.autograd.forward_ad,
+            torch.Tensor.requires_grad,
+            vars(torch.autograd.forward_ad),
             private.DUAL_LEVEL,
-            torch.autograd.graph.increment_version,
+            private.bump_versions,
         )
         storage = torch.UntypedStorage
-        self.storages = Storages(kind.untyped_storage, storage.data_ptr, storage.nbytes)
+        self.storages = Storages(torch.Tensor.untyped_storage, storage.data_ptr, storage.nbytes)
 
     def unwrap(self, name: str, tensor: Any) -> Any:
         plain = self._private.wait_for_collective(tensor)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-FLOOR = "2.7.1"
+FLOOR = "2.10"
 
 if torch.__version__ < FLOOR:  # it compares as a version, not as a string
     raise ImportError(f"PyTorch is version {torch.__version__}; rapt needs {FLOOR} or later")
@@ -25,7 +25,9 @@ _native = torch._C
 _PRE_DISPATCH = _native.DispatchKey.PreDispatch
 
 attention_builtin = _native._nn.scaled_dot_product_attention
+bump_versions = _native._increment_version
 disabled_torch_function = _native._disabled_torch_function_impl
+is_transformed = _native._are_functorch_transforms_active  # in vmap, or elsewhere in torch.func
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 scaled_mm = torch._scaled_mm
 spin_gpu = torch.cuda._sleep
@@ -34,7 +36,6 @@ spin_gpu = torch.cuda._sleep
 TRACING_PROBES = (
     _native._len_torch_dispatch_stack,
     _native._is_tracing,
-    _native._are_functorch_transforms_active,
     _native._is_torch_function_mode_enabled,
 )
 STAND_IN_TYPES = (FakeTensor, FunctionalTensor)  # for plain tensors, while they are compiled
@@ -47,7 +48,7 @@ def is_traced() -> bool:
         torch.compiler.is_dynamo_compiling()
         or _native._len_torch_dispatch_stack() > 0
         or _native._is_tracing()
-        or _native._are_functorch_transforms_active()
+        or is_transformed()
         or _native._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
@@ -55,11 +56,6 @@ def is_traced() -> bool:
 def is_compiling() -> bool:
     """Whether this thread is in any stage of `torch.compile`, or of a strict export."""
     return torch.compiler.is_dynamo_compiling() or CompileContext.try_get() is not None
-
-
-def is_transformed() -> bool:
-    """Whether this runs inside `vmap`, `grad` or another transform of `torch.func`."""
-    return _native._are_functorch_transforms_active()
 
 
 def may_have_tangents() -> bool:

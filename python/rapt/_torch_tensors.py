@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rapt._dtypes import float_type_code, type_name
+from rapt._torch_private import constant_when_compiled
 
 
 def require_tensor(name: str, given: Any) -> None:
@@ -38,6 +39,7 @@ def _narrows(given: Any) -> bool:
     return is_float and given.dtype != torch.float64
 
 
+@constant_when_compiled
 def dtype_spelling(dtype: Any) -> str:
     """Any framework's dtype as text, which an operator can take."""
     return dtype.__name__ if isinstance(dtype, type) else str(dtype)

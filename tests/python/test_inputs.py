@@ -147,7 +147,7 @@ def test_out_dtype_in_any_spelling(device, name):
 
 
 class WithoutExchangeTable(torch.Tensor):
-    """As tensors were before PyTorch 2.10."""
+    """Read through a DLPack capsule, as other libraries' tensors are."""
 
     __dlpack_c_exchange_api__ = None
 
@@ -301,3 +301,24 @@ def test_explain_says_why_faster_kernels_declined(device):
     assert str(explanation).startswith(f"{explanation.kernel} runs this call")
     for name, reason in explanation.declined.items():
         assert reason and f"{name} declined: {reason}" in str(explanation)
+
+
+def test_arguments_bind_as_the_signature_says():
+    (q, k, v), (expected, _) = clean_call()
+    assert same_bits(rapt.attention(q, v=v, k=k, **OPTIONS), expected)
+    built_at_run_time = {name.upper().lower(): value for name, value in OPTIONS.items()}
+    assert same_bits(rapt.attention(q, k, v, **built_at_run_time), expected)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'casual'"):
+        rapt.attention(q, k, v, casual=True)
+    with pytest.raises(TypeError, match="takes 3 positional"):
+        rapt.attention(q, k, v, "bhsd")
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, torch.Tensor.numpy])
+def test_only_fresh_results_are_cleared_past_the_last_sequence(kind):
+    ones = kind(torch.ones(64, 2, 16))
+    options = {"layout": "thd", "return_lse": True, "cu_seqlens_kv": [0, 64]}
+    rapt.attention(ones, ones, ones, cu_seqlens_q=[0, 64], **options)
+    for given, rest in ((None, 0), (ones * 7, 7)):
+        out, lse = rapt.attention(ones, ones, ones, cu_seqlens_q=[0, 8], out=given, **options)
+        assert np.allclose(out[:8], 1) and (out[8:] == rest).all() and (lse[:, 8:] == -np.inf).all()

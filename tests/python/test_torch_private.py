@@ -43,7 +43,7 @@ def test_the_extras_and_the_floor_test_name_the_floor():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for extra in ("torch", "transformers", "bench"):
         assert f"torch>={FLOOR}" in project["project"]["optional-dependencies"][extra]
-    assert f"torch=={FLOOR}" in project["dependency-groups"]["floors"]
+    assert f"torch=={FLOOR}.0" in project["dependency-groups"]["floors"]
 
 
 def test_an_older_pytorch_gets_a_clear_error():

@@ -114,6 +114,14 @@ def test_a_mode_that_only_watches_changes_no_result():
         assert_as_math(got, *operands)
 
 
+def test_torch_func_drops_no_gradient():
+    q, k, v = qkv("cpu", dtype=torch.float32)
+    with pytest.raises(RuntimeError):
+        torch.func.grad(lambda q: (q + rapt.attention(q, k, v)).sum())(q)
+    with pytest.raises(RuntimeError):
+        torch.func.jvp(lambda q: q + rapt.attention(q, k, v), (q,), (q,))
+
+
 def test_a_numpy_query_cannot_hide_traced_keys():
     q = qkv("cpu", 7, 7, torch.float32)[0].numpy()
     with pytest.raises(TypeError, match="first argument is a ndarray"):

@@ -30,7 +30,7 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: build plugin demo test test-aarch64 bench lint format cuda support-table check-support-table \
+.PHONY: build plugin demo test test-floors test-aarch64 bench lint format cuda support-table check-support-table \
   wheel check-wheel check-install sanitize sanitize-address sanitize-thread fuzz clang sanitize-gpu \
   clean
 .NOTPARALLEL:
@@ -52,6 +52,19 @@ test: .venv/has-build .venv/has-cudnn .venv/has-test
 	$(CMAKE) --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(RUN) -m pytest $(PYTEST_FLAGS)
+
+# The front ends, with the oldest PyTorch and Transformers that the extras allow.
+FLOORS := $(abspath $(BUILD))/floors
+FLOORS_PYTEST := PYTHONPATH=$(abspath $(BUILD))/python $(FLOORS)/bin/pytest $(PYTEST_FLAGS) -m "not gpu"
+test-floors: plugin $(FLOORS)/has-floors
+	$(FLOORS_PYTEST) $(addprefix tests/python/test_,autograd.py route.py storages.py tracers.py)
+	$(FLOORS_PYTEST) tests/python/test_transformers.py \
+	  -k "padded_forward or test_generation or decoders or bert or t5"
+
+$(FLOORS)/has-floors: pyproject.toml .venv/has-pip
+	$(BIN)/python -m venv --without-pip $(FLOORS)
+	$(BIN)/python -m pip --python $(FLOORS) install --quiet --no-compile --group floors
+	touch $@
 
 # The NEON kernels under an emulator. The tools come from Debian or Ubuntu, if they are missing.
 test-aarch64: .venv/has-build

@@ -185,3 +185,21 @@ def test_an_lse_of_plus_infinity_is_an_empty_part(device, dtype):
     out, lse = rapt.merge(outs.view(2, 1, 1, 3, 8), lses.view(2, 1, 1, 3))
     assert (out[0, 0, 0] == 3).all() and not out[0, 0, 1].any() and out[0, 0, 2].isnan().all()
     assert lse[0, 0, :2].tolist() == [0.5, -inf] and lse[0, 0, 2].isnan()
+
+
+def test_a_given_out(device):
+    generator = torch.Generator().manual_seed(0)
+    outs = torch.randn(3, 2, 4, 5, 16, generator=generator).to(device)
+    lses = torch.randn(3, 2, 4, 5, generator=generator).to(device)
+    want = (lses.double().softmax(0)[..., None] * outs).sum(0)
+    wide = torch.full((2, 4, 5, 32), 7.0, device=device)
+    out = wide[..., ::2]
+    got, lse = rapt.merge(outs, lses, out=out)
+    assert got is out and (wide[..., 1::2] == 7).all()
+    assert (out - want).norm() <= 1e-5 * want.norm()
+    assert (lse - lses.double().logsumexp(0)).abs().max() <= 1e-5
+    for error, bad in ((ValueError, outs[1]), (ValueError, wide), (TypeError, out.half())):
+        before = bad.clone()
+        with pytest.raises(error, match=r"^out "):
+            rapt.merge(outs, lses, out=bad)
+        assert torch.equal(bad, before)

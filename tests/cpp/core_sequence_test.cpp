@@ -3,6 +3,8 @@
 
 #include <array>
 
+#include <algorithm>
+
 #include "core/unowned_rows.hpp"
 #include "core_problems.hpp"
 

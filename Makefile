@@ -27,7 +27,7 @@ CONFIGURE_SANITIZED := $(CONFIGURE) -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILE
   -DRAPT_CUDA_ARCHITECTURES= -DRAPT_BUILD_TESTS=ON -DRAPT_BUILD_PYTHON=OFF -DRAPT_BUILD_ORT_PLUGIN=OFF
 # The sanitizers of Clang 17 and earlier crash at the address randomisation of newer kernels.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-NATIVE_SOURCES = $(shell find bench examples include ort python src tests tools -type f \
+NATIVE_SOURCES = $(shell find bench examples include integrations python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: build plugin demo test test-floors test-aarch64 bench lint format cuda support-table check-support-table \

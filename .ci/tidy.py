@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = [ROOT / name for name in ("examples", "ort", "python", "src", "tests", "tools")]
+FOLDERS = [ROOT / name for name in ("examples", "integrations", "python", "src", "tests", "tools")]
 
 
 def main(program: str, build: str) -> int:

@@ -4,7 +4,7 @@
 #include <array>
 #include <rapt/rapt.hpp>
 
-#include "api/attention_call.hpp"
+#include "api/validate/attention_call.hpp"
 
 namespace rapt::tools {
 

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "api/kernel_table.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "cuda/cudnn/entry.hpp"
 #include "support_row.hpp"
 

@@ -4,20 +4,20 @@
 #include <array>
 #include <cstdio>
 
-#include "api/append_call.hpp"
-#include "api/attention_call.hpp"
-#include "api/execution.hpp"
-#include "api/kernel_table.hpp"
-#include "api/merge_call.hpp"
+#include "api/dispatch/execution.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "api/onnx/attention.hpp"
 #include "api/onnx/calls.hpp"
 #include "api/onnx/group_query_attention.hpp"
-#include "api/quantize_call.hpp"
 #include "api/sized.hpp"
-#include "api/sizes.hpp"
+#include "api/validate/append_call.hpp"
+#include "api/validate/attention_call.hpp"
+#include "api/validate/merge_call.hpp"
+#include "api/validate/quantize_call.hpp"
+#include "api/validate/sizes.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/cudnn/entry.hpp"
-#include "cuda/merge.hpp"
+#include "cuda/ops/merge.hpp"
 
 namespace rapt::api {
 namespace {

@@ -3,11 +3,11 @@
 #ifndef RAPT_WITH_CUDA
 
 #include "api/errors.hpp"
-#include "cuda/append.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/merge.hpp"
-#include "cuda/quantize.hpp"
-#include "cuda/steps.hpp"
+#include "cuda/ops/append.hpp"
+#include "cuda/ops/merge.hpp"
+#include "cuda/ops/quantize.hpp"
+#include "cuda/ops/steps.hpp"
 
 namespace rapt::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // One validated attention call. Every front end produces this, and every kernel reads only this.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 
 namespace rapt::core {
 

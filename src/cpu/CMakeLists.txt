@@ -1,4 +1,4 @@
-file(GLOB plain_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB plain_sources CONFIGURE_DEPENDS *.cpp ops/*.cpp schedule/*.cpp threads/*.cpp)
 set(builds builds/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

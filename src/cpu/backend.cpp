@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/scales.hpp"
+#include "core/formats/scales.hpp"
 #include "cpu/launch.hpp"
 
 #ifdef __x86_64__

@@ -7,7 +7,7 @@
 
 #include "core/per_thread.hpp"
 #include "core/unowned_rows.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/threads/pool.hpp"
 
 namespace rapt::cpu {
 namespace {

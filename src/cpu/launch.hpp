@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kernel.hpp"
-#include "cpu/plan.hpp"
+#include "cpu/schedule/plan.hpp"
 
 namespace rapt::cpu {
 

@@ -3,8 +3,8 @@
 
 #include <cstddef>
 
-#include "core/schedule.hpp"
-#include "cpu/reading.hpp"
+#include "core/schedule/schedule.hpp"
+#include "cpu/kernels/reading.hpp"
 
 namespace rapt::cpu {
 

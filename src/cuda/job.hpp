@@ -1,7 +1,7 @@
 // What the host hands to the attention kernels.
 #pragma once
 
-#include "core/schedule.hpp"
+#include "core/schedule/schedule.hpp"
 #include "core/scores.hpp"
 
 namespace rapt::cuda {
@@ -26,7 +26,7 @@ struct Partials {
 
 using CounterWord = unsigned long long;  // the type that atomics take
 
-// Counters in workspace that nobody has cleared. See tile/counter.cuh.
+// Counters in workspace that nobody has cleared. See scheduler/counter.cuh.
 struct Counters {
   CounterWord* words = nullptr;
   uint64_t zero = 0;

@@ -1,7 +1,7 @@
 // What a tensor-core kernel is compiled for.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 
 namespace rapt::cuda {
 

@@ -1,5 +1,5 @@
 // Which kernel each kind of call gets on each chip.
-#include "api/kernel_table.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "chips.hpp"
 #include "stand_ins.hpp"
 

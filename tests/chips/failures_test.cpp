@@ -1,5 +1,5 @@
 // A launch or a plan that fails is an error, and leaves nothing behind for the next call.
-#include "api/kernel_table.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "chips.hpp"
 #include "cuda/cudnn/entry.hpp"
 #include "stand_ins.hpp"

@@ -1,7 +1,7 @@
 // Whether each kernel, as it is compiled and launched, fits each chip.
 #include <set>
 
-#include "api/kernel_table.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "chips.hpp"
 #include "compiled_code.hpp"
 #include "stand_ins.hpp"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <vector>
 
-#include "core/cache_step.hpp"
+#include "core/ops/cache_step.hpp"
 
 namespace rapt::core {
 namespace {

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 
 namespace rapt::core {
 namespace {

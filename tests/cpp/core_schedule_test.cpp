@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "core/tail.hpp"
 #include "core_problems.hpp"
+#include "cuda/scheduler/wave_quantization.hpp"
 
 namespace rapt::core::test {
 namespace {

@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
-#include "core/seats.hpp"
 #include "core_problems.hpp"
+#include "cuda/scheduler/fixed_split.hpp"
 
 namespace rapt::core::test {
 namespace {

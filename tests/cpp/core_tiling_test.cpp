@@ -1,7 +1,7 @@
 // Tiles and parts, over every small size.
 #include <gtest/gtest.h>
 
-#include "core/tiling.hpp"
+#include "core/schedule/tiling.hpp"
 
 namespace rapt::core {
 namespace {

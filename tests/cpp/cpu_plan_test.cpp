@@ -5,7 +5,7 @@
 #include <numeric>
 #include <queue>
 
-#include "cpu/plan.hpp"
+#include "cpu/schedule/plan.hpp"
 
 namespace rapt::cpu {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/launch.hpp"
-#include "cpu/strays.hpp"
+#include "cpu/schedule/strays.hpp"
 #include "cpu_cases.hpp"
 
 namespace rapt::testing {

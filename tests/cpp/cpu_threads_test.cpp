@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "cpu/backend.hpp"
-#include "cpu/placement.hpp"
-#include "cpu/threads.hpp"
+#include "cpu/threads/placement.hpp"
+#include "cpu/threads/pool.hpp"
 
 namespace rapt::cpu {
 namespace {

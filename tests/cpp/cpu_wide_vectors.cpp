@@ -1,6 +1,6 @@
 // The portable vectors at AVX-512's width and with its blocking, so that any machine can test it.
+#include "cpu/kernels/attend.hpp"
 #include "cpu/simd/portable.hpp"
-#include "cpu/tile/attend.hpp"
 
 namespace rapt::testing {
 

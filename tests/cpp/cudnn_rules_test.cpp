@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "api/kernel_table.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "cuda/cudnn/entry.hpp"
 #include "cuda/cudnn/lengths.hpp"
 #include "cuda/cudnn/rules.hpp"

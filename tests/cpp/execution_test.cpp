@@ -1,5 +1,5 @@
 // Where a kernel's workspace comes from.
-#include "api/execution.hpp"
+#include "api/dispatch/execution.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The host's limits on threads, read from variables and from made-up cgroup trees.
-#include "cpu/host_limits.hpp"
+#include "cpu/threads/host_limits.hpp"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

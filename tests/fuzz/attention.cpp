@@ -1,7 +1,7 @@
 // rapt_attention and rapt_explain.
-#include "api/attention_call.hpp"
-#include "api/sizes.hpp"
-#include "cpu/plan.hpp"
+#include "api/validate/attention_call.hpp"
+#include "api/validate/sizes.hpp"
+#include "cpu/schedule/plan.hpp"
 #include "trial.hpp"
 
 namespace rapt::fuzz {

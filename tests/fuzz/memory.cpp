@@ -8,7 +8,7 @@
 #include <map>
 #include <numeric>
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 
 namespace rapt::fuzz {
 namespace {

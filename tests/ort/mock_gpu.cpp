@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "ort/gpu/runtime.hpp"
+#include "onnxruntime/gpu/runtime.hpp"
 #include "rapt/onnx.h"
 
 namespace rapt::ort::gpu {

@@ -1,8 +1,8 @@
 #include "api/onnx/attention.hpp"
 
-#include "api/lengths.hpp"
-#include "api/mask_axes.hpp"
-#include "api/sizes.hpp"
+#include "api/validate/lengths.hpp"
+#include "api/validate/mask_axes.hpp"
+#include "api/validate/sizes.hpp"
 
 namespace rapt::api::onnx {
 namespace {

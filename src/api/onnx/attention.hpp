@@ -1,10 +1,10 @@
 // The meaning of ONNX's Attention.
 #pragma once
 
-#include "api/footprint.hpp"
 #include "api/onnx/steps.hpp"
-#include "api/options.hpp"
-#include "api/window.hpp"
+#include "api/validate/footprint.hpp"
+#include "api/validate/options.hpp"
+#include "api/validate/window.hpp"
 
 namespace rapt::api::onnx {
 

@@ -1,10 +1,10 @@
 // Explaining and running an operator, which is Attention or GroupQueryAttention.
 #pragma once
 
-#include "api/execution.hpp"
-#include "api/kernel_table.hpp"
+#include "api/dispatch/execution.hpp"
+#include "api/dispatch/kernel_table.hpp"
 #include "api/onnx/steps.hpp"
-#include "api/sizes.hpp"
+#include "api/validate/sizes.hpp"
 
 namespace rapt::api::onnx {
 

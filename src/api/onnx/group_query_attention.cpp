@@ -1,9 +1,9 @@
 #include "api/onnx/group_query_attention.hpp"
 
-#include "api/lengths.hpp"
-#include "api/rotary_tables.hpp"
-#include "api/sizes.hpp"
-#include "api/window.hpp"
+#include "api/validate/lengths.hpp"
+#include "api/validate/rotary_tables.hpp"
+#include "api/validate/sizes.hpp"
+#include "api/validate/window.hpp"
 
 namespace rapt::api::onnx {
 namespace {

@@ -1,9 +1,9 @@
 // The meaning of com.microsoft's GroupQueryAttention.
 #pragma once
 
-#include "api/footprint.hpp"
 #include "api/onnx/steps.hpp"
-#include "api/options.hpp"
+#include "api/validate/footprint.hpp"
+#include "api/validate/options.hpp"
 
 namespace rapt::api::onnx {
 

@@ -1,7 +1,7 @@
 // ONNX's tensors seen as heads: (B, H, S, D), or (B, S, H * D) with a head count beside it.
 #pragma once
 
-#include "api/layout.hpp"
+#include "api/validate/layout.hpp"
 #include "rapt/onnx.h"
 
 namespace rapt::api::onnx {

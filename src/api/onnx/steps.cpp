@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "api/mask_axes.hpp"
-#include "api/sizes.hpp"
-#include "cpu/steps.hpp"
-#include "cuda/steps.hpp"
+#include "api/validate/mask_axes.hpp"
+#include "api/validate/sizes.hpp"
+#include "cpu/ops/steps.hpp"
+#include "cuda/ops/steps.hpp"
 
 namespace rapt::api::onnx {
 namespace {

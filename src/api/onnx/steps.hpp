@@ -4,10 +4,10 @@
 #include <optional>
 
 #include "api/onnx/operands.hpp"
-#include "core/copy.hpp"
 #include "core/kernel.hpp"
-#include "core/rotary_append.hpp"
-#include "core/score_matrix.hpp"
+#include "core/ops/copy.hpp"
+#include "core/ops/rotary_append.hpp"
+#include "core/ops/score_matrix.hpp"
 
 namespace rapt::api::onnx {
 

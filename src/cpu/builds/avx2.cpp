@@ -1,6 +1,6 @@
 #include "cpu/simd/avx2.hpp"
 
-#include "cpu/tile/attend.hpp"
+#include "cpu/kernels/attend.hpp"
 
 namespace rapt::cpu {
 

@@ -1,5 +1,5 @@
+#include "cpu/kernels/attend.hpp"
 #include "cpu/simd/avx512.hpp"
-#include "cpu/tile/attend.hpp"
 
 namespace rapt::cpu {
 

@@ -1,6 +1,6 @@
 #include "cpu/simd/neon.hpp"
 
-#include "cpu/tile/attend.hpp"
+#include "cpu/kernels/attend.hpp"
 
 namespace rapt::cpu {
 

@@ -9,7 +9,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 
 #define RAPT_INLINE_LAMBDA __attribute__((always_inline))
 

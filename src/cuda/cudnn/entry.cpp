@@ -10,8 +10,8 @@
 #include "cuda/cudnn/recent_cache.hpp"
 #include "cuda/cudnn/rules.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
-#include "cuda/host/tensor_cores.hpp"
-#include "cuda/quantize.hpp"
+#include "cuda/ops/quantize.hpp"
+#include "cuda/runtime/tensor_cores.hpp"
 
 namespace rapt::cuda::cudnn {
 namespace {

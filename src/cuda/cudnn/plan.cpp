@@ -9,10 +9,10 @@
 #include <map>
 #include <mutex>
 
-#include "core/scales.hpp"
+#include "core/formats/scales.hpp"
 #include "cuda/cudnn/library.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
-#include "cuda/host/runtime.hpp"
+#include "cuda/runtime/launch.hpp"
 
 // Where the frontend looks up cuDNN's functions.
 void* cudnn_frontend::cudnn_dlhandle = nullptr;

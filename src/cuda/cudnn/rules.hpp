@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "core/formats/scales.hpp"
 #include "core/kernel.hpp"
-#include "core/scales.hpp"
 #include "cuda/cudnn/plan_key.hpp"
 
 namespace rapt::cuda::cudnn {

@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "core/float8.hpp"
-#include "core/scale_tiles.hpp"
+#include "core/formats/float8.hpp"
+#include "core/formats/scale_tiles.hpp"
 #include "cuda/cudnn/plan_key.hpp"
 
 namespace rapt::cuda::cudnn {

@@ -1,7 +1,7 @@
 // SM120's block-scaled tensor-core instruction, and a software twin of it for sm_90.
 #pragma once
 
-#include "core/float8.hpp"
+#include "core/formats/float8.hpp"
 #include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {

@@ -1,7 +1,7 @@
 // Special functions and 16-bit packing.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 #include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {

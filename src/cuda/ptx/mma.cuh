@@ -1,7 +1,7 @@
 // The warp-wide tensor-core instruction of sm_80 and later.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 #include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {

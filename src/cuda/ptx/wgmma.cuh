@@ -1,7 +1,7 @@
 // Hopper's asynchronous warpgroup matmul.
 #pragma once
 
-#include "core/formats.hpp"
+#include "core/formats/elements.hpp"
 #include "cuda/ptx/warp.cuh"
 
 namespace rapt::cuda::ptx {

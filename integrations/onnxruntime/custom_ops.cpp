@@ -1,0 +1,118 @@
+// The library's entry as custom operators: the same kernels in the domain "ai.rapt". There they
+// need no schema from ONNX Runtime, and can run inside its CUDA provider.
+#include <algorithm>
+#include <deque>
+
+#include "onnxruntime/operators.hpp"
+
+namespace rapt::ort {
+namespace {
+
+using Type = ONNXTensorElementDataType;
+
+constexpr const char* kDomain = "ai.rapt";
+constexpr const char* kProviders[] = {kProviderName, "CUDAExecutionProvider",
+                                      "CPUExecutionProvider"};
+
+// ONNX Runtime cannot tie a custom operator's types together, so each pair has its own.
+class CustomOperator : public OrtCustomOp {
+ public:
+  CustomOperator(const Operator& op, const char* provider, Type query, Type value)
+      : OrtCustomOp{}, op_(op), provider_(provider), query_(query), value_(value) {
+    version = kApiVersion;
+    GetName = [](const OrtCustomOp* self) { return of(self).op_.name; };
+    GetExecutionProviderType = [](const OrtCustomOp* self) { return of(self).provider_; };
+    GetInputTypeCount = [](const OrtCustomOp* self) { return of(self).op_.inputs.size(); };
+    GetOutputTypeCount = [](const OrtCustomOp* self) { return of(self).op_.outputs.size(); };
+    GetInputType = [](const OrtCustomOp* self, size_t index) {
+      return of(self).type(of(self).op_.inputs[index]);
+    };
+    GetOutputType = [](const OrtCustomOp* self, size_t index) {
+      return of(self).type(of(self).op_.outputs[index]);
+    };
+    // The kernels themselves say which ones they miss.
+    GetInputCharacteristic = [](const OrtCustomOp*, size_t) { return INPUT_OUTPUT_OPTIONAL; };
+    GetOutputCharacteristic = GetInputCharacteristic;
+    GetInputMemoryType = [](const OrtCustomOp* self, size_t index) {
+      const bool on_host = static_cast<int>(index) == of(self).op_.host_input;
+      return on_host ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+    };
+    CreateKernelV2 = [](const OrtCustomOp* self, const OrtApi*, const OrtKernelInfo* info,
+                        void** kernel) {
+      return status_of([&] { *kernel = of(self).op_.make(info).release(); });
+    };
+    KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
+      return status_of([&] { static_cast<Kernel*>(kernel)->compute(Run(context)); });
+    };
+    KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+
+ private:
+  static const CustomOperator& of(const OrtCustomOp* self) {
+    return *static_cast<const CustomOperator*>(self);
+  }
+
+  [[nodiscard]] Type type(Slot slot) const {
+    switch (slot) {
+      case Slot::like_query: return query_;
+      case Slot::like_value: return value_;
+      case Slot::int32: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+      case Slot::int64: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+      default: return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+    }
+  }
+
+  const Operator& op_;
+  const char* provider_;
+  Type query_;
+  Type value_;
+};
+
+std::span<const Type> types_of(const Operator& op, Slot slot) {
+  static constexpr Type kFloats[] = {
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+      ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE};
+  const bool used = std::ranges::find(op.inputs, slot) != op.inputs.end();
+  return std::span(kFloats).first(used ? std::size(kFloats) : 1);
+}
+
+// Sessions point into this, and some are destroyed only after static objects are.
+struct Domain {
+  std::deque<CustomOperator> members;
+  OrtCustomOpDomain* handle = get<OrtCustomOpDomain*>(api().CreateCustomOpDomain, kDomain);
+
+  Domain() {
+    for (const Operator& op : operators()) {
+      for (const Type query : types_of(op, Slot::like_query)) {
+        for (const Type value : types_of(op, Slot::like_value)) {
+          for (const char* provider : kProviders)
+            check(api().CustomOpDomain_Add(handle,
+                                           &members.emplace_back(op, provider, query, value)));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern "C" RAPT_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                 const OrtApiBase* base) {
+  if (OrtStatus* status = connect(*base)) return status;
+  return status_of([&] {
+    static const Domain* const domain = new Domain;
+    check(api().AddCustomOpDomain(options, domain->handle));
+  });
+}
+
+// For rapt.ort.rewrite, so that it moves only nodes that the provider itself would take. The
+// arguments after the name are those of Usage.
+extern "C" RAPT_API bool RaptServesNode(const char* domain, const char* name, uint64_t inputs,
+                                        uint64_t outputs, const char* const* attributes,
+                                        size_t count) {
+  const Operator* op = find_operator(domain, name);
+  return op != nullptr &&
+         why_not_served(*op, {inputs, outputs, {attributes, attributes + count}}).empty();
+}
+
+}  // namespace rapt::ort

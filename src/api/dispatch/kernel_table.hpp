@@ -1,0 +1,31 @@
+// Which kernel serves a problem.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "api/dispatch/preference.hpp"
+#include "core/kernel.hpp"
+
+namespace rapt::api {
+
+// Every kernel, fastest first on each device. The last for a device takes every problem.
+std::span<const core::Kernel* const> kernel_table();
+
+// The table as a call meets it: cuDNN moves to the front on SM100, and where it is preferred.
+std::span<const core::Kernel* const> dispatch_order(const core::Device& device,
+                                                    CudnnPreference cudnn);
+
+// Whether the CPU, or some GPU of this machine, can run it.
+bool runs_here(const core::Kernel& kernel);
+
+// The kernel named `forced`, or with null the first that takes the problem. Where `declined` is not
+// null, it gets a line "name: reason" for each of the device's kernels that was passed over.
+const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
+                                  const char* forced, std::string* declined = nullptr,
+                                  CudnnPreference cudnn = CudnnPreference::none);
+
+// Emptied, for the `declined` of an explanation. It lasts until this thread asks for it again.
+std::string& fresh_declined();
+
+}  // namespace rapt::api

@@ -1,0 +1,144 @@
+// Converting to and from 8 bits, a block of up to 32 elements of a row at a time.
+#pragma once
+
+#include "core/formats/scales.hpp"
+
+namespace rapt::core {
+
+// The element offsets of a row and of its scales, and some of the row's columns.
+struct RowBlock {
+  int64_t wide = 0;
+  int64_t narrow = 0;
+  int64_t scales = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+RAPT_SHARED float load_wide(const View& wide, const RowBlock& block, int64_t column) {
+  return load_real<float>(wide.data, wide.element, block.wide + column * wide.dim_stride);
+}
+
+// Infinities and NaN are left out, so that they cannot spoil their neighbours.
+RAPT_SHARED float largest_finite(const View& wide, const RowBlock& block) {
+  uint32_t top = 0;
+  for (int64_t column = block.begin; column < block.end; ++column) {
+    const uint32_t magnitude = magnitude_bits(load_wide(wide, block, column));
+    top = greater(top, magnitude < kInfinityBits ? magnitude : 0U);
+  }
+  return float_of(top);
+}
+
+// Chooses and writes the block's scale if it has one of its own; reads it if it is its head's.
+RAPT_SHARED void quantize_block(const View& wide, const Operand& narrow, const RowBlock& block,
+                                Rounding rounding, bool must_fit = false) {
+  if (narrow.scaling == Scaling::blocks_of_dims) {
+    const int64_t place = block.scales + block.begin / kScaleBlock * narrow.scales.dim_stride;
+    static_cast<uint8_t*>(narrow.scales.data)[place] =
+        block_scale(largest_finite(wide, block), narrow.element, rounding);
+  }
+  const float scale = load_scale(narrow, block.scales, block.begin);
+  auto* row = static_cast<uint8_t*>(narrow.data) + block.narrow;
+  for (int64_t column = block.begin; column < block.end; ++column) {
+    const float value = load_wide(wide, block, column);
+    row[column * narrow.dim_stride] = must_fit && clips(value, scale, narrow.element)
+                                          ? kNanByte
+                                          : quantize_value(value, scale, narrow.element);
+  }
+}
+
+// A whole tensor in both forms. Whichever axis MXFP8 is blocked along stands last.
+struct Conversion {
+  View wide;
+  Operand narrow;
+  int64_t outer = 0;
+  int64_t heads = 0;
+  int64_t tokens = 0;
+  int64_t dim = 0;
+  int64_t head_scales = 0;  // how many float32 scales there are: 1, heads, or outer * heads
+  Rounding rounding = Rounding::up;
+
+  RAPT_SHARED int64_t row_blocks() const { return ceil_div<int64_t>(dim, kScaleBlock); }
+  RAPT_SHARED int64_t blocks() const { return outer * heads * tokens * row_blocks(); }
+};
+
+// Blocks with neighbouring numbers are neighbours in memory, whichever axis they run along.
+RAPT_SHARED RowBlock find_block(const Conversion& conversion, int64_t index) {
+  const int64_t row_blocks = conversion.row_blocks();
+  const int64_t head_blocks = row_blocks * conversion.tokens;
+  const int64_t within = index % head_blocks;
+  const bool along_memory = conversion.wide.dim_stride == 1;
+  const int64_t token = along_memory ? within / row_blocks : within % conversion.tokens;
+  const int64_t begin =
+      (along_memory ? within % row_blocks : within / conversion.tokens) * kScaleBlock;
+  const int64_t head = index / head_blocks % conversion.heads;
+  const int64_t outer = index / head_blocks / conversion.heads;
+  return {conversion.wide.offset(outer, head, token), conversion.narrow.offset(outer, head, token),
+          scale_offset(conversion.narrow, outer, outer, head, token), begin,
+          lesser(begin + kScaleBlock, conversion.dim)};
+}
+
+// The steps of a conversion. Each does unit number `index`, in any order beside the others.
+// Float32 scales are cleared, then raised to their values' largest magnitude, then finished.
+
+RAPT_SHARED float& head_scale_at(const Conversion& conversion, int64_t index) {
+  const View& scales = conversion.narrow.scales;
+  const int64_t heads = greater<int64_t>(conversion.heads, 1);
+  return static_cast<float*>(scales.data)[scales.offset(index / heads, index % heads, 0)];
+}
+
+struct ClearScale {
+  RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
+    head_scale_at(conversion, index) = 0;
+  }
+};
+
+struct RaiseScale {
+  RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
+    const RowBlock block = find_block(conversion, index);
+    const uint32_t top = bits_of(largest_finite(conversion.wide, block));
+    auto* scale = static_cast<uint32_t*>(conversion.narrow.scales.data) + block.scales;
+#ifdef __CUDA_ARCH__
+    if (top > *static_cast<volatile uint32_t*>(scale)) atomicMax(scale, top);
+#else
+    uint32_t seen = __atomic_load_n(scale, __ATOMIC_RELAXED);
+    while (top > seen && !__atomic_compare_exchange_n(scale, &seen, top, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+    }
+#endif
+  }
+};
+
+struct FinishScale {
+  RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
+    float& scale = head_scale_at(conversion, index);
+    scale = head_scale(scale, conversion.narrow.element);
+  }
+};
+
+struct QuantizeBlock {
+  RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
+    quantize_block(conversion.wide, conversion.narrow, find_block(conversion, index),
+                   conversion.rounding);
+  }
+};
+
+struct DequantizeBlock {
+  RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
+    const RowBlock block = find_block(conversion, index);
+    const View& wide = conversion.wide;
+    for (int64_t column = block.begin; column < block.end; ++column)
+      store_real(wide.data, wide.element, block.wide + column * wide.dim_stride,
+                 load_quantized(conversion.narrow, block.narrow, block.scales, column));
+  }
+};
+
+// Calls run_step(step, units) for each step of quantising. One must end before the next begins.
+template <class RunStep>
+void quantize_in_steps(const Conversion& conversion, const RunStep& run_step) {
+  run_step(ClearScale{}, conversion.head_scales);
+  run_step(RaiseScale{}, conversion.head_scales > 0 ? conversion.blocks() : 0);
+  run_step(FinishScale{}, conversion.head_scales);
+  run_step(QuantizeBlock{}, conversion.blocks());
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,127 @@
+// Into how many parts each sequence's keys are cut.
+#pragma once
+
+#include "core/schedule/tiling.hpp"
+
+namespace rapt::core {
+
+inline constexpr int32_t kMaxSplits = 256;
+
+// A sequence's work before splitting, in steps of one key tile.
+struct Load {
+  int64_t tiles = 0;  // tiles of valid queries times head groups
+  int32_t mean_steps = 0;
+  int32_t most_steps = 0;
+
+  RAPT_SHARED int64_t steps() const { return tiles * mean_steps; }
+};
+
+// Estimated from the first, middle and last tiles: exact enough for causality and windows.
+RAPT_SHARED Load load_of(const Sequence& sequence, const Tiling& tiling) {
+  const int32_t tiles = ceil_div(sequence.queries, tiling.tokens);
+  int32_t total = 0;
+  int32_t most = 0;
+  for (int32_t sample = 0; sample < 3 && tiles > 0; ++sample) {
+    const int32_t tile = sample == 0 ? 0 : (tiles - 1) / sample;
+    const Range keys = sequence.seen_by_any(tiling.queries_of(sequence, tile));
+    const int32_t steps = tiling.tiles_touching(keys).size();
+    total += steps;
+    most = greater(most, steps);
+  }
+  return {int64_t{tiles} * tiling.head_groups, ceil_div(total, 3), most};
+}
+
+// The automatic choice tries to cut the whole batch into 0 (no split) to kMaxWaves items a worker,
+// and keeps what it forecasts to end soonest.
+inline constexpr int32_t kMaxWaves = 4;
+
+// A sequence's share of `items`, rounded down, so that split tiles never make more items than that.
+RAPT_SHARED int32_t share_of_splits(const Load& load, int64_t batch_steps, int64_t items) {
+  const int64_t wanted = load.mean_steps * items;
+  if (wanted < 2 * batch_steps || batch_steps == 0) return 1;
+  const int32_t most = clamp(load.mean_steps / 2, 1, kMaxSplits);
+  return static_cast<int32_t>(lesser<int64_t>(wanted / batch_steps, most));
+}
+
+// Sums over the batch's items, from which its time follows. In steps.
+struct Forecast {
+  float total = 0;
+  float squares = 0;
+  float longest = 0;
+  float combines = 0;  // 1 if anything is split
+
+  RAPT_SHARED Forecast operator+(const Forecast& other) const {
+    return {total + other.total, squares + other.squares, greater(longest, other.longest),
+            greater(combines, other.combines)};
+  }
+
+  // Items are taken to be all of the work-weighted mean size, and to run in whole waves.
+  RAPT_SHARED float time(int32_t workers, float combine_steps) const {
+    if (total == 0) return 0;
+    const float typical = squares / total;
+    const float waves = ceilf(total / typical / static_cast<float>(workers) - 0.001F);
+    return greater(longest, waves * typical) + combines * combine_steps;
+  }
+};
+
+RAPT_SHARED Forecast forecast_of(const Load& load, int32_t splits) {
+  constexpr float kItemSteps = 0.5F;     // starting and finishing an item
+  constexpr float kPartialSteps = 1.5F;  // the same, when it writes a partial result
+  const float overhead = splits > 1 ? kPartialSteps : kItemSteps;
+  const auto items = static_cast<float>(load.tiles * splits);
+  const float steps = static_cast<float>(load.mean_steps) / static_cast<float>(splits) + overhead;
+  return {items * steps, items * steps * steps,
+          static_cast<float>(ceil_div(load.most_steps, splits)) + overhead, splits > 1 ? 1.F : 0.F};
+}
+
+// Under batch_invariant the count depends on the sequence alone: long keys are cut, into fewer
+// parts the more queries there are.
+inline constexpr int32_t kInvariantPartKeys = 1024;
+inline constexpr int32_t kInvariantMaxSplits = 16;
+inline constexpr int32_t kInvariantQueryParts = 512;  // the most that queries times parts can be
+
+RAPT_SHARED int32_t invariant_splits(int64_t queries, int64_t keys) {
+  const int64_t by_queries = kInvariantQueryParts / greater<int64_t>(queries, 1);
+  return static_cast<int32_t>(
+      clamp<int64_t>(lesser(keys / kInvariantPartKeys, by_queries), 1, kInvariantMaxSplits));
+}
+
+// A forced count, short of parts that could hold no key tile.
+RAPT_SHARED int32_t forced_splits(const Problem& problem, int64_t key_tiles) {
+  return static_cast<int32_t>(clamp<int64_t>(key_tiles, 1, lesser(problem.num_splits, kMaxSplits)));
+}
+
+RAPT_SHARED bool splits_follow_batch(const Problem& problem) {
+  return problem.num_splits == 0 && !problem.batch_invariant;
+}
+
+// `batch_steps` and `items` matter only where splits_follow_batch.
+RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
+                              const Sequence& sequence, const Load& load, int64_t batch_steps,
+                              int64_t items) {
+  if (problem.num_splits > 0)
+    return forced_splits(problem, tiling.tiles_touching(sequence.keys).size());
+  if (problem.batch_invariant) return invariant_splits(sequence.queries, sequence.keys.size());
+  return share_of_splits(load, batch_steps, items);
+}
+
+// An upper bound on any sequence's parts, from the shapes alone.
+inline int32_t most_splits(const Problem& problem, const Tiling& tiling) {
+  const int64_t key_tiles = ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
+  if (problem.num_splits > 0) return forced_splits(problem, key_tiles);
+  if (problem.batch_invariant) return invariant_splits(1, problem.keys.capacity);
+  return static_cast<int32_t>(clamp<int64_t>(key_tiles / 2, 1, kMaxSplits));
+}
+
+// The same for the batch's partial results, which are rows times parts.
+inline int64_t most_partials(const Problem& problem, const Tiling& tiling, int32_t workers) {
+  const int32_t splits = most_splits(problem, tiling);
+  if (splits == 1) return 0;
+  const int64_t all = problem.query_capacity() * problem.q_heads * splits;
+  if (problem.num_splits > 0) return all;
+  if (problem.batch_invariant)
+    return lesser(all, int64_t{kInvariantQueryParts} * problem.batch * problem.q_heads);
+  return lesser(all, int64_t{kMaxWaves} * workers * tiling.rows());
+}
+
+}  // namespace rapt::core

@@ -1,0 +1,51 @@
+// The routines of one instruction set and one arithmetic.
+#pragma once
+
+#include "cpu/kernels/decode.hpp"
+#include "cpu/kernels/prefill.hpp"
+#include "cpu/schedule/strays.hpp"
+
+namespace rapt::cpu {
+
+template <class S>
+size_t scratch_bytes(const Job& job) {
+  const core::Work none;
+  Arena arena;
+  const Tile<S> tile(job, none, arena);
+  return greater(tile.template scratch_bytes<Prefill<S>>(arena),
+                 tile.template scratch_bytes<Decode<S>>(arena));
+}
+
+template <class S, class Code>
+[[gnu::noinline]] void attend_with(const Job& job, const core::Work& work, std::byte* scratch) {
+  Arena arena{scratch};
+  Tile<S> tile(job, work, arena);
+  tile.template run<Code>(arena);
+}
+
+template <class S>
+void attend(const Job& job, const core::Work& work, std::byte* scratch) {
+  if (work.sequence.queries <= job.decode_queries)
+    return attend_with<S, Decode<S>>(job, work, scratch);
+  const Range valid = overlap(work.queries, {0, work.sequence.queries});
+  const int32_t strays = stray_queries(job, S::kLanes, valid.size(),
+                                       work.sequence.seen_by_any(valid).size() / work.parts);
+  if (strays == 0) return attend_with<S, Prefill<S>>(job, work, scratch);
+  const int32_t cut = valid.end - strays;
+  if (cut > valid.begin)
+    attend_with<S, Prefill<S>>(job, narrowed(job, work, {valid.begin, cut}), scratch);
+  attend_with<S, Decode<S>>(job, narrowed(job, work, {cut, work.queries.end}), scratch);
+}
+
+template <class S>
+consteval Routines make_routines() {
+  return {.lanes = S::kLanes,
+          .panel_rows = kPanelVectors * S::kLanes,
+          .reading = S::kIsWide ? kZen4Reading : kZen3Reading,
+          .scratch_bytes = scratch_bytes<S>,
+          .partial_bytes = Partial<S>::bytes,
+          .attend = attend<S>,
+          .combine = combine<S>};
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,281 @@
+// One panel of query rows against one block of keys. Rows lie in the lanes and K and V are
+// broadcast, so the softmax has no step across lanes.
+#pragma once
+
+#include "cpu/kernels/prefetch.hpp"
+#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/scores.hpp"
+#include "cpu/kernels/tile.hpp"
+
+namespace rapt::cpu {
+
+inline constexpr int kPanelVectors = 3;
+
+// Products run on to a multiple of at most this many keys or dims, into spare scratch.
+inline constexpr int kMostBroadcasts = 8;
+
+// A block of K and V as operands, in place or in scratch.
+template <class S>
+struct StagedBlock {
+  using Real = typename S::Real;
+  Range keys;
+  const Real* k;
+  const Real* v;
+  int64_t k_stride;
+  int64_t v_stride;
+};
+
+// What to fetch during each of a panel's two products.
+template <class S>
+struct PanelPrefetches {
+  explicit PanelPrefetches(Reading reading) : first(reading), second(reading) {}
+
+  RowsAhead<S> first, second;
+};
+
+// A panel's running state. Each array is [index][row].
+template <class S>
+struct PanelState {
+  using Real = typename S::Real;
+  Range rows;
+  Real* queries;  // for each dim
+  Real* values;   // for each dim
+  Real* top;
+  Real* sum;
+  bool started = false;  // until then the queries and values hold nothing
+
+  [[nodiscard]] RAPT_SHARED int32_t width() const { return round_up(rows.size(), S::kLanes); }
+};
+
+template <class S, int kVectors>
+class Panel {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+  static constexpr int64_t kWidth = int64_t{kVectors} * S::kLanes;
+
+ public:
+  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kSumRegisters<S> ? 8 : 4;
+
+  // `scores` and `biases` are scratch for a block's keys times the widest panel's rows.
+  Panel(const Tile<S>& tile, const PanelState<S>& state, const StagedBlock<S>& block, Range keys,
+        Real* scores, Real* biases)
+      : tile_(tile),
+        problem_(tile.problem),
+        state_(state),
+        block_(block),
+        keys_(keys),
+        scores_(scores),
+        biases_(biases) {}
+
+  void attend(bool masked, PanelPrefetches<S>& ahead) {
+    // Pairs of keys are counted from the block's start, so a hidden key may complete either end.
+    const int32_t skipped = keys_.begin - block_.keys.begin;
+    const int32_t lead = skipped % S::kPerLane;
+    const int32_t steps = ceil_div(lead + keys_.size(), S::kPerLane);
+    Real* weights = scores_;
+    scores_ += lead * kWidth;
+
+    with_ending(
+        [&](auto in_half) { score<in_half>(block_.k + skipped * block_.k_stride, ahead.first); });
+    if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
+    if (problem_.alibi_slopes) apply_alibi();
+    if (masked) apply_mask();
+    apply_window();
+    if constexpr (S::kPairs) {
+      fill<S>(weights, lead * kWidth, S::kHidden);
+      fill<S>(scores_ + keys_.size() * kWidth, kWidth, S::kHidden);
+    }
+    Vec rescale[kVectors];
+    softmax(weights, steps, rescale);
+    const Real* v = block_.v + skipped / S::kPerLane * block_.v_stride;
+    with_ending(
+        [&](auto in_half) { weigh_values<in_half>(weights, steps, v, rescale, ahead.second); });
+  }
+
+ private:
+  RAPT_SHARED static Real* at(Real* array, int64_t index, int vector) {
+    return array + index * kWidth + vector * S::kLanes;
+  }
+
+  [[nodiscard]] RAPT_SHARED int32_t qk_steps() const {
+    return ceil_div(problem_.qk_dim, S::kPerLane);
+  }
+
+  // Calls body(a constant), true if the products need only half of the last vector.
+  template <class Body>
+  RAPT_SHARED void with_ending(const Body& body) const {
+    if constexpr (S::kHasHalves) {
+      if (state_.rows.size() <= kWidth - S::kLanes / 2) return body(std::true_type{});
+    }
+    body(std::false_type{});
+  }
+
+  template <bool kEndsInHalf>
+  [[gnu::noinline]] void score(const Real* k, RowsAhead<S>& ahead) const {
+    // Half a turn still has enough sums to keep the multipliers busy.
+    constexpr int kFewest = kBroadcasts / 2 * kVectors >= 8 ? kBroadcasts / 2 : 0;
+    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts) * pauses_in<S>(qk_steps()));
+    int64_t first = 0;
+    for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts)
+      score_keys<kBroadcasts, kEndsInHalf>(k, first, ahead);
+    if constexpr (kFewest > 0) {
+      if (first < keys_.size()) score_keys<kFewest, kEndsInHalf>(k, first, ahead);
+    }
+  }
+
+  template <int kKeys, bool kEndsInHalf>
+  RAPT_SHARED void score_keys(const Real* k, int64_t first, RowsAhead<S>& ahead) const {
+    const auto scale = static_cast<Real>(problem_.scale);
+    Real* queries = state_.queries;
+    Real* to = at(scores_, first, 0);
+    const Real* rows[kKeys];  // spare ones repeat the last key
+#pragma GCC unroll 8
+    for (int key = 0; key < kKeys; ++key)
+      rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
+    multiply<S, kKeys, kVectors, kEndsInHalf>(
+        qk_steps(),
+        [&](int64_t dim, int key)
+            RAPT_INLINE_LAMBDA { return S::splat(read<Real>(rows[key] + dim)); },
+        [=](int64_t dim, int vector)
+            RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
+        [=](int key, int vector, Vec sum)
+            RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); },
+        [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
+  }
+
+  // A value for each of a vector's rows. Spare lanes repeat the last row.
+  template <class Value>
+  RAPT_SHARED Vec for_rows(int vector, const Value& value) const {
+    Real lanes[S::kLanes];
+    for (int lane = 0; lane < S::kLanes; ++lane)
+      lanes[lane] =
+          value(lesser(state_.rows.begin + vector * S::kLanes + lane, state_.rows.end - 1));
+    return S::load(lanes);
+  }
+
+  // Replaces a vector's scores for `some` keys with change(score, the key's place in keys_).
+  template <class Change>
+  RAPT_SHARED void change_scores(int vector, Range some, const Change& change) const {
+    Real* scores = scores_;
+    const int32_t first = some.begin - keys_.begin;
+    Vec place = S::splat(static_cast<Real>(first));
+    for (int32_t key = first, end = first + some.size(); key < end; ++key, place += 1)
+      S::store(at(scores, key, vector), change(S::load(at(scores, key, vector)), place));
+  }
+
+  void apply_alibi() const {
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec slope = for_rows(vector, [&](int32_t row) { return tile_.scorers[row].slope; });
+      const Vec anchor = for_rows(vector, [&](int32_t row) {
+        return static_cast<Real>(int64_t{tile_.scorers[row].anchor} - keys_.begin);
+      });
+      change_scores(vector, keys_,
+                    [=](Vec score, Vec key) { return add_alibi<S>(score, slope, anchor - key); });
+    }
+  }
+
+  void apply_window() const {
+    const core::Sequence& sequence = tile_.work.sequence;
+    const Range queries = tile_.queries_of(state_.rows);
+    const Range common = overlap(keys_, sequence.seen_by_all(queries));
+    if (common.size() == keys_.size()) return;
+    const Range band = sequence.corner(queries.begin, keys_.begin).band;
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec query = for_rows(vector, [&](int32_t row) {
+        return static_cast<Real>(tile_.query_of(row) - queries.begin);
+      });
+      const Vec begin = query + static_cast<Real>(band.begin);
+      const Vec end = query + static_cast<Real>(band.end);
+      const auto hide = [=](Vec score, Vec key) { return hide_outside<S>(score, key, begin, end); };
+      change_scores(vector, {keys_.begin, common.empty() ? keys_.end : common.begin}, hide);
+      if (!common.empty()) change_scores(vector, {common.end, keys_.end}, hide);
+    }
+  }
+
+  void apply_mask() const {
+    const core::RowScorer<Real>* scorers = tile_.scorers + state_.rows.begin;
+    const Real* bias_rows[kWidth];
+    Real* spare = biases_;
+    for (int32_t row = 0; row < kWidth; ++row) {
+      if (row == 0 ||
+          (row < state_.rows.size() && scorers[row].mask_row != scorers[row - 1].mask_row)) {
+        load_biases<S>(problem_.mask, scorers[row].mask_row, keys_, spare);
+        spare += kTileKeys;
+      }
+      bias_rows[row] = spare - kTileKeys;
+    }
+    Real* scores = scores_;
+    const int32_t count = keys_.size();
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Real* const* rows = bias_rows + vector * S::kLanes;
+      const auto add = [=](int32_t key, Vec bias) RAPT_INLINE_LAMBDA {
+        S::store(at(scores, key, vector), add_bias<S>(S::load(at(scores, key, vector)), bias));
+      };
+      if (rows[0] == rows[S::kLanes - 1]) {
+        for (int32_t key = 0; key < count; ++key) add(key, S::splat(rows[0][key]));
+        continue;
+      }
+      for (int32_t key = 0; key < count; key += S::kLanes)
+        transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return S::load(rows[row] + key); },
+                     [=](int column, Vec bias) RAPT_INLINE_LAMBDA { add(key + column, bias); });
+    }
+  }
+
+  // Turns scores into the operands of the second product, in place.
+  [[gnu::noinline]] void softmax(Real* scores, int32_t steps, Vec* rescale) const {
+    Vec top[kVectors];
+    for (int vector = 0; vector < kVectors; ++vector)
+      top[vector] = S::load(at(state_.top, 0, vector));
+#pragma GCC unroll 4
+    for (int64_t key = 0; key < int64_t{steps} * S::kPerLane; ++key) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kVectors; ++vector)
+        top[vector] = S::max(S::load(at(scores, key, vector)), top[vector]);
+    }
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const Vec high = top[vector];
+      const Vec sum =
+          to_weights<S>(at(scores, 0, vector), int64_t{steps} * S::kPerLane, kWidth, high);
+      if constexpr (S::kPairs) {
+        for (int64_t step = 0; step < steps; ++step)
+          S::store(at(scores, step, vector), S::pair(S::load(at(scores, step * 2, vector)),
+                                                     S::load(at(scores, step * 2 + 1, vector))));
+      }
+      rescale[vector] = exp_of<S>(S::load(at(state_.top, 0, vector)) - high);
+      S::store(at(state_.top, 0, vector), high);
+      Real* total = at(state_.sum, 0, vector);
+      S::store(total, S::mul_add(S::load(total), rescale[vector], sum));
+    }
+  }
+
+  template <bool kEndsInHalf>
+  [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
+                                      const Vec* rescale, RowsAhead<S>& ahead) const {
+    const int64_t stride = block_.v_stride;
+    const bool started = state_.started;
+    Real* const end = at(state_.values, problem_.v_dim, 0);
+    ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts) * pauses_in<S>(steps));
+    for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
+      multiply<S, kBroadcasts, kVectors, kEndsInHalf>(
+          steps,
+          [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
+          [=](int64_t key, int vector)
+              RAPT_INLINE_LAMBDA { return S::load(at(weights, key, vector)); },
+          [=](int dim, int vector, Vec sum) RAPT_INLINE_LAMBDA {
+            if (started) sum = S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum);
+            S::store(at(to, dim, vector), sum);
+          },
+          [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
+    }
+  }
+
+  const Tile<S>& tile_;
+  const core::Problem& problem_;
+  const PanelState<S>& state_;
+  const StagedBlock<S>& block_;
+  Range keys_;
+  Real* scores_;  // [key][row]
+  Real* biases_;
+};
+
+}  // namespace rapt::cpu

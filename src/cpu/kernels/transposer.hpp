@@ -1,0 +1,128 @@
+// Moves a panel's queries into the lanes, and its results out of them. With few keys this is much
+// of the work, so rows go straight from and to their tensors where they can.
+#pragma once
+
+#include "cpu/kernels/panel.hpp"
+
+namespace rapt::cpu {
+
+template <class S>
+class Transposer {
+  using Real = typename S::Real;
+  using Vec = typename S::Vec;
+
+ public:
+  const int32_t depth;  // lanes in a row of q or k, padded
+  const int32_t dims;   // of v, padded
+
+  Transposer(const Tile<S>& tile, Arena& arena)
+      : depth(round_up(ceil_div(tile.problem.qk_dim, S::kPerLane), S::kLanes)),
+        dims(round_up(tile.problem.v_dim, greater(S::kLanes, kMostBroadcasts))),
+        tile_(tile),
+        problem_(tile.problem),
+        stride_(row_stride<Real>(greater(depth, dims))),
+        staged_(arena.take<Real>(S::kLanes * stride_)) {}
+
+  // Spare lanes repeat the last row.
+  [[gnu::noinline]] void load_queries(const PanelState<S>& panel) const {
+    const bool in_place = !core::is_quantized(problem_.q) &&
+                          fills_vectors(problem_.q, problem_.qk_dim, S::kLanes * S::kPerLane);
+    for (Range left = panel.rows; !left.empty();) {
+      const Range rows = take_block(left, S::kLanes);
+      const RowAddress* from = tile_.query_rows + rows.begin;
+      RowAddress staged[S::kLanes];
+      if (!in_place) {
+        tile_.stage_queries(rows.begin, rows.size(), staged_, stride_);
+        from = list_staged(rows.size(), staged);
+      }
+      with_operand_reader<S>(in_place ? problem_.q.element : S::kElement, [&](auto reader) {
+        into_lanes(reader, from, panel.queries + (rows.begin - panel.rows.begin), panel.width());
+      });
+    }
+  }
+
+  [[gnu::noinline]] void deliver(const PanelState<S>& panel) const {
+    for (Range left = panel.rows; !left.empty();) {
+      const Range rows = take_block(left, S::kLanes);
+      const int32_t first = rows.begin - panel.rows.begin;
+      const Results results{rows, panel.values + first, panel.width(), panel.top + first,
+                            panel.sum + first};
+      if (!write_directly(results)) deliver_by_row(results);
+    }
+  }
+
+ private:
+  // Of one vector of rows.
+  struct Results {
+    Range rows;
+    const Real* values;
+    int64_t width;
+    const Real* top;
+    const Real* sum;
+  };
+
+  const RowAddress* list_staged(int32_t count, RowAddress (&rows)[S::kLanes]) const {
+    for (int32_t lane = 0; lane < S::kLanes; ++lane)
+      rows[lane] = reinterpret_cast<RowAddress>(staged_ + lesser(lane, count - 1) * stride_);
+    return rows;
+  }
+
+  // False, with nothing written, unless the sums are whole and fill vectors of the output. Spare
+  // lanes write the last row again.
+  [[nodiscard]] bool write_directly(const Results& results) const {
+    if (!tile_.sums_are_whole() || problem_.v_dim % S::kLanes != 0) return false;
+    int32_t empty = 0;
+    for (int32_t lane = 0; lane < S::kLanes; ++lane) empty |= results.sum[lane] == 0;
+    return empty == 0 && with_writer<S>(problem_.out, [&](auto writer) {
+             out_of_lanes(writer, results, settle(results), tile_.out_rows + results.rows.begin);
+           });
+  }
+
+  [[nodiscard]] RAPT_SHARED Vec settle(const Results& results) const {
+    if (problem_.lse.data == nullptr && !problem_.sinks) return 1 / S::load(results.sum);
+    Real factors[S::kLanes];
+    for (int32_t lane = 0; lane < S::kLanes; ++lane)
+      factors[lane] =
+          tile_.settle(results.rows.begin + lane, {results.top[lane], results.sum[lane]});
+    return S::load(factors);
+  }
+
+  void deliver_by_row(const Results& results) const {
+    RowAddress staged[S::kLanes];
+    out_of_lanes(Writer<S, S::kElement>{}, results, S::splat(1), list_staged(S::kLanes, staged));
+    for (int32_t row = 0; row < results.rows.size(); ++row)
+      tile_.deliver(results.rows.begin + row, {results.top[row], results.sum[row]},
+                    staged_ + row * stride_);
+  }
+
+  template <class AnyReader>
+  [[gnu::noinline]] void into_lanes(AnyReader /*unused*/, const RowAddress* __restrict from,
+                                    Real* __restrict to, int64_t width) const {
+    const int64_t bytes = depth / S::kLanes * AnyReader::kBytes;
+    for (int64_t at = 0; at < bytes; at += AnyReader::kBytes, to += S::kLanes * width)
+      transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return AnyReader::load(from[row] + at); },
+                   [=](int dim, Vec value)
+                       RAPT_INLINE_LAMBDA { S::store(to + dim * width, value); });
+  }
+
+  template <class AnyWriter>
+  [[gnu::noinline]] void out_of_lanes(AnyWriter /*unused*/, const Results& results, Vec factors,
+                                      const RowAddress* __restrict to) const {
+    const int64_t bytes = ceil_div(problem_.v_dim, S::kLanes) * AnyWriter::kBytes;
+    const int64_t width = results.width;
+    const Real* from = results.values;
+    for (int64_t at = 0; at < bytes; at += AnyWriter::kBytes, from += S::kLanes * width)
+      transpose<S>([=](int dim)
+                       RAPT_INLINE_LAMBDA { return S::load(from + dim * width) * factors; },
+                   [=](int row, Vec value) RAPT_INLINE_LAMBDA {
+                     AnyWriter::store(const_cast<std::byte*>(to[row]) + at, value);
+                   });
+  }
+
+  const Tile<S>& tile_;
+  const core::Problem& problem_;
+  int64_t stride_;
+  Real* staged_;  // one vector of rows
+};
+
+}  // namespace rapt::cpu

@@ -1,0 +1,15 @@
+// The small steps that ONNX's operators take around attention. Each is given some work to do.
+#pragma once
+
+#include "core/kernel.hpp"
+#include "core/ops/copy.hpp"
+#include "core/ops/rotary_append.hpp"
+#include "core/ops/score_matrix.hpp"
+
+namespace rapt::cpu {
+
+void copy(const core::Copies& copies, const core::Launch& launch);
+void rotate_and_append(const core::RotaryAppend& step, const core::Launch& launch);
+void store_scores(const core::ScoreMatrix& matrix, const core::Launch& launch);
+
+}  // namespace rapt::cpu

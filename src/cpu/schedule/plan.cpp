@@ -1,0 +1,366 @@
+#include "cpu/schedule/plan.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/schedule/strays.hpp"
+
+namespace rapt::cpu {
+namespace {
+
+using core::ceil_div;
+using core::Problem;
+using core::Sequence;
+using core::Tiling;
+
+constexpr int32_t kTileBytes = 384 << 10;               // of queries and outputs
+constexpr double kHotPromptBytesPerWorker = 256 << 10;  // of all four tensors
+constexpr int32_t kMaxSpannedRows = 64;
+constexpr int32_t kMostKeysPerPromptQuery = 16;
+
+// Reading a key costs about as much as this many rows' arithmetic on it.
+constexpr int32_t kRowsPerRead = 6;
+
+// Starting and finishing a row costs about as much as this many of its keys.
+constexpr int32_t kKeysPerRow = 32;
+
+// Vector multiply-adds, some 15 microseconds of them, that make waking another thread worthwhile.
+constexpr double kWorkPerWorker = 70'000;
+
+// Calls visit(sequence, copies) for runs of like sequences that make up the batch.
+template <class Visit>
+void for_each_shape(const Problem& problem, Visit visit) {
+  if (problem.uniform()) {
+    if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
+    return;
+  }
+  core::TokensBefore before;
+  for (int32_t index = 0; index < problem.batch; ++index) {
+    visit(core::find_sequence(problem, index, before), 1);
+    before = core::step_past(problem, index, before);
+  }
+}
+
+struct Longest {
+  int32_t queries = 0;
+  int32_t keys = 0;
+
+  void include(const Sequence& sequence) {
+    queries = std::max(queries, sequence.queries);
+    keys = std::max(keys, sequence.keys.size());
+  }
+
+  // A prompt's keys have just been made, while those of a few queries come from a KV cache.
+  [[nodiscard]] bool is_prompt() const {
+    return keys <= int64_t{kMostKeysPerPromptQuery} * queries;
+  }
+};
+
+// Up to this many queries, the decode code is the faster.
+int32_t decode_queries(const Problem& problem, const Routines& routines, Longest longest) {
+  if (problem.q_heads == 0) return 0;
+  // Decode adds up a score's lanes, which weighs more in a small head.
+  const int32_t rows =
+      problem.qk_dim > 64 ? std::min(3 * routines.lanes, 27) : std::min(2 * routines.lanes - 1, 22);
+  const int32_t queries = rows / problem.group();
+  // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
+  const bool is_short_prompt =
+      longest.queries <= queries && longest.is_prompt() && !problem.batch_invariant;
+  return is_short_prompt ? routines.lanes * 3 / 4 / problem.group() : queries;
+}
+
+struct Batch {
+  std::vector<core::Run> runs;
+  Longest longest;
+};
+
+Batch find_batch(const Problem& problem) {
+  Batch batch;
+  for_each_shape(problem, [&](const Sequence& sequence, int32_t copies) {
+    if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
+    batch.longest.include(sequence);
+  });
+  return batch;
+}
+
+bool is_cached(const Problem& problem, Longest longest, int workers) {
+  const double rows = static_cast<double>(problem.q_heads) * longest.queries +
+                      static_cast<double>(problem.kv_heads) * longest.keys;
+  const double bytes =
+      problem.batch * rows * (problem.qk_dim + problem.v_dim) * core::bytes_of(problem.q.element);
+  return longest.is_prompt() && bytes <= workers * kHotPromptBytesPerWorker;
+}
+
+int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
+                  int threads) {
+  // Reading goes by bytes, so wide vectors of wide elements do not speed it up.
+  const int32_t vector_bytes = routines.lanes * core::bytes_of(problem.k.element);
+  const int32_t rows_per_read = kRowsPerRead * std::max(vector_bytes / 32, 1);
+  double pairs = 0;
+  for (const core::Run& run : batch.runs) {
+    const Sequence& sequence = run.sequence;
+    const double rows = static_cast<double>(sequence.queries) * problem.group();
+    const double keys = sequence.keys.size();
+    pairs += run.copies * ((rows + rows_per_read) * keys +
+                           double{kKeysPerRow} * sequence.rows * problem.group());
+  }
+  const double work =
+      pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
+  return static_cast<int>(std::min<double>(1 + work / kWorkPerWorker, threads));
+}
+
+int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
+  int64_t tiles = 0;
+  for (const core::Run& run : batch.runs)
+    tiles += int64_t{run.copies} * ceil_div(run.sequence.queries, tiling.tokens);
+  return tiles * tiling.head_groups;
+}
+
+// A tile's height is only a wish here. It may double, to keep a KV head's query heads together and
+// to fill its vectors.
+Tiling tiling_near(const Problem& problem, const Routines& routines, int32_t rows) {
+  const int32_t most_rows = std::min(2 * rows, kMostTileRows);
+  int32_t heads = std::min(problem.group(), most_rows);
+  while (problem.group() % heads != 0) --heads;
+  const int32_t step = tokens_per_step(routines.lanes, heads);
+  const int32_t tokens = step * heads <= most_rows ? std::max(rows / heads / step, 1) * step
+                                                   : std::max(rows / heads, 1);
+  return {heads, tokens, kTileKeys, problem.q_heads / heads};
+}
+
+// Tall tiles stage K and V least often. Under batch_invariant nothing else may have a say.
+Tiling choose_tiling(const Problem& problem, const Routines& routines, const Batch& batch,
+                     int workers) {
+  const int32_t real_bytes = problem.q.element == core::Element::f64 ? 8 : 4;
+  const int32_t row_bytes = std::max(problem.qk_dim + problem.v_dim, 1) * real_bytes;
+  int32_t panels = std::clamp(kTileBytes / row_bytes / routines.panel_rows, 2,
+                              kMostTileRows / routines.panel_rows);
+  const auto tiling_of_panels = [&] {
+    return tiling_near(problem, routines, panels * routines.panel_rows);
+  };
+  Tiling tiling = tiling_of_panels();
+  if (problem.batch_invariant || batch.longest.queries == 0) return tiling;
+
+  // Enough tiles that the workers end together, while they stay tall enough to be efficient.
+  while (workers > 1 && panels >= 4 && count_tiles(batch, tiling) < workers) {
+    panels /= 2;
+    tiling = tiling_of_panels();
+  }
+  return tiling;
+}
+
+// Tiles of like height, in place of full tiles and a sliver. Each fills whole vectors, unless each
+// has a worker to itself: then only the tallest counts.
+int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch, int workers) {
+  const auto [queries, keys] = batch.longest;
+  const Tiling& tiling = job.tiling;
+  if (job.problem->batch_invariant || queries == 0) return tiling.tokens;
+  const int32_t tiles = ceil_div(queries, tiling.tokens);
+  const int32_t strays = tiles > 1 ? stray_queries(job, routines.lanes, queries, keys) : 0;
+  const int32_t even = ceil_div(queries - strays, tiles);
+  const int32_t filled = count_tiles(batch, tiling) <= workers
+                             ? core::round_up(even * tiling.heads, routines.lanes) / tiling.heads
+                             : core::round_up(even, tokens_per_step(routines.lanes, tiling.heads));
+  return std::min(tiling.tokens, filled);
+}
+
+// Where a token's KV heads are adjacent, a decode tile spans several, and so reads memory in order.
+// No row's arithmetic changes, except that a mask is surveyed for all of a tile's heads at once.
+Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Tiling tiling) {
+  if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
+      (problem.batch_invariant && problem.mask.head_stride != 0))
+    return tiling;
+  // Threads that share out a token's heads read little faster than one, so keys are split first.
+  // One thread adds up the parts, so where they are many they must be longer.
+  const int32_t part_keys = std::clamp(workers / 4, 1, 4) * kTileKeys;
+  int64_t most_parts = 0;
+  for (const core::Run& run : batch.runs) {
+    const int32_t parts =
+        core::splits_follow_batch(problem) ? run.sequence.keys.size() / part_keys : 1;
+    most_parts += int64_t{run.copies} * std::max(parts, 1);
+  }
+  const int32_t head_rows = std::max(batch.longest.queries, 1) * problem.group();
+  for (int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows / head_rows); heads > 1; --heads)
+    if (problem.kv_heads % heads == 0 && most_parts * (problem.kv_heads / heads) >= workers)
+      return {heads * problem.group(), tiling.tokens, kTileKeys, problem.kv_heads / heads};
+  return tiling;
+}
+
+constexpr int32_t kStepsPerKeyTile = 4;
+
+// A run's load in steps of equal cost, since a short tile gets through its keys sooner. A step is a
+// fraction of the tallest tile's key tile, to match what starting and finishing an item cost here.
+core::Load load_of(const core::Run& run, const Job& job) {
+  const core::Load load = core::load_of(run.sequence, job.tiling);
+  const int32_t rows = std::min(run.sequence.queries, job.tiling.tokens) * job.tiling.heads;
+  const auto scaled = [&](int64_t steps) {
+    return static_cast<int32_t>(ceil_div<int64_t>(steps * kStepsPerKeyTile * (rows + kRowsPerRead),
+                                                  job.tile_rows + kRowsPerRead));
+  };
+  return {load.tiles * run.copies, scaled(load.mean_steps), scaled(load.most_steps)};
+}
+
+// Cores seldom run equally fast, so long items are cut until the last to end holds nobody up long.
+// 0 where they would be too few to even out.
+int64_t items_to_end_together(int64_t steps, int workers) {
+  constexpr int64_t kItemsPerWorker = 16;
+  constexpr int64_t kMostItems = 128;  // bounds the partial results
+  constexpr int32_t kLeastSteps = 8 * kStepsPerKeyTile;
+  const int64_t items = std::min({kItemsPerWorker * workers, kMostItems, steps / kLeastSteps});
+  return items >= kItemsPerWorker / 2 * workers ? items : 0;
+}
+
+// The fewest tokens in a piece of a prefill tile, or 0 if tiles stay whole. Each piece reads the
+// keys again, so pieces of one panel pay only for a prompt's, when tiles outnumber workers.
+int32_t least_piece_tokens(const Routines& routines, const Batch& batch, const Plan& plan) {
+  const Job& job = plan.job;
+  if (plan.workers == 1 || job.problem->batch_invariant) return 0;
+  const int32_t heads = job.tiling.heads;
+  const int32_t fewest_panels =
+      batch.longest.is_prompt() && count_tiles(batch, job.tiling) > plan.workers ? 1 : 2;
+  for (int32_t panels = 2; panels >= fewest_panels; --panels) {
+    const int32_t tokens = core::round_up(ceil_div(panels * routines.panel_rows, heads),
+                                          tokens_per_step(routines.lanes, heads));
+    if (job.tile_rows >= 2 * tokens * heads) return tokens;
+  }
+  return 0;
+}
+
+// Pieces need no partial results, so where they can even out the workers they beat split keys.
+bool has_enough_pieces(const Plan& plan, int32_t piece_tokens) {
+  constexpr int64_t kPiecesPerOtherWorker = 6;   // each may idle for half a piece at the end
+  constexpr int32_t kMostKeys = 16 * kTileKeys;  // beyond it, reading keys again costs the more
+  if (piece_tokens == 0 || plan.runs.size() != 1) return false;
+  const Job& job = plan.job;
+  const core::Run& run = plan.runs.front();
+  const int64_t pieces_per_tile = job.tile_rows / (piece_tokens * job.tiling.heads);
+  return run.sequence.queries > job.decode_queries && run.sequence.keys.size() <= kMostKeys &&
+         load_of(run, job).tiles * pieces_per_tile >= kPiecesPerOtherWorker * (plan.workers - 1);
+}
+
+void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
+  const Tiling& tiling = plan.job.tiling;
+  int64_t steps = 0;
+  int64_t items = 0;
+  if (plan.workers > 1 && core::splits_follow_batch(problem)) {
+    for (const core::Run& run : plan.runs) steps += load_of(run, plan.job).steps();
+    core::Forecasts forecasts;
+    for (const core::Run& run : plan.runs)
+      forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
+    items = std::max(has_enough_pieces(plan, piece_tokens) ? 0 : forecasts.best_items(plan.workers),
+                     items_to_end_together(steps, plan.workers));
+  }
+  const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
+  std::vector<std::pair<int32_t, core::Run>> by_length;
+  by_length.reserve(plan.runs.size());
+  for (const core::Run& run : plan.runs) {
+    const core::Load load = load_of(run, plan.job);
+    const int32_t key_tiles = tiling.tiles_touching(run.sequence.keys).size();
+    const int32_t splits = std::min(
+        core::splits_of(problem, tiling, run.sequence, load, steps, items), std::max(key_tiles, 1));
+    by_length.emplace_back(
+        load.most_steps / splits,
+        core::make_run(problem, tiling, machine, run.sequence, run.copies, splits));
+  }
+  // The longest items go first, so that short ones fill the end.
+  std::sort(by_length.begin(), by_length.end(),
+            [](const auto& a, const auto& b) { return a.first > b.first; });
+  for (size_t index = 0; index < plan.runs.size(); ++index) {
+    core::Run& run = plan.runs[index] = by_length[index].second;
+    run.before = plan.totals;
+    plan.totals = plan.totals + run.counts(tiling);
+  }
+}
+
+core::Work scheduled_work(const Plan& plan, int64_t item) {
+  const auto count = static_cast<int32_t>(plan.runs.size());
+  return core::find_work(*plan.job.problem, plan.job.tiling,
+                         core::find_run(plan.runs.data(), count, &core::Counts::items, item), item);
+}
+
+// In keys, for each of the item's heads.
+int64_t cost_of(const core::Work& work, core::Range queries) {
+  queries.end = std::min(queries.end, work.sequence.queries);
+  if (queries.empty()) return 0;
+  const int64_t mean_keys =
+      work.sequence.seen_by(std::midpoint(queries.begin, queries.end - 1)).size();
+  return queries.size() * (mean_keys / work.parts + kKeysPerRow);
+}
+
+// Cuts the last prefill items into pieces, each a worker's share of what is then left. So the
+// workers end together, even if they start late or run at different speeds.
+void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
+  const Job& job = plan.job;
+  const int32_t step = tokens_per_step(routines.lanes, job.tiling.heads);
+  plan.whole_items = plan.totals.items;
+  if (least == 0) return;
+  plan.whole_items -= std::min<int64_t>(plan.totals.items, int64_t{4} * plan.workers);
+  int64_t cost_left = 0;
+  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
+    const core::Work work = scheduled_work(plan, item);
+    cost_left += cost_of(work, work.queries);
+  }
+  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
+    const core::Work work = scheduled_work(plan, item);
+    // From the end, where causal rows are longest. Cuts leave whole vectors before them.
+    for (core::Range left = work.queries; !left.empty();) {
+      const int32_t valid = std::min(left.end, work.sequence.queries) - left.begin;
+      int32_t kept = work.sequence.queries > job.decode_queries ? (valid - least) / step * step : 0;
+      const auto piece = [&] { return core::Range{left.begin + kept, left.end}; };
+      while (kept >= least && cost_of(work, piece()) * plan.workers < cost_left) kept -= step;
+      if (kept < least) kept = 0;
+      plan.pieces.push_back({item, piece()});
+      cost_left -= cost_of(work, piece());
+      left.end = left.begin + kept;
+    }
+  }
+}
+
+}  // namespace
+
+core::Work Plan::work(int64_t item) const {
+  if (item < whole_items) return scheduled_work(*this, item);
+  const Piece& piece = pieces[static_cast<size_t>(item - whole_items)];
+  return narrowed(job, scheduled_work(*this, piece.item), piece.queries);
+}
+
+core::SplitRow Plan::split_row(int64_t row) const {
+  const auto count = static_cast<int32_t>(runs.size());
+  return core::find_split_row(
+      job.tiling, core::find_run(runs.data(), count, &core::Counts::split_rows, row), row);
+}
+
+bool suits_decode(const Problem& problem, const Routines& routines) {
+  Longest longest;
+  for_each_shape(problem, [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
+  return longest.queries <= decode_queries(problem, routines, longest);
+}
+
+Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
+  Batch batch = find_batch(problem);
+  Plan plan;
+  plan.workers = count_workers(problem, routines, batch, threads);
+  Job& job = plan.job;
+  job.problem = &problem;
+  job.reading = routines.reading;
+  job.is_cached = is_cached(problem, batch.longest, plan.workers);
+  job.tiling = choose_tiling(problem, routines, batch, plan.workers);
+  const int32_t few_queries = decode_queries(problem, routines, batch.longest);
+  const bool all_short = batch.longest.queries <= few_queries;
+  // A prefill hands its short sequences to the decode code. Forced on a batch of nothing else, it
+  // runs its own, unless a sequence's bits must be the same in every batch.
+  job.decode_queries = phase == Phase::decode ? core::kMaxTokens : few_queries;
+  if (phase == Phase::prefill && all_short && !problem.batch_invariant) job.decode_queries = 0;
+  job.tiling.tokens = even_tokens(job, routines, batch, plan.workers);
+  if (phase == Phase::decode && all_short)
+    job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
+  job.tile_rows = std::min(batch.longest.queries, job.tiling.tokens) * job.tiling.heads;
+  const int32_t piece_tokens = least_piece_tokens(routines, batch, plan);
+  plan.runs = std::move(batch.runs);
+  split_and_order(problem, piece_tokens, plan);
+  cut_last_items(routines, piece_tokens, plan);
+  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.items(), 1, plan.workers));
+  return plan;
+}
+
+}  // namespace rapt::cpu

@@ -1,0 +1,100 @@
+// Scale, softcap, ALiBi, masks and visibility, on a warp's 16 rows of dot products.
+#pragma once
+
+#include "cuda/collective/key_walk.cuh"
+#include "cuda/collective/masks.cuh"
+
+namespace rapt::cuda {
+
+namespace detail {
+
+// A bit for each of the lane's Count elements of a row whose column is below `column`.
+template <int Count>
+RAPT_DEVICE auto elements_below(int column) {
+  const int past = core::clamp(column, 0, Count * 4) - first_column();
+  const int count = core::greater((past >> 3) * 2 + core::lesser(past & 7, 2), 0);
+  if constexpr (Count <= 32)
+    return __funnelshift_lc(~0U, 0, count);
+  else
+    return (uint64_t{1} << count) - 1;
+}
+
+template <int N>
+RAPT_DEVICE void hide_outside(float (&scores)[N], int half, core::Range seen) {
+  const auto visible = elements_below<N / 2>(seen.end) & ~elements_below<N / 2>(seen.begin);
+#pragma unroll
+  for (int n = 0; n < N / 2; ++n)
+    if ((visible >> n & 1) == 0) scores[element_of(half, n)] = -INFINITY;
+}
+
+template <int N>
+RAPT_DEVICE void add_alibi(float (&scores)[N], int half, float slope, int anchor_column) {
+  const float anchor = static_cast<float>(anchor_column) - static_cast<float>(first_column());
+#pragma unroll
+  for (int n = 0; n < N / 2; ++n) {
+    float& score = scores[element_of(half, n)];
+    score = fmaf(-slope, fabsf(anchor - static_cast<float>(column_of(n))), score);
+  }
+}
+
+}  // namespace detail
+
+// Where make_scores gets a tile's edges and its mask, in a kernel that has nobody to prepare them.
+template <core::Element E>
+struct TileFromWork {
+  const Job& job;
+  const core::Work& work;
+  int first_key;
+
+  RAPT_DEVICE core::Corner corner() const {
+    return work.sequence.corner(work.queries.begin, first_key);
+  }
+
+  template <int N>
+  RAPT_DEVICE void apply_mask(float (&scores)[N], int first_row) const {
+    add_mask<E, true>(scores, job, work, first_row, first_key);
+  }
+};
+
+// Plain scores stay unscaled dot products; general ones take `scales`, and come out in natural-log
+// units.
+// `first_key` is below the end of the sequence's readable keys.
+template <bool General, int N, class Tile>
+RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
+                             int first_row, int first_key, TileNeeds needs, Tile tile,
+                             RowScales scales) {
+  first_row = unhoisted(first_row);
+  if constexpr (General) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[i / 2 % 2]);
+    if (job.softcap != 0) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(ptx::tanh(scores[i]), job.softcap);
+    }
+    if (job.problem.alibi_slopes) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Row row = scoring_row(job, work, lane_row(first_row, half));
+        detail::add_alibi(scores, half, job.problem.alibi_slopes.at(work.sequence.index, row.head),
+                          core::alibi_anchor(work.sequence, row.query) - first_key);
+      }
+    }
+    if (needs.mask) tile.apply_mask(scores, first_row);
+  }
+  if (!needs.edge) [[likely]]
+    return;
+  const core::Corner corner = tile.corner();
+#pragma unroll
+  for (int half = 0; half < 2; ++half)
+    detail::hide_outside(scores, half,
+                         corner.seen_by(token_of_row(job, lane_row(first_row, half))));
+}
+
+template <bool General, int N, class Tile>
+RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
+                             int first_row, int first_key, TileNeeds needs, Tile tile) {
+  make_scores<General>(scores, job, work, first_row, first_key, needs, tile,
+                       {{job.scale, job.scale}});
+}
+
+}  // namespace rapt::cuda

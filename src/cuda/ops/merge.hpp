@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/kernel.hpp"
+#include "core/ops/merge.hpp"
+
+namespace rapt::cuda {
+
+// Up to this many parts are described in the kernel's arguments, and more in the workspace.
+inline constexpr size_t kInlineParts = 16;
+
+constexpr size_t merge_workspace_bytes(size_t parts) {
+  return parts > kInlineParts ? parts * sizeof(core::Part) : 0;
+}
+
+// There is at least one row. The list of parts is in host memory.
+void merge(const core::Merge& merge, const core::Launch& launch);
+
+}  // namespace rapt::cuda

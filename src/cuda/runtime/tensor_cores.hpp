@@ -1,0 +1,118 @@
+// What the tensor-core kernels have in common on the host.
+#pragma once
+
+#include "core/formats/scales.hpp"
+#include "cuda/runtime/prepared_job.hpp"
+#include "cuda/variant.hpp"
+
+namespace rapt::cuda {
+
+// Whether 16-byte loads and 16-bit tensor cores can serve a problem.
+core::Verdict judge_for_tensor_cores(const core::Problem& problem);
+
+// How 8-bit inputs reach 16-bit matmuls.
+struct Widening {
+  core::Element element;
+  Inputs inputs;
+};
+
+Widening widening_for(const core::Problem& problem);
+
+// Calls visit(Variant<...>{}) with the head sizes that serve the problem.
+template <core::Element E, bool General, Inputs I, bool Has96 = I == Inputs::halves, class Visit>
+auto with_head_size(const core::Problem& problem, Visit visit) {
+  const int widest = core::greater(problem.qk_dim, problem.v_dim);
+  if (widest <= 64) return visit(Variant<E, General, 64, 64, I>{});
+  if constexpr (Has96) {
+    if (widest <= 96) return visit(Variant<E, General, 96, 96, I>{});
+  }
+  if (widest <= 128) return visit(Variant<E, General, 128, 128, I>{});
+  if (widest <= 192 && problem.v_dim <= 128) return visit(Variant<E, General, 192, 128, I>{});
+  return visit(Variant<E, General, 256, 256, I>{});
+}
+
+// These two do the same with the whole variant, for 16-bit inputs and for 8-bit ones. Each kernel
+// compiles them in separate files, which build side by side.
+struct HalfVariants {
+  template <class Visit>
+  static auto with(const core::Problem& problem, Visit visit) {
+    return problem.q.element == core::Element::bf16
+               ? with_scores<core::Element::bf16>(problem, visit)
+               : with_scores<core::Element::f16>(problem, visit);
+  }
+
+ private:
+  template <core::Element E, class Visit>
+  static auto with_scores(const core::Problem& problem, Visit visit) {
+    return problem.plain_scores() ? with_head_size<E, false, Inputs::halves>(problem, visit)
+                                  : with_head_size<E, true, Inputs::halves>(problem, visit);
+  }
+};
+
+struct WideningVariants {
+  template <class Visit>
+  static auto with(const core::Problem& problem, Visit visit) {
+    const Widening widening = widening_for(problem);
+    if (widening.inputs == Inputs::two_terms)
+      return with_head_size<core::Element::f16, true, Inputs::two_terms>(problem, visit);
+    return widening.element == core::Element::bf16
+               ? with_head_size<core::Element::bf16, true, Inputs::widened>(problem, visit)
+               : with_head_size<core::Element::f16, true, Inputs::widened>(problem, visit);
+  }
+};
+
+// The last two fields of a table entry.
+struct Launcher {
+  size_t (*workspace_bytes)(const core::Problem&, const core::Device&);
+  void (*launch)(const core::Problem&, const core::Launch&);
+};
+
+// For a kernel whose Call<Variant>(problem, device, workspace) lays out the workspace in `prepared`
+// and has run(launch).
+template <template <class> class Call, class Variants = HalfVariants>
+size_t variant_workspace(const core::Problem& problem, const core::Device& device) {
+  return Variants::with(
+      problem, [&]<class V>(V) { return Call<V>(problem, device, nullptr).prepared.arena.used(); });
+}
+
+template <template <class> class Call, class Variants = HalfVariants>
+void launch_variant(const core::Problem& problem, const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  Variants::with(
+      problem, [&]<class V>(V) { Call<V>(problem, launch.device, launch.workspace).run(launch); });
+}
+
+template <template <class> class Call, class Variants>
+inline constexpr Launcher kLauncher{variant_workspace<Call, Variants>,
+                                    launch_variant<Call, Variants>};
+
+// The table entry of a kernel that has several launchers.
+template <const Launcher& (*Choose)(const core::Problem&)>
+constexpr core::Kernel kernel_with(const char* name, decltype(core::Kernel::available) available,
+                                   decltype(core::Kernel::judge) judge) {
+  return {name,
+          core::DeviceKind::cuda,
+          available,
+          judge,
+          [](const core::Problem& problem, const core::Device& device) {
+            return Choose(problem).workspace_bytes(problem, device);
+          },
+          [](const core::Problem& problem, const core::Launch& launch) {
+            Choose(problem).launch(problem, launch);
+          }};
+}
+
+template <template <class> class Call, const Launcher& For8Bits>
+const Launcher& by_input_width(const core::Problem& problem) {
+  return core::has_quantized_input(problem) ? For8Bits : kLauncher<Call, HalfVariants>;
+}
+
+// How many blocks share a multiprocessor, which keeps 1 KB for each.
+inline int resident_blocks(const core::Device& device, int shared_bytes, int most) {
+  return core::clamp(device.shared_bytes_per_multiprocessor / (shared_bytes + 2048), 1, most) *
+         device.multiprocessors;
+}
+
+inline bool is_sm80_or_later(const core::Device& device) { return device.architecture >= 80; }
+
+}  // namespace rapt::cuda

@@ -1,0 +1,29 @@
+// Looking for entries of the page table that name no page of the pool.
+#pragma once
+
+#include "core/schedule/tiling.hpp"
+#include "cuda/ptx/warp.cuh"
+
+namespace rapt::cuda {
+
+// Whether this thread finds one. `Threads` threads share part `part` of the sequence's entries.
+template <int Threads, int InFlight>
+RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, const core::Sequence& sequence,
+                                int32_t part, int32_t parts) {
+  const core::Range pages = core::part_of(core::pages_holding(table, sequence.keys), part, parts);
+  const uint32_t end = pages.end;
+  bool bad = false;
+#pragma unroll 1
+  for (uint32_t first = pages.begin + threadIdx.x % Threads; first < end;
+       first += InFlight * Threads) {
+    int64_t entries[InFlight];
+#pragma unroll
+    for (int i = 0; i < InFlight; ++i)
+      entries[i] = core::page_entry(table, sequence.index, min(first + i * Threads, end - 1));
+#pragma unroll
+    for (const int64_t entry : entries) bad |= !core::is_in_pool(table, entry);
+  }
+  return bad;
+}
+
+}  // namespace rapt::cuda

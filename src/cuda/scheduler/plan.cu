@@ -1,0 +1,170 @@
+// One block reads a ragged batch's lengths and writes its schedule: splits, order and numbering.
+// Meanwhile the other blocks check the page table, and fill the packed rows of no sequence.
+#include <cub/block/block_reduce.cuh>
+
+#include "cuda/collective/unowned_rows.cuh"
+#include "cuda/runtime/prepared_job.hpp"
+#include "cuda/scheduler/page_check.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+// A longer batch keeps its own order: among so many, the last items are a small share of the whole.
+constexpr int kMostSorted = 1024;
+
+constexpr int kPageParts = sizeof(*Schedule::bad_pages);
+
+struct Arguments {
+  Job job;
+  PlanSettings settings;
+};
+
+// In every thread.
+template <int Threads, class T>
+RAPT_DEVICE T sum_over_block(const T& mine) {
+  using Reduce = cub::BlockReduce<T, Threads>;
+  __shared__ typename Reduce::TempStorage storage;
+  __shared__ cub::Uninitialized<T> total;
+  const T sum = Reduce(storage).Reduce(mine, [](const T& a, const T& b) { return a + b; });
+  if (threadIdx.x == 0) total.Alias() = sum;
+  __syncthreads();
+  const T result = total.Alias();
+  __syncthreads();
+  return result;
+}
+
+// Returns the batch's steps.
+template <int Threads>
+RAPT_DEVICE int64_t read_lengths(const Job& job, core::Range mine, PlanEntry* entries) {
+  core::TokensBefore before = tokens_before<Threads>(job.problem, mine);
+  int64_t steps = 0;
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index) {
+    PlanEntry& entry = entries[index];
+    memset(&entry, 0, sizeof entry);  // its padding is copied too
+    entry.run.sequence = core::find_sequence(job.problem, index, before);
+    entry.load = core::load_of(entry.run.sequence, job.tiling);
+    steps += entry.load.steps();
+    before = core::step_past(job.problem, index, before);
+  }
+  return sum_over_block<Threads>(steps);
+}
+
+template <int Threads>
+RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, core::Range mine,
+                               PlanEntry* entries, int64_t steps) {
+  int64_t items = 0;
+  bool may_split = false;
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index)
+    may_split |= core::share_of_splits(entries[index].load, steps,
+                                       core::kMaxWaves * settings.machine.workers) > 1;
+  if (core::splits_follow_batch(job.problem) && settings.partial_slots > 0 &&
+      __syncthreads_or(may_split)) {
+    core::Forecasts forecasts;
+#pragma unroll 1
+    for (int index = mine.begin; index < mine.end; ++index)
+      forecasts =
+          forecasts + core::forecasts_of(entries[index].load, steps, settings.machine.workers);
+    items = sum_over_block<Threads>(forecasts).best_items(settings.machine.workers,
+                                                          settings.machine.combine_steps);
+  }
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index) {
+    core::Run& run = entries[index].run;
+    run = core::make_run(
+        job.problem, job.tiling, settings.machine, run.sequence, 1,
+        core::splits_of(job.problem, job.tiling, run.sequence, entries[index].load, steps, items));
+  }
+}
+
+// Puts the sequences with the longest items first.
+RAPT_DEVICE void sort(int batch, core::Range mine, const PlanEntry* entries, uint16_t* order) {
+  __shared__ int64_t keys[kMostSorted];
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index)
+    keys[index] =
+        int64_t{entries[index].load.most_steps / entries[index].run.splits} * kMostSorted - index;
+  __syncthreads();
+#pragma unroll 1
+  for (int index = mine.begin; index < mine.end; ++index) {
+    int rank = 0;
+    for (int other = 0; other < batch; ++other) rank += keys[other] > keys[index];
+    order[rank] = index;
+  }
+  __syncthreads();
+}
+
+// A warp takes the part of a sequence's entries that one byte of its word stands for.
+RAPT_DEVICE void check_pages(const Job& job, uint32_t warp, uint32_t warps) {
+#pragma unroll 1
+  for (int64_t task = warp; task < int64_t{job.problem.batch} * kPageParts; task += warps) {
+    // Where its queries lie changes the keys that a sequence reaches only if it is invalid anyway.
+    const core::Sequence sequence =
+        core::find_sequence(job.problem, static_cast<int32_t>(task / kPageParts), {});
+    const bool bad = __any_sync(kWholeWarp, finds_bad_page<32, 16>(job.problem.pages, sequence,
+                                                                   task % kPageParts, kPageParts));
+    if (lane_id() == 0) reinterpret_cast<uint8_t*>(job.schedule.bad_pages)[task] = bad;
+  }
+}
+
+template <int Threads>
+__global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Arguments arguments) {
+  __shared__ cub::Uninitialized<PlanEntry[Threads]> nearby;
+  __shared__ uint16_t order[kMostSorted];
+  const auto& [job, settings] = arguments;
+  const int batch = job.problem.batch;
+  PlanEntry* entries = settings.entries != nullptr ? settings.entries : nearby.Alias();
+  const core::Range mine = sequences_of_thread<Threads>(batch);
+  ptx::await_earlier_kernels(arguments);
+  if (blockIdx.x > 0) {
+    constexpr int kWarps = Threads / 32;
+    if (job.schedule.bad_pages != nullptr)
+      check_pages(job, (blockIdx.x - 1) * kWarps + threadIdx.x / 32, (gridDim.x - 1) * kWarps);
+    if (job.problem.fills_unowned_rows())
+      fill_unowned_rows<Threads>(job.problem, blockIdx.x - 1, gridDim.x - 1);
+    return;
+  }
+
+  choose_splits<Threads>(job, settings, mine, entries, read_lengths<Threads>(job, mine, entries));
+  const bool sorted = batch <= kMostSorted;
+  if (sorted) sort(batch, mine, entries, order);
+  const auto run_at = [&](int place) -> core::Run& {
+    return entries[sorted ? order[place] : place].run;
+  };
+
+  core::Counts counts, total;
+#pragma unroll 1
+  for (int place = mine.begin; place < mine.end; ++place)
+    counts = counts + run_at(place).counts(job.tiling);
+  counts = scan_block<Threads>(counts, total);
+#pragma unroll 1
+  for (int place = mine.begin; place < mine.end; ++place) {
+    core::Run run = run_at(place);
+    run.before = counts;
+    job.schedule.runs[place] = run;
+    counts = counts + run.counts(job.tiling);
+  }
+  if (threadIdx.x == 0) job.schedule.runs[batch].before = total;
+}
+
+}  // namespace
+
+void launch_plan(const Job& job, const PlanSettings& settings, const core::Launch& launch) {
+  // One warp sums and scans in half the instructions.
+  const int threads = job.problem.batch <= 32 ? 32 : kPlanThreads;
+  int64_t others = 0;
+  if (job.schedule.bad_pages != nullptr)
+    others = core::ceil_div<int64_t>(int64_t{job.problem.batch} * kPageParts, threads / 32);
+  if (job.problem.fills_unowned_rows())
+    others = core::greater(others, job.problem.queries.capacity);
+  const Grid grid{
+      1 + core::lesser<int64_t>(others, core::greater(launch.device.multiprocessors - 1, 1)),
+      threads};
+  if (threads == 32)
+    launch_kernel<plan<32>>(grid, Arguments{job, settings}, launch);
+  else
+    launch_kernel<plan<kPlanThreads>>(grid, Arguments{job, settings}, launch);
+}
+
+}  // namespace rapt::cuda

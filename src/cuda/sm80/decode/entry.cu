@@ -1,0 +1,92 @@
+// Which problems decode takes, and which of its bodies serves each.
+#include "cuda/backend.hpp"
+#include "cuda/sm80/decode/launch.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr int kMostQueries = 16;
+
+double most_cells(const core::Problem& problem) {
+  constexpr int kFewestKeys = 32;
+  const core::Tiling tiling = core::make_decode_tiling(problem, 1, decode::kMostRows, kFewestKeys);
+  return static_cast<double>(problem.query_capacity()) * tiling.head_groups *
+         static_cast<double>(problem.keys.capacity / kFewestKeys + 2);
+}
+
+// The most keys that one warp may add up. Warps share them out unless the rows need them.
+double most_keys_of_warp(const core::Problem& problem, const core::Device& device) {
+  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
+  const double row_share = rows > 32 ? 1 : rows > 16 ? 0.5 : 0.25;
+  const double lanes = static_cast<double>(problem.batch) * problem.kv_heads;
+  return static_cast<double>(problem.keys.capacity) * row_share *
+         core::lesser(lanes / device.multiprocessors, 1.0);
+}
+
+// A block starts each lane afresh, which takes longer the more rows and columns it has.
+bool has_many_short_lanes(const core::Problem& problem, const core::Device& device) {
+  constexpr int kMostKeys = 1280;
+  const bool large = problem.queries.capacity * problem.q_heads > int64_t{8} * problem.kv_heads ||
+                     core::greater(problem.qk_dim, problem.v_dim) > 128;
+  return large && problem.keys.capacity <= kMostKeys &&
+         int64_t{problem.batch} * problem.kv_heads > 2 * device.multiprocessors;
+}
+
+core::Verdict judge(const core::Problem& problem, const core::Device& device) {
+  const core::Verdict verdict = judge_for_tensor_cores(problem);
+  if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
+  if (problem.batch_invariant)
+    return core::Verdict::cannot(
+        "its shares of the keys follow the whole batch, against batch_invariant");
+  if (problem.q_heads > 0 && most_cells(problem) >= INT32_MAX)
+    return core::Verdict::cannot("it counts the batch's key tiles in 32 bits");
+  const int64_t queries = decode::likely_queries(problem);
+  if (queries > kMostQueries) return core::Verdict::defers("a sequence may have over 16 queries");
+  if (problem.q.element == core::Element::f16 && problem.num_splits == 0 && problem.q_heads > 0 &&
+      most_keys_of_warp(problem, device) > decode::kMostKeysInPart)
+    return core::Verdict::defers("over so many keys its sums might miss float16's bound");
+  // With lengths on the device, the prefill must also pay for its planning launch.
+  const int64_t most_rows = problem.uniform() ? decode::kMostRows / 2 : decode::kMostRows;
+  if (device.architecture == 90 && queries > 1 &&
+      queries * problem.q_heads > most_rows * problem.kv_heads)
+    return core::Verdict::defers("a KV head has so many query rows that wgmma serves it faster");
+  if (device.architecture == 90 && problem.uniform() && !core::has_quantized_input(problem) &&
+      has_many_short_lanes(problem, device))
+    return core::Verdict::defers("the prefill's loads run on from one short sequence to the next");
+  return verdict;
+}
+
+bool has_near_rows(const core::View& view) {
+  return view.token_stride >= 0 && view.token_stride <= INT32_MAX;
+}
+
+bool suits_direct_body(const core::Problem& problem) {
+  const bool plain = !problem.mask && problem.softcap == 0 && !problem.alibi_slopes;
+  const bool whole_runs =
+      problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
+  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
+  if (!plain || !whole_runs || !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
+      core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
+    return false;
+  if (!core::has_quantized_input(problem)) return true;
+  // Widening to float16 is so cheap that deeper stages count for more.
+  const Widening widening = widening_for(problem);
+  if (widening.element == core::Element::f16 && widening.inputs == Inputs::widened) return false;
+  const auto is_like_k = [&](const core::Operand& operand) {
+    return operand.element == core::Element::e4m3 && operand.scaling == problem.k.scaling &&
+           (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
+  };
+  return is_like_k(problem.k) && is_like_k(problem.v) &&
+         (!core::is_quantized(problem.q) || is_like_k(problem.q));
+}
+
+const Launcher& launcher_for(const core::Problem& problem) {
+  if (suits_direct_body(problem)) return decode::direct;
+  return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
+}
+
+}  // namespace
+
+const core::Kernel sm80_decode = kernel_with<launcher_for>("sm80_decode", is_sm80_or_later, judge);
+
+}  // namespace rapt::cuda

@@ -1,0 +1,12 @@
+// The staged decode's kernels for 8-bit inputs.
+#include "cuda/sm80/decode/launch.cuh"
+#include "cuda/sm80/decode/mainloop_staged.cuh"
+
+namespace rapt::cuda::decode {
+
+template <class V>
+using StagedCall = Call<Staged<V>>;
+
+const Launcher staged_8_bit = kLauncher<StagedCall, WideningVariants>;
+
+}  // namespace rapt::cuda::decode

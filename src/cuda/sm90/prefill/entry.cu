@@ -1,0 +1,57 @@
+// Which problems the Hopper prefill takes, and its 16-bit kernels.
+#include "cuda/backend.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/prefill/launch.cuh"
+
+namespace rapt::cuda {
+namespace {
+
+constexpr sm90::Design design_for(int qk_dim, int v_dim, bool general) {
+  const bool roomy = qk_dim <= 128;
+  sm90::Design design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
+  if (general) {
+    design.mask_stages = roomy ? 2 : 0;
+  } else if (qk_dim <= 96) {
+    // The softmax takes as long as the matmuls here, so a third warpgroup pays.
+    design.groups = 3;
+    design.producer_registers = 32;
+    design.keys = qk_dim <= 64 ? 128 : 96;
+    design.key_stages = design.value_stages = qk_dim <= 64 ? 4 : 2;
+    design.query_stages = 2;
+    design.chain = true;
+  } else {
+    design.queries_in_registers = design.chain = roomy;
+  }
+  return design;
+}
+
+template <class V>
+struct Choice : V {
+  static constexpr sm90::Design kDesign = design_for(V::kQkDim, V::kVDim, V::kGeneral);
+};
+
+template <class V>
+using Call = sm90::Call<Choice<V>>;
+
+core::Verdict judge(const core::Problem& problem, const core::Device&) {
+  const core::Verdict verdict = judge_for_tensor_cores(problem);
+  if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
+  if (core::has_quantized_input(problem) && widening_for(problem).inputs == Inputs::two_terms)
+    return core::Verdict::cannot("it takes no float16 q over MXFP8");
+  if (core::has_quantized_input(problem) && !problem.plain_scores())
+    return core::Verdict::cannot("it takes 8-bit inputs with no mask, softcap, ALiBi or odd scale");
+  if (!has_mappable_strides(problem.q) || !has_mappable_strides(problem.k) ||
+      !has_mappable_strides(problem.v))
+    return core::Verdict::cannot("TMA needs strides from 0 to 2^40 bytes");
+  if (problem.query_capacity() * problem.q_heads > (1 << 30) ||
+      problem.keys.capacity > INT32_MAX - 256)
+    return core::Verdict::cannot("it counts rows and tokens in 32 bits");
+  return verdict;
+}
+
+}  // namespace
+
+const core::Kernel sm90_prefill = kernel_with<by_input_width<Call, sm90::for_8_bit_inputs>>(
+    "sm90_prefill", [](const core::Device& device) { return device.architecture == 90; }, judge);
+
+}  // namespace rapt::cuda

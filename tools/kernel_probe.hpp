@@ -48,7 +48,8 @@ inline bool takes(const core::Kernel& kernel, const core::Device& device, Probe 
   const Tensor v = input(probe, probe.kv, probe.v_dim, probe.v_blocked_along_tokens);
   const Tensor no_out;
   const rapt_attention_args args = detail::attention_args(q, k, v, no_out, probe.options);
-  return kernel.judge(api::AttentionCall(args).problem(), device).fit != core::Verdict::Fit::cannot;
+  return kernel.can_implement(api::AttentionCall(args).problem(), device).fit !=
+         core::Support::Fit::cannot;
 }
 
 }  // namespace rapt::tools

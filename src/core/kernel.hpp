@@ -51,7 +51,7 @@ struct Launch {
 
 inline constexpr size_t kWorkspaceAlignment = 256;
 
-struct Verdict {
+struct Support {
   enum class Fit : uint8_t {
     takes,
     defers,  // it can run the problem when forced to, but a later kernel suits it better
@@ -60,8 +60,8 @@ struct Verdict {
   Fit fit = Fit::takes;
   const char* reason = "";
 
-  static Verdict defers(const char* reason) { return {Fit::defers, reason}; }
-  static Verdict cannot(const char* reason) { return {Fit::cannot, reason}; }
+  static Support defers(const char* reason) { return {Fit::defers, reason}; }
+  static Support cannot(const char* reason) { return {Fit::cannot, reason}; }
 };
 
 // `judge` sees every valid problem. The last two see only those that it did not refuse and that
@@ -70,7 +70,7 @@ struct Kernel {
   const char* name;
   DeviceKind device;
   bool (*available)(const Device&);
-  Verdict (*judge)(const Problem&, const Device&);
+  Support (*can_implement)(const Problem&, const Device&);
   size_t (*workspace_bytes)(const Problem&, const Device&);
   void (*launch)(const Problem&, const Launch&);
 };
@@ -81,7 +81,7 @@ constexpr Kernel absent_kernel(const char* name) {
   return {name,
           DeviceKind::cuda,
           [](const Device&) { return false; },
-          [](const Problem&, const Device&) { return Verdict::cannot(Reason); },
+          [](const Problem&, const Device&) { return Support::cannot(Reason); },
           nullptr,
           nullptr};
 }

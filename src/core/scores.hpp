@@ -58,22 +58,25 @@ struct RowScorer {
   }
 };
 
-// A softmax over some keys: sum = the sum of exp(score - top). `top` need only be near the largest
-// score. A sum of 0 means no visible key; its top and its weighted values then mean nothing.
+// The online softmax over some keys: row_sum = the sum of exp(score - row_max). row_max need only
+// be near the largest score. A row sum of 0 means no visible key; the row max and the O accumulator
+// then mean nothing.
 template <class Real>
-struct RowWeight {
-  Real top = 0;
-  Real sum = 0;
+struct SoftmaxState {
+  Real row_max = 0;
+  Real row_sum = 0;
 
-  RAPT_SHARED bool empty() const { return sum == 0; }
+  RAPT_SHARED bool empty() const { return row_sum == 0; }
 
-  // What to multiply this part's sum and weighted values by, to refer them to a top no lower.
-  RAPT_SHARED Real factor_to(Real new_top) const { return empty() ? 0 : std::exp(top - new_top); }
+  // The rescale factor that refers this row sum, and its O accumulator, to a row max no lower.
+  RAPT_SHARED Real rescale_to(Real new_max) const {
+    return empty() ? 0 : std::exp(row_max - new_max);
+  }
 
-  RAPT_SHARED RowWeight operator+(const RowWeight& other) const {
+  RAPT_SHARED SoftmaxState operator+(const SoftmaxState& other) const {
     if (empty() || other.empty()) return empty() ? other : *this;
-    const Real high = greater(top, other.top);
-    return {high, sum * factor_to(high) + other.sum * other.factor_to(high)};
+    const Real high = greater(row_max, other.row_max);
+    return {high, row_sum * rescale_to(high) + other.row_sum * other.rescale_to(high)};
   }
 };
 
@@ -85,24 +88,25 @@ struct RowResult {
 
 // For a row that sees a key, and has neither a sink nor ALiBi.
 template <class Real>
-RAPT_SHARED RowResult<Real> finish_bare(RowWeight<Real> weight) {
-  return {1 / weight.sum, weight.top + std::log(weight.sum)};
+RAPT_SHARED RowResult<Real> normalize(SoftmaxState<Real> weight) {
+  return {1 / weight.row_sum, weight.row_max + std::log(weight.row_sum)};
 }
 
 // Called once for each row, after its parts are combined, so that the sink counts once.
 template <class Real>
 RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& sequence,
-                                       int32_t head, int32_t query, RowWeight<Real> weight) {
+                                       int32_t head, int32_t query, SoftmaxState<Real> weight) {
   const Real sink = problem.sinks ? problem.sinks.at<Real>(0, head) : -INFINITY;
   if (weight.empty()) return {0, sink};
   if (problem.alibi_slopes) {
     const int64_t rest = query + sequence.q_offset - alibi_anchor(sequence, query);
-    weight.top -=
+    weight.row_max -=
         problem.alibi_slopes.at<Real>(sequence.index, head) * std::abs(static_cast<Real>(rest));
   }
-  if (sink == -INFINITY) return finish_bare(weight);
-  const RowWeight<Real> total = weight + RowWeight<Real>{sink, 1};
-  return {weight.factor_to(total.top) / total.sum, total.top + std::log(total.sum)};
+  if (sink == -INFINITY) return normalize(weight);
+  const SoftmaxState<Real> total = weight + SoftmaxState<Real>{sink, 1};
+  return {weight.rescale_to(total.row_max) / total.row_sum,
+          total.row_max + std::log(total.row_sum)};
 }
 
 template <class Real>

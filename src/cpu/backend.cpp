@@ -16,7 +16,7 @@ namespace {
 using core::Device;
 using core::Element;
 using core::Problem;
-using core::Verdict;
+using core::Support;
 
 bool is_zen5_or_later() {
 #ifdef __x86_64__
@@ -92,20 +92,20 @@ constexpr Build kAvx512Bf16{kForeign.available, kForeign.single, nullptr};
 
 template <const Build& kBuild, Phase kPhase>
 constexpr core::Kernel make_kernel(const char* name) {
-  const auto judge = [](const Problem& problem, const Device&) {
+  const auto can_implement = [](const Problem& problem, const Device&) {
     if (kBuild.wide == nullptr &&
         (problem.q.element != Element::bf16 || core::has_quantized_input(problem)))
-      return Verdict::cannot("it takes only bfloat16");
+      return Support::cannot("it takes only bfloat16");
     if (kPhase == Phase::decode && !suits_decode(problem, kBuild.routines(problem)))
-      return Verdict::defers("a sequence has enough query rows for each KV head to suit prefill");
-    return Verdict{};
+      return Support::defers("a sequence has enough query rows for each KV head to suit prefill");
+    return Support{};
   };
   // The kernels keep their own scratch memory, whose size depends on the threads they are given.
   const auto workspace_bytes = [](const Problem&, const Device&) { return size_t{0}; };
   const auto run = [](const Problem& problem, const core::Launch& how) {
     launch(problem, kBuild.routines(problem), kPhase, how.threads);
   };
-  return {name, core::DeviceKind::cpu, kBuild.available, judge, workspace_bytes, run};
+  return {name, core::DeviceKind::cpu, kBuild.available, can_implement, workspace_bytes, run};
 }
 
 constexpr std::array kKernels{

@@ -32,7 +32,7 @@ struct Routines {
   Reading reading;
   size_t (*scratch_bytes)(const Job&);
   size_t (*partial_bytes)(const core::Problem&);
-  void (*attend)(const Job&, const core::Work&, std::byte* scratch);
+  void (*attend)(const Job&, const core::WorkTile&, std::byte* scratch);
   void (*combine)(const Job&, const core::SplitRow&);
 };
 

@@ -18,7 +18,7 @@ struct MaskSummary {
   int32_t key_tile_stride = 0;
 };
 
-// The results of parts of rows: RowWeight and v_dim weighted values a slot, in the sums' type.
+// The results of parts of rows: SoftmaxState and v_dim weighted values a slot, in the sums' type.
 struct Partials {
   void* weights = nullptr;
   void* values = nullptr;
@@ -73,12 +73,12 @@ struct Job {
   bool native_mask = false;      // the mask is boolean, or of the kernel's 16-bit type
   bool aligned_mask = false;     // the mask is native, and its rows are contiguous pairs
 
-  RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::items); }
+  RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::work_tiles); }
 
   template <class Index = int64_t>
-  RAPT_SHARED core::Work work(int64_t item) const {
-    core::Work found =
-        core::find_work<Index>(problem, tiling, schedule.run_of(&core::Counts::items, item), item);
+  RAPT_SHARED core::WorkTile work(int64_t item) const {
+    core::WorkTile found = core::find_work<Index>(
+        problem, tiling, schedule.run_of(&core::Counts::work_tiles, item), item);
     schedule.poison_if_bad_pages(found.sequence);
     return found;
   }
@@ -106,7 +106,7 @@ RAPT_SHARED int32_t token_of_row(const Job& job, int32_t row) {
   return row * job.heads_reciprocal >> 16;
 }
 
-RAPT_SHARED Row find_row(const Job& job, const core::Work& work, int32_t row) {
+RAPT_SHARED Row find_row(const Job& job, const core::WorkTile& work, int32_t row) {
   const int32_t token = token_of_row(job, row);
   const bool exists = token < work.queries.end - work.queries.begin;
   return {work.first_head + row - token * job.tiling.heads,
@@ -114,7 +114,7 @@ RAPT_SHARED Row find_row(const Job& job, const core::Work& work, int32_t row) {
 }
 
 // The work's queries that may see keys.
-RAPT_SHARED core::Range live_queries(const core::Work& work) {
+RAPT_SHARED core::Range live_queries(const core::WorkTile& work) {
   return {work.queries.begin, core::lesser(work.queries.end, work.sequence.queries)};
 }
 

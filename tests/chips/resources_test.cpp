@@ -49,7 +49,7 @@ std::vector<RecordedLaunch> launch_everything(const core::Device& device) {
       continue;
     for (const Call& call : calls_of_every_variant()) {
       const core::Problem problem = call.problem();
-      if (kernel->judge(problem, device).fit != core::Verdict::Fit::cannot)
+      if (kernel->can_implement(problem, device).fit != core::Support::Fit::cannot)
         kernel->launch(problem, {device, nullptr, nullptr, {}});
     }
   }

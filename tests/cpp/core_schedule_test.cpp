@@ -68,11 +68,11 @@ using Rows = std::map<RowName, Visits>;
 
 void walk_items(const Schedule& schedule, Rows& rows) {
   const Tiling& tiling = schedule.tiling;
-  for (int64_t item = 0; item < schedule.total.items; ++item) {
-    const Run& run = schedule.run_of(&Counts::items, item);
-    const Work work = find_work(schedule.problem, tiling, run, item);
-    const Work narrow = find_work<uint32_t>(schedule.problem, tiling, run, item);
-    const auto fields = [](const Work& each) {
+  for (int64_t item = 0; item < schedule.total.work_tiles; ++item) {
+    const Run& run = schedule.run_of(&Counts::work_tiles, item);
+    const WorkTile work = find_work(schedule.problem, tiling, run, item);
+    const WorkTile narrow = find_work<uint32_t>(schedule.problem, tiling, run, item);
+    const auto fields = [](const WorkTile& each) {
       return std::tuple(each.sequence.index, each.first_head, each.queries.begin, each.queries.end,
                         each.key_tiles.begin, each.key_tiles.end, each.first_partial);
     };

@@ -19,7 +19,7 @@ void expect_softmax(const Problem& problem, const Sequence& sequence, int32_t qu
   const double slope = problem.alibi_slopes ? problem.alibi_slopes.at(0, 0) : 0;
   const double sink = problem.sinks ? std::exp(double{problem.sinks.at(0, 0)}) : 0;
   double sum = 0;
-  std::array<RowWeight<double>, 3> parts{};
+  std::array<SoftmaxState<double>, 3> parts{};
   for (int32_t key = 0; key < kKeys; ++key) {
     const double dot = random.between(-30, 30) / 7.0;
     double want = dot * problem.scale;
@@ -30,12 +30,12 @@ void expect_softmax(const Problem& problem, const Sequence& sequence, int32_t qu
 
     const double score = scorer.score(problem, visible ? dot : NAN, key);
     ASSERT_EQ(score == -INFINITY, !visible);
-    RowWeight<double>& part = parts.at(random.between(0, 2));
-    if (visible) part = part + RowWeight<double>{score, 1};
+    SoftmaxState<double>& part = parts.at(random.between(0, 2));
+    if (visible) part = part + SoftmaxState<double>{score, 1};
   }
-  const RowWeight<double> whole = parts[0] + parts[1] + parts[2];
+  const SoftmaxState<double> whole = parts[0] + parts[1] + parts[2];
   const RowResult<double> result = finish_row(problem, sequence, 0, query, whole);
-  ASSERT_NEAR(result.factor * whole.sum, sum == 0 ? 0 : sum / (sum + sink), 1e-13);
+  ASSERT_NEAR(result.factor * whole.row_sum, sum == 0 ? 0 : sum / (sum + sink), 1e-13);
   ASSERT_NEAR(std::exp(result.lse), sum + sink, 1e-13 * (sum + sink));
 }
 
@@ -61,9 +61,9 @@ TEST(Scores, EveryOptionGivesTheSoftmaxOfTheContract) {
 }
 
 TEST(Scores, PartsBesideTheLowestBiasKeepTheirSums) {
-  const RowWeight<float> part{std::numeric_limits<float>::lowest(), 3};
-  const RowWeight<float> empty{NAN, 0};
-  EXPECT_EQ((empty + part + empty + part).sum, 6);
+  const SoftmaxState<float> part{std::numeric_limits<float>::lowest(), 3};
+  const SoftmaxState<float> empty{NAN, 0};
+  EXPECT_EQ((empty + part + empty + part).row_sum, 6);
 }
 
 }  // namespace

@@ -12,16 +12,16 @@
 namespace rapt::core::test {
 namespace {
 
-std::vector<Segment> segments_of(const Problem& problem, const Tiling& tiling, const Teams& teams,
-                                 uint32_t block) {
+std::vector<WorkRange> segments_of(const Problem& problem, const Tiling& tiling,
+                                   const CtaGroups& teams, uint32_t block) {
   uint32_t total = 0;
   for (const Sequence& sequence : sequences_of(problem))
     total += cells_of(sequence, tiling, teams).count;
-  ShareCursor cursor;
+  StreamKCursor cursor;
   cursor.sequence = find_sequence(problem, 0, {});
   cursor.cells = cells_of(cursor.sequence, tiling, teams);
   cursor.take_share(total, teams, block);
-  std::vector<Segment> segments;
+  std::vector<WorkRange> segments;
   while (!cursor.done()) segments.push_back(cursor.next(problem, tiling, teams, block));
   return segments;
 }
@@ -29,10 +29,10 @@ std::vector<Segment> segments_of(const Problem& problem, const Tiling& tiling, c
 // A tile of query rows: its sequence, first head and first query.
 using TileName = std::tuple<int32_t, int32_t, int32_t>;
 
-void expect_whole_and_in_order(const std::vector<Segment>& parts, Range wanted,
+void expect_whole_and_in_order(const std::vector<WorkRange>& parts, Range wanted,
                                const Tiling& tiling) {
   std::vector<int32_t> covered;
-  for (int32_t part = 0; const Segment& segment : parts) {
+  for (int32_t part = 0; const WorkRange& segment : parts) {
     EXPECT_EQ(segment.work.parts, std::ssize(parts));
     EXPECT_EQ(segment.part, part);
     EXPECT_EQ(segment.first_block, parts[0].first_block);
@@ -47,7 +47,7 @@ void expect_whole_and_in_order(const std::vector<Segment>& parts, Range wanted,
 }
 
 // A cluster's blocks have the same segment, but for their own keys and counters.
-void join(Segment& whole, const Segment& next, uint32_t rank) {
+void join(WorkRange& whole, const WorkRange& next, uint32_t rank) {
   EXPECT_EQ(next.work.parts, whole.work.parts);
   EXPECT_EQ(next.work.first_partial, whole.work.first_partial);
   EXPECT_TRUE(whole.work.parts == 1 || next.first_block == int64_t{whole.first_block} + rank);
@@ -55,10 +55,10 @@ void join(Segment& whole, const Segment& next, uint32_t rank) {
   whole.work.key_tiles.end = next.work.key_tiles.end;
 }
 
-using Tiles = std::map<TileName, std::vector<Segment>>;
+using Tiles = std::map<TileName, std::vector<WorkRange>>;
 
-void add(Tiles& tiles, const Segment& segment, uint32_t rank) {
-  const Work& work = segment.work;
+void add(Tiles& tiles, const WorkRange& segment, uint32_t rank) {
+  const WorkTile& work = segment.work;
   auto& parts = tiles[{work.sequence.index, work.first_head, work.queries.begin}];
   rank == 0 ? parts.push_back(segment) : join(parts.back(), segment, rank);
 }
@@ -66,7 +66,7 @@ void add(Tiles& tiles, const Segment& segment, uint32_t rank) {
 struct Decode {
   Problem problem;
   Tiling tiling;
-  Teams teams;
+  CtaGroups teams;
 };
 
 Decode random_decode(Random& random) {
@@ -74,7 +74,7 @@ Decode random_decode(Random& random) {
   problem.kv_heads *= random.pick({1, 4});
   problem.q_heads = problem.kv_heads * random.pick({1, 3, 8});
   const Tiling tiling = make_decode_tiling(problem, random.between(1, 6), random.pick({4, 16}), 8);
-  Teams teams = form_cluster_teams(tiling, problem.batch, 200, random.between(1, 2), 264);
+  CtaGroups teams = form_cluster_teams(tiling, problem.batch, 200, random.between(1, 2), 264);
   if (teams.count == 0 || random.between(0, 1) == 0)
     teams = form_teams(tiling, problem.batch, 25, random.pick({1, 3, 16, 264}));
   return {problem, tiling, teams};
@@ -88,15 +88,15 @@ int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles) {
   std::set<int32_t> counters;
   for (const Sequence& sequence : sequences_of(problem))
     for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
-      const Work whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
-                                   tile % tiling.head_groups);
+      const WorkTile whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
+                                       tile % tiling.head_groups);
       const auto& parts = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
       expect_whole_and_in_order(parts, whole.key_tiles, tiling);
       ++expected_tiles;
       if (parts.size() == 1) continue;
       EXPECT_TRUE(counters.insert(parts[0].first_block).second);
       EXPECT_LT(parts[0].first_block, teams.blocks());
-      for (const Segment& segment : parts) {
+      for (const WorkRange& segment : parts) {
         EXPECT_TRUE(slots.insert(segment.work.first_partial).second);
         EXPECT_LE(segment.work.first_partial + tiling.rows(), share_slots(tiling, teams));
       }
@@ -114,7 +114,7 @@ TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
     const auto& [problem, tiling, teams] = decode;
     Tiles tiles;
     for (uint32_t block = 0; block < teams.blocks(); ++block)
-      for (const Segment& segment : segments_of(problem, tiling, teams, block))
+      for (const WorkRange& segment : segments_of(problem, tiling, teams, block))
         add(tiles, segment, teams.rank_of(block));
     cut_lanes += expect_each_tile_once(decode, tiles);
   }
@@ -124,27 +124,27 @@ TEST(Shares, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
 TEST(Shares, CutNoLaneWhereEachWorkerHasTheSameNumber) {
   for (const uint32_t lanes_each : {1, 2, 3})
     for (uint32_t in_lane = 1; in_lane < 9; ++in_lane) {
-      const Teams teams{256};
-      ShareCursor cursor;
+      const CtaGroups teams{256};
+      StreamKCursor cursor;
       cursor.take_share(teams.count * lanes_each * in_lane, teams, 0);
       EXPECT_EQ(cursor.share % in_lane, 0U) << "the host gives such a call no workspace";
     }
 }
 
-TEST(Seats, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
+TEST(FixedSplit, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
   int64_t cut_lanes = 0;
   for (uint64_t seed = 0; seed < 8000; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Decode decode = random_decode(random);
     const auto& [problem, tiling, teams] = decode;
-    const Seats seats = make_seats(problem, tiling, teams, random.between(0, 3));
+    const FixedSplit seats = make_seats(problem, tiling, teams, random.between(0, 3));
     if (problem.queries.storage != Storage::dense || seats.each == 0) continue;
     const std::vector<Sequence> sequences = sequences_of(problem);
     Tiles tiles;
     for (uint32_t block = 0; block < teams.blocks(); ++block) {
       const Seat seat(seats, teams, block);
-      Segment segment;
+      WorkRange segment;
       if (seat.find_segment(problem, tiling, seats, teams, sequences.at(seat.sequence()), segment))
         add(tiles, segment, teams.rank_of(block));
     }
@@ -153,9 +153,10 @@ TEST(Seats, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
   EXPECT_GT(cut_lanes, 300);
 }
 
-TEST(Seats, SuitShortOrEvenLanesAlone) {
-  const Teams teams{32};
-  const Seats seats{.each = 4, .lanes = 8, .query_tiles = 1, .sequence_lanes = 1, .cut_cells = 3};
+TEST(FixedSplit, SuitShortOrEvenLanesAlone) {
+  const CtaGroups teams{32};
+  const FixedSplit seats{
+      .each = 4, .lanes = 8, .query_tiles = 1, .sequence_lanes = 1, .cut_cells = 3};
   EXPECT_TRUE(seats.suit(teams, 1000, 8 * 950));
   EXPECT_TRUE(seats.suit(teams, 10, 17));
   EXPECT_FALSE(seats.suit(teams, 1000, 8 * 500));

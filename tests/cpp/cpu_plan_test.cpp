@@ -47,7 +47,7 @@ Plan plan_for(const core::Problem& problem, int threads) {
 }
 
 // Visible pairs, and a few rows' worth for each key that is read.
-int64_t cost_of(const Plan& plan, const core::Work& work) {
+int64_t cost_of(const Plan& plan, const core::WorkTile& work) {
   const auto in_part = [&](core::Range keys) -> int64_t {
     return core::Range{std::max(keys.begin, work.key_tiles.begin * kTileKeys),
                        std::min(keys.end, work.key_tiles.end * kTileKeys)}

@@ -232,7 +232,7 @@ TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
     shape.sequences = {{static_cast<int32_t>(290 + seed % 47) / shape.group, 260, 0, seed}};
     const Case test(shape);
     const cpu::Plan plan = cpu::make_plan(test.problem, GetParam().routines, Phase::prefill, 2);
-    with_cuts += plan.items() > plan.totals.items ? 1 : 0;
+    with_cuts += plan.items() > plan.totals.work_tiles ? 1 : 0;
     run(test, Phase::prefill, pretend_threads(2));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
   }

@@ -16,7 +16,7 @@ namespace {
 
 using api::CudnnPreference;
 using core::Problem;
-using Fit = core::Verdict::Fit;
+using Fit = core::Support::Fit;
 
 constexpr int64_t kOpen = core::kOpenWindow;
 constexpr int32_t kSomeLength = 1;
@@ -81,24 +81,24 @@ TEST(CudnnRules, EachRefusalGivesItsReason) {
       {[](Problem& p) { p.v.outer_stride = int64_t{1} << 31; }, "2^31"},
       {[](Problem& p) { p = dense(2, 800000); }, "float16's bound"},
   };
-  EXPECT_EQ(judge_options(decode()).fit, Fit::takes);
+  EXPECT_EQ(can_implement_options(decode()).fit, Fit::takes);
   for (const auto& [change, words] : changes) {
     Problem problem = decode();
     change(problem);
-    EXPECT_EQ(judge_options(problem).fit, Fit::cannot) << words;
-    EXPECT_EQ(judge_unasked(problem).fit, Fit::cannot) << words;
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, judge_options(problem).reason);
+    EXPECT_EQ(can_implement_options(problem).fit, Fit::cannot) << words;
+    EXPECT_EQ(is_worth_a_plan(problem).fit, Fit::cannot) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, can_implement_options(problem).reason);
   }
 }
 
 TEST(CudnnRules, UnaskedItCompilesOnlyForACacheOrALongCall) {
-  EXPECT_EQ(judge_unasked(decode()).fit, Fit::takes);
-  EXPECT_EQ(judge_unasked(dense(1, 4096)).fit, Fit::defers);
-  EXPECT_EQ(judge_unasked(dense(512, 512)).fit, Fit::defers);
+  EXPECT_EQ(is_worth_a_plan(decode()).fit, Fit::takes);
+  EXPECT_EQ(is_worth_a_plan(dense(1, 4096)).fit, Fit::defers);
+  EXPECT_EQ(is_worth_a_plan(dense(512, 512)).fit, Fit::defers);
   Problem prefill = dense(8192, 8192);
-  EXPECT_EQ(judge_unasked(prefill).fit, Fit::takes);
+  EXPECT_EQ(is_worth_a_plan(prefill).fit, Fit::takes);
   prefill.keys.lens = kSomeLengths;
-  EXPECT_EQ(judge_unasked(prefill).fit, Fit::defers);
+  EXPECT_EQ(is_worth_a_plan(prefill).fit, Fit::defers);
 }
 
 TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
@@ -153,10 +153,10 @@ TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
   };
   for (const auto& [blocks, change, words] : changes) {
     Problem problem = in_8_bits(dense(300, 300), blocks);
-    EXPECT_EQ(judge_options(problem).fit, Fit::takes);
+    EXPECT_EQ(can_implement_options(problem).fit, Fit::takes);
     change(problem);
-    EXPECT_EQ(judge_options(problem).fit, Fit::cannot) << words;
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, judge_options(problem).reason);
+    EXPECT_EQ(can_implement_options(problem).fit, Fit::cannot) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, can_implement_options(problem).reason);
   }
 }
 
@@ -168,7 +168,7 @@ TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
       return problem;
     };
     const auto served = [](const Problem& problem, int32_t chip, size_t version) {
-      return judge_8_bit_support(problem, gpu(chip), version).fit == Fit::takes;
+      return library_can_implement_8_bit(problem, gpu(chip), version).fit == Fit::takes;
     };
     const Problem exposed = prefill(2, 4096);
     Problem causal = exposed;
@@ -190,15 +190,16 @@ TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
 TEST(CudnnRules, Wide8BitHeadsAreDeclinedOnSm100) {
   Problem problem = in_8_bits(dense(64, 64), false);
   problem.qk_dim = 192;
-  EXPECT_EQ(judge_8_bit_support(problem, gpu(100), 92500).fit, Fit::takes);
+  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(100), 92500).fit, Fit::takes);
   problem.qk_dim = problem.v_dim = 256;
-  EXPECT_EQ(judge_8_bit_support(problem, gpu(100), 92500).fit, Fit::cannot);
-  EXPECT_EQ(judge_8_bit_support(problem, gpu(90), 92500).fit, Fit::takes);
+  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(100), 92500).fit, Fit::cannot);
+  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(90), 92500).fit, Fit::takes);
 }
 
 TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
   const auto served = [](bool blocks, int32_t chip, size_t version) {
-    return judge_8_bit_support(in_8_bits(decode(), blocks), gpu(chip), version).fit == Fit::takes;
+    return library_can_implement_8_bit(in_8_bits(decode(), blocks), gpu(chip), version).fit ==
+           Fit::takes;
   };
   for (const int32_t chip : {80, 89, 90, 100, 103, 120}) {
     EXPECT_EQ(served(false, chip, 91900), chip == 90 || chip == 100 || chip == 103);

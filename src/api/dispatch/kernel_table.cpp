@@ -14,7 +14,7 @@
 namespace rapt::api {
 namespace {
 
-using Fit = core::Verdict::Fit;
+using Fit = core::Support::Fit;
 
 std::vector<const core::Kernel*> list_kernels() {
   std::vector<const core::Kernel*> table{
@@ -41,28 +41,28 @@ const auto* const cudnn_first = new std::vector(list_with_cudnn_first());
 const core::PerThread<std::string> declined_lines;
 
 // cuDNN is loaded only for a problem that it is then likely to serve.
-core::Verdict verdict_of_cudnn(const core::Problem& problem, const core::Device& device,
+core::Support support_of_cudnn(const core::Problem& problem, const core::Device& device,
                                CudnnPreference preference) {
   if (preference == CudnnPreference::forbid)
-    return core::Verdict::cannot("RAPT_CUDNN or the caller's options forbid it");
+    return core::Support::cannot("RAPT_CUDNN or the caller's options forbid it");
   if (preference == CudnnPreference::none) {
-    const core::Verdict verdict = cuda::cudnn::judge_unasked(problem);
-    if (verdict.fit != Fit::takes) return verdict;
+    const core::Support support = cuda::cudnn::is_worth_a_plan(problem);
+    if (support.fit != Fit::takes) return support;
   }
-  return cuda::cudnn::kernel.judge(problem, device);
+  return cuda::cudnn::kernel.can_implement(problem, device);
 }
 
-core::Verdict verdict_of(const core::Kernel& kernel, const core::Problem& problem,
+core::Support support_of(const core::Kernel& kernel, const core::Problem& problem,
                          const core::Device& device, CudnnPreference cudnn) {
   const bool on_cpu = device.kind == core::DeviceKind::cpu;
   if (kernel.device != device.kind)
-    return core::Verdict::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
+    return core::Support::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
                                         : "it runs on the CPU, and the tensors are on a GPU");
-  if (&kernel == &cuda::cudnn::kernel) return verdict_of_cudnn(problem, device, cudnn);
+  if (&kernel == &cuda::cudnn::kernel) return support_of_cudnn(problem, device, cudnn);
   if (!kernel.available(device))
-    return core::Verdict::cannot(on_cpu ? "this CPU lacks its instructions"
+    return core::Support::cannot(on_cpu ? "this CPU lacks its instructions"
                                         : "this build has no code of it for this GPU");
-  return kernel.judge(problem, device);
+  return kernel.can_implement(problem, device);
 }
 
 const core::Kernel& kernel_named(const char* name) {
@@ -104,18 +104,18 @@ const core::Kernel& choose_kernel(const core::Problem& problem, const core::Devi
   if (forced != nullptr) {
     const core::Kernel& kernel = kernel_named(forced);
     if (cudnn == CudnnPreference::none) cudnn = CudnnPreference::prefer;  // forcing is asking
-    const core::Verdict verdict = verdict_of(kernel, problem, device, cudnn);
-    if (verdict.fit == Fit::cannot)
+    const core::Support support = support_of(kernel, problem, device, cudnn);
+    if (support.fit == Fit::cannot)
       fail(core::Fault::unsupported, "kernel ", forced,
-           " cannot serve this call: ", verdict.reason);
+           " cannot serve this call: ", support.reason);
     return kernel;
   }
   for (const core::Kernel* kernel : dispatch_order(device, cudnn)) {
     if (kernel->device != device.kind) continue;
-    const core::Verdict verdict = verdict_of(*kernel, problem, device, cudnn);
-    if (verdict.fit == Fit::takes) return *kernel;
+    const core::Support support = support_of(*kernel, problem, device, cudnn);
+    if (support.fit == Fit::takes) return *kernel;
     if (declined != nullptr)
-      declined->append(kernel->name).append(": ").append(verdict.reason).append("\n");
+      declined->append(kernel->name).append(": ").append(support.reason).append("\n");
   }
   fail(core::Fault::unsupported, "no kernel of this build can run on the tensors' device");
 }

@@ -41,14 +41,14 @@ struct Merge {
 // An empty part's output means nothing, and must not be read into a result. Its LSE is -inf, or
 // FlashAttention 2's +inf.
 template <class Real>
-RAPT_SHARED RowWeight<Real> weight_of(const Part& part, RowPlace place) {
+RAPT_SHARED SoftmaxState<Real> weight_of(const Part& part, RowPlace place) {
   const Real lse = load_real<Real>(part.lse.data, part.lse.element, place.in(part.lse));
   return {lse, lse == -INFINITY || lse == INFINITY ? Real{0} : Real{1}};
 }
 
 template <class Real>
-RAPT_SHARED RowWeight<Real> total_weight(const Part* parts, int64_t count, RowPlace place) {
-  RowWeight<Real> total;
+RAPT_SHARED SoftmaxState<Real> total_weight(const Part* parts, int64_t count, RowPlace place) {
+  SoftmaxState<Real> total;
   for (int64_t index = 0; index < count; ++index)
     total = total + weight_of<Real>(parts[index], place);
   return total;
@@ -56,13 +56,13 @@ RAPT_SHARED RowWeight<Real> total_weight(const Part* parts, int64_t count, RowPl
 
 // What to multiply a part's output by.
 template <class Real>
-RAPT_SHARED Real share_of(RowWeight<Real> part, RowWeight<Real> total) {
-  return part.factor_to(total.top) / total.sum;
+RAPT_SHARED Real share_of(SoftmaxState<Real> part, SoftmaxState<Real> total) {
+  return part.rescale_to(total.row_max) / total.row_sum;
 }
 
 template <class Real>
-RAPT_SHARED void store_merged_lse(const View& lse, RowPlace place, RowWeight<Real> total) {
-  const Real value = total.empty() ? Real{-INFINITY} : total.top + std::log(total.sum);
+RAPT_SHARED void store_merged_lse(const View& lse, RowPlace place, SoftmaxState<Real> total) {
+  const Real value = total.empty() ? Real{-INFINITY} : total.row_max + std::log(total.row_sum);
   store_real(lse.data, lse.element, place.in(lse), value);
 }
 

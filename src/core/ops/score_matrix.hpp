@@ -17,15 +17,16 @@ struct ScoreMatrix {
 };
 
 template <class Real>
-RAPT_SHARED RowWeight<Real> with_score(RowWeight<Real> weight, Real score) {
-  return score == -INFINITY ? weight : weight + RowWeight<Real>{score, 1};
+RAPT_SHARED SoftmaxState<Real> with_score(SoftmaxState<Real> weight, Real score) {
+  return score == -INFINITY ? weight : weight + SoftmaxState<Real>{score, 1};
 }
 
 // `row` is an element offset into the matrix; `weight`, the whole row's, counts only for a softmax.
 template <class Real>
 RAPT_SHARED void store_score(const ScoreMatrix& matrix, int64_t row, int64_t key, Real score,
-                             RowWeight<Real> weight) {
-  if (matrix.softmax) score = score == -INFINITY ? 0 : std::exp(score - weight.top) / weight.sum;
+                             SoftmaxState<Real> weight) {
+  if (matrix.softmax)
+    score = score == -INFINITY ? 0 : std::exp(score - weight.row_max) / weight.row_sum;
   store_real(matrix.to.data, matrix.to.element, row + key * matrix.to.dim_stride, score);
 }
 

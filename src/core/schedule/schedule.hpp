@@ -15,12 +15,13 @@ struct Machine {
 
 // What some sequences add to a schedule.
 struct Counts {
-  int64_t items = 0;
+  int64_t work_tiles = 0;
   int64_t split_rows = 0;  // rows (query and head) whose parts must be combined
   int64_t partials = 0;    // those rows times their parts
 
   RAPT_SHARED Counts operator+(const Counts& other) const {
-    return {items + other.items, split_rows + other.split_rows, partials + other.partials};
+    return {work_tiles + other.work_tiles, split_rows + other.split_rows,
+            partials + other.partials};
   }
 };
 
@@ -89,8 +90,8 @@ RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Mac
 // enough for the run's items.
 template <class Index>
 RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const Run& run,
-                            int64_t item, Work& work) {
-  const auto within = static_cast<Index>(item - run.before.items);
+                            int64_t item, WorkTile& work) {
+  const auto within = static_cast<Index>(item - run.before.work_tiles);
   const auto lanes = static_cast<Index>(run.lanes(tiling));
   const auto tiles = static_cast<Index>(tiling.query_tiles(run.sequence));
   const auto splits = static_cast<Index>(run.splits);
@@ -117,16 +118,16 @@ RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const 
 }
 
 template <class Index = int64_t>
-RAPT_SHARED Work find_work(const Problem& problem, const Tiling& tiling, const Run& run,
-                           int64_t item) {
-  Work work;
+RAPT_SHARED WorkTile find_work(const Problem& problem, const Tiling& tiling, const Run& run,
+                               int64_t item) {
+  WorkTile work;
   work.sequence = run.sequence;
   place_work<Index>(problem, tiling, run, item, work);
   return work;
 }
 
 // Whether a query's result in this work goes to a partial slot, and not to the output.
-RAPT_SHARED bool is_partial(const Work& work, int32_t query) {
+RAPT_SHARED bool is_partial(const WorkTile& work, int32_t query) {
   return work.parts > 1 && query < work.sequence.queries;
 }
 

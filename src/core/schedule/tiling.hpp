@@ -51,7 +51,7 @@ RAPT_SHARED Range part_of(Range whole, int32_t part, int32_t parts) {
 }
 
 // One tile of query rows over one run of key tiles: the unit that a block or a thread works on.
-struct Work {
+struct WorkTile {
   Sequence sequence;
   Range queries;
   Range key_tiles;
@@ -63,7 +63,7 @@ struct Work {
 
 // Makes `work` one whole tile of the sequence that it holds.
 RAPT_SHARED void set_tile(const Problem& problem, const Tiling& tiling, int32_t query_tile,
-                          int32_t head_group, Work& work) {
+                          int32_t head_group, WorkTile& work) {
   work.queries = tiling.queries_of(work.sequence, query_tile);
   work.key_tiles = tiling.tiles_touching(work.sequence.seen_by_any(work.queries));
   work.first_head = head_group * tiling.heads;
@@ -73,9 +73,9 @@ RAPT_SHARED void set_tile(const Problem& problem, const Tiling& tiling, int32_t 
   work.first_partial = 0;
 }
 
-RAPT_SHARED Work make_work(const Problem& problem, const Tiling& tiling, const Sequence& sequence,
-                           int32_t query_tile, int32_t head_group) {
-  Work work;
+RAPT_SHARED WorkTile make_work(const Problem& problem, const Tiling& tiling,
+                               const Sequence& sequence, int32_t query_tile, int32_t head_group) {
+  WorkTile work;
   work.sequence = sequence;
   set_tile(problem, tiling, query_tile, head_group, work);
   return work;

@@ -9,7 +9,7 @@ namespace rapt::cpu {
 
 template <class S>
 size_t scratch_bytes(const Job& job) {
-  const core::Work none;
+  const core::WorkTile none;
   Arena arena;
   const Tile<S> tile(job, none, arena);
   return greater(tile.template scratch_bytes<Prefill<S>>(arena),
@@ -17,14 +17,14 @@ size_t scratch_bytes(const Job& job) {
 }
 
 template <class S, class Code>
-[[gnu::noinline]] void attend_with(const Job& job, const core::Work& work, std::byte* scratch) {
+[[gnu::noinline]] void attend_with(const Job& job, const core::WorkTile& work, std::byte* scratch) {
   Arena arena{scratch};
   Tile<S> tile(job, work, arena);
   tile.template run<Code>(arena);
 }
 
 template <class S>
-void attend(const Job& job, const core::Work& work, std::byte* scratch) {
+void attend(const Job& job, const core::WorkTile& work, std::byte* scratch) {
   if (work.sequence.queries <= job.decode_queries)
     return attend_with<S, Decode<S>>(job, work, scratch);
   const Range valid = overlap(work.queries, {0, work.sequence.queries});

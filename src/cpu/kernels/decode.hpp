@@ -61,15 +61,15 @@ class Decode {
         scale_values(row, S::splat(float16_factor(problem_.v.element)));
         scale_values(row, S::splat(head_scale(problem_.v, row)));
       }
-      tile_.deliver(row, {states_[row].top[0], S::sum_of_lanes(states_[row].sum)},
+      tile_.deliver(row, {states_[row].row_max[0], S::sum_of_lanes(states_[row].row_sum)},
                     values_ + row * v_stride_);
     }
   }
 
  private:
   struct RowState {
-    Vec top;  // the same in every lane
-    Vec sum;  // its lanes are added up at the end
+    Vec row_max;  // the same in every lane
+    Vec row_sum;  // its lanes are added up at the end
   };
 
   // Spare slots are hidden by a place past the end of `keys`.
@@ -278,7 +278,7 @@ class Decode {
     Real* scores = scores_ + row * kScoreStride;
     finish_scores(row, block, scores);
     const RowState before = states_[row];
-    Vec top = before.top;
+    Vec top = before.row_max;
 #pragma GCC unroll 4
     for (int64_t slot = 0; slot < slots; slot += S::kLanes)
       top = S::max(S::load(scores + slot), top);
@@ -288,8 +288,8 @@ class Decode {
       for (int64_t slot = 0; slot < slots; slot += S::kLanes)
         S::store_halves(scores + slot / 2, S::load(scores + slot));
     }
-    const Vec rescale = exp_of<S>(before.top - top);
-    states_[row] = {top, S::mul_add(before.sum, rescale, sum)};
+    const Vec rescale = exp_of<S>(before.row_max - top);
+    states_[row] = {top, S::mul_add(before.row_sum, rescale, sum)};
     scale_values(row, rescale);
   }
 

@@ -40,8 +40,8 @@ struct PanelState {
   Range rows;
   Real* queries;  // for each dim
   Real* values;   // for each dim
-  Real* top;
-  Real* sum;
+  Real* row_max;
+  Real* row_sum;
   bool started = false;  // until then the queries and values hold nothing
 
   [[nodiscard]] RAPT_SHARED int32_t width() const { return round_up(rows.size(), S::kLanes); }
@@ -225,7 +225,7 @@ class Panel {
   [[gnu::noinline]] void softmax(Real* scores, int32_t steps, Vec* rescale) const {
     Vec top[kVectors];
     for (int vector = 0; vector < kVectors; ++vector)
-      top[vector] = S::load(at(state_.top, 0, vector));
+      top[vector] = S::load(at(state_.row_max, 0, vector));
 #pragma GCC unroll 4
     for (int64_t key = 0; key < int64_t{steps} * S::kPerLane; ++key) {
 #pragma GCC unroll 4
@@ -241,9 +241,9 @@ class Panel {
           S::store(at(scores, step, vector), S::pair(S::load(at(scores, step * 2, vector)),
                                                      S::load(at(scores, step * 2 + 1, vector))));
       }
-      rescale[vector] = exp_of<S>(S::load(at(state_.top, 0, vector)) - high);
-      S::store(at(state_.top, 0, vector), high);
-      Real* total = at(state_.sum, 0, vector);
+      rescale[vector] = exp_of<S>(S::load(at(state_.row_max, 0, vector)) - high);
+      S::store(at(state_.row_max, 0, vector), high);
+      Real* total = at(state_.row_sum, 0, vector);
       S::store(total, S::mul_add(S::load(total), rescale[vector], sum));
     }
   }

@@ -74,11 +74,11 @@ class Prefill {
         panels_[index] = {{first, lesser(vectors.end * S::kLanes, tile_.rows)},
                           all_.queries + place * transposer_.depth,
                           all_.values + place * transposer_.dims,
-                          all_.top + first,
-                          all_.sum + first};
+                          all_.row_max + first,
+                          all_.row_sum + first};
     for (int32_t row = 0; row < panel.width(); row += S::kLanes) {
-      S::store(panel.top + row, S::splat(S::kLowest));
-      S::store(panel.sum + row, S::splat(0));
+      S::store(panel.row_max + row, S::splat(S::kLowest));
+      S::store(panel.row_sum + row, S::splat(0));
     }
   }
 

@@ -11,7 +11,7 @@ namespace rapt::cpu {
 template <class S>
 class Partial {
   using Real = typename S::Real;
-  using Weight = core::RowWeight<Real>;
+  using Weight = core::SoftmaxState<Real>;
 
  public:
   static size_t bytes(const core::Problem& problem) {
@@ -40,8 +40,8 @@ class Partial {
     if (other.empty()) return;
     if (own.empty()) return set(other, from);
     const Weight total = own + other;
-    const Real own_factor = own.factor_to(total.top);
-    const Real other_factor = other.factor_to(total.top);
+    const Real own_factor = own.rescale_to(total.row_max);
+    const Real other_factor = other.rescale_to(total.row_max);
     write(weight_, total);
     for (int32_t dim = 0; dim < dims_; dim += S::kLanes)
       S::store(values() + dim,
@@ -59,7 +59,7 @@ class Partial {
 template <class S>
 RAPT_SHARED typename S::Real settle_row(const core::Problem& problem,
                                         const core::Sequence& sequence, int32_t head, int32_t query,
-                                        core::RowWeight<typename S::Real> weight) {
+                                        core::SoftmaxState<typename S::Real> weight) {
   // Asked for twice, so that the logarithm is compiled out of the path that needs no LSE.
   const auto finish = [&]() RAPT_INLINE_LAMBDA {
     return core::finish_row(problem, sequence, head, query, weight);
@@ -71,7 +71,8 @@ RAPT_SHARED typename S::Real settle_row(const core::Problem& problem,
 // Overwrites `values` for an empty row.
 template <class S>
 void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
-               int32_t query, core::RowWeight<typename S::Real> weight, typename S::Real* values) {
+               int32_t query, core::SoftmaxState<typename S::Real> weight,
+               typename S::Real* values) {
   if (weight.empty()) fill<S>(values, problem.v_dim, 0);
   store_row<S>(problem.out, core::query_offset(problem.out, sequence, head, query), problem.v_dim,
                values, settle_row<S>(problem, sequence, head, query, weight));

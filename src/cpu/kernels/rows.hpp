@@ -23,7 +23,7 @@ RAPT_SHARED bool fills_vectors(const core::View& view, int32_t dims, int32_t per
 
 // Calls body(first place, count) for each run of `keys` that is stored together.
 template <class Body>
-RAPT_SHARED void for_each_run(const core::Problem& problem, const core::Work& work, Range keys,
+RAPT_SHARED void for_each_run(const core::Problem& problem, const core::WorkTile& work, Range keys,
                               const Body& body) {
   const bool paged = problem.keys.storage == core::Storage::paged;
   while (!keys.empty()) {
@@ -38,7 +38,7 @@ RAPT_SHARED void for_each_run(const core::Problem& problem, const core::Work& wo
 
 // The address of each key's row in `view`, which is k or v.
 template <class S>
-void locate_rows(const core::Problem& problem, const core::Work& work, const core::View& view,
+void locate_rows(const core::Problem& problem, const core::WorkTile& work, const core::View& view,
                  Range keys, RowAddress* rows) {
   const int64_t step = view.token_stride * core::bytes_of(view.element);
   for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINE_LAMBDA {

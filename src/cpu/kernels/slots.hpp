@@ -53,13 +53,14 @@ struct SlotRows {
   RowAddress at[kDecodeKeys + kMostLeadSlots<S>];
   int64_t scales[kDecodeKeys];
 
-  void locate(const Job& job, const core::Work& work, const core::Operand& operand, Range keys) {
+  void locate(const Job& job, const core::WorkTile& work, const core::Operand& operand,
+              Range keys) {
     RowAddress by_key[kDecodeKeys];
     locate_rows<S>(*job.problem, work, operand, keys, by_key);
     deal<S>(job.reading, by_key, keys.size(), at, slots);
   }
 
-  [[gnu::noinline]] void find_scales(const Job& job, const core::Work& work,
+  [[gnu::noinline]] void find_scales(const Job& job, const core::WorkTile& work,
                                      const core::Operand& operand, Range keys) {
     int64_t by_key[kDecodeKeys];
     locate_scales<S>(*job.problem, work, operand, keys, by_key);

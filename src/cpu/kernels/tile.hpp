@@ -21,7 +21,7 @@ class Tile {
  public:
   const Job& job;
   const core::Problem& problem;
-  const core::Work& work;
+  const core::WorkTile& work;
   int32_t kv_heads;                // above 1 only in decode
   int32_t rows;                    // of valid queries, by KV head, then query, then head
   core::RowScorer<Real>* scorers;  // filled only under a mask or ALiBi
@@ -29,7 +29,7 @@ class Tile {
   RowAddress* query_rows;
   RowAddress* out_rows;
 
-  Tile(const Job& of_job, const core::Work& of_work, Arena& arena)
+  Tile(const Job& of_job, const core::WorkTile& of_work, Arena& arena)
       : job(of_job),
         problem(*job.problem),
         work(of_work),
@@ -69,7 +69,7 @@ class Tile {
   }
 
   // Takes a row's weight and weighted values, which fill whole vectors and may be overwritten.
-  void deliver(int32_t row, core::RowWeight<Real> weight, Real* values) const {
+  void deliver(int32_t row, core::SoftmaxState<Real> weight, Real* values) const {
     if (!first_segment_ || !last_segment_) {
       const Partial<S> total(problem, totals_, row);
       first_segment_ ? total.set(weight, values) : total.add(weight, values);
@@ -92,7 +92,7 @@ class Tile {
   }
 
   // For a row that Code writes itself.
-  RAPT_SHARED Real settle(int32_t row, core::RowWeight<Real> weight) const {
+  RAPT_SHARED Real settle(int32_t row, core::SoftmaxState<Real> weight) const {
     return settle_row<S>(problem, work.sequence, names_[row].head, names_[row].query, weight);
   }
 

@@ -45,8 +45,8 @@ class Transposer {
     for (Range left = panel.rows; !left.empty();) {
       const Range rows = take_block(left, S::kLanes);
       const int32_t first = rows.begin - panel.rows.begin;
-      const Results results{rows, panel.values + first, panel.width(), panel.top + first,
-                            panel.sum + first};
+      const Results results{rows, panel.values + first, panel.width(), panel.row_max + first,
+                            panel.row_sum + first};
       if (!write_directly(results)) deliver_by_row(results);
     }
   }
@@ -57,8 +57,8 @@ class Transposer {
     Range rows;
     const Real* values;
     int64_t width;
-    const Real* top;
-    const Real* sum;
+    const Real* row_max;
+    const Real* row_sum;
   };
 
   const RowAddress* list_staged(int32_t count, RowAddress (&rows)[S::kLanes]) const {
@@ -72,18 +72,18 @@ class Transposer {
   [[nodiscard]] bool write_directly(const Results& results) const {
     if (!tile_.sums_are_whole() || problem_.v_dim % S::kLanes != 0) return false;
     int32_t empty = 0;
-    for (int32_t lane = 0; lane < S::kLanes; ++lane) empty |= results.sum[lane] == 0;
+    for (int32_t lane = 0; lane < S::kLanes; ++lane) empty |= results.row_sum[lane] == 0;
     return empty == 0 && with_writer<S>(problem_.out, [&](auto writer) {
              out_of_lanes(writer, results, settle(results), tile_.out_rows + results.rows.begin);
            });
   }
 
   [[nodiscard]] RAPT_SHARED Vec settle(const Results& results) const {
-    if (problem_.lse.data == nullptr && !problem_.sinks) return 1 / S::load(results.sum);
+    if (problem_.lse.data == nullptr && !problem_.sinks) return 1 / S::load(results.row_sum);
     Real factors[S::kLanes];
     for (int32_t lane = 0; lane < S::kLanes; ++lane)
       factors[lane] =
-          tile_.settle(results.rows.begin + lane, {results.top[lane], results.sum[lane]});
+          tile_.settle(results.rows.begin + lane, {results.row_max[lane], results.row_sum[lane]});
     return S::load(factors);
   }
 
@@ -91,7 +91,7 @@ class Transposer {
     RowAddress staged[S::kLanes];
     out_of_lanes(Writer<S, S::kElement>{}, results, S::splat(1), list_staged(S::kLanes, staged));
     for (int32_t row = 0; row < results.rows.size(); ++row)
-      tile_.deliver(results.rows.begin + row, {results.top[row], results.sum[row]},
+      tile_.deliver(results.rows.begin + row, {results.row_max[row], results.row_sum[row]},
                     staged_ + row * stride_);
   }
 

@@ -32,7 +32,7 @@ class QueryBlock {
 
   // Scores are made twice for a softmax, since the matrix's type may be too narrow to hold them.
   void store() const {
-    std::array<core::RowWeight<Real>, kLanes> weights{};
+    std::array<core::SoftmaxState<Real>, kLanes> weights{};
     for (int32_t key = seen_.begin; matrix_.softmax && key < seen_.end; ++key) {
       const Lanes scores = score(key);
       for (int32_t lane = 0; lane < count_; ++lane)

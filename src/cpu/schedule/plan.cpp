@@ -272,14 +272,15 @@ void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   }
 }
 
-core::Work scheduled_work(const Plan& plan, int64_t item) {
+core::WorkTile scheduled_work(const Plan& plan, int64_t item) {
   const auto count = static_cast<int32_t>(plan.runs.size());
   return core::find_work(*plan.job.problem, plan.job.tiling,
-                         core::find_run(plan.runs.data(), count, &core::Counts::items, item), item);
+                         core::find_run(plan.runs.data(), count, &core::Counts::work_tiles, item),
+                         item);
 }
 
 // In keys, for each of the item's heads.
-int64_t cost_of(const core::Work& work, core::Range queries) {
+int64_t cost_of(const core::WorkTile& work, core::Range queries) {
   queries.end = std::min(queries.end, work.sequence.queries);
   if (queries.empty()) return 0;
   const int64_t mean_keys =
@@ -292,16 +293,16 @@ int64_t cost_of(const core::Work& work, core::Range queries) {
 void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
   const Job& job = plan.job;
   const int32_t step = tokens_per_step(routines.lanes, job.tiling.heads);
-  plan.whole_items = plan.totals.items;
+  plan.whole_items = plan.totals.work_tiles;
   if (least == 0) return;
-  plan.whole_items -= std::min<int64_t>(plan.totals.items, int64_t{4} * plan.workers);
+  plan.whole_items -= std::min<int64_t>(plan.totals.work_tiles, int64_t{4} * plan.workers);
   int64_t cost_left = 0;
-  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
-    const core::Work work = scheduled_work(plan, item);
+  for (int64_t item = plan.whole_items; item < plan.totals.work_tiles; ++item) {
+    const core::WorkTile work = scheduled_work(plan, item);
     cost_left += cost_of(work, work.queries);
   }
-  for (int64_t item = plan.whole_items; item < plan.totals.items; ++item) {
-    const core::Work work = scheduled_work(plan, item);
+  for (int64_t item = plan.whole_items; item < plan.totals.work_tiles; ++item) {
+    const core::WorkTile work = scheduled_work(plan, item);
     // From the end, where causal rows are longest. Cuts leave whole vectors before them.
     for (core::Range left = work.queries; !left.empty();) {
       const int32_t valid = std::min(left.end, work.sequence.queries) - left.begin;
@@ -318,7 +319,7 @@ void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
 
 }  // namespace
 
-core::Work Plan::work(int64_t item) const {
+core::WorkTile Plan::work(int64_t item) const {
   if (item < whole_items) return scheduled_work(*this, item);
   const Piece& piece = pieces[static_cast<size_t>(item - whole_items)];
   return narrowed(job, scheduled_work(*this, piece.item), piece.queries);

@@ -24,7 +24,7 @@ struct Plan {
   std::vector<Piece> pieces;  // and its others
 
   [[nodiscard]] int64_t items() const { return whole_items + std::ssize(pieces); }
-  [[nodiscard]] core::Work work(int64_t item) const;
+  [[nodiscard]] core::WorkTile work(int64_t item) const;
   [[nodiscard]] core::SplitRow split_row(int64_t row) const;
 };
 

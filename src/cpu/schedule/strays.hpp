@@ -28,7 +28,7 @@ RAPT_SHARED int32_t stray_queries(const Job& job, int32_t lanes, int32_t queries
 }
 
 // The same item, for some of its queries.
-RAPT_SHARED core::Work narrowed(const Job& job, core::Work work, core::Range queries) {
+RAPT_SHARED core::WorkTile narrowed(const Job& job, core::WorkTile work, core::Range queries) {
   work.first_partial += int64_t{queries.begin - work.queries.begin} * job.tiling.heads;
   work.queries = queries;
   return work;

@@ -15,7 +15,7 @@ RAPT_DEVICE const uint8_t* scale_bytes(const core::Operand& operand) {
 class ScaleRows {
  public:
   RAPT_DEVICE void begin(const core::Problem& problem, const core::Operand& operand,
-                         const core::Work& work, bool along_tokens) {
+                         const core::WorkTile& work, bool along_tokens) {
     const core::Storage storage = problem.keys.storage;
     const auto first = static_cast<uint64_t>(work.sequence.first_key_row);
     phase_ = along_tokens ? first % core::kScaleBlock : 0;
@@ -26,7 +26,7 @@ class ScaleRows {
 
   // The row of the readable key that is nearest to `key`.
   RAPT_DEVICE const uint8_t* near(const core::Problem& problem, const core::Operand& operand,
-                                  const core::Work& work, uint32_t key, bool along_tokens,
+                                  const core::WorkTile& work, uint32_t key, bool along_tokens,
                                   bool may_be_paged = true) const {
     const core::Range readable = work.sequence.keys;
     const uint8_t* from = first_;
@@ -73,7 +73,7 @@ class BlockScales {
     for (int block = 0; block < kBlocks; ++block) bytes_[block] = 127;
   }
 
-  RAPT_DEVICE void fetch_for_queries(const Job& job, const core::Work& work, int first_row) {
+  RAPT_DEVICE void fetch_for_queries(const Job& job, const core::WorkTile& work, int first_row) {
     const core::Operand& q = job.problem.q;
     if (q.scaling == core::Scaling::per_head) return set_to_one();
     const Row at = find_row(job, work, first_row + row());

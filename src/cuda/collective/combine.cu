@@ -23,7 +23,7 @@ template <class Real, int Fours>
 __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Arguments arguments) {
   const Job& job = arguments.job;
   const int way_bits = Fours == 1 ? arguments.way_bits : 0;
-  ptx::admit_next_kernel();
+  ptx::pdl_trigger();
   ptx::fetch_argument(arguments);
   await_plan(job);
   const int64_t total = job.schedule.total(&core::Counts::split_rows) << arguments.row_bits;
@@ -38,12 +38,12 @@ __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Argu
     const core::SplitRow split = total <= INT32_MAX
                                      ? core::find_split_row<uint32_t>(job.tiling, run, row)
                                      : core::find_split_row(job.tiling, run, row);
-    ptx::await_earlier_writes();
+    ptx::pdl_wait();
     combine_fours<Real, Fours == 1 ? kPartsAtOnce : 4, Fours>(
         job, split.sequence, split.head, split.query,
         {split.first_partial, split.part_stride, split.parts}, four, 1 << way_bits);
   }
-  ptx::await_earlier_writes();  // the next kernel waits for this one alone
+  ptx::pdl_wait();  // the next kernel waits for this one alone
 }
 
 template <class Real, int Fours>

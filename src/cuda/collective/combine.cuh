@@ -10,7 +10,7 @@ namespace rapt::cuda {
 // A part's weight and some fours of its weighted values, which are zeros if it is empty.
 template <class Real, int Fours = 1>
 struct Piece {
-  core::RowWeight<Real> weight;
+  core::SoftmaxState<Real> weight;
   alignas(16) Real values[4 * Fours] = {};
 
   template <int Count>
@@ -19,12 +19,12 @@ struct Piece {
 #pragma unroll
     for (int n = 0; n < Count; ++n)
       if (!pieces[n].weight.empty())
-        total.weight.top = fmax(total.weight.top, pieces[n].weight.top);
+        total.weight.row_max = fmax(total.weight.row_max, pieces[n].weight.row_max);
 #pragma unroll
     for (int n = 0; n < Count; ++n) {
       const Piece& piece = pieces[n];
-      const Real factor = piece.weight.factor_to(total.weight.top);
-      total.weight.sum += piece.weight.sum * factor;
+      const Real factor = piece.weight.rescale_to(total.weight.row_max);
+      total.weight.row_sum += piece.weight.row_sum * factor;
 #pragma unroll
       for (int i = 0; i < 4 * Fours; ++i) total.values[i] += piece.values[i] * factor;
     }
@@ -34,17 +34,18 @@ struct Piece {
   // The sum over `ways` neighbouring lanes, in each of them. `lanes` are those that call this.
   RAPT_DEVICE Piece over_lanes(uint32_t lanes, int ways) const {
     if (ways == 1) return *this;
-    Piece total{{weight.empty() ? Real{-INFINITY} : weight.top, weight.sum}};
+    Piece total{{weight.empty() ? Real{-INFINITY} : weight.row_max, weight.row_sum}};
 #pragma unroll 1
     for (int distance = 1; distance < ways; distance *= 2)
-      total.weight.top = fmax(total.weight.top, __shfl_xor_sync(lanes, total.weight.top, distance));
-    const Real factor = weight.factor_to(total.weight.top);
-    total.weight.sum *= factor;
+      total.weight.row_max =
+          fmax(total.weight.row_max, __shfl_xor_sync(lanes, total.weight.row_max, distance));
+    const Real factor = weight.rescale_to(total.weight.row_max);
+    total.weight.row_sum *= factor;
 #pragma unroll
     for (int i = 0; i < 4 * Fours; ++i) total.values[i] = values[i] * factor;
 #pragma unroll 1
     for (int distance = 1; distance < ways; distance *= 2) {
-      total.weight.sum += __shfl_xor_sync(lanes, total.weight.sum, distance);
+      total.weight.row_sum += __shfl_xor_sync(lanes, total.weight.row_sum, distance);
 #pragma unroll
       for (int i = 0; i < 4 * Fours; ++i)
         total.values[i] += __shfl_xor_sync(lanes, total.values[i], distance);
@@ -64,7 +65,7 @@ inline constexpr int kFoursApart = 8;
 template <class Real, int Fours>
 RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four,
                                const Piece<Real, Fours>& piece) {
-  if (four == 0) static_cast<core::RowWeight<Real>*>(job.partials.weights)[slot] = piece.weight;
+  if (four == 0) static_cast<core::SoftmaxState<Real>*>(job.partials.weights)[slot] = piece.weight;
   auto* to = static_cast<Four<Real>*>(job.partials.values) + slot * fours_in_row(job) + four;
 #pragma unroll
   for (int n = 0; n < Fours; ++n) {
@@ -75,12 +76,12 @@ RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four,
 }
 
 // These load past the L1, which does not see what other blocks of the same launch wrote.
-RAPT_DEVICE core::RowWeight<float> load_weight(const float* from) {
+RAPT_DEVICE core::SoftmaxState<float> load_weight(const float* from) {
   const float2 pair = __ldcg(reinterpret_cast<const float2*>(from));
   return {pair.x, pair.y};
 }
 
-RAPT_DEVICE core::RowWeight<double> load_weight(const double* from) {
+RAPT_DEVICE core::SoftmaxState<double> load_weight(const double* from) {
   return {__ldcg(from), __ldcg(from + 1)};
 }
 
@@ -112,7 +113,7 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
                                 int four, const Piece<Real, Fours>& piece) {
   const core::View& out = job.problem.out;
   const int64_t row = core::query_offset(out, sequence, head, query);
-  Real factor = piece.weight.empty() ? 0 : core::finish_bare(piece.weight).factor;
+  Real factor = piece.weight.empty() ? 0 : core::normalize(piece.weight).factor;
   if (!job.bare_finish | (job.problem.lse.data != nullptr)) {
     const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
     if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
@@ -139,12 +140,12 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
 
 // Stores some columns of a work's row: to its partial slot, or finished.
 template <class Real, int Fours>
-RAPT_DEVICE void store_piece(const Job& job, const core::Work& work, int tile_row, int four,
+RAPT_DEVICE void store_piece(const Job& job, const core::WorkTile& work, int tile_row, int four,
                              Piece<Real, Fours> piece) {
   const Row row = find_row(job, work, tile_row);
   if (!row.exists) return;
   if (piece.weight.empty() || row.query >= work.sequence.queries) piece = {};
-  piece.weight.sum += work.sequence.poison;
+  piece.weight.row_sum += work.sequence.poison;
   if (core::is_partial(work, row.query))
     store_partial(job, work.first_partial + tile_row, four, piece);
   else

@@ -67,11 +67,11 @@ class RowWidener {
   static constexpr bool kScales = E == core::Element::bf16;
 
  public:
-  RAPT_DEVICE void begin(const core::Problem& problem, const core::Work& work) {
+  RAPT_DEVICE void begin(const core::Problem& problem, const core::WorkTile& work) {
     if constexpr (kScales) rows_.begin(problem, operand(problem), work, false);
   }
 
-  RAPT_DEVICE void fetch(const core::Problem& problem, const core::Work& work, int tile) {
+  RAPT_DEVICE void fetch(const core::Problem& problem, const core::WorkTile& work, int tile) {
     const core::Operand& own = operand(problem);
     if (!kScales || own.scaling != core::Scaling::blocks_of_dims) return scales_.set_to_one();
     const uint32_t key = uint32_t(tile) * Rows + Scales::row();
@@ -83,7 +83,7 @@ class RowWidener {
     if constexpr (kScales) bytes_ = scales_.packed();
   }
 
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::Work&, int,
+  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile&, int,
                          SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) const {
     detail::widen_row<E, Scales, true>(
         operand(problem).element, bytes_, to, [from](int row, int first, int n) {
@@ -111,17 +111,17 @@ class ColumnWidener {
 
  public:
   // Whether the Usual form, which has no branch, may be used.
-  static RAPT_DEVICE bool is_usual(const core::Problem& problem, const core::Work& work) {
+  static RAPT_DEVICE bool is_usual(const core::Problem& problem, const core::WorkTile& work) {
     return problem.v.element == core::Element::e4m3 &&
            problem.keys.storage != core::Storage::paged &&
            __all_sync(kWholeWarp, (work.sequence.first_key_row & (core::kScaleBlock - 1)) == 0);
   }
 
-  RAPT_DEVICE void begin(const core::Problem& problem, const core::Work& work) {
+  RAPT_DEVICE void begin(const core::Problem& problem, const core::WorkTile& work) {
     rows_.begin(problem, problem.v, work, true);
   }
 
-  RAPT_DEVICE void fetch(const core::Problem& problem, const core::Work& work, int tile) {
+  RAPT_DEVICE void fetch(const core::Problem& problem, const core::WorkTile& work, int tile) {
     fetch_row(bytes_, problem, work, uint32_t(tile) * Rows + first_row());
   }
 
@@ -130,7 +130,7 @@ class ColumnWidener {
     asm volatile("" : "+r"(factors_.x), "+r"(factors_.y), "+r"(factors_.z), "+r"(factors_.w));
   }
 
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::Work& work, int tile,
+  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile& work, int tile,
                          SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
     const int own_row = ptx::unhoisted_thread() % 32 / kWarpEights;
     const int column = eight();
@@ -172,7 +172,7 @@ class ColumnWidener {
   }
 
   RAPT_DEVICE void fetch_row(uint32_t (&to)[2], const core::Problem& problem,
-                             const core::Work& work, uint32_t key) const {
+                             const core::WorkTile& work, uint32_t key) const {
     const int column = min(8 * eight(), problem.v_dim - 8);
     asm volatile("ld.global.v2.b32 {%0,%1}, [%2];"
                  : "=r"(to[0]), "=r"(to[1])
@@ -195,16 +195,16 @@ class ColumnWidener {
 template <core::Element E, int Rows, int Dim>
 class ValueWidener {
  public:
-  RAPT_DEVICE void begin(const core::Problem& problem, const core::Work& work) {
+  RAPT_DEVICE void begin(const core::Problem& problem, const core::WorkTile& work) {
     along_tokens_ =
         E == core::Element::bf16 && problem.v.scaling == core::Scaling::blocks_of_tokens;
     along_tokens_ ? columns_.begin(problem, work) : rows_.begin(problem, work);
   }
-  RAPT_DEVICE void fetch(const core::Problem& problem, const core::Work& work, int tile) {
+  RAPT_DEVICE void fetch(const core::Problem& problem, const core::WorkTile& work, int tile) {
     along_tokens_ ? columns_.fetch(problem, work, tile) : rows_.fetch(problem, work, tile);
   }
   RAPT_DEVICE void settle() { along_tokens_ ? columns_.settle() : rows_.settle(); }
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::Work& work, int tile,
+  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile& work, int tile,
                          SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
     along_tokens_ ? columns_.widen(problem, work, tile, from, to)
                   : rows_.widen(problem, work, tile, from, to);
@@ -218,7 +218,7 @@ class ValueWidener {
 
 // `Threads` threads widen `Rows` rows of an 8-bit q from `first_row` on, to the start of `to`.
 template <core::Element E, int Rows, int Threads, class Tile>
-RAPT_DEVICE void widen_queries(const Job& job, const core::Work& work, int first_row, Tile to) {
+RAPT_DEVICE void widen_queries(const Job& job, const core::WorkTile& work, int first_row, Tile to) {
   using Scales = BlockScales<Rows, Tile::kDim, Threads>;
   Scales scales;
   E == core::Element::bf16 ? scales.fetch_for_queries(job, work, first_row) : scales.set_to_one();
@@ -233,7 +233,8 @@ RAPT_DEVICE void widen_queries(const Job& job, const core::Work& work, int first
 // The same by one warp for a q of any type, from a variant that may widen. It lands with the warp's
 // next group of copies.
 template <class V, int Rows, class Tile>
-RAPT_DEVICE void load_warp_queries(const Job& job, const core::Work& work, int first_row, Tile to) {
+RAPT_DEVICE void load_warp_queries(const Job& job, const core::WorkTile& work, int first_row,
+                                   Tile to) {
   if constexpr (V::kInputs == Inputs::widened) {
     if (core::is_quantized(job.problem.q))
       return widen_queries<V::kElement, Rows, 32>(job, work, first_row, to);
@@ -246,28 +247,28 @@ RAPT_DEVICE void load_warp_queries(const Job& job, const core::Work& work, int f
 // that does not widen, it does nothing.
 template <class V, class Stage, bool = V::kWidens>
 struct StageWidener {
-  RAPT_DEVICE StageWidener(const Job&, const core::Work&) {}
-  RAPT_DEVICE void fetch(const Job&, const core::Work&, int) {}
-  RAPT_DEVICE void widen(const Job&, const core::Work&, int, const Stage&, const Stage&) {}
+  RAPT_DEVICE StageWidener(const Job&, const core::WorkTile&) {}
+  RAPT_DEVICE void fetch(const Job&, const core::WorkTile&, int) {}
+  RAPT_DEVICE void widen(const Job&, const core::WorkTile&, int, const Stage&, const Stage&) {}
 };
 
 template <class V, class Stage>
 class StageWidener<V, Stage, true> {
  public:
-  RAPT_DEVICE StageWidener(const Job& job, const core::Work& work) {
+  RAPT_DEVICE StageWidener(const Job& job, const core::WorkTile& work) {
     keys_.begin(job.problem, work);
     values_.begin(job.problem, work);
   }
 
-  RAPT_DEVICE void fetch(const Job& job, const core::Work& work, int tile) {
+  RAPT_DEVICE void fetch(const Job& job, const core::WorkTile& work, int tile) {
     keys_.fetch(job.problem, work, tile);
     values_.fetch(job.problem, work, tile);
   }
 
   // Afterwards `to` is ready and `from` is free, for the whole block.
   template <class ByteStage>
-  RAPT_DEVICE void widen(const Job& job, const core::Work& work, int tile, const ByteStage& from,
-                         const Stage& to) {
+  RAPT_DEVICE void widen(const Job& job, const core::WorkTile& work, int tile,
+                         const ByteStage& from, const Stage& to) {
     keys_.settle();
     values_.settle();
     keys_.widen(job.problem, work, tile, from.keys, to.keys);

@@ -96,8 +96,8 @@ RAPT_DEVICE void store_any(const core::View& out, int64_t row, const float (&sum
 
 // Straight-line code for the usual end of a row: unsplit, not empty, and under job.bare_finish.
 template <int N, class Pack>
-RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float> (&weights)[2],
-                            const Row (&rows)[2], const Job& job, const core::Work& work,
+RAPT_DEVICE void store_bare(const float (&sums)[N], const core::SoftmaxState<float> (&weights)[2],
+                            const Row (&rows)[2], const Job& job, const core::WorkTile& work,
                             Pack pack) {
   const core::Problem& problem = job.problem;
   uint16_t* to[2];
@@ -108,7 +108,7 @@ RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float>
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float factor =
-        factor_for(pack.element(), core::finish_bare(weights[half]).factor, sums, half);
+        factor_for(pack.element(), core::normalize(weights[half]).factor, sums, half);
     store_16_bit(
         to[half], sums, half, [factor](float sum) { return sum * factor; }, pack,
         rows[half].exists ? problem.v_dim : 0);
@@ -118,19 +118,20 @@ RAPT_DEVICE void store_bare(const float (&sums)[N], const core::RowWeight<float>
   for (int half = 0; half < 2; ++half)
     if (rows[half].exists && lane_id() % 4 == 0)
       core::store_lse(problem, work.sequence, rows[half].head, rows[half].query,
-                      core::finish_bare(weights[half]).lse);
+                      core::normalize(weights[half]).lse);
 }
 
 // Stores a part's weight. Returns where its weighted values go.
-RAPT_DEVICE float* begin_partial(const Job& job, int64_t slot, core::RowWeight<float> weight,
+RAPT_DEVICE float* begin_partial(const Job& job, int64_t slot, core::SoftmaxState<float> weight,
                                  bool leads) {
-  if (leads) static_cast<core::RowWeight<float>*>(job.partials.weights)[slot] = weight;
+  if (leads) static_cast<core::SoftmaxState<float>*>(job.partials.weights)[slot] = weight;
   return static_cast<float*>(job.partials.values) + slot * job.problem.v_dim;
 }
 
 // The usual end of a part, none of whose rows is empty.
 template <int N>
-RAPT_DEVICE void store_full_part(const float (&sums)[N], const core::RowWeight<float> (&weights)[2],
+RAPT_DEVICE void store_full_part(const float (&sums)[N],
+                                 const core::SoftmaxState<float> (&weights)[2],
                                  const Row (&rows)[2], const Job& job, int64_t first_slot) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -146,21 +147,21 @@ RAPT_DEVICE void store_full_part(const float (&sums)[N], const core::RowWeight<f
 // An output of type E is quickest, or one of Either 16-bit type.
 template <core::Element E, bool Either = false, bool General, int N>
 RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& softmax, const Job& job,
-                            const core::Work& work, int first_row) {
+                            const core::WorkTile& work, int first_row) {
   const core::Problem& problem = job.problem;
   const core::View& out = problem.out;
   first_row = unhoisted(first_row);
   Row rows[2];
-  core::RowWeight<float> weights[2];
+  core::SoftmaxState<float> weights[2];
   const detail::Packer<E, Either> pack{out.element};
   bool bare = (job.bare_finish & pack.serves()) | (work.parts > 1);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     rows[half] = find_row(job, work, lane_row(first_row, half));
     weights[half] = softmax.total(half);
-    if (rows[half].query >= work.sequence.queries) weights[half].sum = 0;
+    if (rows[half].query >= work.sequence.queries) weights[half].row_sum = 0;
     bare &= !rows[half].exists | !weights[half].empty();
-    weights[half].sum += work.sequence.poison;
+    weights[half].row_sum += work.sequence.poison;
   }
   if (__all_sync(kWholeWarp, bare)) {
     if (warp_uniform(work.parts > 1))
@@ -172,7 +173,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   for (int half = 0; half < 2; ++half) {
     const int tile_row = lane_row(first_row, half);
     const Row row = rows[half];
-    const core::RowWeight<float> weight = weights[half];
+    const core::SoftmaxState<float> weight = weights[half];
     const bool leads = row.exists && lane_id() % 4 == 0;
     const bool partial = core::is_partial(work, row.query);
     const int64_t offset = core::query_offset(out, work.sequence, row.head, row.query);

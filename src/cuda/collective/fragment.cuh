@@ -34,7 +34,7 @@ struct RowScales {
 };
 
 // Rows that see nothing borrow a live query, so that all their reads are legal.
-RAPT_DEVICE Row scoring_row(const Job& job, const core::Work& work, int tile_row) {
+RAPT_DEVICE Row scoring_row(const Job& job, const core::WorkTile& work, int tile_row) {
   Row row = find_row(job, work, tile_row);
   row.query = core::lesser(row.query, work.sequence.queries - 1);
   return row;

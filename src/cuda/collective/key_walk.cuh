@@ -14,7 +14,7 @@ struct TileNeeds {
 
 // The key tiles that every live row sees whole.
 template <int Keys>
-RAPT_DEVICE core::Range clear_tiles(const Job& job, const core::Work& work) {
+RAPT_DEVICE core::Range clear_tiles(const Job& job, const core::WorkTile& work) {
   return tiling_with<Keys>(job).tiles_within(work.sequence.seen_by_all(live_queries(work)));
 }
 
@@ -22,7 +22,7 @@ RAPT_DEVICE core::Range clear_tiles(const Job& job, const core::Work& work) {
 template <bool MayMask>
 class KeyWalk {
  public:
-  RAPT_DEVICE KeyWalk(const Job& job, const core::Work& work)
+  RAPT_DEVICE KeyWalk(const Job& job, const core::WorkTile& work)
       : kinds_(nullptr), begin_(work.key_tiles.begin) {
     const MaskSummary& summary = job.summary;
     if (MayMask && summary.kinds != nullptr)

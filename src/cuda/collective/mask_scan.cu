@@ -107,7 +107,7 @@ __global__ __launch_bounds__(32 *
                              kWarps) void scan_mask(const __grid_constant__ Arguments arguments) {
   const auto& [job, shape, aligned] = arguments;
   const core::Mask& mask = job.problem.mask;
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   for (int64_t tile = blockIdx.x * kWarps + threadIdx.x / 32; tile < shape.tiles();
        tile += gridDim.x * kWarps) {
     const Patch patch = find_patch(job, shape, tile);

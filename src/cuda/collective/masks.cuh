@@ -91,8 +91,8 @@ RAPT_DEVICE void add_strided_mask(float (&scores)[N], const core::Mask& mask,
 
 // From global memory. Without Pairs there is only the small, slower path.
 template <core::Element E, bool Pairs, int N>
-RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::Work& work, int first_row,
-                          int first_key) {
+RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::WorkTile& work,
+                          int first_row, int first_key) {
   const core::Mask& mask = job.problem.mask;
   const int columns = work.sequence.keys.end - first_key;
   detail::MaskRows rows{{}, columns - first_column()};

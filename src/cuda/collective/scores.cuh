@@ -43,7 +43,7 @@ RAPT_DEVICE void add_alibi(float (&scores)[N], int half, float slope, int anchor
 template <core::Element E>
 struct TileFromWork {
   const Job& job;
-  const core::Work& work;
+  const core::WorkTile& work;
   int first_key;
 
   RAPT_DEVICE core::Corner corner() const {
@@ -60,7 +60,7 @@ struct TileFromWork {
 // units.
 // `first_key` is below the end of the sequence's readable keys.
 template <bool General, int N, class Tile>
-RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
+RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::WorkTile& work,
                              int first_row, int first_key, TileNeeds needs, Tile tile,
                              RowScales scales) {
   first_row = unhoisted(first_row);
@@ -91,7 +91,7 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
 }
 
 template <bool General, int N, class Tile>
-RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Work& work,
+RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::WorkTile& work,
                              int first_row, int first_key, TileNeeds needs, Tile tile) {
   make_scores<General>(scores, job, work, first_row, first_key, needs, tile,
                        {{job.scale, job.scale}});

@@ -135,13 +135,13 @@ RAPT_DEVICE const char* row_address(const core::View& view, int64_t offset) {
 class KeyRow {
  public:
   // Unsigned, since the last tile may reach past 2^31.
-  RAPT_DEVICE KeyRow(const Job& job, const core::Work& work, uint32_t key) : place_{-1, 0} {
+  RAPT_DEVICE KeyRow(const Job& job, const core::WorkTile& work, uint32_t key) : place_{-1, 0} {
     if (work.sequence.keys.contains(key))
       place_ = core::find_key(job.problem, work.sequence, static_cast<int32_t>(key));
   }
 
   template <int ElementBytes = 2>
-  RAPT_DEVICE const char* in(const core::View& view, const core::Work& work) const {
+  RAPT_DEVICE const char* in(const core::View& view, const core::WorkTile& work) const {
     if (place_.outer < 0) return nullptr;
     return row_address<ElementBytes>(view, core::key_offset(view, place_, work.kv_head));
   }
@@ -152,7 +152,7 @@ class KeyRow {
 
 // Null for a row that sees nothing.
 template <int ElementBytes = 2>
-RAPT_DEVICE const char* query_row(const Job& job, const core::Work& work, int tile_row) {
+RAPT_DEVICE const char* query_row(const Job& job, const core::WorkTile& work, int tile_row) {
   const Row row = find_row(job, work, tile_row);
   if (!row.exists || row.query >= work.sequence.queries) return nullptr;
   return row_address<ElementBytes>(
@@ -177,12 +177,12 @@ struct KeyValueStage {
 template <class Stage, int Warps>
 class StageLoader {
  public:
-  RAPT_DEVICE StageLoader(const Job& job, const core::Work& work, int warp)
+  RAPT_DEVICE StageLoader(const Job& job, const core::WorkTile& work, int warp)
       : keys_(lane_chunk<typename Stage::KeyTile>(job.problem.k, work)),
         values_(lane_chunk<typename Stage::ValueTile>(job.problem.v, work)),
         first_row_(warp * kEach) {}
 
-  RAPT_DEVICE void load(const Job& job, const core::Work& work, const Stage& stage,
+  RAPT_DEVICE void load(const Job& job, const core::WorkTile& work, const Stage& stage,
                         int tile) const {
     const core::Problem& problem = job.problem;
     const uint32_t key = uint32_t(tile) * Stage::KeyTile::kRows + first_row_;
@@ -214,7 +214,7 @@ class StageLoader {
   static constexpr int kBytes = Stage::KeyTile::kElementBytes;
 
   template <class Tile>
-  static RAPT_DEVICE const char* lane_chunk(const core::View& view, const core::Work& work) {
+  static RAPT_DEVICE const char* lane_chunk(const core::View& view, const core::WorkTile& work) {
     return row_address<kBytes>(view, view.offset(0, work.kv_head, Tile::copied_row())) +
            Tile::copied_chunk() * 16;
   }

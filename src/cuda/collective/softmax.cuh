@@ -75,7 +75,7 @@ class Softmax {
     return ptx::exp2((old_top - top_[half]) * (General ? kLog2E : 1));
   }
 
-  RAPT_DEVICE core::RowWeight<float> total(int half) const {
+  RAPT_DEVICE core::SoftmaxState<float> total(int half) const {
     float sum = sum_[half] + __shfl_xor_sync(kWholeWarp, sum_[half], 1);
     sum += __shfl_xor_sync(kWholeWarp, sum, 2);
     return {General ? top_[half] : top_[half] * kLn2, sum};

@@ -7,7 +7,7 @@
 namespace rapt::cuda {
 
 template <core::Element E, bool General>
-class TrustingSoftmax : public Softmax<General> {
+class SpeculativeSoftmax : public Softmax<General> {
   using Base = Softmax<General>;
 
  public:

@@ -25,7 +25,7 @@ struct Stowing {
 
 // It must be a variable of its own, or it would take its neighbours into local memory.
 template <int N>
-class StowedSums {
+class TwoLevelAccumulator {
  public:
   template <bool General>
   RAPT_DEVICE void exchange(Stowing due, float (&sums)[N], const Softmax<General>& softmax) {

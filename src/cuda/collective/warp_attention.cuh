@@ -16,7 +16,7 @@ class WarpAttention {
   float sums[Blocks][V::kVDim / 2] = {};
   Softmax<V::kGeneral> softmax[Blocks];
 
-  RAPT_DEVICE void begin(const Job& job, const core::Work& work, int first_row) {
+  RAPT_DEVICE void begin(const Job& job, const core::WorkTile& work, int first_row) {
     static_assert(V::kGeneral || !V::kWidens, "a head's scale may be of any sign");
 #pragma unroll
     for (int block = 0; block < Blocks; ++block)
@@ -27,7 +27,7 @@ class WarpAttention {
   // Takes Keys keys, from row `stage_row` of the stage, the first of them being key `first_key`.
   // queries(to, block, step) gives the A operand for 16 rows and 16 columns of Q.
   template <int Keys, class Stage, class Queries>
-  RAPT_DEVICE void attend(const Job& job, const core::Work& work, int first_row,
+  RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, int first_row,
                           const Queries& queries, const Stage& stage, int stage_row, int first_key,
                           TileNeeds needs) {
     float scores[Blocks][Keys / 2] = {};
@@ -74,7 +74,7 @@ class WarpAttention {
   }
 
   // After the last keys.
-  RAPT_DEVICE void finish(const Job& job, const core::Work& work) {
+  RAPT_DEVICE void finish(const Job& job, const core::WorkTile& work) {
     if constexpr (V::kWidens) {
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) apply_value_scale(sums[block], job, work);

@@ -16,7 +16,7 @@
 namespace rapt::cuda::cudnn {
 namespace {
 
-using core::Verdict;
+using core::Support;
 
 constexpr size_t kDefaultPlans = 64;
 
@@ -52,18 +52,19 @@ bool available(const core::Device& device) {
   return is_sm80_or_later(device) && library().fault.empty();
 }
 
-Verdict judge(const core::Problem& problem, const core::Device& device) {
-  for (const Verdict verdict : {judge_for_tensor_cores(problem), judge_options(problem)}) {
-    if (verdict.fit == Verdict::Fit::cannot) return verdict;
+Support can_implement(const core::Problem& problem, const core::Device& device) {
+  for (const Support support :
+       {tensor_cores_can_implement(problem), can_implement_options(problem)}) {
+    if (support.fit == Support::Fit::cannot) return support;
   }
   if (!has_aligned_rows(problem.out, 16))
-    return Verdict::cannot("it needs contiguous rows of out that start on 16 bytes");
-  if (!library().fault.empty()) return Verdict::cannot(library().fault.c_str());
-  if (const Verdict verdict = judge_8_bit_support(problem, device, library().version);
-      verdict.fit == Verdict::Fit::cannot)
-    return verdict;
+    return Support::cannot("it needs contiguous rows of out that start on 16 bytes");
+  if (!library().fault.empty()) return Support::cannot(library().fault.c_str());
+  if (const Support support = library_can_implement_8_bit(problem, device, library().version);
+      support.fit == Support::Fit::cannot)
+    return support;
   if (problem.queries.capacity == 1 && has_faulty_decode(library().version, device))
-    return Verdict::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
+    return Support::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
 
   std::string& reason = reasons.get();
   try {
@@ -72,7 +73,7 @@ Verdict judge(const core::Problem& problem, const core::Device& device) {
     if (error.fault() == core::Fault::value) throw;
     reason = error.what();
   }
-  return reason.empty() ? Verdict{} : Verdict::cannot(reason.c_str());
+  return reason.empty() ? Support{} : Support::cannot(reason.c_str());
 }
 
 // A problem with its plan, and its workspace laid out.
@@ -122,8 +123,8 @@ void run(const core::Problem& problem, const core::Launch& launch) {
 
 }  // namespace
 
-constinit const core::Kernel kernel{"cudnn", core::DeviceKind::cuda, available,
-                                    judge,   workspace_bytes,        run};
+constinit const core::Kernel kernel{"cudnn",       core::DeviceKind::cuda, available,
+                                    can_implement, workspace_bytes,        run};
 
 size_t plans_built() { return builds; }
 

@@ -38,7 +38,7 @@ RAPT_DEVICE bool keeps_order_of_scores(const core::Problem& problem) {
 }
 
 __global__ void __launch_bounds__(kThreads) set_up(const __grid_constant__ Pass pass) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const auto sequence = static_cast<int32_t>(blockIdx.x * kThreads + threadIdx.x);
   if (sequence >= pass.problem.batch) return;
   if (sequence == 0 && pass.problem.q.scaling == core::Scaling::per_head)
@@ -203,7 +203,7 @@ class Row {
 
 __global__ void __launch_bounds__(kThreads) finish_rows(const __grid_constant__ Pass pass) {
   const core::Problem& problem = pass.problem;
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   // The rules keep out under 2^31 elements.
   const auto index = static_cast<int32_t>(blockIdx.x * kWarps + threadIdx.x / 32);
   const auto queries = static_cast<int32_t>(problem.queries.capacity);

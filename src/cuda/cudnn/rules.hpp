@@ -100,25 +100,25 @@ inline bool is_mxfp8(const core::Problem& problem) {
          problem.v.scaling == core::Scaling::blocks_of_tokens;
 }
 
-inline core::Verdict judge_8_bit(const core::Problem& problem) {
+inline core::Support can_implement_8_bit(const core::Problem& problem) {
   using core::Element;
-  using core::Verdict;
+  using core::Support;
   // cuDNN rounds the weights to the inputs' element, and e5m2 is too coarse for them.
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
       problem.v.element != Element::e4m3)
-    return Verdict::cannot("it takes 8-bit inputs only where q, k and v are all e4m3");
+    return Support::cannot("it takes 8-bit inputs only where q, k and v are all e4m3");
   const bool fp8 = has_one_scale(problem.q, problem.batch, problem.q_heads) &&
                    has_one_scale(problem.k, problem.batch, problem.kv_heads) &&
                    has_one_scale(problem.v, problem.batch, problem.kv_heads);
   if (!fp8 && !is_mxfp8(problem))
-    return Verdict::cannot(
+    return Support::cannot(
         "it needs one scale for each tensor, or MXFP8 with v blocked along tokens");
   if (!fp8 && (problem.qk_dim % core::kScaleBlock != 0 || problem.v_dim % core::kScaleBlock != 0))
-    return Verdict::cannot("it needs MXFP8 head sizes that are multiples of 32");
+    return Support::cannot("it needs MXFP8 head sizes that are multiples of 32");
   if (problem.out.element != Element::f16 && problem.out.element != Element::bf16)
-    return Verdict::cannot("it needs out to be float16 or bfloat16");
+    return Support::cannot("it needs out to be float16 or bfloat16");
   if (find_band(problem).value_or(Band{}).width > 0)
-    return Verdict::cannot("it has no window for 8-bit inputs");
+    return Support::cannot("it has no window for 8-bit inputs");
   return {};
 }
 
@@ -133,79 +133,79 @@ inline bool has_faulty_split(const core::Problem& problem, const core::Device& d
 }
 
 // Refuses the 8-bit formats that this cuDNN lacks on this GPU.
-inline core::Verdict judge_8_bit_support(const core::Problem& problem, const core::Device& device,
-                                         size_t version) {
-  using core::Verdict;
+inline core::Support library_can_implement_8_bit(const core::Problem& problem,
+                                                 const core::Device& device, size_t version) {
+  using core::Support;
   if (!core::has_quantized_input(problem)) return {};
   // cuDNN may take wider heads there, and then gives wrong results.
   if (is_sm100(device) && (problem.qk_dim > 192 || problem.v_dim > 128))
-    return Verdict::cannot("on this GPU, it needs 8-bit head sizes up to 192 for k and 128 for v");
+    return Support::cannot("on this GPU, it needs 8-bit head sizes up to 192 for k and 128 for v");
   if (has_faulty_split(problem, device, version))
-    return Verdict::cannot(
+    return Support::cannot(
         "on this GPU, cuDNN 9.24 gives wrong bfloat16 results over many 8-bit keys");
   if (is_mxfp8(problem)) {
     return is_sm100(device) && version >= 92100
-               ? Verdict{}
-               : Verdict::cannot("it runs MXFP8 only on SM100, from cuDNN 9.21");
+               ? Support{}
+               : Support::cannot("it runs MXFP8 only on SM100, from cuDNN 9.21");
   }
   return (device.architecture == 90 || is_sm100(device)) && version >= 91300
-             ? Verdict{}
-             : Verdict::cannot("it runs FP8 only on Hopper and SM100, from cuDNN 9.13");
+             ? Support{}
+             : Support::cannot("it runs FP8 only on Hopper and SM100, from cuDNN 9.13");
 }
 
 // Refuses what cuDNN cannot do, or cannot be trusted with. Tensor cores have their own needs too.
-inline core::Verdict judge_options(const core::Problem& problem) {
-  using core::Verdict;
+inline core::Support can_implement_options(const core::Problem& problem) {
+  using core::Support;
   constexpr int32_t kGridLimit = 65535;
   if (problem.queries.storage != core::Storage::dense ||
       problem.keys.storage != core::Storage::dense || problem.kv_starts)
-    return Verdict::cannot("it needs dense tensors: not packed, paged or padded on the left");
+    return Support::cannot("it needs dense tensors: not packed, paged or padded on the left");
   if (!problem.plain_scores() || problem.sinks)
-    return Verdict::cannot("it needs a positive scale, and no mask, softcap, ALiBi or sinks");
+    return Support::cannot("it needs a positive scale, and no mask, softcap, ALiBi or sinks");
   if (problem.batch_invariant || problem.num_splits != 0)
-    return Verdict::cannot("it chooses its own splits, against num_splits and batch_invariant");
+    return Support::cannot("it chooses its own splits, against num_splits and batch_invariant");
   if (problem.query_capacity() == 0 || problem.keys.capacity < 2)
-    return Verdict::cannot("it needs a query, and room for two keys");
+    return Support::cannot("it needs a query, and room for two keys");
   if (problem.batch > kGridLimit || problem.q_heads > kGridLimit)
-    return Verdict::cannot("it needs at most 65535 sequences and heads");
-  if (!find_band(problem)) return Verdict::cannot("it has no causal mask or window of this shape");
+    return Support::cannot("it needs at most 65535 sequences and heads");
+  if (!find_band(problem)) return Support::cannot("it has no causal mask or window of this shape");
   if (core::has_quantized_input(problem)) {
-    if (const Verdict verdict = judge_8_bit(problem); verdict.fit != Verdict::Fit::takes)
-      return verdict;
+    if (const Support support = can_implement_8_bit(problem); support.fit != Support::Fit::takes)
+      return support;
   } else if (problem.out.element != problem.q.element) {
-    return Verdict::cannot("it needs out to have the type of q");
+    return Support::cannot("it needs out to have the type of q");
   }
   constexpr int64_t kMostFloat16Keys = 750'000;  // its error is 1.2e-3 at 2^20
   if (problem.q.element == core::Element::f16 && problem.queries.capacity > 1 &&
       !problem.keys.lens && problem.keys.capacity > kMostFloat16Keys)
-    return Verdict::cannot("over so many keys its sums would miss float16's bound");
+    return Support::cannot("over so many keys its sums would miss float16's bound");
   const PlanKey key = plan_key(problem, {});
   for (const Axes* axes : {&key.q, &key.k, &key.v, &key.out}) {
     if (!is_addressable(*axes))
-      return Verdict::cannot("it needs forward strides, no broadcast and under 2^31 elements");
+      return Support::cannot("it needs forward strides, no broadcast and under 2^31 elements");
   }
   return {};
 }
 
 // Each new shape costs a compilation. A caller who has not asked for cuDNN pays for one only where
 // the shape will come again, or the call is long.
-inline core::Verdict judge_unasked(const core::Problem& problem) {
-  using core::Verdict;
+inline core::Support is_worth_a_plan(const core::Problem& problem) {
+  using core::Support;
   constexpr double kLongCall = 0x1p37;  // multiplications: 4096 tokens in 32 heads of 128
-  if (const Verdict verdict = judge_options(problem); verdict.fit != Verdict::Fit::takes)
-    return verdict;
+  if (const Support support = can_implement_options(problem); support.fit != Support::Fit::takes)
+    return support;
   if (problem.queries.capacity == 1) {
     if (core::has_quantized_input(problem))
-      return Verdict::defers("an 8-bit decode is bound by its bytes, not by the tensor cores");
-    return problem.keys.lens ? Verdict{}
-                             : Verdict::defers("without kv_lens, each step would compile a plan");
+      return Support::defers("an 8-bit decode is bound by its bytes, not by the tensor cores");
+    return problem.keys.lens ? Support{}
+                             : Support::defers("without kv_lens, each step would compile a plan");
   }
-  if (problem.keys.lens) return Verdict::defers("NaN past kv_lens would make its prefill slow");
+  if (problem.keys.lens) return Support::defers("NaN past kv_lens would make its prefill slow");
   const double pairs = static_cast<double>(problem.query_capacity()) * problem.q_heads *
                        static_cast<double>(problem.keys.capacity);
   return pairs * (problem.qk_dim + problem.v_dim) >= kLongCall
-             ? Verdict{}
-             : Verdict::defers("the call is too short to repay compiling a plan");
+             ? Support{}
+             : Support::defers("the call is too short to repay compiling a plan");
 }
 
 }  // namespace rapt::cuda::cudnn

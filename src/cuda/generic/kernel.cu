@@ -51,7 +51,7 @@ class Attention {
   static constexpr Real kLowest = std::numeric_limits<Real>::lowest();
 
  public:
-  RAPT_DEVICE Attention(const Job& job, const core::Work& work, Memory<Real>& memory)
+  RAPT_DEVICE Attention(const Job& job, const core::WorkTile& work, Memory<Real>& memory)
       : job_(job),
         work_(work),
         memory_(memory),
@@ -63,7 +63,7 @@ class Attention {
     if (threadIdx.x < kTile) find_query(threadIdx.x);
     const KeyWalk<true> walk(job_, work_);
     for (int first = 0; first < 4 * fours_in_row(job_); first += kColumns) {
-      core::RowWeight<Real> weights[4];
+      core::SoftmaxState<Real> weights[4];
       Real sums[4][8] = {};
       for (int tile = walk.below(job_, work_.key_tiles.end); walk.holds(tile);
            tile = walk.below(job_, tile)) {
@@ -184,8 +184,8 @@ class Attention {
   }
 
   // Leaves the row's weights in shared memory. Returns the factor for its earlier sums.
-  RAPT_DEVICE Real weigh(Real (&scores)[4], int row, int tile, core::RowWeight<Real>& weight) {
-    Real top = weight.empty() ? kLowest : weight.top;
+  RAPT_DEVICE Real weigh(Real (&scores)[4], int row, int tile, core::SoftmaxState<Real>& weight) {
+    Real top = weight.empty() ? kLowest : weight.row_max;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       scores[k] = memory_.scorers[row].score(job_.problem, scores[k],
@@ -200,8 +200,8 @@ class Attention {
       sum += memory_.weights[row][16 * k + column_] = exp(scores[k] - top);
     for (int distance = 1; distance < 16; distance *= 2)
       sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-    const Real shrink = weight.factor_to(top);
-    weight = {top, weight.sum * shrink + sum};
+    const Real shrink = weight.rescale_to(top);
+    weight = {top, weight.row_sum * shrink + sum};
     return shrink;
   }
 
@@ -232,7 +232,7 @@ class Attention {
   }
 
   const Job& job_;
-  const core::Work& work_;
+  const core::WorkTile& work_;
   Memory<Real>& memory_;
   const int first_row_;
   const int column_;
@@ -245,7 +245,7 @@ constexpr int kResident = E == core::Element::f64 ? 1 : 2;
 template <core::Element E, bool Scaled>
 __global__ __launch_bounds__(kThreads, kResident<E>) void general(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) char slices[];
-  for_each_work(job, [&](const core::Work& work) {
+  for_each_work(job, [&](const core::WorkTile& work) {
     Attention<E, Scaled>(job, work, *reinterpret_cast<Memory<SumOf<E>>*>(slices)).run();
   });
 }
@@ -285,7 +285,7 @@ const core::Kernel cuda_general{
     "cuda_general",
     core::DeviceKind::cuda,
     is_sm80_or_later,
-    [](const core::Problem&, const core::Device&) { return core::Verdict{}; },
+    [](const core::Problem&, const core::Device&) { return core::Support{}; },
     [](const core::Problem& problem, const core::Device& device) {
       return prepare(problem, device, nullptr).arena.used();
     },

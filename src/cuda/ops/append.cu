@@ -59,7 +59,7 @@ template <bool Quantizes>
 __global__ void __launch_bounds__(kThreads)
     append_kernel(const __grid_constant__ Arguments arguments) {
   const core::Append& append = arguments.append;
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const bool sorted =
       !append.fresh.offsets ||
       __syncthreads_and(core::sums_are_sound(append.fresh, append.batch, lane_in_block())) != 0;

@@ -26,7 +26,7 @@ RAPT_DEVICE void copy_packet(const core::Copy& copy, const core::CopiedRow& row,
 
 __global__ void __launch_bounds__(kThreads)
     copy_kernel(const __grid_constant__ Arguments arguments) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * kThreads;
   for (int32_t index = 0; index < arguments.copies.count; ++index) {

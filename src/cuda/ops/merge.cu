@@ -26,7 +26,7 @@ struct ListPiece {
 // A graph keeps a kernel's arguments, whereas a captured copy would keep only a host address.
 __global__ void __launch_bounds__(kInlineParts)
     store_list_piece(const __grid_constant__ ListPiece piece) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   if (threadIdx.x < piece.count) piece.to[threadIdx.x] = piece.parts[threadIdx.x];
 }
 
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const core::Merge& merge = arguments.merge;
   const core::Part* parts = merge.parts != nullptr ? merge.parts : arguments.parts;
   const int32_t row_threads = threads_per_row(merge.dim, kWidth);
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
 
   for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
        item < merge.rows() * row_threads; item += int64_t{gridDim.x} * kThreads) {

@@ -18,7 +18,7 @@ struct Arguments {
 template <class Step, class Task>
 __global__ void __launch_bounds__(kThreads)
     step_kernel(const __grid_constant__ Arguments<Task> arguments) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * kThreads;
   for (int64_t unit = first; unit < arguments.units; unit += threads)

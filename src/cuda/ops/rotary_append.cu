@@ -18,7 +18,7 @@ constexpr int kWarps = kThreads / 32;
 template <Element kElement, int kWidth, class Step>
 __global__ void __launch_bounds__(kThreads, 10)
     rotary_append_kernel(const __grid_constant__ Step step) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const bool sorted = step.batch_of_sums() == 0 ||
                       __syncthreads_and(core::sums_are_sound(step, lane_in_block())) != 0;
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;

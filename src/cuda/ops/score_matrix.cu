@@ -37,13 +37,14 @@ RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32
   };
 
   // Scores are made twice for a softmax, since the matrix's type may be too narrow to hold them.
-  core::RowWeight<Real> weight;
+  core::SoftmaxState<Real> weight;
   if (matrix.softmax) {
     for (int64_t key = int64_t{scorer.seen.begin} + lane_id(); key < scorer.seen.end; key += 32)
       weight = core::with_score(weight, score(key));
     for (int distance = 16; distance > 0; distance /= 2)
-      weight = weight + core::RowWeight<Real>{__shfl_xor_sync(kWholeWarp, weight.top, distance),
-                                              __shfl_xor_sync(kWholeWarp, weight.sum, distance)};
+      weight =
+          weight + core::SoftmaxState<Real>{__shfl_xor_sync(kWholeWarp, weight.row_max, distance),
+                                            __shfl_xor_sync(kWholeWarp, weight.row_sum, distance)};
   }
   for (int64_t key = lane_id(); key < problem.keys.capacity; key += 32)
     core::store_score(matrix, row, key, score(key), weight);
@@ -52,7 +53,7 @@ RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32
 template <class Real>
 __global__ void __launch_bounds__(kThreads, 6)
     score_matrix_kernel(const __grid_constant__ core::ScoreMatrix matrix) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   const core::Problem& problem = matrix.problem;
   const int64_t queries = problem.queries.capacity;
   for (int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;

@@ -40,7 +40,7 @@ class Barrier {
 };
 
 // Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
-RAPT_DEVICE void publish_to_async_units() {
+RAPT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

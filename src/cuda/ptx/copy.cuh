@@ -16,10 +16,10 @@ RAPT_DEVICE void copy_async(uint32_t to, const void* from, bool read) {
                : "memory");
 }
 
-RAPT_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+RAPT_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PendingGroups>
-RAPT_DEVICE void await_copies() {
+RAPT_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PendingGroups) : "memory");
 }
 

@@ -6,14 +6,14 @@
 namespace rapt::cuda::ptx {
 
 // Lets the next kernel start up beside this one.
-RAPT_DEVICE void admit_next_kernel() {
+RAPT_DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Until this returns, global memory may be stale and must not be written.
-RAPT_DEVICE void await_earlier_writes() {
+RAPT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -31,10 +31,10 @@ RAPT_DEVICE void fetch_argument(const Argument& argument) {
 
 // How a kernel starts.
 template <class... Argument>
-RAPT_DEVICE void await_earlier_kernels(const Argument&... argument) {
-  admit_next_kernel();
+RAPT_DEVICE void pdl_trigger_and_wait(const Argument&... argument) {
+  pdl_trigger();
   (fetch_argument(argument), ...);
-  await_earlier_writes();
+  pdl_wait();
 }
 
 RAPT_DEVICE void prefetch_to_l2(const void* address, bool wanted = true) {

@@ -58,12 +58,12 @@ RAPT_DEVICE void use(uint32_t word) {
 }
 
 template <int Registers>
-RAPT_DEVICE void shrink_registers() {
+RAPT_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 template <int Registers>
-RAPT_DEVICE void grow_registers() {
+RAPT_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 

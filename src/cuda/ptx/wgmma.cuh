@@ -24,11 +24,11 @@ class Descriptor {
   uint32_t low_;
 };
 
-RAPT_DEVICE void begin_matmuls() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-RAPT_DEVICE void commit_matmuls() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+RAPT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RAPT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PendingGroups>
-RAPT_DEVICE void await_matmuls() {
+RAPT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PendingGroups) : "memory");
 }
 

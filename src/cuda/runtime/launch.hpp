@@ -33,7 +33,7 @@ void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, con
                    const core::Launch& launch);
 
 // Launches a kernel of one argument in the current context. It may start before the stream's last
-// kernel has ended, so it must call ptx::await_earlier_kernels() before it touches global memory.
+// kernel has ended, so it must call ptx::pdl_trigger_and_wait() before it touches global memory.
 template <auto Kernel, class Argument>
 void launch_kernel(const Grid& grid, const Argument& argument, const core::Launch& launch) {
   void (*typed)(Argument) = Kernel;

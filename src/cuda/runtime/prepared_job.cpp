@@ -85,7 +85,7 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
     const auto& [head, tail] = job.schedule.uniform =
         core::plan_with_tail(problem, job.tiling, plan_.machine);
     const core::Counts total = job.schedule.uniform_total = tail.before + tail.counts(job.tiling);
-    most_items_ = total.items;
+    most_items_ = total.work_tiles;
     most_split_rows_ = total.split_rows;
     likely_parts_ = head.splits > 1 ? head.splits : tail.splits;
     plan_.partial_slots = total.partials;

@@ -6,7 +6,7 @@ namespace rapt::cuda {
 namespace {
 
 using core::Element;
-using core::Verdict;
+using core::Support;
 
 bool is_half(Element element) { return element == Element::f16 || element == Element::bf16; }
 
@@ -14,29 +14,29 @@ bool has_blocks(const core::Operand& operand) {
   return core::is_quantized(operand) && operand.scaling != core::Scaling::per_head;
 }
 
-Verdict judge_types(const core::Problem& problem) {
+Support can_implement_types(const core::Problem& problem) {
   const Element element = problem.q.element;
   if (!core::has_quantized_input(problem)) {
     if (!is_half(element) || problem.k.element != element || problem.v.element != element)
-      return Verdict::cannot("it needs float16 or bfloat16 inputs");
+      return Support::cannot("it needs float16 or bfloat16 inputs");
     return {};
   }
   if (!core::is_quantized(problem.k) || !core::is_quantized(problem.v))
-    return Verdict::cannot("it takes 8-bit inputs only where k and v both are");
+    return Support::cannot("it takes 8-bit inputs only where k and v both are");
   if (!core::is_quantized(problem.q) && !is_half(element))
-    return Verdict::cannot("it needs a float16, bfloat16 or 8-bit q");
+    return Support::cannot("it needs a float16, bfloat16 or 8-bit q");
   if (problem.qk_dim % 16 != 0 || problem.v_dim % 16 != 0)
-    return Verdict::cannot("it needs 8-bit head sizes that are multiples of 16");
+    return Support::cannot("it needs 8-bit head sizes that are multiples of 16");
   for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
     const core::View& scales = operand->scales;
     if (static_cast<uint64_t>(scales.dim_stride | scales.token_stride) > INT32_MAX)
-      return Verdict::cannot("it needs scales from 0 to 2^31 bytes apart");
+      return Support::cannot("it needs scales from 0 to 2^31 bytes apart");
   }
   if (problem.v.scaling != core::Scaling::blocks_of_tokens || problem.keys.capacity == 0) return {};
   if (problem.keys.storage == core::Storage::paged && problem.pages.page_size % 16 != 0)
-    return Verdict::cannot("it needs pages of a multiple of 16 for a v blocked along tokens");
+    return Support::cannot("it needs pages of a multiple of 16 for a v blocked along tokens");
   if (!has_aligned_rows(problem.v.scales, 8))
-    return Verdict::cannot(
+    return Support::cannot(
         "it needs contiguous rows of scales that start on 8 bytes, for a v blocked along tokens");
   return {};
 }
@@ -53,19 +53,19 @@ Widening widening_for(const core::Problem& problem) {
   return {bf16 ? Element::bf16 : Element::f16, Inputs::widened};
 }
 
-Verdict judge_for_tensor_cores(const core::Problem& problem) {
-  const Verdict types = judge_types(problem);
-  if (types.fit == Verdict::Fit::cannot) return types;
+Support tensor_cores_can_implement(const core::Problem& problem) {
+  const Support types = can_implement_types(problem);
+  if (types.fit == Support::Fit::cannot) return types;
   for (const int32_t dim : {problem.qk_dim, problem.v_dim})
     if (dim % 8 != 0 || dim < 8 || dim > 256)
-      return Verdict::cannot("it needs head sizes that are multiples of 8, up to 256");
+      return Support::cannot("it needs head sizes that are multiples of 8, up to 256");
   if (problem.query_capacity() == 0) return {};
   if (!has_aligned_rows(problem.q, 16) ||
       (problem.keys.capacity > 0 &&
        !(has_aligned_rows(problem.k, 16) && has_aligned_rows(problem.v, 16))))
-    return Verdict::cannot("it needs contiguous rows of q, k and v that start on 16 bytes");
+    return Support::cannot("it needs contiguous rows of q, k and v that start on 16 bytes");
   if (std::abs(problem.mask.dim_stride) > INT32_MAX)
-    return Verdict::cannot("it needs a mask whose keys are under 2^31 elements apart");
+    return Support::cannot("it needs a mask whose keys are under 2^31 elements apart");
   return {};
 }
 

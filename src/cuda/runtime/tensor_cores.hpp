@@ -8,7 +8,7 @@
 namespace rapt::cuda {
 
 // Whether 16-byte loads and 16-bit tensor cores can serve a problem.
-core::Verdict judge_for_tensor_cores(const core::Problem& problem);
+core::Support tensor_cores_can_implement(const core::Problem& problem);
 
 // How 8-bit inputs reach 16-bit matmuls.
 struct Widening {
@@ -89,11 +89,11 @@ inline constexpr Launcher kLauncher{variant_workspace<Call, Variants>,
 // The table entry of a kernel that has several launchers.
 template <const Launcher& (*Choose)(const core::Problem&)>
 constexpr core::Kernel kernel_with(const char* name, decltype(core::Kernel::available) available,
-                                   decltype(core::Kernel::judge) judge) {
+                                   decltype(core::Kernel::can_implement) can_implement) {
   return {name,
           core::DeviceKind::cuda,
           available,
-          judge,
+          can_implement,
           [](const core::Problem& problem, const core::Device& device) {
             return Choose(problem).workspace_bytes(problem, device);
           },

@@ -13,18 +13,18 @@ inline constexpr int kMostRows = 16 * kWarps;
 
 struct Arguments {
   Job job;
-  core::Teams teams;  // a count of 0 follows job.schedule in place of equal shares
-  core::Seats seats;  // of a usual decode; they replace the shares if its lengths suit them
+  core::CtaGroups teams;   // a count of 0 follows job.schedule in place of equal shares
+  core::FixedSplit seats;  // of a usual decode; they replace the shares if its lengths suit them
   // If set, each worker leaves its two cut segments here for combine_cuts. Otherwise the block that
   // finishes a slice of a lane last combines it.
-  core::Segment* cuts = nullptr;
+  core::WorkRange* cuts = nullptr;
   // 2^this warps lie side by side along the rows; the rest share out the keys.
   int32_t row_warp_bits = 0;
   bool usual = false;
 
   RAPT_DEVICE int first_row() const { return (warp_id() & ((1 << row_warp_bits) - 1)) * 16; }
   RAPT_DEVICE bool lists_cuts() const { return cuts != nullptr && teams.rank_of(blockIdx.x) == 0; }
-  RAPT_DEVICE core::Segment& cut(int which) const {
+  RAPT_DEVICE core::WorkRange& cut(int which) const {
     return cuts[2 * teams.worker_of(blockIdx.x) + which];
   }
 };
@@ -116,14 +116,16 @@ class Route {
     return !started_;
   }
 
-  static RAPT_DEVICE core::Segment& segment() { return in_shared_memory<core::Segment>(); }
+  static RAPT_DEVICE core::WorkRange& segment() { return in_shared_memory<core::WorkRange>(); }
 
  private:
-  static RAPT_DEVICE core::ShareCursor& cursor() { return in_shared_memory<core::ShareCursor>(); }
+  static RAPT_DEVICE core::StreamKCursor& cursor() {
+    return in_shared_memory<core::StreamKCursor>();
+  }
   static RAPT_DEVICE int64_t& item() { return in_shared_memory<int64_t>(); }
 
   static RAPT_DEVICE void begin_writing(const Arguments& arguments) {
-    ptx::await_earlier_writes();
+    ptx::pdl_wait();
     if (arguments.lists_cuts() && threadIdx.x < 2) arguments.cut(threadIdx.x).work.parts = 1;
   }
 
@@ -162,7 +164,7 @@ class Route {
     const Job& job = arguments.job;
     bool more = false;
     if (guide_ && arguments.teams.count > 0) {
-      core::ShareCursor place = cursor();
+      core::StreamKCursor place = cursor();
       more = !place.done();
       if (more) {
         segment() = place.next(job.problem, tiling_with<Keys>(job), arguments.teams, blockIdx.x);
@@ -181,7 +183,7 @@ class Route {
   static RAPT_DEVICE bool find_share(const Arguments& arguments, int32_t own_keys) {
     const core::Problem& problem = arguments.job.problem;
     const core::Range mine = sequences_of_thread<kThreads>(problem.batch);
-    core::ShareCursor place;
+    core::StreamKCursor place;
     uint32_t cells = 0;
     const auto count = [&](const core::Problem& as_read) {
       core::TokensBefore before = place.before = tokens_before<kThreads>(as_read, mine);

@@ -7,7 +7,7 @@
 namespace rapt::core {
 
 // For a batch whose sequences all have the same query tiles.
-struct Seats {
+struct FixedSplit {
   uint32_t each = 0;  // teams for each lane; 0 where the lanes are more than the teams
   uint32_t lanes = 0;
   uint32_t query_tiles = 0;  // of one sequence
@@ -15,15 +15,16 @@ struct Seats {
   uint32_t cut_cells = 0;  // adding up a cut lane, or a second segment, costs a block so many
 
   // Whether the longest lane ends about as soon as equal shares would.
-  RAPT_SHARED bool suit(const Teams& teams, uint32_t longest, uint32_t one_of_each_sequence) const {
+  RAPT_SHARED bool suit(const CtaGroups& teams, uint32_t longest,
+                        uint32_t one_of_each_sequence) const {
     const uint64_t cells = uint64_t{one_of_each_sequence} * sequence_lanes;
     const uint32_t spared = each * cut_cells << teams.cluster_bits;
     return longest <= spared || uint64_t{longest - spared} * 7 * teams.count <= cells * 8 * each;
   }
 };
 
-inline Seats make_seats(const Problem& problem, const Tiling& tiling, const Teams& teams,
-                        uint32_t cut_cells) {
+inline FixedSplit make_seats(const Problem& problem, const Tiling& tiling, const CtaGroups& teams,
+                             uint32_t cut_cells) {
   const int64_t query_tiles = ceil_div<int64_t>(problem.queries.capacity, tiling.tokens);
   const int64_t sequence_lanes = query_tiles * (tiling.head_groups >> teams.member_bits);
   const int64_t lanes = sequence_lanes * problem.batch;
@@ -35,7 +36,7 @@ inline Seats make_seats(const Problem& problem, const Tiling& tiling, const Team
 // The first blocks have every lane's first part, since they start soonest.
 class Seat {
  public:
-  RAPT_SHARED Seat(const Seats& seats, const Teams& teams, uint32_t block)
+  RAPT_SHARED Seat(const FixedSplit& seats, const CtaGroups& teams, uint32_t block)
       : block_(block),
         part_(teams.team_of(block) / seats.lanes),
         lane_(teams.team_of(block) - part_ * seats.lanes),
@@ -44,13 +45,13 @@ class Seat {
   RAPT_SHARED int32_t sequence() const { return static_cast<int32_t>(sequence_); }
 
   // Returns false if the lane has no use for this block.
-  RAPT_SHARED bool find_segment(const Problem& problem, const Tiling& tiling, const Seats& seats,
-                                const Teams& teams, const Sequence& sequence,
-                                Segment& segment) const {
+  RAPT_SHARED bool find_segment(const Problem& problem, const Tiling& tiling,
+                                const FixedSplit& seats, const CtaGroups& teams,
+                                const Sequence& sequence, WorkRange& segment) const {
     const uint32_t in_sequence = lane_ - sequence_ * seats.sequence_lanes;
     const uint32_t head_team =
         seats.query_tiles == 1 ? in_sequence : in_sequence / seats.query_tiles;
-    Work& work = segment.work;
+    WorkTile& work = segment.work;
     work = make_work(problem, tiling, sequence,
                      static_cast<int32_t>(in_sequence - head_team * seats.query_tiles),
                      teams.head_group_of(head_team, block_));

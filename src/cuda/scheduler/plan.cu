@@ -116,7 +116,7 @@ __global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Argum
   const int batch = job.problem.batch;
   PlanEntry* entries = settings.entries != nullptr ? settings.entries : nearby.Alias();
   const core::Range mine = sequences_of_thread<Threads>(batch);
-  ptx::await_earlier_kernels(arguments);
+  ptx::pdl_trigger_and_wait(arguments);
   if (blockIdx.x > 0) {
     constexpr int kWarps = Threads / 32;
     if (job.schedule.bad_pages != nullptr)

@@ -15,7 +15,7 @@
 
 namespace rapt::core {
 
-struct Teams {
+struct CtaGroups {
   uint32_t count = 0;
   uint32_t member_bits = 0;   // a team has 2^member_bits workers, which divides the head groups
   uint32_t cluster_bits = 0;  // a worker has 2^cluster_bits blocks
@@ -45,7 +45,7 @@ struct Teams {
 };
 
 // Slots for partial results that a launch may use.
-inline int64_t share_slots(const Tiling& tiling, const Teams& teams) {
+inline int64_t share_slots(const Tiling& tiling, const CtaGroups& teams) {
   return int64_t{2} * teams.workers() * tiling.rows();
 }
 
@@ -57,8 +57,8 @@ inline uint32_t member_bits_for(const Tiling& tiling, uint32_t workers) {
 
 // `query_tiles` is the batch's likely total. Memory is the bound, so a few idle blocks cost less
 // than the cuts that teams out of step with equal lanes would add.
-inline Teams form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
-                        uint32_t blocks) {
+inline CtaGroups form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
+                            uint32_t blocks) {
   const uint32_t bits = member_bits_for(tiling, blocks);
   const int64_t lanes = query_tiles * (tiling.head_groups >> bits);
   const int64_t most =
@@ -70,8 +70,9 @@ inline Teams form_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_
 
 // Teams of at most `clusters` clusters, the same number for each lane. There are none if the lanes
 // are more. A lane is cut only where each block still gets a cell.
-inline Teams form_cluster_teams(const Tiling& tiling, int64_t query_tiles, int64_t most_lane_cells,
-                                uint32_t cluster_bits, uint32_t clusters) {
+inline CtaGroups form_cluster_teams(const Tiling& tiling, int64_t query_tiles,
+                                    int64_t most_lane_cells, uint32_t cluster_bits,
+                                    uint32_t clusters) {
   if (query_tiles * tiling.head_groups > clusters) return {};
   const uint32_t bits = member_bits_for(tiling, clusters);
   const auto lanes = static_cast<uint32_t>(query_tiles * (tiling.head_groups >> bits));
@@ -86,7 +87,7 @@ struct Cells {
 };
 
 // A sequence without keys still has a cell in each lane, so that someone writes its zeros.
-RAPT_SHARED Cells cells_of(const Sequence& sequence, const Tiling& tiling, const Teams& teams) {
+RAPT_SHARED Cells cells_of(const Sequence& sequence, const Tiling& tiling, const CtaGroups& teams) {
   const uint32_t tiles =
       sequence.rows <= tiling.tokens ? lesser(sequence.rows, 1) : tiling.query_tiles(sequence);
   const uint32_t in_lane = greater(tiling.tiles_touching(sequence.keys).size(), 1);
@@ -94,15 +95,15 @@ RAPT_SHARED Cells cells_of(const Sequence& sequence, const Tiling& tiling, const
 }
 
 // The piece of a lane that lies in one share.
-struct Segment {
-  Work work;
+struct WorkRange {
+  WorkTile work;
   int32_t part = 0;
   int32_t first_block = 0;  // of this rank that has part 0; no other cut lane starts there
   int32_t first_slot = 0;   // of part 0's partial results; each part has tiling.rows() slots
 
   // A lane cut in n starts n - 1 teams or more before the next, so slots 2 * team + part are its
   // own.
-  RAPT_SHARED void cut(const Tiling& tiling, const Teams& teams, uint32_t block,
+  RAPT_SHARED void cut(const Tiling& tiling, const CtaGroups& teams, uint32_t block,
                        uint32_t first_team, uint32_t own_part, uint32_t parts) {
     const uint32_t member = teams.member_of(block);
     work.parts = static_cast<int32_t>(parts);
@@ -120,7 +121,7 @@ struct Segment {
 RAPT_SHARED uint32_t least_share(uint32_t cells) { return cells > 16 ? 2 : 1; }
 
 // Walks through one block's share.
-struct ShareCursor {
+struct StreamKCursor {
   Sequence sequence;
   TokensBefore before;
   Cells cells;
@@ -129,7 +130,7 @@ struct ShareCursor {
   uint32_t cell = 0;
   uint32_t end = 0;
 
-  RAPT_SHARED void take_share(uint32_t batch_cells, const Teams& teams, uint32_t block) {
+  RAPT_SHARED void take_share(uint32_t batch_cells, const CtaGroups& teams, uint32_t block) {
     if (teams.cluster_bits > 0) {
       const uint32_t each = greater(batch_cells / (teams.lanes << teams.cluster_bits), 1U);
       share = greater(ceil_div(batch_cells, lesser(each * teams.lanes, teams.count)), 1U);
@@ -142,8 +143,8 @@ struct ShareCursor {
 
   RAPT_SHARED bool done() const { return cell >= end; }
 
-  RAPT_SHARED Segment next(const Problem& problem, const Tiling& tiling, const Teams& teams,
-                           uint32_t block) {
+  RAPT_SHARED WorkRange next(const Problem& problem, const Tiling& tiling, const CtaGroups& teams,
+                             uint32_t block) {
     while (cell - sequence_cell >= cells.count) {
       sequence_cell += cells.count;
       before = step_past(problem, sequence.index, before);
@@ -162,8 +163,8 @@ struct ShareCursor {
     const uint32_t lane_end = lane_begin + cells.in_lane;
     const uint32_t stop = lesser(end, lane_end);
 
-    Segment segment;
-    Work& work = segment.work;
+    WorkRange segment;
+    WorkTile& work = segment.work;
     work = make_work(problem, tiling, sequence, static_cast<int32_t>(query_tile),
                      teams.head_group_of(head_team, block));
     const bool whole = cell == lane_begin && stop == lane_end;

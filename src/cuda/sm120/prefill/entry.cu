@@ -49,22 +49,22 @@ struct Call {
   }
 };
 
-core::Verdict judge(const core::Problem& problem, const core::Device&) {
-  using core::Verdict;
+core::Support can_implement(const core::Problem& problem, const core::Device&) {
+  using core::Support;
   for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
     if (operand->scaling != Scaling::blocks_of_dims &&
         operand->scaling != Scaling::blocks_of_tokens)
-      return Verdict::cannot("it needs q, k and v in MXFP8");
+      return Support::cannot("it needs q, k and v in MXFP8");
   }
-  const Verdict verdict = judge_for_tensor_cores(problem);
-  if (verdict.fit == Verdict::Fit::cannot) return verdict;
-  return Verdict::defers("it has not run on an SM120 chip, so it runs only when it is forced");
+  const Support support = tensor_cores_can_implement(problem);
+  if (support.fit == Support::Fit::cannot) return support;
+  return Support::defers("it has not run on an SM120 chip, so it runs only when it is forced");
 }
 
 }  // namespace
 
 const core::Kernel sm120_prefill{
     "sm120_prefill", core::DeviceKind::cuda,          has_block_scaled_code,
-    judge,           variant_workspace<Call, Shapes>, launch_variant<Call, Shapes>};
+    can_implement,   variant_workspace<Call, Shapes>, launch_variant<Call, Shapes>};
 
 }  // namespace rapt::cuda

@@ -28,7 +28,7 @@ struct Shape {
     Keys keys;
     typename Values::Stage values;
 
-    RAPT_DEVICE Fetched fetch(const Job& job, const core::Work& work, int tile, int first_row) {
+    RAPT_DEVICE Fetched fetch(const Job& job, const core::WorkTile& work, int tile, int first_row) {
       const uint32_t first_key = static_cast<uint32_t>(tile) * kKeys;
       const StoredRow key = StoredRow::of_key(job.problem.k, job, work,
                                               first_key + first_row + lane_id() % kWarpLoads);
@@ -63,7 +63,7 @@ RAPT_DEVICE void with_elements(const core::Problem& problem, Visit visit) {
 }
 
 template <class Queries>
-RAPT_DEVICE void load_queries(Queries& queries, const Job& job, const core::Work& work,
+RAPT_DEVICE void load_queries(Queries& queries, const Job& job, const core::WorkTile& work,
                               int first_row) {
 #pragma unroll 1
   for (int first = first_row; first < first_row + 16; first += kWarpLoads) {
@@ -73,7 +73,8 @@ RAPT_DEVICE void load_queries(Queries& queries, const Job& job, const core::Work
 }
 
 template <class Shape>
-RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::Shared& shared) {
+RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work,
+                        typename Shape::Shared& shared) {
   constexpr bool kGeneral = Shape::kGeneral;
   const int warp = warp_id();
   const int first_row = 16 * warp;
@@ -86,7 +87,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
     load_queries(shared.queries, job, work, first_row);
     auto& first = shared.stages[0];
     if (loads) first.place(first_loaded, first.fetch(job, work, tile, first_loaded));
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
 
   Softmax<kGeneral> softmax;
@@ -97,11 +98,11 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
     auto& spare = shared.stages[turn ^ 1];
     const int next = walk.below(job, tile);
     const bool loads_next = loads && walk.holds(next);
-    ptx::await_copies<0>();
+    ptx::cp_async_wait<0>();
     __syncthreads();
     typename Shape::Stage::Fetched fetched{};
     if (loads_next) fetched = spare.fetch(job, work, next, unhoisted(first_loaded));
-    ptx::commit_copies();
+    ptx::cp_async_commit();
 
     const int first_key = tile * Shape::kKeys;
     const int keys = has_rows ? min(work.sequence.keys.end - first_key, Shape::kKeys) : 0;
@@ -127,7 +128,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, typename Shape::
 template <class Shape>
 __global__ __launch_bounds__(kThreads, 1) void sm120_prefill(const __grid_constant__ Job job) {
   extern __shared__ __align__(128) char tiles[];
-  for_each_work(job, [&](const core::Work& work) {
+  for_each_work(job, [&](const core::WorkTile& work) {
     attend<Shape>(job, work, *reinterpret_cast<typename Shape::Shared*>(tiles));
   });
 }

@@ -16,14 +16,14 @@ struct StoredRow {
   const char* codes = nullptr;
   const uint8_t* scales = nullptr;
 
-  static RAPT_DEVICE StoredRow at(const core::Operand& operand, const core::Work& work,
+  static RAPT_DEVICE StoredRow at(const core::Operand& operand, const core::WorkTile& work,
                                   int64_t outer, int head, int64_t token) {
     return {static_cast<const char*>(operand.data) + operand.offset(outer, head, token),
             static_cast<const uint8_t*>(operand.scales.data) +
                 core::scale_offset(operand, work.sequence.index, outer, head, token)};
   }
 
-  static RAPT_DEVICE StoredRow of_query(const Job& job, const core::Work& work, int tile_row) {
+  static RAPT_DEVICE StoredRow of_query(const Job& job, const core::WorkTile& work, int tile_row) {
     const Row row = find_row(job, work, tile_row);
     if (!row.exists || row.query >= work.sequence.queries) return {};
     return at(job.problem.q, work, work.sequence.index, row.head,
@@ -32,7 +32,7 @@ struct StoredRow {
 
   // Unsigned, since the last tile may reach past 2^31.
   static RAPT_DEVICE StoredRow of_key(const core::Operand& operand, const Job& job,
-                                      const core::Work& work, uint32_t key) {
+                                      const core::WorkTile& work, uint32_t key) {
     if (!work.sequence.keys.contains(key)) return {};
     const core::KeyPlace place = core::find_key(job.problem, work.sequence, static_cast<int>(key));
     return at(operand, work, place.outer, work.kv_head, place.token);

@@ -25,7 +25,7 @@ class ScaledValues {
 
     RAPT_DEVICE Tile tile() const { return {ptx::shared_address(codes)}; }
 
-    RAPT_DEVICE Fetched fetch(const Job& job, const core::Work& work, uint32_t first_key,
+    RAPT_DEVICE Fetched fetch(const Job& job, const core::WorkTile& work, uint32_t first_key,
                               int first_row) {
       const core::Operand& v = job.problem.v;
       const uint32_t key = first_key + first_row + lane_id() % kWarpLoads;
@@ -75,7 +75,7 @@ class ScaledValues {
   RAPT_DEVICE void finish(const Softmax<General>& softmax) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = softmax.total(half).sum;
+      const float total = softmax.total(half).row_sum;
       const float factor = total == 0 ? 0 : total / rounded_totals_[2 * half];
 #pragma unroll
       for (int first = 2 * half; first < Dim / 2; first += 8) sort_columns(sums + first, factor);
@@ -166,7 +166,7 @@ class WidenedValues {
 
     char values[Tile::kBytes];
 
-    RAPT_DEVICE Fetched fetch(const Job& job, const core::Work& work, uint32_t first_key,
+    RAPT_DEVICE Fetched fetch(const Job& job, const core::WorkTile& work, uint32_t first_key,
                               int first_row) {
       const core::Operand& v = job.problem.v;
       const int tile_row = first_row + lane_id() % kWarpLoads;

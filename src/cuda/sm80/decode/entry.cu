@@ -32,28 +32,28 @@ bool has_many_short_lanes(const core::Problem& problem, const core::Device& devi
          int64_t{problem.batch} * problem.kv_heads > 2 * device.multiprocessors;
 }
 
-core::Verdict judge(const core::Problem& problem, const core::Device& device) {
-  const core::Verdict verdict = judge_for_tensor_cores(problem);
-  if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
+core::Support can_implement(const core::Problem& problem, const core::Device& device) {
+  const core::Support support = tensor_cores_can_implement(problem);
+  if (support.fit == core::Support::Fit::cannot) return support;
   if (problem.batch_invariant)
-    return core::Verdict::cannot(
+    return core::Support::cannot(
         "its shares of the keys follow the whole batch, against batch_invariant");
   if (problem.q_heads > 0 && most_cells(problem) >= INT32_MAX)
-    return core::Verdict::cannot("it counts the batch's key tiles in 32 bits");
+    return core::Support::cannot("it counts the batch's key tiles in 32 bits");
   const int64_t queries = decode::likely_queries(problem);
-  if (queries > kMostQueries) return core::Verdict::defers("a sequence may have over 16 queries");
+  if (queries > kMostQueries) return core::Support::defers("a sequence may have over 16 queries");
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 && problem.q_heads > 0 &&
       most_keys_of_warp(problem, device) > decode::kMostKeysInPart)
-    return core::Verdict::defers("over so many keys its sums might miss float16's bound");
+    return core::Support::defers("over so many keys its sums might miss float16's bound");
   // With lengths on the device, the prefill must also pay for its planning launch.
   const int64_t most_rows = problem.uniform() ? decode::kMostRows / 2 : decode::kMostRows;
   if (device.architecture == 90 && queries > 1 &&
       queries * problem.q_heads > most_rows * problem.kv_heads)
-    return core::Verdict::defers("a KV head has so many query rows that wgmma serves it faster");
+    return core::Support::defers("a KV head has so many query rows that wgmma serves it faster");
   if (device.architecture == 90 && problem.uniform() && !core::has_quantized_input(problem) &&
       has_many_short_lanes(problem, device))
-    return core::Verdict::defers("the prefill's loads run on from one short sequence to the next");
-  return verdict;
+    return core::Support::defers("the prefill's loads run on from one short sequence to the next");
+  return support;
 }
 
 bool has_near_rows(const core::View& view) {
@@ -87,6 +87,7 @@ const Launcher& launcher_for(const core::Problem& problem) {
 
 }  // namespace
 
-const core::Kernel sm80_decode = kernel_with<launcher_for>("sm80_decode", is_sm80_or_later, judge);
+const core::Kernel sm80_decode =
+    kernel_with<launcher_for>("sm80_decode", is_sm80_or_later, can_implement);
 
 }  // namespace rapt::cuda

@@ -11,7 +11,7 @@ template <class Body>
 inline constexpr int kSharedBytes = core::greater<int>(Body::kStageBytes,
                                                        sizeof(Meeting<Body::V::kVDim>));
 
-RAPT_DEVICE void prefetch_queries(const Job& job, const core::Work& work) {
+RAPT_DEVICE void prefetch_queries(const Job& job, const core::WorkTile& work) {
   const core::View& q = job.problem.q;
   const int bytes = core::bytes_of(q.element) == 1 ? 1 : 2;
   const Row row = find_row(job, work, threadIdx.x / 2);
@@ -25,10 +25,10 @@ RAPT_DEVICE void prefetch_queries(const Job& job, const core::Work& work) {
 // With no planning kernel to check the page table, the parts of a lane share out its entries, and a
 // NaN in one part reaches the whole row. Every part writes the rows of padding, so there each
 // checks all the entries.
-RAPT_DEVICE void check_pages(const Arguments& arguments, core::Segment& segment) {
+RAPT_DEVICE void check_pages(const Arguments& arguments, core::WorkRange& segment) {
   const core::Problem& problem = arguments.job.problem;
   if (problem.keys.storage != core::Storage::paged || arguments.teams.count == 0) return;
-  core::Work& work = segment.work;
+  core::WorkTile& work = segment.work;
   const bool shared = work.parts > 1 && work.queries.end <= work.sequence.queries;
   const bool bad = finds_bad_page<kThreads, 4>(problem.pages, work.sequence,
                                                shared ? segment.part : 0, shared ? work.parts : 1);
@@ -42,10 +42,10 @@ __global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
   constexpr int kVDim = Body::V::kVDim;
   extern __shared__ __align__(128) char memory[];
   const Job& job = arguments.job;
-  ptx::admit_next_kernel();
+  ptx::pdl_trigger();
   ptx::fetch_argument(arguments);
   Route<Body::kKeys> route(arguments);
-  const core::Segment& segment = route.segment();
+  const core::WorkRange& segment = route.segment();
   for (;;) {
     if (!route.advance(arguments)) {
       if (route.guessed_wrong(route.begin_check(arguments))) continue;

@@ -29,9 +29,9 @@ inline int32_t likely_queries(const core::Problem& problem) {
 template <class Body>
 struct Call {
   PreparedJob prepared;
-  core::Teams teams;
-  core::Seats seats;
-  core::Segment* cuts = nullptr;
+  core::CtaGroups teams;
+  core::FixedSplit seats;
+  core::WorkRange* cuts = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem,
@@ -71,7 +71,7 @@ struct Call {
     if (gathering_turns(core::lesser(likely_parts, lane_cells)) <= kMostGatheringTurns)
       prepared.reserve_counters(teams.blocks());
     else
-      cuts = prepared.arena.take<core::Segment>(2 * teams.workers());
+      cuts = prepared.arena.take<core::WorkRange>(2 * teams.workers());
   }
 
   [[nodiscard]] int64_t gathering_turns(int64_t parts) const {
@@ -91,7 +91,7 @@ struct Call {
     const int64_t affordable = cells * 8 / (7 * teams.blocks()) + Body::kCutCells;
     for (uint32_t bits = kMostClusterBits; bits > 0; --bits) {
       if (lane_cells <= 1 << (bits - 1)) continue;
-      const core::Teams clusters =
+      const core::CtaGroups clusters =
           core::form_cluster_teams(tiling, query_tiles, lane_cells, bits,
                                    resident_clusters<sm80_decode<Body>>(grid(bits), device));
       if (clusters.count == 0) continue;

@@ -39,7 +39,7 @@ class Direct {
   static constexpr int kCutCells = 2;
   static constexpr int kStageBytes = 0;
 
-  RAPT_DEVICE Direct(const Arguments& arguments, const core::Work& work, char*)
+  RAPT_DEVICE Direct(const Arguments& arguments, const core::WorkTile& work, char*)
       : job_(arguments.job), work_(work), readable_(work.sequence.keys) {
     const core::Problem& problem = job_.problem;
     const uint32_t begin = work.key_tiles.begin * kKeys + 16 * warp_id();
@@ -126,7 +126,7 @@ class Direct {
     if constexpr (V::kWidens && !Blocks) apply_value_scale(sums_, job_, work_);
   }
 
-  RAPT_DEVICE core::RowWeight<float> weight(int half) const { return softmax_.total(half); }
+  RAPT_DEVICE core::SoftmaxState<float> weight(int half) const { return softmax_.total(half); }
 
   RAPT_DEVICE void write_sums(int half, float* row) const {
 #pragma unroll
@@ -335,7 +335,7 @@ class Direct {
   }
 
   const Job& job_;
-  const core::Work& work_;
+  const core::WorkTile& work_;
   const core::Range readable_;
   core::Range clear_;
   uint32_t key_;

@@ -36,7 +36,7 @@ class QueryRows {
       : tile_(typename Shape::Queries{memory}.from_row(threadIdx.x / 32 * 16)) {}
 
   // In shared memory they arrive with the first tile of keys.
-  RAPT_DEVICE void load(const Job& job, const core::Work& work, int first_row) {
+  RAPT_DEVICE void load(const Job& job, const core::WorkTile& work, int first_row) {
     if constexpr (Shape::kSharedQueries) {
       load_warp_queries<V, 16>(job, work, first_row, tile_);
     } else if (V::kInputs == Inputs::widened && core::is_quantized(job.problem.q)) {
@@ -65,7 +65,7 @@ class QueryRows {
 
  private:
   // By way of the widened stage, which is still free.
-  RAPT_DEVICE void widen_to_registers(const Job& job, const core::Work& work, int first_row) {
+  RAPT_DEVICE void widen_to_registers(const Job& job, const core::WorkTile& work, int first_row) {
     static_assert(Shape::Queries::kBytes <= Shape::kStagesAt);
     widen_queries<V::kElement, 16, 32>(job, work, first_row, tile_);
     __syncwarp();
@@ -95,7 +95,7 @@ class Staged {
   static constexpr int kCutCells = 3;
   static constexpr int kStageBytes = Shape::kSharedBytes;
 
-  RAPT_DEVICE Staged(const Arguments& arguments, const core::Work& work, char* memory)
+  RAPT_DEVICE Staged(const Arguments& arguments, const core::WorkTile& work, char* memory)
       : arguments_(arguments),
         job_(arguments.job),
         work_(work),
@@ -135,7 +135,7 @@ class Staged {
     if (!Shape::kSharedQueries) queries_.load(job_, work_, arguments_.first_row());
   }
 
-  RAPT_DEVICE void abandon() { ptx::await_copies<0>(); }
+  RAPT_DEVICE void abandon() { ptx::cp_async_wait<0>(); }
 
   RAPT_DEVICE void run() {
     const int first_row = arguments_.first_row();
@@ -155,7 +155,7 @@ class Staged {
         widener_.fetch(job_, work_, tile_);
       }
       tile_ = walk_.below(job_, tile_);
-      ptx::await_copies<Shape::kStages - 1>();
+      ptx::cp_async_wait<Shape::kStages - 1>();
       __syncthreads();
       if constexpr (V::kWidens) {
         widener_.widen(job_, work_, first_key / kKeys, LoadedStage(stages_, stage), ready);
@@ -175,7 +175,7 @@ class Staged {
     if constexpr (V::kWidens) __syncthreads();
   }
 
-  RAPT_DEVICE core::RowWeight<float> weight(int half) const {
+  RAPT_DEVICE core::SoftmaxState<float> weight(int half) const {
     return attention_.softmax[0].total(half);
   }
 
@@ -193,12 +193,12 @@ class Staged {
           .load(job_, work_, LoadedStage(stages_, stage), ahead_);
       ahead_ = walk_.below(job_, ahead_);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
 
   const Arguments& arguments_;
   const Job& job_;
-  const core::Work& work_;
+  const core::WorkTile& work_;
   const uint32_t stages_;
   const KeyWalk<V::kGeneral> walk_;
   const Loader loader_;

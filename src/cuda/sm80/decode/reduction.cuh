@@ -16,7 +16,7 @@ template <int VDim>
 inline constexpr int kFours = VDim / 4;
 
 // The rows of a work that this block of its cluster stores.
-RAPT_DEVICE core::Range rows_of_block(const Arguments& arguments, const core::Work& work) {
+RAPT_DEVICE core::Range rows_of_block(const Arguments& arguments, const core::WorkTile& work) {
   return arguments.teams.part_of({0, work.queries.size() * arguments.job.tiling.heads}, blockIdx.x);
 }
 
@@ -35,7 +35,7 @@ template <int VDim>
 struct Meeting {
   struct Row {
     alignas(16) float values[VDim];
-    alignas(8) core::RowWeight<float> weight;
+    alignas(8) core::SoftmaxState<float> weight;
     float padding[6];
   };
 
@@ -58,11 +58,11 @@ struct Meeting {
 };
 
 template <int VDim, class Body>
-RAPT_DEVICE void meet_and_store(const Arguments& arguments, const core::Work& work,
+RAPT_DEVICE void meet_and_store(const Arguments& arguments, const core::WorkTile& work,
                                 const Body& body, Meeting<VDim>& meeting) {
   using Row = typename Meeting<VDim>::Row;
   const Job& job = arguments.job;
-  const core::Teams& teams = arguments.teams;
+  const core::CtaGroups& teams = arguments.teams;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (8 * half >= job.tiling.rows()) break;
@@ -120,9 +120,9 @@ RAPT_DEVICE uint32_t touch(const void* first, uint32_t bytes) {
 
 // Finishes the block's rows of a cut lane, whose other parts have all been written.
 template <int VDim>
-RAPT_DEVICE void gather_parts(const Arguments& arguments, const core::Segment& segment) {
+RAPT_DEVICE void gather_parts(const Arguments& arguments, const core::WorkRange& segment) {
   const Job& job = arguments.job;
-  const core::Work& work = segment.work;
+  const core::WorkTile& work = segment.work;
   const uint32_t parts = work.parts;
   const uint32_t part_slots = job.tiling.rows();
   const uint32_t fours = fours_in_row(job);
@@ -160,9 +160,9 @@ __global__ __launch_bounds__(kThreads) void combine_cuts(
   constexpr int kOwnFours = kFours<VDim> / kFoursApart;
   constexpr int kAtOnce = 32 / core::greater(kOwnFours, 4);
   const Job& job = arguments.job;
-  ptx::await_earlier_kernels(arguments);
-  const core::Segment segment = arguments.cuts[blockIdx.x];
-  const core::Work& work = segment.work;
+  ptx::pdl_trigger_and_wait(arguments);
+  const core::WorkRange segment = arguments.cuts[blockIdx.x];
+  const core::WorkTile& work = segment.work;
   if (work.parts <= 1) return;
   const int thread = segment.part * kThreads + threadIdx.x;
   const int threads = work.parts * kThreads;

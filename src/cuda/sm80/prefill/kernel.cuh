@@ -29,7 +29,7 @@ struct Shape {
 };
 
 template <class V>
-RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory) {
+RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, uint32_t memory) {
   using Shape = Shape<V>;
   using Stage = typename Shape::Stage;
   using LoadedStage = typename Shape::LoadedStage;
@@ -55,7 +55,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
   if (walk.holds(tile)) {
     load(0, tile);
     load_warp_queries<V, kWarpRows>(job, work, first_row, queries.from_row(first_row));
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
   const auto query_fragment = [&](uint32_t(&to)[4], int block, int step) {
     ptx::load_matrices(to, queries.fragment(first_row + 16 * block, step));
@@ -64,7 +64,7 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
   WarpAttention<V, Shape::kBlocks> attention;
   attention.begin(job, work, first_row);
   const bool has_rows = first_row < live_queries(work).size() * job.tiling.heads;
-  StowedSums<Shape::kVDim / 2> stowed[Shape::kBlocks];
+  TwoLevelAccumulator<Shape::kVDim / 2> stowed[Shape::kBlocks];
   for (uint32_t step = 0; walk.holds(tile); ++step) {
     const int stage = V::kWidens ? 0 : step % 2;
     const int next = walk.below(job, tile);
@@ -74,11 +74,11 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
       for (int block = 0; block < Shape::kBlocks; ++block)
         stowed[block].exchange(due, attention.sums[block], attention.softmax[block]);
     }
-    ptx::await_copies<0>();
+    ptx::cp_async_wait<0>();
     __syncthreads();
     widener.widen(job, work, tile, landing(stage), Stage(stages, 0));
     if (walk.holds(next)) load(stage ^ 1, next);
-    ptx::commit_copies();
+    ptx::cp_async_commit();
     const int first_key = tile * Shape::kKeys;
     const int keys = has_rows ? min(work.sequence.keys.end - first_key, Shape::kKeys) : 0;
 #pragma unroll 1
@@ -98,8 +98,8 @@ RAPT_DEVICE void attend(const Job& job, const core::Work& work, uint32_t memory)
 template <class V>
 __global__ __launch_bounds__(kThreads, 2) void sm80_prefill(const __grid_constant__ Job job) {
   extern __shared__ __align__(128) char tiles[];
-  for_each_work(job,
-                [&](const core::Work& work) { attend<V>(job, work, ptx::shared_address(tiles)); });
+  for_each_work(
+      job, [&](const core::WorkTile& work) { attend<V>(job, work, ptx::shared_address(tiles)); });
 }
 
 }  // namespace rapt::cuda::sm80

@@ -9,7 +9,7 @@ namespace rapt::cuda::sm90 {
 // Takes a work's tiles through some parts, each of which has begin(), fetch(), settle() and
 // convert(). A tile's scales are fetched while the one before is converted.
 template <class... Parts>
-RAPT_DEVICE void convert_tiles(const core::Work& work, uint32_t& at, Parts... parts) {
+RAPT_DEVICE void convert_tiles(const core::WorkTile& work, uint32_t& at, Parts... parts) {
   const int bottom = warp_uniform(work.key_tiles.begin);
   int tile = warp_uniform(work.key_tiles.end - 1);
   (parts.begin(work), ...);
@@ -28,10 +28,12 @@ struct WideningPart {
   To& to;
   Widener widener;
 
-  RAPT_DEVICE void begin(const core::Work& work) { widener.begin(problem, work); }
-  RAPT_DEVICE void fetch(const core::Work& work, int tile) { widener.fetch(problem, work, tile); }
+  RAPT_DEVICE void begin(const core::WorkTile& work) { widener.begin(problem, work); }
+  RAPT_DEVICE void fetch(const core::WorkTile& work, int tile) {
+    widener.fetch(problem, work, tile);
+  }
   RAPT_DEVICE void settle() { widener.settle(); }
-  RAPT_DEVICE void convert(const core::Work& work, int tile, uint32_t at) {
+  RAPT_DEVICE void convert(const core::WorkTile& work, int tile, uint32_t at) {
     from.await_full(at);
     to.await_free(at);
     widener.widen(problem, work, tile, from.tile(at), to.tile(at));
@@ -42,7 +44,7 @@ struct WideningPart {
 };
 
 // The largest of one converter's values. Two calls in a row must not use the same `of_warps`.
-template <Design D>
+template <KernelTraits D>
 RAPT_DEVICE uint32_t top_over_warpgroup(int converter, uint32_t* of_warps, uint32_t own) {
   of_warps[ptx::unhoisted_thread() / 32 % 4] = __reduce_max_sync(kWholeWarp, own);
   ptx::named_sync(1 + D.groups + converter, 128);  // after the barriers of the consumers' turns
@@ -50,7 +52,7 @@ RAPT_DEVICE uint32_t top_over_warpgroup(int converter, uint32_t* of_warps, uint3
   return warp_uniform(max(max(all.x, all.y), max(all.z, all.w)));
 }
 
-template <Design D>
+template <KernelTraits D>
 struct LevellingPart {
   using Scales = BlockScales<D.keys, D.qk_dim>;
 
@@ -62,13 +64,15 @@ struct LevellingPart {
   Scales scales;
   typename Scales::Packed shifts;
 
-  RAPT_DEVICE void begin(const core::Work& work) { rows.begin(problem, problem.k, work, false); }
+  RAPT_DEVICE void begin(const core::WorkTile& work) {
+    rows.begin(problem, problem.k, work, false);
+  }
 
-  RAPT_DEVICE const uint8_t* row_of(const core::Work& work, int tile) const {
+  RAPT_DEVICE const uint8_t* row_of(const core::WorkTile& work, int tile) const {
     return rows.near(problem, problem.k, work, uint32_t(tile) * D.keys + Scales::row(), false);
   }
 
-  RAPT_DEVICE void fetch(const core::Work& work, int tile) {
+  RAPT_DEVICE void fetch(const core::WorkTile& work, int tile) {
     scales.fetch_along_row(row_of(work, tile), problem.k, problem.qk_dim);
   }
 
@@ -77,14 +81,14 @@ struct LevellingPart {
     shifts = in_each_byte<typename Scales::Packed>(level_of_keys) - scales.packed();
   }
 
-  RAPT_DEVICE void convert(const core::Work&, int, uint32_t at) {
+  RAPT_DEVICE void convert(const core::WorkTile&, int, uint32_t at) {
     shared.keys.await_full(at);
     level<Scales>(shared.keys.tile(at), shifts);
     shared.levelled_keys.publish(at);
   }
 };
 
-template <core::Element E, Design D>
+template <core::Element E, KernelTraits D>
 class Converter {
  public:
   RAPT_DEVICE Converter(const Arguments& arguments, Shared<D>& shared)
@@ -94,7 +98,7 @@ class Converter {
   template <bool Values>
   RAPT_DEVICE void convert_keys() {
     bool failed = false;
-    for_each_work([&](const core::Work& work) {
+    for_each_work([&](const core::WorkTile& work) {
       const auto run = [&](auto part) {
         if constexpr (Values)
           convert_tiles(work, at_, part, values<ValueWidener<E, D.keys, D.v_dim>>());
@@ -120,7 +124,7 @@ class Converter {
 
   // Each kind of V has a loop of its own, since a branch costs a lone warp some 50 cycles.
   RAPT_DEVICE void convert_values() {
-    for_each_work([&](const core::Work& work) {
+    for_each_work([&](const core::WorkTile& work) {
       if constexpr (D.feed == Feed::levelled) level_queries(work, query_at_++);
       if constexpr (D.feed == Feed::widened) widen_queries(work);
       if constexpr (E == core::Element::bf16) {
@@ -138,7 +142,7 @@ class Converter {
  private:
   template <class Convert>
   RAPT_DEVICE void for_each_work(Convert convert) {
-    shared_.for_each_item([&](const core::Work& work, bool attends) {
+    shared_.for_each_item([&](const core::WorkTile& work, bool attends) {
       if (attends) convert(work);
     });
   }
@@ -151,7 +155,7 @@ class Converter {
 
   using QueryScales = BlockScales<D.rows(), D.qk_dim>;
 
-  RAPT_DEVICE int choose_key_level(const core::Work& work, uint32_t at,
+  RAPT_DEVICE int choose_key_level(const core::WorkTile& work, uint32_t at,
                                    LevellingPart<D> first_tile) {
     first_tile.begin(work);
     ptx::prefetch_to_l2(first_tile.row_of(work, work.key_tiles.end - 1));
@@ -170,7 +174,7 @@ class Converter {
   }
 
   // The converter of V does this, since it has less to do.
-  RAPT_DEVICE void level_queries(const core::Work& work, uint32_t at) {
+  RAPT_DEVICE void level_queries(const core::WorkTile& work, uint32_t at) {
     QueryScales scales;
     scales.fetch_for_queries(arguments_.job, work, 0);
     const uint32_t top = top_over_warpgroup<D>(
@@ -181,7 +185,7 @@ class Converter {
     shared_.levelled_queries.publish(at);
   }
 
-  RAPT_DEVICE void widen_queries(const core::Work& work) {
+  RAPT_DEVICE void widen_queries(const core::WorkTile& work) {
     if (!shared_.widens_queries(problem_)) return;
     const uint32_t at = query_at_++;
     shared_.queries.await_free(at);
@@ -196,7 +200,7 @@ class Converter {
   uint32_t query_at_ = 0;
 };
 
-template <core::Element E, Design D>
+template <core::Element E, KernelTraits D>
 RAPT_DEVICE void convert(const Arguments& arguments, Shared<D>& shared, int which) {
   Converter<E, D> converter(arguments, shared);
   if constexpr (D.feed == Feed::fp8)

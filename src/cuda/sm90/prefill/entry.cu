@@ -6,9 +6,9 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr sm90::Design design_for(int qk_dim, int v_dim, bool general) {
+constexpr sm90::KernelTraits traits_for(int qk_dim, int v_dim, bool general) {
   const bool roomy = qk_dim <= 128;
-  sm90::Design design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
+  sm90::KernelTraits design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
   if (general) {
     design.mask_stages = roomy ? 2 : 0;
   } else if (qk_dim <= 96) {
@@ -27,31 +27,32 @@ constexpr sm90::Design design_for(int qk_dim, int v_dim, bool general) {
 
 template <class V>
 struct Choice : V {
-  static constexpr sm90::Design kDesign = design_for(V::kQkDim, V::kVDim, V::kGeneral);
+  static constexpr sm90::KernelTraits kTraits = traits_for(V::kQkDim, V::kVDim, V::kGeneral);
 };
 
 template <class V>
 using Call = sm90::Call<Choice<V>>;
 
-core::Verdict judge(const core::Problem& problem, const core::Device&) {
-  const core::Verdict verdict = judge_for_tensor_cores(problem);
-  if (verdict.fit == core::Verdict::Fit::cannot) return verdict;
+core::Support can_implement(const core::Problem& problem, const core::Device&) {
+  const core::Support support = tensor_cores_can_implement(problem);
+  if (support.fit == core::Support::Fit::cannot) return support;
   if (core::has_quantized_input(problem) && widening_for(problem).inputs == Inputs::two_terms)
-    return core::Verdict::cannot("it takes no float16 q over MXFP8");
+    return core::Support::cannot("it takes no float16 q over MXFP8");
   if (core::has_quantized_input(problem) && !problem.plain_scores())
-    return core::Verdict::cannot("it takes 8-bit inputs with no mask, softcap, ALiBi or odd scale");
+    return core::Support::cannot("it takes 8-bit inputs with no mask, softcap, ALiBi or odd scale");
   if (!has_mappable_strides(problem.q) || !has_mappable_strides(problem.k) ||
       !has_mappable_strides(problem.v))
-    return core::Verdict::cannot("TMA needs strides from 0 to 2^40 bytes");
+    return core::Support::cannot("TMA needs strides from 0 to 2^40 bytes");
   if (problem.query_capacity() * problem.q_heads > (1 << 30) ||
       problem.keys.capacity > INT32_MAX - 256)
-    return core::Verdict::cannot("it counts rows and tokens in 32 bits");
-  return verdict;
+    return core::Support::cannot("it counts rows and tokens in 32 bits");
+  return support;
 }
 
 }  // namespace
 
 const core::Kernel sm90_prefill = kernel_with<by_input_width<Call, sm90::for_8_bit_inputs>>(
-    "sm90_prefill", [](const core::Device& device) { return device.architecture == 90; }, judge);
+    "sm90_prefill", [](const core::Device& device) { return device.architecture == 90; },
+    can_implement);
 
 }  // namespace rapt::cuda

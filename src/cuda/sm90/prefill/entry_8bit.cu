@@ -6,8 +6,9 @@ namespace {
 
 using core::Element;
 
-constexpr Design design_for(int qk_dim, int v_dim, Element element, Feed feed) {
-  Design design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = 128, .feed = feed, .byte_stages = 2};
+constexpr KernelTraits traits_for(int qk_dim, int v_dim, Element element, Feed feed) {
+  KernelTraits design{
+      .qk_dim = qk_dim, .v_dim = v_dim, .keys = 128, .feed = feed, .byte_stages = 2};
   design.producer_registers = 32;
   // One is too slow for two inputs that become bfloat16, but the widest sums leave room for no
   // more.
@@ -26,7 +27,7 @@ constexpr Design design_for(int qk_dim, int v_dim, Element element, Feed feed) {
 
 template <class V, Feed F>
 struct Choice : V {
-  static constexpr Design kDesign = design_for(V::kQkDim, V::kVDim, V::kElement, F);
+  static constexpr KernelTraits kTraits = traits_for(V::kQkDim, V::kVDim, V::kElement, F);
   using Exact = Choice<V, Feed::widened>;
 };
 

@@ -13,8 +13,8 @@ namespace rapt::cuda::sm90 {
 // The most that scale |q| |k| may be. Normal inputs have about 20.
 inline constexpr float kMostScoreBound = 64;
 
-template <Design D>
-RAPT_DEVICE bool is_too_large_for_fp8(const Arguments& arguments, const core::Work& work) {
+template <KernelTraits D>
+RAPT_DEVICE bool is_too_large_for_fp8(const Arguments& arguments, const core::WorkTile& work) {
   const Job& job = arguments.job;
   const core::Operand& q = job.problem.q;
   uint32_t longest_key = 0;
@@ -48,10 +48,10 @@ RAPT_DEVICE bool is_too_large_for_fp8(const Arguments& arguments, const core::Wo
   return __any_sync(kWholeWarp, too_large);
 }
 
-template <Design D>
+template <KernelTraits D>
 RAPT_DEVICE void guard_narrow_sums(const Arguments& arguments, Shared<D>& shared) {
   if (lane_id() == 0) arguments.failed_blocks[blockIdx.x] = 0;
-  shared.for_each_item([&](const core::Work& work, bool attends) {
+  shared.for_each_item([&](const core::WorkTile& work, bool attends) {
     if (attends && is_too_large_for_fp8<D>(arguments, work) && lane_id() == 0)
       arguments.failed_blocks[blockIdx.x] = 1;
     __syncwarp();

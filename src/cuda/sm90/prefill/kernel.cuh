@@ -11,11 +11,11 @@
 namespace rapt::cuda::sm90 {
 
 // One warpgroup's 64 rows of each work.
-template <core::Element E, bool General, Design D>
+template <core::Element E, bool General, KernelTraits D>
 class Consumer {
  public:
   RAPT_DEVICE Consumer(const Arguments& arguments, Shared<D>& shared,
-                       StowedSums<D.v_dim / 2>& stowed, int warp)
+                       TwoLevelAccumulator<D.v_dim / 2>& stowed, int warp)
       : job_(arguments.job),
         stages_mask_(arguments.stages_mask),
         shared_(shared),
@@ -48,7 +48,7 @@ class Consumer {
   // What the producer has prepared for the current tile, as make_scores asks for it.
   struct PreparedTile {
     Consumer& consumer;
-    const core::Work& work;
+    const core::WorkTile& work;
     uint32_t at;
 
     RAPT_DEVICE core::Corner corner() const {
@@ -70,7 +70,7 @@ class Consumer {
     static_assert(!kLevelled || !(D.chain || D.queries_in_registers));
     if constexpr (kLevelled) scales_.of[0] = scales_.of[1] = shared_.levels.scale(query_at_);
     start_scores();
-    ptx::await_matmuls<0>();
+    ptx::wgmma_wait<0>();
     take_scores<true>();
     weigh();
     softmax_.keep_weights();
@@ -97,7 +97,7 @@ class Consumer {
       clear(sums_);
     }
     start_values();
-    ptx::await_matmuls<0>();
+    ptx::wgmma_wait<0>();
     end_values();
   }
 
@@ -109,10 +109,10 @@ class Consumer {
     start_scores();
     start_values();
     pass_turn();
-    ptx::await_matmuls<1>();
+    ptx::wgmma_wait<1>();
     const bool unusual = take_scores<First>();
     if (!step_.last()) await_keys();
-    ptx::await_matmuls<0>();
+    ptx::wgmma_wait<0>();
     end_values();
     weigh();
     return unusual;
@@ -181,7 +181,7 @@ class Consumer {
     const Descriptor queries(shared_.queries.tile(query_at_).from_row(64 * group_).address, 16);
     const Descriptor keys(shared_.keys.tile(key_at_).address, 16);
     if constexpr (D.queries_in_registers) ptx::pin(queries_);
-    ptx::begin_matmuls();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KeyTile::kSteps; ++step) {
       const uint64_t b = keys.at(KeyTile::step_offset(step));
@@ -190,7 +190,7 @@ class Consumer {
       else
         ptx::wgmma<kScoreElement>(scores_, queries.at(QueryTile::step_offset(step)), b, step > 0);
     }
-    ptx::commit_matmuls();
+    ptx::wgmma_commit();
     step_ = {warp_uniform(next_step_.bits)};
   }
 
@@ -199,7 +199,7 @@ class Consumer {
   template <bool First>
   RAPT_DEVICE bool take_scores() {
     ptx::pin(scores_);
-    const core::Work& work = shared_.item(item_at_).work;
+    const core::WorkTile& work = shared_.item(item_at_).work;
     const PreparedTile tile{*this, work, key_at_};
     shared_.keys.release(key_at_++);
     if (!D.queries_in_registers && step_.last()) shared_.queries.release(query_at_++);
@@ -217,7 +217,7 @@ class Consumer {
     return true;
   }
 
-  RAPT_DEVICE void apply_mask(const core::Work& work, int first_row) {
+  RAPT_DEVICE void apply_mask(const core::WorkTile& work, int first_row) {
     if constexpr (D.mask_stages > 0) {
       if (stages_mask_) {
         shared_.masks.await_full(mask_at_);
@@ -234,7 +234,7 @@ class Consumer {
     shared_.values.await_full(value_at_);
     ptx::pin(sums_);
     ptx::pin(weights_);
-    ptx::begin_matmuls();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < D.keys / 16; ++step) {
 #pragma unroll
@@ -243,7 +243,7 @@ class Consumer {
                             weights_ + 4 * step,
                             values.at(ValueTile::step_offset(column / 16) + step * 16 * 128), true);
     }
-    ptx::commit_matmuls();
+    ptx::wgmma_commit();
   }
 
   RAPT_DEVICE void end_values() {
@@ -253,7 +253,7 @@ class Consumer {
   }
 
   RAPT_DEVICE void finish(const Softmax<General>& softmax, uint32_t at) {
-    const core::Work& work = shared_.item(at).work;
+    const core::WorkTile& work = shared_.item(at).work;
     if constexpr (D.converts()) apply_value_scale(sums_, job_, work);
     store_rows<E, D.converts()>(sums_, softmax, job_, work, first_row_);
     shared_.release_item(at);
@@ -262,7 +262,7 @@ class Consumer {
   const Job& job_;
   const bool stages_mask_;
   Memory& shared_;
-  StowedSums<D.v_dim / 2>& stowed_;
+  TwoLevelAccumulator<D.v_dim / 2>& stowed_;
   const int group_;
   const int first_row_;
   uint32_t item_at_ = 0;
@@ -272,7 +272,7 @@ class Consumer {
   uint32_t mask_at_ = 0;
   Step step_;
   Step next_step_{};
-  TrustingSoftmax<E, General> softmax_;
+  SpeculativeSoftmax<E, General> softmax_;
   RowScales scales_;
   uint32_t odd_scales_ = 0;  // the lanes that have one
   uint32_t queries_[4 * QueryTile::kSteps];
@@ -282,7 +282,7 @@ class Consumer {
 };
 
 RAPT_DEVICE bool any_block_failed(const Arguments& arguments) {
-  ptx::await_earlier_kernels();
+  ptx::pdl_trigger_and_wait();
   bool failed = false;
   for (int block = threadIdx.x; block < arguments.redoes; block += blockDim.x)
     failed |= arguments.failed_blocks[block] != 0;
@@ -291,9 +291,9 @@ RAPT_DEVICE bool any_block_failed(const Arguments& arguments) {
 
 // The design comes as a type's member, since nvcc cannot name a kernel that takes a struct value.
 template <class Choice>
-__global__ __launch_bounds__(Choice::kDesign.threads(),
+__global__ __launch_bounds__(Choice::kTraits.threads(),
                              1) void sm90_prefill(const __grid_constant__ Arguments arguments) {
-  constexpr Design D = Choice::kDesign;
+  constexpr KernelTraits D = Choice::kTraits;
   constexpr core::Element E = Choice::kElement;
   constexpr bool General = Choice::kGeneral;
   extern __shared__ __align__(1024) char pipeline[];
@@ -310,21 +310,21 @@ __global__ __launch_bounds__(Choice::kDesign.threads(),
     ptx::prefetch_map(arguments.k);
     ptx::prefetch_map(arguments.v);
   }
-  ptx::admit_next_kernel();
+  ptx::pdl_trigger();
   ptx::fetch_argument(arguments.job);
   __syncthreads();
-  if (warp != 0) ptx::await_earlier_writes();  // warp 0 first finds its work
+  if (warp != 0) ptx::pdl_wait();  // warp 0 first finds its work
   if (warp < 4) {
-    ptx::shrink_registers<D.producer_registers>();
+    ptx::setmaxnreg_dec<D.producer_registers>();
     produce<General>(arguments, shared, warp);
   } else if (D.converts() && warp >= 4 + 4 * D.groups) {
     if constexpr (D.converts()) {
-      ptx::shrink_registers<D.converter_registers>();
+      ptx::setmaxnreg_dec<D.converter_registers>();
       convert<E>(arguments, shared, warp / 4 - 1 - D.groups);
     }
   } else {
-    ptx::grow_registers<D.consumer_registers()>();
-    StowedSums<D.v_dim / 2> stowed;
+    ptx::setmaxnreg_inc<D.consumer_registers()>();
+    TwoLevelAccumulator<D.v_dim / 2> stowed;
     Consumer<E, General, D>(arguments, shared, stowed, warp - 4).run();
   }
 }

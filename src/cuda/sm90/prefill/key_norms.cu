@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kThreads) void find_key_norms(
   const int slice = blockIdx.x % norms.slices;
   const int head = blockIdx.x / norms.slices % problem.kv_heads;
   const int number = blockIdx.x / norms.slices / problem.kv_heads;
-  ptx::await_earlier_kernels(arguments);
+  ptx::pdl_trigger_and_wait(arguments);
   const core::Sequence sequence = job.schedule.runs != nullptr
                                       ? job.schedule.runs[number].sequence
                                       : core::find_sequence(problem, number, {});

@@ -8,34 +8,34 @@ namespace rapt::cuda::sm90 {
 
 template <class Choice>
 Arguments arguments_for(const Job& job) {
-  using Memory = Shared<Choice::kDesign>;
+  using Memory = Shared<Choice::kTraits>;
   constexpr Spans kByteSpans{Memory::Queries::Tile::kSpan, Memory::KeyBytes::Tile::kSpan,
                              Memory::ValueBytes::Tile::kSpan};
   Arguments arguments =
-      make_arguments(job, Choice::kDesign.converts() ? kByteSpans : Spans{128, 128, 128});
-  if (Choice::kDesign.mask_stages > 0) map_mask(arguments);
+      make_arguments(job, Choice::kTraits.converts() ? kByteSpans : Spans{128, 128, 128});
+  if (Choice::kTraits.mask_stages > 0) map_mask(arguments);
   return arguments;
 }
 
 template <class Choice>
 void launch_choice(int64_t blocks, const Arguments& arguments, const core::Launch& launch) {
   launch_kernel<sm90_prefill<Choice>>(
-      {blocks, Choice::kDesign.threads(), sizeof(Shared<Choice::kDesign>)}, arguments, launch);
+      {blocks, Choice::kTraits.threads(), sizeof(Shared<Choice::kTraits>)}, arguments, launch);
 }
 
 // A Choice is a Variant with its kDesign. One with FP8 scores also names the Exact choice behind
 // it.
 template <class Choice>
 struct Call {
-  static constexpr Design kDesign = Choice::kDesign;
-  static constexpr bool kMayFail = kDesign.fp8_scores();
-  static constexpr int kFailureWords = kDesign.feed == Feed::levelled ? 2 : 1;  // for each block
+  static constexpr KernelTraits kTraits = Choice::kTraits;
+  static constexpr bool kMayFail = kTraits.fp8_scores();
+  static constexpr int kFailureWords = kTraits.feed == Feed::levelled ? 2 : 1;  // for each block
   PreparedJob prepared;
   uint32_t* failed_blocks = nullptr;
   KeyNorms key_norms;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, core::make_tiling(problem, kDesign.rows(), kDesign.keys), workspace) {
+      : prepared(problem, core::make_tiling(problem, kTraits.rows(), kTraits.keys), workspace) {
     prepared.schedule(device, device.multiprocessors);
     if (kMayFail) {
       failed_blocks = prepared.arena.take<uint32_t>(kFailureWords * device.multiprocessors);
@@ -62,9 +62,9 @@ struct Call {
   // The schedule holds for any number of keys in a tile.
   template <class Exact>
   void redo_if_failed(int64_t blocks, const core::Launch& launch) const {
-    static_assert(Exact::kDesign.rows() == kDesign.rows());
+    static_assert(Exact::kTraits.rows() == kTraits.rows());
     Job job = prepared.job;
-    job.tiling.keys = Exact::kDesign.keys;
+    job.tiling.keys = Exact::kTraits.keys;
     if (job.counters.words != nullptr) ++job.counters.words;
     Arguments arguments = arguments_for<Exact>(job);
     arguments.failed_blocks = failed_blocks;

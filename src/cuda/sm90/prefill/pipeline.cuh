@@ -17,7 +17,7 @@ enum class Feed {
   levelled,  // they do so once each tile's blocks have been brought to one scale
 };
 
-struct Design {
+struct KernelTraits {
   int qk_dim;
   int v_dim;
   int keys;
@@ -49,7 +49,7 @@ struct Design {
 
 // A ring of buffers. `at` counts those that have gone through it.
 template <int Slots>
-class Ring {
+class Pipeline {
  public:
   static_assert((Slots & (Slots - 1)) == 0, "the count may wrap");
   static RAPT_DEVICE uint32_t slot(uint32_t at) { return at % Slots; }
@@ -73,7 +73,7 @@ class Ring {
 
   // Hands the warp's own stores to the matmuls.
   RAPT_DEVICE void publish(uint32_t at) {
-    ptx::publish_to_async_units();
+    ptx::fence_proxy_async();
     __syncwarp();
     if (lane_id() == 0) full(at).arrive();
     __syncwarp();  // tells the compiler that the warp is whole again
@@ -86,7 +86,7 @@ class Ring {
 
 // A ring with its tiles, which start `Offset` bytes into the dynamic shared memory.
 template <class T, int Slots, int Offset>
-struct TileRing : Ring<core::greater(Slots, 1)> {
+struct TilePipeline : Pipeline<core::greater(Slots, 1)> {
   using Tile = T;
   static constexpr int kEnd = Offset + Slots * Tile::kBytes;
 
@@ -119,7 +119,7 @@ struct alignas(32) TileNote {
 enum class ItemKind : int32_t { attends, sees_nothing, end };
 
 struct Item {
-  core::Work work;  // its key tiles end with one that the mask shows
+  core::WorkTile work;  // its key tiles end with one that the mask shows
   ItemKind kind;
 };
 
@@ -140,7 +140,7 @@ struct Levels {
   RAPT_DEVICE float& scale(uint32_t work) { return scales[work % kItems]; }
 };
 
-template <Design D>
+template <KernelTraits D>
 struct Shared {
   static constexpr int kScoreBytes = D.fp8_scores() ? 1 : 2;
   static constexpr bool kWidensKeys = D.feed == Feed::widened;
@@ -150,13 +150,13 @@ struct Shared {
   static constexpr int kNotes = 8;
   static_assert(D.key_stages + kWidensKeys * D.byte_stages + 2 <= kNotes);
 
-  using Queries = TileRing<SharedTile<D.rows(), D.qk_dim, kScoreBytes>, D.query_stages, 0>;
-  using Keys = TileRing<SharedTile<D.keys, D.qk_dim, kScoreBytes>, D.key_stages, Queries::kEnd>;
-  using Values = TileRing<SharedTile<D.keys, D.v_dim>, D.value_stages, Keys::kEnd>;
-  using Masks = TileRing<SharedTile<D.rows(), D.keys>, D.mask_stages, Values::kEnd>;
+  using Queries = TilePipeline<SharedTile<D.rows(), D.qk_dim, kScoreBytes>, D.query_stages, 0>;
+  using Keys = TilePipeline<SharedTile<D.keys, D.qk_dim, kScoreBytes>, D.key_stages, Queries::kEnd>;
+  using Values = TilePipeline<SharedTile<D.keys, D.v_dim>, D.value_stages, Keys::kEnd>;
+  using Masks = TilePipeline<SharedTile<D.rows(), D.keys>, D.mask_stages, Values::kEnd>;
   using KeyBytes =
-      TileRing<SharedTile<D.keys, D.qk_dim, 1>, kWidensKeys * D.byte_stages, Masks::kEnd>;
-  using ValueBytes = TileRing<SharedTile<D.keys, D.v_dim, 1>, D.byte_stages, KeyBytes::kEnd>;
+      TilePipeline<SharedTile<D.keys, D.qk_dim, 1>, kWidensKeys * D.byte_stages, Masks::kEnd>;
+  using ValueBytes = TilePipeline<SharedTile<D.keys, D.v_dim, 1>, D.byte_stages, KeyBytes::kEnd>;
 
   char tiles[ValueBytes::kEnd];
   TileNote notes[kNotes];
@@ -166,9 +166,9 @@ struct Shared {
   Masks masks;
   KeyBytes key_bytes;
   ValueBytes value_bytes;
-  Ring<D.query_stages> levelled_queries;  // in the tiles of `queries` and `keys`
-  Ring<D.key_stages> levelled_keys;
-  Ring<kItems> item_ring;
+  Pipeline<D.query_stages> levelled_queries;  // in the tiles of `queries` and `keys`
+  Pipeline<D.key_stages> levelled_keys;
+  Pipeline<kItems> item_ring;
   ptx::Barrier item_wanted;
   Item items[kItems];
   const char* row_lists[2][D.keys];  // for V and for K, where TMA cannot load a tile
@@ -195,7 +195,7 @@ struct Shared {
     item_ring.init(32 * (kConsumers + kConverters * D.converters +
                          (arguments.stages_mask || D.fp8_scores() ? 3 : 2)));
     item_wanted.init(1);
-    ptx::publish_to_async_units();
+    ptx::fence_proxy_async();
   }
 
   // No load writes the rows past the tiling's, and a NaN left there would slow its warp's softmax.
@@ -206,7 +206,7 @@ struct Shared {
 #pragma unroll
     for (int box = 0; box < D.query_stages * Tile::kBoxes; ++box)
       ptx::store_shared(queries.tile(0).address + box * Tile::kBoxBytes + byte, {});
-    ptx::publish_to_async_units();
+    ptx::fence_proxy_async();
   }
 
   // Where K or V lands from device memory.

@@ -8,9 +8,9 @@
 
 namespace rapt::cuda::sm90 {
 
-template <Design D>
+template <KernelTraits D>
 RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared, uint32_t at,
-                              const core::Work& work) {
+                              const core::WorkTile& work) {
   using Tile = typename Shared<D>::Queries::Tile;
   shared.queries.await_free(at);
   if (lane_id() != 0) return;
@@ -36,8 +36,8 @@ RAPT_DEVICE ItemKind trim(const Job& job, Item& item) {
 }
 
 // The sequence is copied first, which keeps it out of the producer's few registers.
-RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::Work& work) {
-  const core::Run& run = job.schedule.run_of(&core::Counts::items, number);
+RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::WorkTile& work) {
+  const core::Run& run = job.schedule.run_of(&core::Counts::work_tiles, number);
   work.sequence = run.sequence;
   ptx::keep_order();
   core::place_work<uint32_t>(job.problem, job.tiling, run, number, work);
@@ -46,7 +46,7 @@ RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::Work& work) {
 
 // A block's first item is its own number. It draws each later one only when it is about to need it:
 // drawing early would hand long items to blocks that are still busy.
-template <bool General, Design D>
+template <bool General, KernelTraits D>
 RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
   const Job& job = arguments.job;
   await_plan(job);
@@ -59,7 +59,7 @@ RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
     if (number < total) {
       if (lane_id() == 0) find_work(job, number, item.work);
       __syncwarp();
-      ptx::await_earlier_writes();
+      ptx::pdl_wait();
       kind = trim<General>(job, item);
     }
     if (lane_id() == 0) {
@@ -97,7 +97,8 @@ RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& se
 // `claim` waits for the buffer. The page table is read before that, off the critical path.
 template <int Lanes, class Tile, class Claim>
 RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
-                            ptx::Barrier& landed, const core::Work& work, int tile, Claim claim) {
+                            ptx::Barrier& landed, const core::WorkTile& work, int tile,
+                            Claim claim) {
   const int row = lane_id() * arguments.box_keys;
   core::KeyPlace place;
   if (row < Tile::kRows)
@@ -117,7 +118,7 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
 // between the rows, so that all their page-table reads are in flight together.
 template <int ElementBytes, int Keys>
 RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& problem,
-                           const core::View& view, const core::Work& work, int tile) {
+                           const core::View& view, const core::WorkTile& work, int tile) {
   constexpr int kEach = (Keys + 31) / 32;
   const core::Range readable = work.sequence.keys;
   const int lane = ptx::unhoisted_thread() % 32;
@@ -146,18 +147,19 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
   __syncwarp();
 }
 
-template <bool General, Design D>
-RAPT_DEVICE void write_note(const Job& job, Shared<D>& shared, uint32_t at, const core::Work& work,
-                            const KeyWalk<General>& walk, int tile, bool last) {
+template <bool General, KernelTraits D>
+RAPT_DEVICE void write_note(const Job& job, Shared<D>& shared, uint32_t at,
+                            const core::WorkTile& work, const KeyWalk<General>& walk, int tile,
+                            bool last) {
   const TileNeeds needs = walk.needs(job, shared.loading.clear, tile);
   TileNote& note = shared.note(at);
   note.step = Step::of(tile, Stowing::at<D.keys>(at - shared.loading.first_at, last), needs, last);
   if (needs.edge) note.corner = work.sequence.corner(work.queries.begin, tile * D.keys);
 }
 
-template <bool IsKeys, bool General, Design D>
+template <bool IsKeys, bool General, KernelTraits D>
 RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
-                           const core::Work& work) {
+                           const core::WorkTile& work) {
   const Job& job = arguments.job;
   auto& ring = shared.template landing<IsKeys>();
   const KeyWalk<General> walk(job, work);
@@ -166,9 +168,9 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32
   bool copying = false;
   const auto end_copying = [&] {
     if (!copying) return;
-    ptx::commit_copies();
-    ptx::await_copies<0>();
-    ptx::publish_to_async_units();
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
+    ptx::fence_proxy_async();
     __syncwarp();
     if (lane_id() < Shared<D>::kLandingLanes) ring.full(at - 1).arrive();
     copying = false;
@@ -202,9 +204,9 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32
   end_copying();
 }
 
-template <Design D>
+template <KernelTraits D>
 RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
-                           const core::Work& work) {
+                           const core::WorkTile& work) {
   using Tile = typename Shared<D>::Masks::Tile;
   const Job& job = arguments.job;
   static_assert(D.mask_stages == 0 || D.keys <= 128, "booleans must fit one box");
@@ -226,26 +228,26 @@ RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared, uint32
   }
 }
 
-template <bool General, Design D>
+template <bool General, KernelTraits D>
 RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp) {
   uint32_t at = 0;
   if (warp == 0) {
     take_work<General>(arguments, shared);
   } else if (warp == 1) {
-    shared.for_each_item([&](const core::Work& work, bool attends) {
+    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
       if (attends)
         load_work<true, General>(arguments, shared, at, work);
       else if (lane_id() == 0)
         shared.item_wanted.arrive();
     });
   } else if (warp == 2) {
-    shared.for_each_item([&](const core::Work& work, bool attends) {
+    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
       if (attends) load_work<false, General>(arguments, shared, at, work);
     });
   } else if constexpr (D.fp8_scores()) {
     guard_narrow_sums(arguments, shared);
   } else if (D.mask_stages > 0 && arguments.stages_mask) {
-    shared.for_each_item([&](const core::Work& work, bool attends) {
+    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
       if (attends) load_mask(arguments, shared, at, work);
     });
   }

@@ -1,4 +1,5 @@
-// Finds out what a kernel takes, by putting calls to its judge. Nothing runs and no memory is read.
+// Finds out what a kernel takes, by putting calls to its table entry. Nothing runs and no memory is
+// read.
 #pragma once
 
 #include <array>
@@ -40,16 +41,14 @@ inline Tensor input(const Probe& probe, DType dtype, int64_t dim, bool blocked_a
   return data.with_scales(blank(DType::uint8, extents(kTokens, (dim + 31) / 32)), Format::mxfp8);
 }
 
-// Whether the kernel would run the call if it were forced to.
-inline bool takes(const core::Kernel& kernel, const core::Device& device, Probe probe) {
+inline core::Problem problem_of(Probe probe) {
   if (probe.options.layout != Layout::thd) probe.options.layout = Layout::bshd;
   const Tensor q = input(probe, probe.q, probe.dim, false);
   const Tensor k = input(probe, probe.kv, probe.dim, false);
   const Tensor v = input(probe, probe.kv, probe.v_dim, probe.v_blocked_along_tokens);
   const Tensor no_out;
   const rapt_attention_args args = detail::attention_args(q, k, v, no_out, probe.options);
-  return kernel.can_implement(api::AttentionCall(args).problem(), device).fit !=
-         core::Support::Fit::cannot;
+  return api::AttentionCall(args).problem();
 }
 
 }  // namespace rapt::tools

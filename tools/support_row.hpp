@@ -62,17 +62,17 @@ inline Probes option_probes(const Probe& base) {
     probes.emplace_back(name, base).second.options = options;
   };
   add("lengths", {.q_lens = lens, .kv_lens = lens});
-  add("`kv_starts`", {.kv_starts = lens});
+  add("kv_starts", {.kv_starts = lens});
   add("packing", {.layout = Layout::thd, .q_lens = lens, .kv_lens = lens});
   add("pages", {.kv_lens = lens, .page_table = blank(DType::int32, {1, 1})});
-  add("`causal`", {.causal = true});
-  add("`window`", {.window = {8, 8}});
-  add("`softcap`", {.softcap = 30});
-  add("`mask`", {.mask = blank(DType::boolean, {kTokens, kTokens})});
-  add("`alibi_slopes`", {.alibi_slopes = per_head});
-  add("`sinks`", {.sinks = per_head});
-  add("`num_splits`", {.num_splits = 2});
-  add("`batch_invariant`", {.batch_invariant = true});
+  add("causal", {.causal = true});
+  add("window", {.window = {8, 8}});
+  add("softcap", {.softcap = 30});
+  add("mask", {.mask = blank(DType::boolean, {kTokens, kTokens})});
+  add("alibi_slopes", {.alibi_slopes = per_head});
+  add("sinks", {.sinks = per_head});
+  add("num_splits", {.num_splits = 2});
+  add("batch_invariant", {.batch_invariant = true});
   probes.emplace_back("unaligned rows", base).second.unaligned = true;
   return probes;
 }
@@ -82,7 +82,7 @@ class Row {
   explicit Row(const core::Kernel& kernel) : kernel_(kernel) {
     if (kernel.device == core::DeviceKind::cpu) {
       describe_cpu();
-    } else if (kernel.available != nullptr) {
+    } else if (kernel.absence == nullptr) {
       describe_gpus();
     }
   }
@@ -122,7 +122,7 @@ class Row {
     Words untested;
     for (const int architecture : kArchitectures) {
       const core::Device gpu{.kind = core::DeviceKind::cuda, .architecture = architecture};
-      if (!kernel_.available(gpu)) continue;
+      if (!kernel_.runs_on(gpu)) continue;
       const std::string name = "sm_" + std::to_string(architecture);
       if (device_.architecture != kTestedArchitecture) device_ = gpu;
       if (architecture == kTestedArchitecture) {
@@ -135,7 +135,9 @@ class Row {
     if (!states.empty()) hardware_ = joined(states, "; ");
   }
 
-  [[nodiscard]] bool accepts(const Probe& probe) const { return takes(kernel_, device_, probe); }
+  [[nodiscard]] bool accepts(const Probe& probe) const {
+    return bool{kernel_.supports(problem_of(probe), device_)};
+  }
 
   [[nodiscard]] Words names_of(const Probes& probes, bool accepted) const {
     Words names;
@@ -158,7 +160,20 @@ class Row {
   }
 
   [[nodiscard]] std::string declined_options(const Probe& base) const {
-    return joined(names_of(option_probes(base), false), ", ");
+    Words names;
+    for (size_t index = 0; index < core::kFeatureNames.size(); ++index) {
+      const auto feature = static_cast<core::Feature>(index);
+      const bool is_option =
+          !core::kAnyInputTypes.has(feature) && feature != core::Feature::made_up;
+      if (is_option && !kernel_.features.has(feature))
+        names.emplace_back(core::kFeatureNames[index]);
+    }
+    // What it declares, it may still refuse beside this type or layout.
+    for (const auto& [name, probe] : option_probes(base)) {
+      if (kernel_.features.includes(core::features_of(problem_of(probe))) && !accepts(probe))
+        names.push_back(name);
+    }
+    return joined(names, ", ");
   }
 
   [[nodiscard]] std::string formats(const Probes& probes) const {

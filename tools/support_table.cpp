@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "api/dispatch/kernel_table.hpp"
-#include "cuda/cudnn/entry.hpp"
 #include "support_row.hpp"
 
 namespace rapt::tools {
@@ -18,8 +17,8 @@ enum class Task : uint8_t { write, check, check_cpu };
 std::string make_row(const core::Kernel& kernel, const std::string& old_rows, Task task) {
   const std::string start = std::string("| `") + kernel.name + "` | ";
   const bool is_wanted = task != Task::check_cpu || kernel.device == core::DeviceKind::cpu;
-  // cudnn's judge asks cuDNN, which needs a GPU, so its row is written by hand.
-  if (is_wanted && &kernel != &cuda::cudnn::kernel) {
+  // A kernel that asks a library, which answers only on a GPU, has its row written by hand.
+  if (is_wanted && kernel.is_installed == nullptr) {
     if (const Row row(kernel); row.is_built()) return start + row.cells() + " |\n";
   }
   const size_t first = old_rows.find(start);
@@ -39,7 +38,7 @@ int update(const std::string& path, Task task) {
   const std::string old_rows = page.substr(first, end + 1 - first);
 
   std::string rows;
-  for (const core::Kernel* kernel : api::kernel_table()) rows += make_row(*kernel, old_rows, task);
+  for (const core::Kernel& kernel : api::kernel_table()) rows += make_row(kernel, old_rows, task);
   if (rows == old_rows) return 0;
   if (task != Task::write) {
     std::cerr << path << " is stale; `make support-table` rewrites it. It should have:\n" << rows;

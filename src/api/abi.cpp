@@ -16,7 +16,7 @@
 #include "api/validate/quantize_call.hpp"
 #include "api/validate/sizes.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/cudnn/entry.hpp"
+#include "cuda/cudnn/plans_built.hpp"
 #include "cuda/ops/merge.hpp"
 
 namespace rapt::api {
@@ -214,14 +214,14 @@ const char* rapt_kernel_name(size_t index) {
   const char* name = nullptr;
   guarded([&] {
     size_t found = 0;
-    for (const rapt::core::Kernel* kernel : rapt::api::kernel_table()) {
-      if (rapt::api::runs_here(*kernel) && found++ == index) name = kernel->name;
+    for (const rapt::core::Kernel& kernel : rapt::api::kernel_table()) {
+      if (rapt::api::runs_here(kernel) && found++ == index) name = kernel.name;
     }
   });
   return name;
 }
 
-size_t rapt_cudnn_plans_built() { return rapt::cuda::cudnn::plans_built(); }
+size_t rapt_cudnn_plans_built() { return rapt::cuda::cudnn::plans_built; }
 
 rapt_status rapt_set_num_threads(int32_t threads) {
   return guarded([&] { rapt::cpu::set_num_threads(threads); });

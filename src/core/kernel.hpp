@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <stdexcept>
 #include <string>
 
-#include "core/problem.hpp"
+#include "core/features.hpp"
 
 namespace rapt::core {
 
@@ -51,39 +52,49 @@ struct Launch {
 
 inline constexpr size_t kWorkspaceAlignment = 256;
 
+// Yes, or no with a reason that users read in `explain`.
 struct Support {
-  enum class Fit : uint8_t {
-    takes,
-    defers,  // it can run the problem when forced to, but a later kernel suits it better
-    cannot,
-  };
-  Fit fit = Fit::takes;
-  const char* reason = "";
+  const char* refusal = nullptr;
 
-  static Support defers(const char* reason) { return {Fit::defers, reason}; }
-  static Support cannot(const char* reason) { return {Fit::cannot, reason}; }
+  static Support cannot(const char* reason) { return {reason}; }
+  explicit operator bool() const { return refusal == nullptr; }
 };
 
-// `judge` sees every valid problem. The last two see only those that it did not refuse and that
-// have rows to write (batch, q_heads and the query capacity above 0); any other extent may be 0.
-struct Kernel {
+// What a kernel's own code declares. None of it may read a tensor in GPU memory.
+struct Implementation {
+  // Dispatch declines any other feature by name, so the functions below never meet one.
+  Features features;
+  std::span<const FastPath> fast_paths = {};
+
+  // Limits that are no features, such as head sizes and alignment. Null if there are none.
+  Support (*can_implement)(const Problem&, const Device&) = nullptr;
+  // Whether it should take a problem that nobody has asked it to, by `kernel=` or RAPT_PREFER. This
+  // is asked before `can_implement`. Null for always.
+  Support (*is_default_for)(const Problem&, const Device&) = nullptr;
+  // Whether it moves to the front of the table on this device. Null for never.
+  bool (*leads_on)(const Device&) = nullptr;
+  // Whether a library that it loads is there, for `rapt.kernels()`. Null if it needs none.
+  bool (*is_installed)() = nullptr;
+
+  // These see only problems that it can implement and that have rows to write (batch, q_heads and
+  // the query capacity above 0); any other extent may be 0.
+  size_t (*workspace_bytes)(const Problem&, const Device&) = nullptr;
+  void (*launch)(const Problem&, const Launch&) = nullptr;
+};
+
+// A row of the kernel table.
+struct Kernel : Implementation {
   const char* name;
   DeviceKind device;
-  bool (*available)(const Device&);
-  Support (*can_implement)(const Problem&, const Device&);
-  size_t (*workspace_bytes)(const Problem&, const Device&);
-  void (*launch)(const Problem&, const Launch&);
-};
+  bool (*runs_on)(const Device&);  // whether this build has its code for that chip
+  const char* absence = nullptr;   // why it has none for any, if so
 
-// The entry of a GPU kernel that this build lacks.
-template <const char* const& Reason>
-constexpr Kernel absent_kernel(const char* name) {
-  return {name,
-          DeviceKind::cuda,
-          [](const Device&) { return false; },
-          [](const Problem&, const Device&) { return Support::cannot(Reason); },
-          nullptr,
-          nullptr};
-}
+  // Whether it would run the problem on such a chip if it were asked to.
+  [[nodiscard]] Support supports(const Problem& problem, const Device& chip) const {
+    if (const Support declared{features.refusal_of(features_of(problem))}; !declared)
+      return declared;
+    return can_implement != nullptr ? can_implement(problem, chip) : Support{};
+  }
+};
 
 }  // namespace rapt::core

@@ -138,20 +138,13 @@ struct Problem {
   bool fills_out = false;
   bool fills_lse = false;
 
+  // No caller can set this. Tests do, to see each kernel decline a feature that it has not
+  // declared.
+  bool has_made_up_feature = false;
+
   RAPT_SHARED int32_t group() const { return q_heads / kv_heads; }
 
   RAPT_SHARED bool fills_unowned_rows() const { return fills_out || fills_lse; }
-
-  // Whether every sequence has the same lengths and positions, known without reading device memory.
-  RAPT_SHARED bool uniform() const {
-    return !queries.lens && !queries.offsets && !keys.lens && !keys.offsets && !kv_starts &&
-           !q_offsets;
-  }
-
-  // Whether a score is just a positive multiple of q.k, so that the scale can fold into exp2.
-  RAPT_SHARED bool plain_scores() const {
-    return folds_into_exp2(scale) && softcap == 0 && !mask && !alibi_slopes;
-  }
 
   // An upper bound on the query tokens of the whole batch.
   RAPT_SHARED int64_t query_capacity() const {

@@ -15,8 +15,14 @@ namespace {
 
 using core::Device;
 using core::Element;
+using core::Feature;
 using core::Problem;
 using core::Support;
+
+constexpr core::Features kOptions =
+    core::kRaggedBatches | core::kBands | core::kScoreModifiers |
+    core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant};
+constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly};
 
 bool is_zen5_or_later() {
 #ifdef __x86_64__
@@ -36,7 +42,8 @@ bool is_zen5_or_later() {
 struct Build {
   bool (*available)(const Device&);
   const Routines* single;
-  const Routines* wide;  // null where the build takes bfloat16 alone
+  const Routines* wide;  // for float64
+  core::Features input_types = core::kAnyInputTypes;
 
   [[nodiscard]] Routines routines(const Problem& problem) const {
     Routines chosen = problem.q.element == Element::f64 ? *wide : *single;
@@ -83,21 +90,18 @@ bool has_avx512bf16(const Device& device) {
 
 constexpr Build kAvx2{has_avx2, &kAvx2Float, &kAvx2Double};
 constexpr Build kAvx512{has_avx512, &kAvx512Float, &kAvx512Double};
-constexpr Build kAvx512Bf16{has_avx512bf16, &kAvx512Pairs, nullptr};
+constexpr Build kAvx512Bf16{has_avx512bf16, &kAvx512Pairs, nullptr, {Feature::bfloat16}};
 #else
 constexpr Build kAvx2 = kForeign;
 constexpr Build kAvx512 = kForeign;
-constexpr Build kAvx512Bf16{kForeign.available, kForeign.single, nullptr};
+constexpr Build kAvx512Bf16{kForeign.available, kForeign.single, nullptr, {Feature::bfloat16}};
 #endif
 
 template <const Build& kBuild, Phase kPhase>
 constexpr core::Kernel make_kernel(const char* name) {
-  const auto can_implement = [](const Problem& problem, const Device&) {
-    if (kBuild.wide == nullptr &&
-        (problem.q.element != Element::bf16 || core::has_quantized_input(problem)))
-      return Support::cannot("it takes only bfloat16");
+  const auto is_default_for = [](const Problem& problem, const Device&) {
     if (kPhase == Phase::decode && !suits_decode(problem, kBuild.routines(problem)))
-      return Support::defers("a sequence has enough query rows for each KV head to suit prefill");
+      return Support::cannot("a sequence has enough query rows for each KV head to suit prefill");
     return Support{};
   };
   // The kernels keep their own scratch memory, whose size depends on the threads they are given.
@@ -105,7 +109,14 @@ constexpr core::Kernel make_kernel(const char* name) {
   const auto run = [](const Problem& problem, const core::Launch& how) {
     launch(problem, kBuild.routines(problem), kPhase, how.threads);
   };
-  return {name, core::DeviceKind::cpu, kBuild.available, can_implement, workspace_bytes, run};
+  return {{.features = kBuild.input_types | kOptions,
+           .fast_paths = kFastPaths,
+           .is_default_for = is_default_for,
+           .workspace_bytes = workspace_bytes,
+           .launch = run},
+          name,
+          core::DeviceKind::cpu,
+          kBuild.available};
 }
 
 constexpr std::array kKernels{

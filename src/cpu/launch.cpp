@@ -78,6 +78,7 @@ void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
     throw std::bad_alloc();
   const Memory memory(all_scratch + partial_bytes);
   plan.job.partials = memory.data() + all_scratch;
+  plan.job.output_only = kOutputOnly.serves(problem);
 
   parallel_for(host, plan.workers, plan.items(), [&](int64_t item, int worker) {
     routines.attend(plan.job, plan.work(item),

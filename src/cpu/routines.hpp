@@ -15,6 +15,12 @@ inline constexpr int32_t kMostTileRows = 384;
 // How much of the last-level cache the K and V in use may take, for each worker.
 inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
 
+// A row's output is its O accumulator over its row sum, and nothing else is stored.
+inline constexpr core::FastPath kOutputOnly{
+    "output only", core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
+                       core::kScoreModifiers |
+                       core::Features{core::Feature::num_splits, core::Feature::batch_invariant}};
+
 // All that a worker needs to know of a call.
 struct Job {
   const core::Problem* problem = nullptr;
@@ -24,6 +30,7 @@ struct Job {
   bool is_cached = false;      // probably, so that prefetching would only cost time
   Reading reading;
   std::byte* partials = nullptr;
+  bool output_only = false;  // see kOutputOnly
 };
 
 struct Routines {

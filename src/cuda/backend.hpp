@@ -1,15 +1,14 @@
 // What the rest of the library sees of the CUDA code. Plain C++: it needs no CUDA header.
 #pragma once
 
+#include <vector>
+
 #include "core/kernel.hpp"
 
 namespace rapt::cuda {
 
-extern const core::Kernel sm120_prefill;
-extern const core::Kernel sm80_decode;
-extern const core::Kernel sm90_prefill;
-extern const core::Kernel sm80_prefill;
-extern const core::Kernel cuda_general;
+// The GPU's part of the kernel table, which CMake writes from the calls of rapt_add_kernel.
+std::vector<core::Kernel> kernels();
 
 // 0 where there is no driver or no GPU.
 int device_count();

@@ -1,11 +1,12 @@
 # The real kernel table and launchers, over stand-ins for the CUDA runtime and for cuDNN.
-if(NOT TARGET rapt_cuda)
-  message(FATAL_ERROR "RAPT_BUILD_CHIP_TESTS needs RAPT_CUDA_ARCHITECTURES, such as 80;90a;100;120a")
+if(NOT TARGET rapt_cudnn)
+  message(FATAL_ERROR "RAPT_BUILD_CHIP_TESTS needs RAPT_CUDA_ARCHITECTURES, such as 80;90a;100;120a, "
+                      "and the headers of cuDNN")
 endif()
 include(${PROJECT_SOURCE_DIR}/cmake/ProvideGoogleTest.cmake)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(rapt_chip_tests ${sources} ${PROJECT_SOURCE_DIR}/src/cuda/cudnn/entry.cpp)
+add_executable(rapt_chip_tests ${sources})
 target_link_libraries(rapt_chip_tests PRIVATE
   rapt_api rapt_cpu rapt_cuda rapt_options GTest::gtest_main)
 foreach(function __cudaRegisterFunction cudaSetDevice cudaFuncSetAttribute

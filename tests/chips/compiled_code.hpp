@@ -55,7 +55,7 @@ inline std::map<std::string, Resources> resources_on(int architecture) {
         const size_t end = entry.find(words);
         return end == std::string::npos ? 0 : std::stoi(entry.substr(entry.rfind(' ', end - 1)));
       };
-      kernels[entry.substr(0, entry.find('\''))] = {object.filename(), number_before(" registers"),
+      kernels[entry.substr(0, entry.find('\''))] = {object, number_before(" registers"),
                                                     number_before(" bytes spill stores"),
                                                     number_before(" bytes smem")};
     }

@@ -1,4 +1,5 @@
 // Which kernel each kind of call gets on each chip.
+#include "../cpp/made_up_feature.hpp"
 #include "api/dispatch/kernel_table.hpp"
 #include "chips.hpp"
 #include "stand_ins.hpp"
@@ -64,7 +65,7 @@ class Dispatch : public OnEachChip {
   }
 
   static std::string chosen(const Call& call, const char* forced = nullptr,
-                            api::CudnnPreference preference = api::CudnnPreference::none) {
+                            const api::Preference& preference = {}) {
     try {
       return api::choose_kernel(call.problem(), GetParam().device(), forced, nullptr, preference)
           .name;
@@ -87,17 +88,38 @@ TEST_P(Dispatch, EachCallGetsItsKernel) {
 
 TEST_P(Dispatch, WithoutCudnnEachCallGetsOurOwn) {
   for (const Expected& each : kExpected)
-    EXPECT_EQ(chosen(each.call, nullptr, api::CudnnPreference::forbid), own(each)) << each.kind;
+    EXPECT_EQ(chosen(each.call, nullptr, {.forbidden = &api::kernel_named("cudnn")}), own(each))
+        << each.kind;
   cudnn().fault = "not installed";
   for (const Expected& each : kExpected) EXPECT_EQ(chosen(each.call), own(each)) << each.kind;
 }
 
-TEST_P(Dispatch, TheBlockScaledKernelRunsOnlyWhenForced) {
+TEST_P(Dispatch, CudnnLeadsOnSm100AndOtherwiseComesJustBeforeTheGeneralKernel) {
+  const auto order = api::dispatch_order(GetParam().device());
+  EXPECT_STREQ((chip() == 100 ? order.front() : order.end()[-2])->name, "cudnn");
+}
+
+TEST_P(Dispatch, APreferredKernelTakesWhatItCanImplement) {
+  const api::Preference preference{
+      {&api::kernel_named("sm120_prefill"), &api::kernel_named("sm80_prefill")}};
+  EXPECT_EQ(chosen(kMxPrefill, nullptr, preference),
+            chip() == 120 || chip() == 90 ? "sm120_prefill" : kPrefill);
+  EXPECT_EQ(chosen({.queries = 1}, nullptr, preference), kPrefill);
+  EXPECT_EQ(chosen({.q = kF32}, nullptr, preference), kGeneral);
+}
+
+TEST_P(Dispatch, EveryKernelAndFastPathDeclinesAMadeUpFeature) {
+  for (const Expected& each : kExpected)
+    expect_made_up_feature_declined(each.call.problem(), GetParam().device());
+}
+
+TEST_P(Dispatch, TheBlockScaledKernelRunsOnlyWhenAskedFor) {
   EXPECT_NE(chosen(kMxPrefill), "sm120_prefill");
   const std::string forced = chosen(kMxPrefill, "sm120_prefill");
   if (chip() == 120 || chip() == 90) {
     EXPECT_EQ(forced, "sm120_prefill");
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, "in MXFP8", chosen({.q = kFp8}, "sm120_prefill"));
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "does not serve FP8",
+                        chosen({.q = kFp8}, "sm120_prefill"));
   } else {
     EXPECT_PRED_FORMAT2(testing::IsSubstring, "no code of it for this GPU", forced);
   }

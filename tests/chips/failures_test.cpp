@@ -32,7 +32,7 @@ class Failures : public OnEachChip {
 
   static std::string preferred(const Call& call) {
     return api::choose_kernel(call.problem(), GetParam().device(), nullptr, nullptr,
-                              api::CudnnPreference::prefer)
+                              {{&api::kernel_named("cudnn")}})
         .name;
   }
 };

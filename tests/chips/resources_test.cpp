@@ -42,22 +42,22 @@ std::vector<Call> calls_of_every_variant() {
 // Hopper's own kernel is left to the tests that run it, and cuDNN's to cuDNN.
 std::vector<RecordedLaunch> launch_everything(const core::Device& device) {
   launches().clear();
-  for (const core::Kernel* kernel : api::kernel_table()) {
-    const std::string name = kernel->name;
-    if (kernel->device != device.kind || name.starts_with("sm90_") || name == "cudnn" ||
-        !kernel->available(device))
+  for (const core::Kernel& kernel : api::kernel_table()) {
+    const std::string name = kernel.name;
+    if (kernel.device != device.kind || name.starts_with("sm90_") || name == "cudnn" ||
+        !kernel.runs_on(device))
       continue;
     for (const Call& call : calls_of_every_variant()) {
       const core::Problem problem = call.problem();
-      if (kernel->can_implement(problem, device).fit != core::Support::Fit::cannot)
-        kernel->launch(problem, {device, nullptr, nullptr, {}});
+      if (kernel.supports(problem, device)) kernel.launch(problem, {device, nullptr, nullptr, {}});
     }
   }
   return launches();
 }
 
 bool is_tuned(const Resources& kernel) {
-  return kernel.source.starts_with("sm80_") || kernel.source.starts_with("sm120_");
+  return kernel.source.find("/sm80/") != std::string::npos ||
+         kernel.source.find("/sm120/") != std::string::npos;
 }
 
 using Limits = OnEachChip;
@@ -87,7 +87,7 @@ TEST(BlockScaled, EveryKernelOfTheSm120BuildHasTheInstructionAndNotItsTwin) {
   if (kChips.back().code() != 120) GTEST_SKIP() << "this build is for " RAPT_ARCHITECTURES;
   std::string object;
   for (const std::filesystem::path& path : kernel_objects())
-    if (path.filename() == "sm120_prefill.cu.o") object = read_file(path);
+    if (path.string().ends_with("sm120/prefill/entry.cu.o")) object = read_file(path);
   const std::vector<std::string> modules = pieces_after(object, ".target sm_120a");
   ASSERT_EQ(modules.size(), 1U);
   const std::string ptx = modules[0].substr(0, modules[0].find('\0'));

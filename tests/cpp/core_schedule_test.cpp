@@ -27,7 +27,7 @@ struct Schedule {
 // The steps that each device's planner takes.
 Schedule plan(const Problem& problem, const Tiling& tiling, const Machine& machine) {
   Schedule schedule{problem, tiling, machine, {}, {}};
-  if (problem.uniform()) {
+  if (kEqualLengths.serves(problem)) {
     schedule.runs = {plan_uniform(problem, tiling, machine)};
     schedule.total = schedule.runs[0].counts(tiling);
     return schedule;

@@ -111,7 +111,7 @@ class CpuRoutines : public ::testing::TestWithParam<Subject> {
  protected:
   void SetUp() override {
     for (const core::Kernel& kernel : cpu::kernels())
-      if (kernel.name == GetParam().kernel && kernel.available({})) return;
+      if (kernel.name == GetParam().kernel && kernel.runs_on({})) return;
     GTEST_SKIP() << "this CPU cannot run " << GetParam().kernel;
   }
 

@@ -1,22 +1,16 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 
-#include "api/dispatch/kernel_table.hpp"
-#include "cuda/cudnn/entry.hpp"
 #include "cuda/cudnn/lengths.hpp"
 #include "cuda/cudnn/rules.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
-#include "rapt/rapt.h"
 
 namespace rapt::cuda::cudnn {
 namespace {
 
-using api::CudnnPreference;
 using core::Problem;
-using Fit = core::Support::Fit;
 
 constexpr int64_t kOpen = core::kOpenWindow;
 constexpr int32_t kSomeLength = 1;
@@ -46,6 +40,11 @@ Problem decode() {
   return problem;
 }
 
+core::Support support_of(const Problem& problem) {
+  const core::Support declared{kFeatures.refusal_of(core::features_of(problem))};
+  return declared ? can_implement_options(problem) : declared;
+}
+
 TEST(CudnnRules, Versions) {
   for (const size_t version : {8907, 90201, 91000, 91001}) EXPECT_FALSE(is_sound_version(version));
   for (const size_t version : {90300, 90900, 91002, 91900}) EXPECT_TRUE(is_sound_version(version));
@@ -61,13 +60,13 @@ TEST(CudnnRules, Versions) {
 TEST(CudnnRules, EachRefusalGivesItsReason) {
   static const float kValue = 0;
   const std::vector<std::pair<std::function<void(Problem&)>, const char*>> changes{
-      {[](Problem& p) { p.keys.storage = core::Storage::paged; }, "dense"},
-      {[](Problem& p) { p.queries.storage = core::Storage::packed; }, "dense"},
-      {[](Problem& p) { p.kv_starts = kSomeLengths; }, "padded on the left"},
-      {[](Problem& p) { p.scale = 0; }, "positive scale"},
+      {[](Problem& p) { p.keys.storage = core::Storage::paged; }, "page_table"},
+      {[](Problem& p) { p.queries.storage = core::Storage::packed; }, "packed"},
+      {[](Problem& p) { p.kv_starts = kSomeLengths; }, "kv_starts"},
+      {[](Problem& p) { p.scale = 0; }, "a scale outside"},
       {[](Problem& p) { p.softcap = 30; }, "softcap"},
       {[](Problem& p) { p.mask.data = &p; }, "mask"},
-      {[](Problem& p) { p.alibi_slopes.data = &kValue; }, "ALiBi"},
+      {[](Problem& p) { p.alibi_slopes.data = &kValue; }, "alibi_slopes"},
       {[](Problem& p) { p.sinks.data = &kValue; }, "sinks"},
       {[](Problem& p) { p.batch_invariant = true; }, "batch_invariant"},
       {[](Problem& p) { p.num_splits = 1; }, "num_splits"},
@@ -81,24 +80,23 @@ TEST(CudnnRules, EachRefusalGivesItsReason) {
       {[](Problem& p) { p.v.outer_stride = int64_t{1} << 31; }, "2^31"},
       {[](Problem& p) { p = dense(2, 800000); }, "float16's bound"},
   };
-  EXPECT_EQ(can_implement_options(decode()).fit, Fit::takes);
+  EXPECT_TRUE(support_of(decode()));
   for (const auto& [change, words] : changes) {
     Problem problem = decode();
     change(problem);
-    EXPECT_EQ(can_implement_options(problem).fit, Fit::cannot) << words;
-    EXPECT_EQ(is_worth_a_plan(problem).fit, Fit::cannot) << words;
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, can_implement_options(problem).reason);
+    EXPECT_FALSE(support_of(problem)) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, support_of(problem).refusal);
   }
 }
 
 TEST(CudnnRules, UnaskedItCompilesOnlyForACacheOrALongCall) {
-  EXPECT_EQ(is_worth_a_plan(decode()).fit, Fit::takes);
-  EXPECT_EQ(is_worth_a_plan(dense(1, 4096)).fit, Fit::defers);
-  EXPECT_EQ(is_worth_a_plan(dense(512, 512)).fit, Fit::defers);
+  EXPECT_TRUE(is_worth_a_plan(decode()));
+  EXPECT_FALSE(is_worth_a_plan(dense(1, 4096)));
+  EXPECT_FALSE(is_worth_a_plan(dense(512, 512)));
   Problem prefill = dense(8192, 8192);
-  EXPECT_EQ(is_worth_a_plan(prefill).fit, Fit::takes);
+  EXPECT_TRUE(is_worth_a_plan(prefill));
   prefill.keys.lens = kSomeLengths;
-  EXPECT_EQ(is_worth_a_plan(prefill).fit, Fit::defers);
+  EXPECT_FALSE(is_worth_a_plan(prefill));
 }
 
 TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
@@ -141,7 +139,7 @@ Problem in_8_bits(Problem problem, bool blocks) {
 TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
   using core::Scaling;
   const std::vector<std::tuple<bool, std::function<void(Problem&)>, const char*>> changes{
-      {false, [](Problem& p) { p.v.element = core::Element::e5m2; }, "all e4m3"},
+      {false, [](Problem& p) { p.v.element = core::Element::e5m2; }, "e5m2"},
       {false, [](Problem& p) { p.q = dense(300, 300).q; }, "all e4m3"},
       {false, [](Problem& p) { p.k.scales.head_stride = 1; }, "one scale"},
       {false, [](Problem& p) { p.q.scales.outer_stride = 1; }, "one scale"},
@@ -153,10 +151,10 @@ TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
   };
   for (const auto& [blocks, change, words] : changes) {
     Problem problem = in_8_bits(dense(300, 300), blocks);
-    EXPECT_EQ(can_implement_options(problem).fit, Fit::takes);
+    EXPECT_TRUE(support_of(problem));
     change(problem);
-    EXPECT_EQ(can_implement_options(problem).fit, Fit::cannot) << words;
-    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, can_implement_options(problem).reason);
+    EXPECT_FALSE(support_of(problem)) << words;
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, words, support_of(problem).refusal);
   }
 }
 
@@ -168,7 +166,7 @@ TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
       return problem;
     };
     const auto served = [](const Problem& problem, int32_t chip, size_t version) {
-      return library_can_implement_8_bit(problem, gpu(chip), version).fit == Fit::takes;
+      return bool{library_can_implement_8_bit(problem, gpu(chip), version)};
     };
     const Problem exposed = prefill(2, 4096);
     Problem causal = exposed;
@@ -190,16 +188,15 @@ TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
 TEST(CudnnRules, Wide8BitHeadsAreDeclinedOnSm100) {
   Problem problem = in_8_bits(dense(64, 64), false);
   problem.qk_dim = 192;
-  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(100), 92500).fit, Fit::takes);
+  EXPECT_TRUE(library_can_implement_8_bit(problem, gpu(100), 92500));
   problem.qk_dim = problem.v_dim = 256;
-  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(100), 92500).fit, Fit::cannot);
-  EXPECT_EQ(library_can_implement_8_bit(problem, gpu(90), 92500).fit, Fit::takes);
+  EXPECT_FALSE(library_can_implement_8_bit(problem, gpu(100), 92500));
+  EXPECT_TRUE(library_can_implement_8_bit(problem, gpu(90), 92500));
 }
 
 TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
   const auto served = [](bool blocks, int32_t chip, size_t version) {
-    return library_can_implement_8_bit(in_8_bits(decode(), blocks), gpu(chip), version).fit ==
-           Fit::takes;
+    return bool{library_can_implement_8_bit(in_8_bits(decode(), blocks), gpu(chip), version)};
   };
   for (const int32_t chip : {80, 89, 90, 100, 103, 120}) {
     EXPECT_EQ(served(false, chip, 91900), chip == 90 || chip == 100 || chip == 103);
@@ -300,53 +297,6 @@ TEST(CudnnRules, CudnnSeesOurKeysOrItsRowsAreMarkedForRepair) {
     }
   }
   EXPECT_GT(accepted, 10000);
-}
-
-TEST(CudnnPlacement, FirstOnSm100OrWhenPreferredAndOtherwiseJustBeforeTheGeneralKernel) {
-  for (const int32_t architecture : {80, 89, 90, 100, 103, 120}) {
-    const auto order = api::dispatch_order(gpu(architecture), CudnnPreference::none);
-    const auto place = std::find(order.begin(), order.end(), &kernel);
-    ASSERT_NE(place, order.end());
-    if (architecture == 100 || architecture == 103) {
-      EXPECT_EQ(place, order.begin());
-    } else {
-      EXPECT_STREQ(place[1]->name, "cuda_general");
-    }
-    const auto preferred = api::dispatch_order(gpu(architecture), CudnnPreference::prefer);
-    EXPECT_EQ(preferred[0], &kernel);
-    EXPECT_TRUE(std::ranges::is_permutation(preferred, order));
-  }
-}
-
-std::string error_of(const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const core::Error& error) {
-    return error.what();
-  }
-  return "";
-}
-
-TEST(CudnnPlacement, ForbiddenItCannotBeForced) {
-  const std::string error = error_of(
-      [] { api::choose_kernel(decode(), gpu(100), "cudnn", nullptr, CudnnPreference::forbid); });
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "forbid", error);
-}
-
-TEST(CudnnPlacement, TheContextOverridesTheEnvironment) {
-  const auto preference = [](const char* variable, int64_t field) {
-    setenv("RAPT_CUDNN", variable, 1);
-    return api::cudnn_preference(field, gpu(90));
-  };
-  EXPECT_EQ(preference("prefer", RAPT_CUDNN_DEFAULT), CudnnPreference::prefer);
-  EXPECT_EQ(preference("forbid", RAPT_CUDNN_DEFAULT), CudnnPreference::forbid);
-  EXPECT_EQ(preference("forbid", RAPT_CUDNN_PREFER), CudnnPreference::prefer);
-  EXPECT_EQ(preference("prefer", RAPT_CUDNN_FORBID), CudnnPreference::forbid);
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "RAPT_CUDNN is \"yes\"",
-                      error_of([&] { preference("yes", RAPT_CUDNN_DEFAULT); }));
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "context.cudnn is 3",
-                      error_of([&] { preference("", 3); }));
-  EXPECT_EQ(preference("", RAPT_CUDNN_DEFAULT), CudnnPreference::none);
 }
 
 }  // namespace

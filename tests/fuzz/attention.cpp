@@ -162,7 +162,7 @@ void plan_as_each_device_would(const rapt_attention_args& args, Trial& trial) {
   const core::Tiling tiling = core::make_tiling(problem, trial.one_of({16, 128}), 16);
   const core::Machine gpu{.workers = 2048, .cache_bytes = 1 << 24};
   int64_t partials = core::most_partials(problem, tiling, gpu.workers);
-  if (problem.uniform()) {
+  if (core::kEqualLengths.serves(problem)) {
     partials = core::plan_uniform(problem, tiling, gpu).counts(tiling).partials;
     const cpu::Phase phase = trial.one_of({cpu::Phase::prefill, cpu::Phase::decode});
     const cpu::Plan plan = cpu::make_plan(problem, cpu::kPortableFloat, phase, 64);

@@ -193,17 +193,17 @@ def test_threads_on_their_own_streams_share_one_plan(cudnn):
 
 
 DECLINED = [
-    ({"dtype": torch.float32}, "float16 or bfloat16"),
+    ({"dtype": torch.float32}, "float32"),
     ({"dim": 46}, "multiples of 8"),
     ({"k_style": "shifted"}, "q, k and v that start on 16 bytes"),
     ({"out_style": "shifted"}, "out that start on 16 bytes"),
     ({"layout": "thd", "q_form": "cu"}, "packed"),
-    ({"page_size": 16}, "paged"),
-    ({"kv_starts": [1, 0, 0, 0, 0]}, "padded on the left"),
-    ({"scale": -0.1}, "positive scale"),
+    ({"page_size": 16}, "page_table"),
+    ({"kv_starts": [1, 0, 0, 0, 0]}, "kv_starts"),
+    ({"scale": -0.1}, "a scale outside"),
     ({"mask": "bool"}, "mask"),
     ({"softcap": 30.0}, "softcap"),
-    ({"alibi": "head"}, "ALiBi"),
+    ({"alibi": "head"}, "alibi_slopes"),
     ({"sinks": True}, "sinks"),
     ({"num_splits": 2}, "num_splits"),
     ({"batch_invariant": True}, "batch_invariant"),

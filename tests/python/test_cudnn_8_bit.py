@@ -112,7 +112,7 @@ def test_other_8_bit_calls_are_declined():
     fp8, by_head = rapt.quantize(x, "fp8"), rapt.quantize(x, "fp8", per="head")
     for inputs, options, words in [
         ((x, fp8, fp8), {}, "all e4m3"),
-        ((fp8, fp8, rapt.quantize(x, "fp8", element="e5m2")), {}, "all e4m3"),
+        ((fp8, fp8, rapt.quantize(x, "fp8", element="e5m2")), {}, "e5m2"),
         ((fp8, by_head, fp8), {}, "one scale for each tensor"),
         ((fp8, fp8, fp8), {"out_dtype": torch.float32}, "float16 or bfloat16"),
         ((fp8, fp8, fp8), {"causal": True, "window": (9, -1)}, "no window"),

@@ -118,8 +118,8 @@ def test_it_runs_only_when_forced_and_only_on_mxfp8():
     assert rapt.explain(mx, mx, mx).kernel != SM120.name
     narrow = rapt.quantize(x[..., :40], "mxfp8")
     for inputs, words in [
-        ((x, mx, mx), "q, k and v in MXFP8"),
-        ((mx, mx, fp8), "q, k and v in MXFP8"),
+        ((x, mx, mx), "does not serve bfloat16"),
+        ((mx, mx, fp8), "does not serve FP8"),
         ((narrow, narrow, mx), "multiples of 16"),
     ]:
         with pytest.raises(NotImplementedError, match=words):

@@ -32,11 +32,11 @@ Execution::Execution(const rapt_context* context, rapt_device device) {
 
 const core::Kernel& Execution::choose_kernel(const core::Problem& problem, bool lengths_have_memory,
                                              const char* forced, std::string* declined) const {
-  const CudnnPreference cudnn = cudnn_preference(context_.cudnn, launch_.device);
+  const Preference preference = read_preference(context_.cudnn, launch_.device);
   if (on_cpu() && !lengths_have_memory)
     return api::choose_kernel(with_full_sequences(problem), launch_.device, forced, declined,
-                              cudnn);
-  return api::choose_kernel(problem, launch_.device, forced, declined, cudnn);
+                              preference);
+  return api::choose_kernel(problem, launch_.device, forced, declined, preference);
 }
 
 void Execution::reserve_workspace(size_t bytes, const Footprint& tensors) {

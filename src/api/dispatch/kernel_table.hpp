@@ -3,6 +3,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "api/dispatch/preference.hpp"
 #include "core/kernel.hpp"
@@ -10,11 +11,14 @@
 namespace rapt::api {
 
 // Every kernel, fastest first on each device. The last for a device takes every problem.
-std::span<const core::Kernel* const> kernel_table();
+std::span<const core::Kernel> kernel_table();
 
-// The table as a call meets it: cuDNN moves to the front on SM100, and where it is preferred.
-std::span<const core::Kernel* const> dispatch_order(const core::Device& device,
-                                                    CudnnPreference cudnn);
+// An unknown name is an error, whose sentence `source` begins.
+const core::Kernel& kernel_named(std::string_view name, const char* source = "kernel is");
+
+// The device's kernels as a call meets them: the preferred, those that lead on it, and the rest.
+std::vector<const core::Kernel*> dispatch_order(const core::Device& device,
+                                                const Preference& preference = {});
 
 // Whether the CPU, or some GPU of this machine, can run it.
 bool runs_here(const core::Kernel& kernel);
@@ -23,7 +27,7 @@ bool runs_here(const core::Kernel& kernel);
 // null, it gets a line "name: reason" for each of the device's kernels that was passed over.
 const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
                                   const char* forced, std::string* declined = nullptr,
-                                  CudnnPreference cudnn = CudnnPreference::none);
+                                  const Preference& preference = {});
 
 // Emptied, for the `declined` of an explanation. It lasts until this thread asks for it again.
 std::string& fresh_declined();

@@ -1,13 +1,18 @@
-// Whether the caller wants the cuDNN kernel first, or never.
+// The kernels that the caller wants tried first, or never.
 #pragma once
+
+#include <vector>
 
 #include "core/kernel.hpp"
 
 namespace rapt::api {
 
-enum class CudnnPreference : uint8_t { none, prefer, forbid };
+struct Preference {
+  std::vector<const core::Kernel*> first = {};
+  const core::Kernel* forbidden = nullptr;
+};
 
-// From a context's `cudnn` field, or where that is the default and the device a GPU, RAPT_CUDNN.
-CudnnPreference cudnn_preference(int64_t field, const core::Device& device);
+// From RAPT_PREFER, and from a context's `cudnn` field or, where that is the default, RAPT_CUDNN.
+Preference read_preference(int64_t cudnn_field, const core::Device& device);
 
 }  // namespace rapt::api

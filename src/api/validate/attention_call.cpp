@@ -214,7 +214,7 @@ bool AttentionCall::lengths_have_memory() const {
 void AttentionCall::check_memory(const core::Launch& launch) const {
   out_.require_given();
   footprint().require_usable();
-  if (!problem_.uniform()) check_values(launch);
+  if (!core::kEqualLengths.serves(problem_)) check_values(launch);
 }
 
 void AttentionCall::check_values(const core::Launch& launch) const {

@@ -1,6 +1,7 @@
 // How a problem is cut into tiles of query rows and keys.
 #pragma once
 
+#include "core/features.hpp"
 #include "core/sequence.hpp"
 
 namespace rapt::core {

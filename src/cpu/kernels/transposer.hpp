@@ -79,7 +79,7 @@ class Transposer {
   }
 
   [[nodiscard]] RAPT_SHARED Vec settle(const Results& results) const {
-    if (problem_.lse.data == nullptr && !problem_.sinks) return 1 / S::load(results.row_sum);
+    if (tile_.job.output_only) return 1 / S::load(results.row_sum);
     Real factors[S::kLanes];
     for (int32_t lane = 0; lane < S::kLanes; ++lane)
       factors[lane] =

@@ -30,7 +30,7 @@ constexpr double kWorkPerWorker = 70'000;
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
 void for_each_shape(const Problem& problem, Visit visit) {
-  if (problem.uniform()) {
+  if (core::kEqualLengths.serves(problem)) {
     if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
     return;
   }

@@ -1,5 +1,4 @@
-#include "cuda/cudnn/entry.hpp"
-
+// The cuDNN kernel's table entry, and its calls.
 #include <charconv>
 #include <cstdlib>
 #include <string_view>
@@ -7,6 +6,7 @@
 #include "core/per_thread.hpp"
 #include "cuda/cudnn/library.hpp"
 #include "cuda/cudnn/passes.hpp"
+#include "cuda/cudnn/plans_built.hpp"
 #include "cuda/cudnn/recent_cache.hpp"
 #include "cuda/cudnn/rules.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
@@ -20,8 +20,7 @@ using core::Support;
 
 constexpr size_t kDefaultPlans = 64;
 
-std::atomic<size_t> builds{0};
-// A verdict's reason outlives its plan, which another thread may evict.
+// A refusal outlives its plan, which another thread may evict.
 const core::PerThread<std::string> reasons;
 
 size_t plan_limit() {
@@ -43,25 +42,22 @@ std::shared_ptr<const Plan> plan_for(PlanKey key) {
   // Never destroyed: at exit, CUDA may have shut down first.
   static auto* const plans = new RecentCache<PlanKey, Plan>(plan_limit);
   return plans->get(key, [&key] {
-    ++builds;
+    ++plans_built;
     return Plan(key);
   });
 }
 
-bool available(const core::Device& device) {
-  return is_sm80_or_later(device) && library().fault.empty();
-}
-
+// It loads cuDNN, and compiles a plan for a shape that it takes.
 Support can_implement(const core::Problem& problem, const core::Device& device) {
   for (const Support support :
        {tensor_cores_can_implement(problem), can_implement_options(problem)}) {
-    if (support.fit == Support::Fit::cannot) return support;
+    if (!support) return support;
   }
   if (!has_aligned_rows(problem.out, 16))
     return Support::cannot("it needs contiguous rows of out that start on 16 bytes");
   if (!library().fault.empty()) return Support::cannot(library().fault.c_str());
   if (const Support support = library_can_implement_8_bit(problem, device, library().version);
-      support.fit == Support::Fit::cannot)
+      !support)
     return support;
   if (problem.queries.capacity == 1 && has_faulty_decode(library().version, device))
     return Support::cannot("on this GPU, cuDNN 9.19 to 9.25.0 gives wrong results for one query");
@@ -123,9 +119,18 @@ void run(const core::Problem& problem, const core::Launch& launch) {
 
 }  // namespace
 
-constinit const core::Kernel kernel{"cudnn",       core::DeviceKind::cuda, available,
-                                    can_implement, workspace_bytes,        run};
-
-size_t plans_built() { return builds; }
-
 }  // namespace rapt::cuda::cudnn
+
+namespace rapt::cuda {
+
+extern constexpr core::Implementation cudnn_kernel{
+    .features = cudnn::kFeatures,
+    .can_implement = cudnn::can_implement,
+    .is_default_for = [](const core::Problem& problem,
+                         const core::Device&) { return cudnn::is_worth_a_plan(problem); },
+    .leads_on = cudnn::is_sm100,
+    .is_installed = [] { return cudnn::library().fault.empty(); },
+    .workspace_bytes = cudnn::workspace_bytes,
+    .launch = cudnn::run};
+
+}  // namespace rapt::cuda

@@ -9,6 +9,14 @@
 
 namespace rapt::cuda::cudnn {
 
+// It lacks e5m2 because it rounds the weights to the inputs' element, and that one is too coarse.
+inline constexpr core::Features kFeatures =
+    core::kHalfTypes | core::kBands |
+    core::Features{
+        core::Feature::fp8,         core::Feature::mxfp8,  core::Feature::blocks_of_tokens,
+        core::Feature::quantized_q, core::Feature::q_lens, core::Feature::kv_lens,
+        core::Feature::q_offsets,   core::Feature::lse};
+
 // A version is 10000 * major + 100 * minor + patch. 9.10.0 and 9.10.1 have faulty attention.
 inline bool is_sound_version(size_t version) {
   return version >= 90300 && version != 91000 && version != 91001;
@@ -103,7 +111,6 @@ inline bool is_mxfp8(const core::Problem& problem) {
 inline core::Support can_implement_8_bit(const core::Problem& problem) {
   using core::Element;
   using core::Support;
-  // cuDNN rounds the weights to the inputs' element, and e5m2 is too coarse for them.
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
       problem.v.element != Element::e4m3)
     return Support::cannot("it takes 8-bit inputs only where q, k and v are all e4m3");
@@ -157,21 +164,13 @@ inline core::Support library_can_implement_8_bit(const core::Problem& problem,
 inline core::Support can_implement_options(const core::Problem& problem) {
   using core::Support;
   constexpr int32_t kGridLimit = 65535;
-  if (problem.queries.storage != core::Storage::dense ||
-      problem.keys.storage != core::Storage::dense || problem.kv_starts)
-    return Support::cannot("it needs dense tensors: not packed, paged or padded on the left");
-  if (!problem.plain_scores() || problem.sinks)
-    return Support::cannot("it needs a positive scale, and no mask, softcap, ALiBi or sinks");
-  if (problem.batch_invariant || problem.num_splits != 0)
-    return Support::cannot("it chooses its own splits, against num_splits and batch_invariant");
   if (problem.query_capacity() == 0 || problem.keys.capacity < 2)
     return Support::cannot("it needs a query, and room for two keys");
   if (problem.batch > kGridLimit || problem.q_heads > kGridLimit)
     return Support::cannot("it needs at most 65535 sequences and heads");
   if (!find_band(problem)) return Support::cannot("it has no causal mask or window of this shape");
   if (core::has_quantized_input(problem)) {
-    if (const Support support = can_implement_8_bit(problem); support.fit != Support::Fit::takes)
-      return support;
+    if (const Support support = can_implement_8_bit(problem); !support) return support;
   } else if (problem.out.element != problem.q.element) {
     return Support::cannot("it needs out to have the type of q");
   }
@@ -192,20 +191,19 @@ inline core::Support can_implement_options(const core::Problem& problem) {
 inline core::Support is_worth_a_plan(const core::Problem& problem) {
   using core::Support;
   constexpr double kLongCall = 0x1p37;  // multiplications: 4096 tokens in 32 heads of 128
-  if (const Support support = can_implement_options(problem); support.fit != Support::Fit::takes)
-    return support;
+  if (const Support support = can_implement_options(problem); !support) return support;
   if (problem.queries.capacity == 1) {
     if (core::has_quantized_input(problem))
-      return Support::defers("an 8-bit decode is bound by its bytes, not by the tensor cores");
+      return Support::cannot("an 8-bit decode is bound by its bytes, not by the tensor cores");
     return problem.keys.lens ? Support{}
-                             : Support::defers("without kv_lens, each step would compile a plan");
+                             : Support::cannot("without kv_lens, each step would compile a plan");
   }
-  if (problem.keys.lens) return Support::defers("NaN past kv_lens would make its prefill slow");
+  if (problem.keys.lens) return Support::cannot("NaN past kv_lens would make its prefill slow");
   const double pairs = static_cast<double>(problem.query_capacity()) * problem.q_heads *
                        static_cast<double>(problem.keys.capacity);
   return pairs * (problem.qk_dim + problem.v_dim) >= kLongCall
              ? Support{}
-             : Support::defers("the call is too short to repay compiling a plan");
+             : Support::cannot("the call is too short to repay compiling a plan");
 }
 
 }  // namespace rapt::cuda::cudnn

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "core/formats/scales.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/collective/combine.cuh"
 #include "cuda/collective/key_walk.cuh"
 #include "cuda/runtime/tensor_cores.hpp"
@@ -281,14 +280,17 @@ void launch_general(const core::Problem& problem, const core::Launch& launch) {
 
 }  // namespace
 
-const core::Kernel cuda_general{
-    "cuda_general",
-    core::DeviceKind::cuda,
-    is_sm80_or_later,
-    [](const core::Problem&, const core::Device&) { return core::Support{}; },
-    [](const core::Problem& problem, const core::Device& device) {
-      return prepare(problem, device, nullptr).arena.used();
-    },
-    launch_general};
+using core::Feature;
+
+extern constexpr core::Implementation cuda_general_kernel{
+    .features =
+        core::kAnyInputTypes | core::kRaggedBatches | core::kBands | core::kScoreModifiers |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+    .fast_paths = kSharedFastPaths,
+    .workspace_bytes =
+        [](const core::Problem& problem, const core::Device& device) {
+          return prepare(problem, device, nullptr).arena.used();
+        },
+    .launch = launch_general};
 
 }  // namespace rapt::cuda

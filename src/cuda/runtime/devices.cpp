@@ -55,9 +55,9 @@ bool has_code_for(int architecture) {
 
 }  // namespace
 
-bool has_block_scaled_code(const core::Device& device) {
-  const std::initializer_list<int> built{RAPT_BLOCK_SCALED_ARCHITECTURES};
-  return std::ranges::count(built, device.architecture) > 0;
+bool has_machine_code_for(int architecture) {
+  const std::initializer_list<int> built{RAPT_BUILT_ARCHITECTURES};
+  return std::ranges::count(built, architecture) > 0;
 }
 
 int device_count() { return census().count; }

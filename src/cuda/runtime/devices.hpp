@@ -1,11 +1,9 @@
-// Which GPUs this build has chip-specific code for.
+// What this build has code for.
 #pragma once
-
-#include "core/kernel.hpp"
 
 namespace rapt::cuda {
 
-// The block-scaled instruction, or on Hopper its twin.
-bool has_block_scaled_code(const core::Device& device);
+// Whether it was compiled for just this chip, and not only for an older one.
+bool has_machine_code_for(int architecture);
 
 }  // namespace rapt::cuda

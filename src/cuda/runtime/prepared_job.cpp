@@ -42,7 +42,7 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
   job.aligned_out = has_aligned_rows(problem.out, 16);
   job.fours_of_halves =
       job.aligned_out && problem.v_dim % 4 == 0 && bytes_of(problem.out.element) == 2;
-  job.bare_finish = job.aligned_out && !problem.sinks && !problem.alibi_slopes;
+  job.bare_finish = job.aligned_out && core::kNormalizeOnly.serves(problem);
   const int32_t page = problem.pages.page_size;
   job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
   if (problem.mask) reserve_summary();
@@ -81,7 +81,7 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
   const core::Problem& problem = job.problem;
   // Each half of the L2 keeps its own copy of what its multiprocessors read.
   plan_.machine = {.workers = workers, .cache_bytes = device.l2_bytes / 3, .combine_steps = 4.5F};
-  if (problem.uniform()) {
+  if (core::kEqualLengths.serves(problem)) {
     const auto& [head, tail] = job.schedule.uniform =
         core::plan_with_tail(problem, job.tiling, plan_.machine);
     const core::Counts total = job.schedule.uniform_total = tail.before + tail.counts(job.tiling);

@@ -8,23 +8,12 @@ namespace {
 using core::Element;
 using core::Support;
 
-bool is_half(Element element) { return element == Element::f16 || element == Element::bf16; }
-
 bool has_blocks(const core::Operand& operand) {
   return core::is_quantized(operand) && operand.scaling != core::Scaling::per_head;
 }
 
-Support can_implement_types(const core::Problem& problem) {
-  const Element element = problem.q.element;
-  if (!core::has_quantized_input(problem)) {
-    if (!is_half(element) || problem.k.element != element || problem.v.element != element)
-      return Support::cannot("it needs float16 or bfloat16 inputs");
-    return {};
-  }
-  if (!core::is_quantized(problem.k) || !core::is_quantized(problem.v))
-    return Support::cannot("it takes 8-bit inputs only where k and v both are");
-  if (!core::is_quantized(problem.q) && !is_half(element))
-    return Support::cannot("it needs a float16, bfloat16 or 8-bit q");
+Support can_load_8_bits(const core::Problem& problem) {
+  if (!core::has_quantized_input(problem)) return {};
   if (problem.qk_dim % 16 != 0 || problem.v_dim % 16 != 0)
     return Support::cannot("it needs 8-bit head sizes that are multiples of 16");
   for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
@@ -54,8 +43,7 @@ Widening widening_for(const core::Problem& problem) {
 }
 
 Support tensor_cores_can_implement(const core::Problem& problem) {
-  const Support types = can_implement_types(problem);
-  if (types.fit == Support::Fit::cannot) return types;
+  if (const Support support = can_load_8_bits(problem); !support) return support;
   for (const int32_t dim : {problem.qk_dim, problem.v_dim})
     if (dim % 8 != 0 || dim < 8 || dim > 256)
       return Support::cannot("it needs head sizes that are multiples of 8, up to 256");

@@ -7,7 +7,11 @@
 
 namespace rapt::cuda {
 
-// Whether 16-byte loads and 16-bit tensor cores can serve a problem.
+// The fast paths of the shared schedulers, softmax and epilogue.
+inline constexpr std::array kSharedFastPaths{core::kEqualLengths, core::kUnmodifiedScores,
+                                             core::kNormalizeOnly};
+
+// Whether 16-byte loads can serve a problem's head sizes and strides.
 core::Support tensor_cores_can_implement(const core::Problem& problem);
 
 // How 8-bit inputs reach 16-bit matmuls.
@@ -44,8 +48,9 @@ struct HalfVariants {
  private:
   template <core::Element E, class Visit>
   static auto with_scores(const core::Problem& problem, Visit visit) {
-    return problem.plain_scores() ? with_head_size<E, false, Inputs::halves>(problem, visit)
-                                  : with_head_size<E, true, Inputs::halves>(problem, visit);
+    return core::kUnmodifiedScores.serves(problem)
+               ? with_head_size<E, false, Inputs::halves>(problem, visit)
+               : with_head_size<E, true, Inputs::halves>(problem, visit);
   }
 };
 
@@ -86,20 +91,15 @@ template <template <class> class Call, class Variants>
 inline constexpr Launcher kLauncher{variant_workspace<Call, Variants>,
                                     launch_variant<Call, Variants>};
 
-// The table entry of a kernel that has several launchers.
+// For a kernel that has several launchers.
 template <const Launcher& (*Choose)(const core::Problem&)>
-constexpr core::Kernel kernel_with(const char* name, decltype(core::Kernel::available) available,
-                                   decltype(core::Kernel::can_implement) can_implement) {
-  return {name,
-          core::DeviceKind::cuda,
-          available,
-          can_implement,
-          [](const core::Problem& problem, const core::Device& device) {
-            return Choose(problem).workspace_bytes(problem, device);
-          },
-          [](const core::Problem& problem, const core::Launch& launch) {
-            Choose(problem).launch(problem, launch);
-          }};
+size_t chosen_workspace(const core::Problem& problem, const core::Device& device) {
+  return Choose(problem).workspace_bytes(problem, device);
+}
+
+template <const Launcher& (*Choose)(const core::Problem&)>
+void launch_chosen(const core::Problem& problem, const core::Launch& launch) {
+  Choose(problem).launch(problem, launch);
 }
 
 template <template <class> class Call, const Launcher& For8Bits>
@@ -112,7 +112,5 @@ inline int resident_blocks(const core::Device& device, int shared_bytes, int mos
   return core::clamp(device.shared_bytes_per_multiprocessor / (shared_bytes + 2048), 1, most) *
          device.multiprocessors;
 }
-
-inline bool is_sm80_or_later(const core::Device& device) { return device.architecture >= 80; }
 
 }  // namespace rapt::cuda

@@ -31,12 +31,16 @@ struct Arguments {
 
 // A usual decode has a thread for each sequence, and nothing but its key count tells one from
 // another.
+inline constexpr core::FastPath kKeyLengthsOnly{
+    "key lengths only",
+    core::kHalfTypes | core::k8BitFormats |
+        core::Features{core::Feature::paged_keys, core::Feature::kv_lens,
+                       core::Feature::right_bound, core::Feature::odd_scale, core::Feature::softcap,
+                       core::Feature::alibi, core::Feature::sinks, core::Feature::lse}};
+
 inline bool is_usual(const core::Problem& problem) {
-  return problem.batch <= kThreads && problem.num_splits == 0 &&
-         problem.queries.storage == core::Storage::dense && !problem.queries.lens &&
-         problem.queries.capacity <= UINT16_MAX && problem.keys.storage != core::Storage::packed &&
-         !problem.kv_starts && problem.bottom_right && problem.left == core::kOpenWindow &&
-         !problem.mask;
+  return kKeyLengthsOnly.serves(problem) && problem.batch <= kThreads &&
+         problem.queries.capacity <= UINT16_MAX;
 }
 
 // A usual problem as one sequence has it. The constants spare find_sequence most of its

@@ -1,12 +1,11 @@
 // Which problems the block-scaled prefill takes, and its launch.
-#include "cuda/backend.hpp"
-#include "cuda/runtime/devices.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 #include "cuda/sm120/prefill/kernel.cuh"
 
 namespace rapt::cuda {
 namespace {
 
+using core::Feature;
 using core::Scaling;
 
 // Whether every 32 keys from a multiple of 32 share their scales of V.
@@ -26,7 +25,7 @@ struct Shapes {
     const auto visit_shape = [&]<class V>(V) {
       return visit(sm120::Shape<V::kQkDim, V::kVDim, V::kGeneral>{});
     };
-    return all_e4m3 && problem.plain_scores() && has_whole_value_blocks(problem)
+    return all_e4m3 && core::kUnmodifiedScores.serves(problem) && has_whole_value_blocks(problem)
                ? with_head_size<sm120::kHalf, false, Inputs::widened>(problem, visit_shape)
                : with_head_size<sm120::kHalf, true, Inputs::widened>(problem, visit_shape);
   }
@@ -49,22 +48,23 @@ struct Call {
   }
 };
 
-core::Support can_implement(const core::Problem& problem, const core::Device&) {
-  using core::Support;
-  for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
-    if (operand->scaling != Scaling::blocks_of_dims &&
-        operand->scaling != Scaling::blocks_of_tokens)
-      return Support::cannot("it needs q, k and v in MXFP8");
-  }
-  const Support support = tensor_cores_can_implement(problem);
-  if (support.fit == Support::Fit::cannot) return support;
-  return Support::defers("it has not run on an SM120 chip, so it runs only when it is forced");
-}
-
 }  // namespace
 
-const core::Kernel sm120_prefill{
-    "sm120_prefill", core::DeviceKind::cuda,          has_block_scaled_code,
-    can_implement,   variant_workspace<Call, Shapes>, launch_variant<Call, Shapes>};
+extern constexpr core::Implementation sm120_prefill_kernel{
+    .features =
+        core::Features{Feature::mxfp8, Feature::blocks_of_tokens, Feature::e5m2,
+                       Feature::quantized_q} |
+        core::kRaggedBatches | core::kBands | core::kScoreModifiers |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+    .fast_paths = kSharedFastPaths,
+    .can_implement = [](const core::Problem& problem,
+                        const core::Device&) { return tensor_cores_can_implement(problem); },
+    .is_default_for =
+        [](const core::Problem&, const core::Device&) {
+          return core::Support::cannot(
+              "it has not run on an SM120 chip, so it runs only when it is asked for");
+        },
+    .workspace_bytes = variant_workspace<Call, Shapes>,
+    .launch = launch_variant<Call, Shapes>};
 
 }  // namespace rapt::cuda

@@ -1,9 +1,10 @@
 // Which problems decode takes, and which of its bodies serves each.
-#include "cuda/backend.hpp"
 #include "cuda/sm80/decode/launch.cuh"
 
 namespace rapt::cuda {
 namespace {
+
+using core::Feature;
 
 constexpr int kMostQueries = 16;
 
@@ -32,48 +33,55 @@ bool has_many_short_lanes(const core::Problem& problem, const core::Device& devi
          int64_t{problem.batch} * problem.kv_heads > 2 * device.multiprocessors;
 }
 
-core::Support can_implement(const core::Problem& problem, const core::Device& device) {
-  const core::Support support = tensor_cores_can_implement(problem);
-  if (support.fit == core::Support::Fit::cannot) return support;
-  if (problem.batch_invariant)
-    return core::Support::cannot(
-        "its shares of the keys follow the whole batch, against batch_invariant");
-  if (problem.q_heads > 0 && most_cells(problem) >= INT32_MAX)
+core::Support can_implement(const core::Problem& problem, const core::Device&) {
+  if (most_cells(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
+  return tensor_cores_can_implement(problem);
+}
+
+core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
   const int64_t queries = decode::likely_queries(problem);
-  if (queries > kMostQueries) return core::Support::defers("a sequence may have over 16 queries");
-  if (problem.q.element == core::Element::f16 && problem.num_splits == 0 && problem.q_heads > 0 &&
+  if (queries > kMostQueries) return core::Support::cannot("a sequence may have over 16 queries");
+  if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
       most_keys_of_warp(problem, device) > decode::kMostKeysInPart)
-    return core::Support::defers("over so many keys its sums might miss float16's bound");
+    return core::Support::cannot("over so many keys its sums might miss float16's bound");
   // With lengths on the device, the prefill must also pay for its planning launch.
-  const int64_t most_rows = problem.uniform() ? decode::kMostRows / 2 : decode::kMostRows;
+  const int64_t most_rows =
+      core::kEqualLengths.serves(problem) ? decode::kMostRows / 2 : decode::kMostRows;
   if (device.architecture == 90 && queries > 1 &&
       queries * problem.q_heads > most_rows * problem.kv_heads)
-    return core::Support::defers("a KV head has so many query rows that wgmma serves it faster");
-  if (device.architecture == 90 && problem.uniform() && !core::has_quantized_input(problem) &&
-      has_many_short_lanes(problem, device))
-    return core::Support::defers("the prefill's loads run on from one short sequence to the next");
-  return support;
+    return core::Support::cannot("a KV head has so many query rows that wgmma serves it faster");
+  if (device.architecture == 90 && core::kEqualLengths.serves(problem) &&
+      !core::has_quantized_input(problem) && has_many_short_lanes(problem, device))
+    return core::Support::cannot("the prefill's loads run on from one short sequence to the next");
+  return {};
 }
 
 bool has_near_rows(const core::View& view) {
   return view.token_stride >= 0 && view.token_stride <= INT32_MAX;
 }
 
+constexpr core::FastPath kDirect{
+    "direct mainloop",
+    core::kHalfTypes | core::kRaggedBatches | core::kBands |
+        core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
+                       Feature::sinks, Feature::lse, Feature::num_splits}};
+constexpr std::array kFastPaths{core::kEqualLengths, core::kNormalizeOnly, decode::kKeyLengthsOnly,
+                                kDirect};
+
 bool suits_direct_body(const core::Problem& problem) {
-  const bool plain = !problem.mask && problem.softcap == 0 && !problem.alibi_slopes;
   const bool whole_runs =
       problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
   const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
-  if (!plain || !whole_runs || !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
-      core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
+  if (!kDirect.serves(problem) || !whole_runs || !has_near_rows(problem.k) ||
+      !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
   // Widening to float16 is so cheap that deeper stages count for more.
   const Widening widening = widening_for(problem);
   if (widening.element == core::Element::f16 && widening.inputs == Inputs::widened) return false;
   const auto is_like_k = [&](const core::Operand& operand) {
-    return operand.element == core::Element::e4m3 && operand.scaling == problem.k.scaling &&
+    return operand.scaling == problem.k.scaling &&
            (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
   };
   return is_like_k(problem.k) && is_like_k(problem.v) &&
@@ -87,7 +95,15 @@ const Launcher& launcher_for(const core::Problem& problem) {
 
 }  // namespace
 
-const core::Kernel sm80_decode =
-    kernel_with<launcher_for>("sm80_decode", is_sm80_or_later, can_implement);
+// It lacks batch_invariant, since its split of the keys follows the whole batch.
+extern constexpr core::Implementation sm80_decode_kernel{
+    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                core::kScoreModifiers |
+                core::Features{Feature::sinks, Feature::lse, Feature::num_splits},
+    .fast_paths = kFastPaths,
+    .can_implement = can_implement,
+    .is_default_for = is_default_for,
+    .workspace_bytes = chosen_workspace<launcher_for>,
+    .launch = launch_chosen<launcher_for>};
 
 }  // namespace rapt::cuda

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "cuda/backend.hpp"
+#include "cuda/runtime/devices.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 #include "cuda/sm80/decode/kernel.cuh"
 
@@ -16,7 +16,9 @@ inline constexpr int64_t kMostGatheringTurns = 20;
 inline constexpr int64_t kMostKeysInPart = 1 << 19;
 
 // Later chips have them too, but only this one has run them.
-inline bool has_clusters(const core::Device& device) { return sm90_prefill.available(device); }
+inline bool has_clusters(const core::Device& device) {
+  return device.architecture == 90 && has_machine_code_for(90);
+}
 
 // The longest that a sequence's queries are likely to be. A packed batch can be longer only if some
 // of its sequences are empty, and then takes more tiles.
@@ -61,13 +63,14 @@ struct Call {
     if (is_usual(problem)) seats = core::make_seats(problem, tiling, teams, Body::kCutCells);
     if (!problem.keys.lens && !seats.suit(teams, lane_cells, lane_cells * problem.batch))
       seats = {};
-    const bool whole_lanes = problem.uniform() && lanes % teams.workers() == 0;
+    const bool whole_lanes = core::kEqualLengths.serves(problem) && lanes % teams.workers() == 0;
     if (lane_cells <= 1 || teams.count == 1 || whole_lanes) return;
 
     prepared.reserve_partials(core::share_slots(tiling, teams));
     // Among ragged lanes, the longest may have many more parts than the mean.
-    const int64_t likely_parts = core::greater<int64_t>(
-        core::ceil_div<int64_t>(teams.workers(), lanes), problem.uniform() ? 1 : 8);
+    const int64_t likely_parts =
+        core::greater<int64_t>(core::ceil_div<int64_t>(teams.workers(), lanes),
+                               core::kEqualLengths.serves(problem) ? 1 : 8);
     if (gathering_turns(core::lesser(likely_parts, lane_cells)) <= kMostGatheringTurns)
       prepared.reserve_counters(teams.blocks());
     else

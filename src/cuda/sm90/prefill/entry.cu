@@ -1,5 +1,4 @@
 // Which problems the Hopper prefill takes, and its 16-bit kernels.
-#include "cuda/backend.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/prefill/launch.cuh"
 
@@ -33,26 +32,43 @@ struct Choice : V {
 template <class V>
 using Call = sm90::Call<Choice<V>>;
 
+using core::Feature;
+
+// With 8-bit inputs the registers leave no room for score modifiers.
+constexpr core::FastPath k8BitInputs{
+    "8-bit inputs", core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                        core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
+                                       Feature::batch_invariant}};
+constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
+                                k8BitInputs};
+
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
-  const core::Support support = tensor_cores_can_implement(problem);
-  if (support.fit == core::Support::Fit::cannot) return support;
+  if (const core::Support support = tensor_cores_can_implement(problem); !support) return support;
   if (core::has_quantized_input(problem) && widening_for(problem).inputs == Inputs::two_terms)
     return core::Support::cannot("it takes no float16 q over MXFP8");
-  if (core::has_quantized_input(problem) && !problem.plain_scores())
-    return core::Support::cannot("it takes 8-bit inputs with no mask, softcap, ALiBi or odd scale");
+  if (core::has_quantized_input(problem) && !k8BitInputs.serves(problem))
+    return core::Support::cannot("it takes 8-bit inputs only with unmodified scores");
   if (!has_mappable_strides(problem.q) || !has_mappable_strides(problem.k) ||
       !has_mappable_strides(problem.v))
     return core::Support::cannot("TMA needs strides from 0 to 2^40 bytes");
   if (problem.query_capacity() * problem.q_heads > (1 << 30) ||
       problem.keys.capacity > INT32_MAX - 256)
     return core::Support::cannot("it counts rows and tokens in 32 bits");
-  return support;
+  return {};
 }
+
+constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;
 
 }  // namespace
 
-const core::Kernel sm90_prefill = kernel_with<by_input_width<Call, sm90::for_8_bit_inputs>>(
-    "sm90_prefill", [](const core::Device& device) { return device.architecture == 90; },
-    can_implement);
+extern constexpr core::Implementation sm90_prefill_kernel{
+    .features =
+        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::kScoreModifiers |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+    .fast_paths = kFastPaths,
+    .can_implement = can_implement,
+    .workspace_bytes = chosen_workspace<launcher_for>,
+    .launch = launch_chosen<launcher_for>};
 
 }  // namespace rapt::cuda

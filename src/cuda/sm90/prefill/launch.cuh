@@ -43,7 +43,7 @@ struct Call {
       key_norms.words = prepared.arena.take<uint32_t>(int64_t{problem.batch} * problem.kv_heads *
                                                       key_norms.slices);
     }
-    if (!problem.uniform() || prepared.most_items() > device.multiprocessors)
+    if (!core::kEqualLengths.serves(problem) || prepared.most_items() > device.multiprocessors)
       prepared.reserve_counters(1 + kMayFail);
   }
 

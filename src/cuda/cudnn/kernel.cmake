@@ -1,8 +1,5 @@
 option(RAPT_REQUIRE_CUDNN "Fail a CUDA build that cannot include the cudnn kernel" OFF)
 
-add_library(rapt_cudnn OBJECT)
-target_link_libraries(rapt_cudnn PUBLIC rapt_options)
-
 # Only headers are needed. They may lie with CUDA's, with the system's, or in NVIDIA's wheels.
 function(rapt_find_cudnn_headers)
   find_package(Python QUIET COMPONENTS Interpreter)
@@ -23,28 +20,30 @@ function(rapt_find_cudnn_headers)
   endif()
 endfunction()
 
-if(NOT TARGET rapt_cuda)
-  target_sources(rapt_cudnn PRIVATE absent.cpp)
-  return()
+set(has_headers FALSE)
+if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
+  rapt_find_cudnn_headers()
 endif()
 
-find_package(CUDAToolkit REQUIRED)
-rapt_find_cudnn_headers()
-if(NOT has_headers)
+set(absence "")
+if(has_headers)
+  message(STATUS "rapt: cudnn kernel, with the frontend in ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR}")
+  # What calls cuDNN is a target of its own, for which the tests on made-up chips have stand-ins.
+  add_library(rapt_cudnn OBJECT cudnn/library.cpp cudnn/plan.cpp)
+  target_include_directories(rapt_cudnn SYSTEM PRIVATE
+    ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR} ${RAPT_CUDNN_INCLUDE_DIR})
+  target_link_libraries(rapt_cudnn PUBLIC rapt_options CUDA::cudart_static ${CMAKE_DL_LIBS})
+  # The frontend's host code is large, and little of it runs more than once for a plan.
+  set_source_files_properties(cudnn/plan.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  set(RAPT_OBJECTS ${RAPT_OBJECTS} rapt_cudnn PARENT_SCOPE)
+elseif(RAPT_RESOLVED_CUDA_ARCHITECTURES)
   set(level STATUS)
   if(RAPT_REQUIRE_CUDNN)
     set(level FATAL_ERROR)
   endif()
   message(${level} "rapt: no cudnn kernel. It needs the headers of cuDNN 9 and of its frontend 1.35 "
                    "or later, and found ${RAPT_CUDNN_INCLUDE_DIR} and ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR}")
-  target_sources(rapt_cudnn PRIVATE absent.cpp)
-  return()
+  set(absence ABSENT "this build lacks it: the headers of cuDNN or its frontend were not found")
 endif()
 
-message(STATUS "rapt: cudnn kernel, with the frontend in ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR}")
-target_sources(rapt_cudnn PRIVATE entry.cpp library.cpp plan.cpp)
-target_include_directories(rapt_cudnn SYSTEM PRIVATE
-  ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR} ${RAPT_CUDNN_INCLUDE_DIR})
-target_link_libraries(rapt_cudnn PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
-# The frontend's host code is large, and little of it runs more than once for a plan.
-set_source_files_properties(plan.cpp PROPERTIES COMPILE_OPTIONS -O1)
+rapt_add_kernel(cudnn PRIORITY 80 SOURCES entry.cpp passes.cu ${absence})

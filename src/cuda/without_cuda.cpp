@@ -1,8 +1,4 @@
-// The CUDA backend of a build that has none. Its kernels keep their names, so that forcing one gets
-// the same answer from every build.
-#ifndef RAPT_WITH_CUDA
-
-#include "api/errors.hpp"
+// The CUDA backend of a build that has none.
 #include "cuda/backend.hpp"
 #include "cuda/ops/append.hpp"
 #include "cuda/ops/merge.hpp"
@@ -12,23 +8,14 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr core::Kernel unbuilt(const char* name) {
-  return {name, core::DeviceKind::cuda, nullptr, nullptr, nullptr, nullptr};
-}
-
 [[noreturn]] void refuse() {
-  api::fail(core::Fault::unsupported,
-            "the tensors are on a GPU, and this build of rapt has no CUDA code; it needs building "
-            "again with nvcc on PATH, and with RAPT_CUDA_ARCHITECTURES where no GPU is present");
+  throw core::Error(
+      core::Fault::unsupported,
+      "the tensors are on a GPU, and this build of rapt has no CUDA code; it needs building "
+      "again with nvcc on PATH, and with RAPT_CUDA_ARCHITECTURES where no GPU is present");
 }
 
 }  // namespace
-
-constinit const core::Kernel sm120_prefill = unbuilt("sm120_prefill");
-constinit const core::Kernel sm80_decode = unbuilt("sm80_decode");
-constinit const core::Kernel sm90_prefill = unbuilt("sm90_prefill");
-constinit const core::Kernel sm80_prefill = unbuilt("sm80_prefill");
-constinit const core::Kernel cuda_general = unbuilt("cuda_general");
 
 int device_count() { return 0; }
 core::Device describe_device(int) { refuse(); }
@@ -44,5 +31,3 @@ void append(const core::Append&, const core::Launch&) { refuse(); }
 void step_cache(const core::CacheStep&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda
-
-#endif

@@ -1,0 +1,1 @@
+rapt_add_kernel(sm80_decode PRIORITY 20 TUNED SOURCES entry.cu direct.cu staged.cu staged_8bit.cu)

@@ -65,6 +65,7 @@ inline Problem random_problem(Random& random, int32_t most_queries, int32_t most
     problem.q_offsets = random.integers(problem.batch, offset);
   if (random.chance(10)) problem.mask.queries = random.between(0, most_queries);
   if (random.chance(10)) problem.mask.keys = key();
+  problem.mask.hides_beyond = true;
   return problem;
 }
 

@@ -12,7 +12,7 @@ from harness.crosses import precision_for
 from harness.draws import draw_case
 from harness.inputs import Builder, build, integers
 from harness.kernels import KERNELS, SM120, kernel_params, on_kernels
-from harness.memory import is_poison, restrided
+from harness.memory import bits, is_poison, restrided
 from harness.quantized import quantized_operands
 from harness.reference import heads_first, locate
 from harness.routes import on_routes
@@ -80,7 +80,7 @@ def test_one_bad_value_in_generated_problems(kernel, first_seed):
             rows = (outer, slice(None), slice(first, first + length) if packed else slice(None))
             for right, got in zip(*views, strict=True):
                 assert is_nan(got[rows])
-                got[rows] = right[rows]
+                bits(got)[rows] = bits(right)[rows]
             options |= dict(zip("qkv", values, strict=True))
             assert_right(*bad, **options, precision=precision_for(kernel, case, inputs[0]))
         tried += 1

@@ -10,7 +10,7 @@ from harness.crosses import precision_for
 from harness.draws import draw_case
 from harness.inputs import build, integers
 from harness.kernels import KERNELS, SM120, kernel_params, on_kernels
-from harness.memory import is_poison, poison, poison_next_allocations
+from harness.memory import bits, is_poison, poison, poison_next_allocations
 from harness.quantized import quantized_operands
 from harness.reference import heads_first, locate
 from harness.simple import normal
@@ -37,7 +37,7 @@ def test_generated_problems(kernel):
             rest_out, rest_lse = out[unowned], lse[:, unowned]
             assert (rest_out == 0 if fill & c_abi.FILL_OUT else is_poison(rest_out)).all()
             assert (rest_lse == -math.inf if fill & c_abi.FILL_LSE else is_poison(rest_lse)).all()
-            out[unowned] = poison(rest_out)
+            bits(out)[unowned] = -1  # poison again
             options |= dict(zip("qkv", values, strict=True))
             assert_right(out, lse, **options, precision=precision_for(kernel, case, inputs[0]))
 

@@ -16,12 +16,14 @@ struct ToldLengths {
 // inside the buffers and give every row a key.
 RAPT_SHARED ToldLengths told_lengths(const core::Problem& problem, Diagonal diagonal,
                                      int32_t sequence) {
-  const int32_t queries = core::find_extent(problem.queries, sequence, 0).length;
-  const int32_t keys = core::find_extent(problem.keys, sequence, 0).length;
-  const int32_t told_queries = core::greater(queries, 1);
+  const core::Span queries = core::find_span(problem.queries, sequence, false, 0);
+  const core::Span keys = core::find_span(problem.keys, sequence, false, 0);
+  const int32_t told_queries = core::greater(queries.length, 1);
   const int32_t told_keys =
-      core::greater(keys, diagonal == Diagonal::bottom_right ? told_queries : 1);
-  return {told_queries, told_keys, told_queries == queries && told_keys == keys};
+      core::greater(keys.length, diagonal == Diagonal::bottom_right ? told_queries : 1);
+  return {
+      told_queries, told_keys,
+      queries.valid && keys.valid && told_queries == queries.length && told_keys == keys.length};
 }
 
 }  // namespace rapt::cuda::cudnn

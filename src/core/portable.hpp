@@ -47,7 +47,7 @@ RAPT_SHARED constexpr bool lies_in(int64_t value, int64_t least, int64_t most) {
   return least <= value && value <= most;
 }
 
-// For count >= 0. Does not overflow near the top of T.
+// For count >= 0. Does not overflow near T's largest value.
 template <class T>
 RAPT_SHARED constexpr T ceil_div(T count, T size) {
   return count > 0 ? (count - 1) / size + 1 : 0;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/sequence.hpp"
+#include "core/softmax.hpp"
 
 namespace rapt::core {
 
@@ -58,55 +59,20 @@ struct RowScorer {
   }
 };
 
-// The online softmax over some keys: row_sum = the sum of exp(score - row_max). row_max need only
-// be near the largest score. A row sum of 0 means no visible key; the row max and the O accumulator
-// then mean nothing.
-template <class Real>
-struct SoftmaxState {
-  Real row_max = 0;
-  Real row_sum = 0;
-
-  RAPT_SHARED bool empty() const { return row_sum == 0; }
-
-  // The rescale factor that refers this row sum, and its O accumulator, to a row max no lower.
-  RAPT_SHARED Real rescale_to(Real new_max) const {
-    return empty() ? 0 : std::exp(row_max - new_max);
-  }
-
-  RAPT_SHARED SoftmaxState operator+(const SoftmaxState& other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    const Real high = greater(row_max, other.row_max);
-    return {high, row_sum * rescale_to(high) + other.row_sum * other.rescale_to(high)};
-  }
-};
-
-template <class Real>
-struct RowResult {
-  Real factor = 0;  // output = weighted values * factor, or zeros for an empty row
-  Real lse = 0;
-};
-
-// For a row that sees a key, and has neither a sink nor ALiBi.
-template <class Real>
-RAPT_SHARED RowResult<Real> normalize(SoftmaxState<Real> weight) {
-  return {1 / weight.row_sum, weight.row_max + std::log(weight.row_sum)};
-}
-
-// Called once for each row, after its parts are combined, so that the sink counts once.
+// Called once for each row, after its splits are combined, so that the sink counts once.
 template <class Real>
 RAPT_SHARED RowResult<Real> finish_row(const Problem& problem, const Sequence& sequence,
-                                       int32_t head, int32_t query, SoftmaxState<Real> weight) {
+                                       int32_t head, int32_t query, SoftmaxState<Real> state) {
   const Real sink = problem.sinks ? problem.sinks.at<Real>(0, head) : -INFINITY;
-  if (weight.empty()) return {0, sink};
+  if (state.empty()) return {0, sink};
   if (problem.alibi_slopes) {
     const int64_t rest = query + sequence.q_offset - alibi_anchor(sequence, query);
-    weight.row_max -=
+    state.row_max -=
         problem.alibi_slopes.at<Real>(sequence.index, head) * std::abs(static_cast<Real>(rest));
   }
-  if (sink == -INFINITY) return normalize(weight);
-  const SoftmaxState<Real> total = weight + SoftmaxState<Real>{sink, 1};
-  return {weight.rescale_to(total.row_max) / total.row_sum,
-          total.row_max + std::log(total.row_sum)};
+  if (sink == -INFINITY) return normalize(state);
+  const SoftmaxState<Real> total = state + SoftmaxState<Real>{sink, 1};
+  return {state.rescale_to(total.row_max) / total.row_sum, total.row_max + std::log(total.row_sum)};
 }
 
 template <class Real>

@@ -69,23 +69,6 @@ RAPT_SHARED Span find_span(const Tokens& tokens, int32_t index, bool last, int64
   return {first, static_cast<int32_t>(valid ? length : room), valid};
 }
 
-struct Extent {
-  int64_t first_row = 0;  // in a packed tensor; otherwise 0
-  int32_t length = 0;
-};
-
-RAPT_SHARED Extent find_extent(const Tokens& tokens, int32_t index, int64_t before) {
-  int64_t first = 0;
-  int64_t end = tokens.capacity;
-  if (tokens.storage == Storage::packed) {
-    first = clamp<int64_t>(tokens.offsets ? tokens.offsets[index] : before, 0, end);
-    if (!tokens.lens) end = clamp(tokens.offsets[index + 1], first, end);
-  }
-  const int64_t room = lesser<int64_t>(end - first, kMaxTokens);
-  const int64_t length = tokens.lens ? clamp<int64_t>(tokens.lens[index], 0, room) : room;
-  return {first, static_cast<int32_t>(length)};
-}
-
 // A sequence's visibility counted from one query and one key, in numbers that cannot overflow. It
 // is exact for kReach queries and keys from there.
 struct Corner {

@@ -35,7 +35,7 @@ struct Counters {
 // A uniform problem's runs come from the host. Otherwise the planning kernel writes a run for
 // each sequence, and after them one whose `before` holds the totals.
 struct Schedule {
-  core::HeadAndTail uniform;
+  core::UniformRuns uniform;
   core::Counts uniform_total;
   core::Run* runs = nullptr;
   int32_t run_count = 0;
@@ -51,7 +51,7 @@ struct Schedule {
   }
   RAPT_SHARED const core::Run& run_of(int64_t core::Counts::*counter, int64_t index) const {
     if (runs != nullptr) return core::find_run(runs, run_count, counter, index);
-    return index < uniform.tail.before.*counter ? uniform.head : uniform.tail;
+    return index < uniform.last_wave.before.*counter ? uniform.full_waves : uniform.last_wave;
   }
 };
 

@@ -40,7 +40,7 @@ Schedule plan(const Problem& problem, const Tiling& tiling, const Machine& machi
     forecasts = forecasts + forecasts_of(load_of(sequence, tiling), steps, machine.workers);
   for (const Sequence& sequence : sequences) {
     const int32_t splits = splits_of(problem, tiling, sequence, load_of(sequence, tiling), steps,
-                                     forecasts.best_items(machine.workers));
+                                     forecasts.best_work_tiles(machine.workers));
     Run& run = schedule.runs.emplace_back(make_run(problem, tiling, machine, sequence, 1, splits));
     run.before = schedule.total;
     schedule.total = schedule.total + run.counts(tiling);
@@ -119,8 +119,8 @@ void expect_split_rows_own_their_slots(const Schedule& schedule, Rows& rows) {
     const Run& run = schedule.run_of(&Counts::split_rows, index);
     const SplitRow row = find_split_row(schedule.tiling, run, index);
     std::vector<int64_t> slots;
-    for (int32_t part = 0; part < row.parts; ++part) {
-      slots.push_back(row.first_partial + part * row.part_stride);
+    for (int32_t part = 0; part < row.splits; ++part) {
+      slots.push_back(row.first_partial + part * row.split_stride);
       ++uses.at(slots.back());
     }
     Visits& visits = rows.at({row.sequence.index, row.head, row.query});
@@ -208,7 +208,7 @@ TEST(Schedule, WithATailCoversEachRowAndVisibleTileOnce) {
     ASSERT_NO_FATAL_FAILURE(walk_items(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_each_row_and_tile_once(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_split_rows_own_their_slots(schedule, rows));
-    const bool has_tail = schedule.runs[1].lanes(schedule.tiling) > 0;
+    const bool has_tail = schedule.runs[1].batch_heads(schedule.tiling) > 0;
     tails += has_tail ? 1 : 0;
     split_heads += has_tail && schedule.runs[0].splits > 1 ? 1 : 0;
   }
@@ -221,7 +221,7 @@ TEST(Schedule, OnlyTheLanesOfANearlyEmptyLastWaveAreCut) {
     const Problem problem = chunk_over_cache(5, 128, 30000);  // 40 lanes of 4 tiles
     const Schedule schedule = plan_tail(problem, make_tiling(problem, 128, 128), workers);
     EXPECT_EQ(schedule.runs[0].splits, 1);
-    return schedule.runs[1].lanes(schedule.tiling);
+    return schedule.runs[1].batch_heads(schedule.tiling);
   };
   EXPECT_EQ(tail_lanes(76), 2);
   EXPECT_EQ(tail_lanes(80), 0);

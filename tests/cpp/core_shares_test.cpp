@@ -33,7 +33,7 @@ void expect_whole_and_in_order(const std::vector<WorkRange>& parts, Range wanted
                                const Tiling& tiling) {
   std::vector<int32_t> covered;
   for (int32_t part = 0; const WorkRange& segment : parts) {
-    EXPECT_EQ(segment.work.parts, std::ssize(parts));
+    EXPECT_EQ(segment.work.splits, std::ssize(parts));
     EXPECT_EQ(segment.part, part);
     EXPECT_EQ(segment.first_block, parts[0].first_block);
     EXPECT_EQ(segment.work.first_partial, parts[0].first_slot + part * tiling.rows());
@@ -48,9 +48,9 @@ void expect_whole_and_in_order(const std::vector<WorkRange>& parts, Range wanted
 
 // A cluster's blocks have the same segment, but for their own keys and counters.
 void join(WorkRange& whole, const WorkRange& next, uint32_t rank) {
-  EXPECT_EQ(next.work.parts, whole.work.parts);
+  EXPECT_EQ(next.work.splits, whole.work.splits);
   EXPECT_EQ(next.work.first_partial, whole.work.first_partial);
-  EXPECT_TRUE(whole.work.parts == 1 || next.first_block == int64_t{whole.first_block} + rank);
+  EXPECT_TRUE(whole.work.splits == 1 || next.first_block == int64_t{whole.first_block} + rank);
   EXPECT_EQ(next.work.key_tiles.begin, whole.work.key_tiles.end);
   whole.work.key_tiles.end = next.work.key_tiles.end;
 }

@@ -1,4 +1,5 @@
-// The numbered list of a call's work, which workers take from the front.
+// The planned schedule: a numbered list of a call's work tiles, which workers (CPU threads or CTAs)
+// take from the front. The list is never stored. A work tile is computed from its index.
 #pragma once
 
 #include "core/schedule/splits.hpp"
@@ -16,8 +17,8 @@ struct Machine {
 // What some sequences add to a schedule.
 struct Counts {
   int64_t work_tiles = 0;
-  int64_t split_rows = 0;  // rows (query and head) whose parts must be combined
-  int64_t partials = 0;    // those rows times their parts
+  int64_t split_rows = 0;  // rows (query and head) whose splits must be combined
+  int64_t partials = 0;    // those rows times their splits
 
   RAPT_SHARED Counts operator+(const Counts& other) const {
     return {work_tiles + other.work_tiles, split_rows + other.split_rows,
@@ -25,29 +26,30 @@ struct Counts {
   }
 };
 
-// `copies` sequences of the same shape with consecutive indices: a whole uniform batch, or one
-// sequence. A lane is one head group of one copy. Lanes are taken a section at a time, so that
-// their K and V stay in the cache, and each section runs from its last (longest) query tile to its
-// first.
+// The work tiles of `copies` consecutive sequences of one shape: a whole uniform batch, or one
+// sequence. A batch-head is one head group of one of them. Batch-heads are taken an L2 swizzle
+// group at a time, so that their K and V stay in the cache. Each group goes from its last query
+// tile, which is the longest under a causal mask, to its first.
 struct Run {
   Sequence sequence;
-  Counts before;
+  Counts before;  // of the runs that precede this one
   int32_t copies = 1;
   int32_t splits = 1;
-  int32_t section_lanes = 1;
-  int32_t first_lane = 0;
-  int64_t lanes_elsewhere = 0;  // of these copies, in another run; wide, to leave no padding
+  int32_t swizzle_group = 1;  // in batch-heads
+  int32_t first_batch_head = 0;
+  int64_t batch_heads_elsewhere = 0;  // of these copies, in another run; wide, to leave no padding
 
-  RAPT_SHARED int64_t lanes(const Tiling& tiling) const {
-    return int64_t{copies} * tiling.head_groups - lanes_elsewhere;
+  RAPT_SHARED int64_t batch_heads(const Tiling& tiling) const {
+    return int64_t{copies} * tiling.head_groups - batch_heads_elsewhere;
   }
 
-  // Some lanes of a whole run, in another number of parts.
-  [[nodiscard]] Run part(const Tiling& tiling, int64_t begin, int64_t end, int32_t parts) const {
+  // Some batch-heads of a whole run, with another number of splits.
+  [[nodiscard]] Run slice(const Tiling& tiling, int64_t begin, int64_t end,
+                          int32_t new_splits) const {
     Run run = *this;
-    run.splits = parts;
-    run.first_lane = static_cast<int32_t>(begin);
-    run.lanes_elsewhere = lanes(tiling) - (end - begin);
+    run.splits = new_splits;
+    run.first_batch_head = static_cast<int32_t>(begin);
+    run.batch_heads_elsewhere = batch_heads(tiling) - (end - begin);
     return run;
   }
 
@@ -55,23 +57,24 @@ struct Run {
   RAPT_SHARED int32_t split_queries() const { return splits > 1 ? sequence.queries : 0; }
 
   RAPT_SHARED Counts counts(const Tiling& tiling) const {
-    const int64_t rows = lanes(tiling) * tiling.heads * split_queries();
-    return {lanes(tiling) * tiling.query_tiles(sequence) * splits, rows, rows * splits};
+    const int64_t rows = batch_heads(tiling) * tiling.heads * split_queries();
+    return {batch_heads(tiling) * tiling.query_tiles(sequence) * splits, rows, rows * splits};
   }
 
-  // Partial results lie by lane, part, query and head, so that an item's rows are adjacent.
-  RAPT_SHARED int64_t part_stride(const Tiling& tiling) const {
+  // Partial results lie by batch-head, split, query and head, so a work tile's rows are adjacent.
+  RAPT_SHARED int64_t split_stride(const Tiling& tiling) const {
     return int64_t{split_queries()} * tiling.heads;
   }
-  RAPT_SHARED int64_t first_partial(const Tiling& tiling, int64_t lane, int32_t part) const {
-    return before.partials + (lane * splits + part) * part_stride(tiling);
+  RAPT_SHARED int64_t first_partial(const Tiling& tiling, int64_t batch_head, int32_t split) const {
+    return before.partials + (batch_head * splits + split) * split_stride(tiling);
   }
 };
 
-// A uniform problem's runs on a GPU. The tail may have no lanes.
-struct HeadAndTail {
-  Run head;
-  Run tail;
+// The schedule of a batch of equal lengths on a GPU. The last wave has splits of its own, against
+// wave quantisation, and may be empty.
+struct UniformRuns {
+  Run full_waves;
+  Run last_wave;
 };
 
 RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Machine& machine,
@@ -81,80 +84,80 @@ RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Mac
   const int64_t fitting =
       greater<int64_t>(machine.cache_bytes / greater<int64_t>(kv_head_bytes, 1), 1) *
       ceil_div(problem.group(), tiling.heads);
-  const int64_t lanes = int64_t{copies} * tiling.head_groups;
-  const int64_t even = ceil_div(lanes, ceil_div(lanes, fitting));
+  const int64_t batch_heads = int64_t{copies} * tiling.head_groups;
+  const int64_t even = ceil_div(batch_heads, ceil_div(batch_heads, fitting));
   return {sequence, {}, copies, splits, static_cast<int32_t>(lesser<int64_t>(even, INT32_MAX))};
 }
 
-// Makes `work`, which holds the run's sequence, item number `item` of the schedule. Index is wide
-// enough for the run's items.
+// Makes `work`, which holds the run's sequence, work tile `index` of the schedule. Index is wide
+// enough to count the run's work tiles.
 template <class Index>
 RAPT_SHARED void place_work(const Problem& problem, const Tiling& tiling, const Run& run,
-                            int64_t item, WorkTile& work) {
-  const auto within = static_cast<Index>(item - run.before.work_tiles);
-  const auto lanes = static_cast<Index>(run.lanes(tiling));
+                            int64_t index, WorkTile& work) {
+  const auto within = static_cast<Index>(index - run.before.work_tiles);
+  const auto batch_heads = static_cast<Index>(run.batch_heads(tiling));
   const auto tiles = static_cast<Index>(tiling.query_tiles(run.sequence));
   const auto splits = static_cast<Index>(run.splits);
-  const auto section = static_cast<Index>(run.section_lanes);
-  const Index first_lane = within / (section * tiles * splits) * section;
-  const Index width = lesser<Index>(section, lanes - first_lane);
-  const Index in_section = within - first_lane * tiles * splits;
-  const Index lane = first_lane + in_section % width;
-  const auto part = static_cast<int32_t>(in_section / width % splits);
-  const auto tile = static_cast<int32_t>(tiles - 1 - in_section / width / splits);
+  const auto group_size = static_cast<Index>(run.swizzle_group);
+  const Index group_begin = within / (group_size * tiles * splits) * group_size;
+  const Index width = lesser<Index>(group_size, batch_heads - group_begin);
+  const Index in_group = within - group_begin * tiles * splits;
+  const Index batch_head = group_begin + in_group % width;
+  const auto split = static_cast<int32_t>(in_group / width % splits);
+  const auto tile = static_cast<int32_t>(tiles - 1 - in_group / width / splits);
 
-  const Index in_batch = run.first_lane + lane;
+  const Index in_batch = run.first_batch_head + batch_head;
   set_tile(problem, tiling, tile, static_cast<int32_t>(in_batch % tiling.head_groups), work);
   work.sequence.index += static_cast<int32_t>(in_batch / tiling.head_groups);
   if (run.splits > 1) {
-    work.key_tiles = part_of(work.key_tiles, part, run.splits);
-    work.parts = run.splits;
+    work.key_tiles = part_of(work.key_tiles, split, run.splits);
+    work.splits = run.splits;
     work.first_partial =
-        run.first_partial(tiling, lane, part) + int64_t{work.queries.begin} * tiling.heads;
-    // Part 0 alone writes the padding's zeros.
-    if (part > 0)
+        run.first_partial(tiling, batch_head, split) + int64_t{work.queries.begin} * tiling.heads;
+    // Split 0 alone writes the padding's zeros.
+    if (split > 0)
       work.queries.end = clamp(run.sequence.queries, work.queries.begin, work.queries.end);
   }
 }
 
 template <class Index = int64_t>
 RAPT_SHARED WorkTile find_work(const Problem& problem, const Tiling& tiling, const Run& run,
-                               int64_t item) {
+                               int64_t index) {
   WorkTile work;
   work.sequence = run.sequence;
-  place_work<Index>(problem, tiling, run, item, work);
+  place_work<Index>(problem, tiling, run, index, work);
   return work;
 }
 
-// Whether a query's result in this work goes to a partial slot, and not to the output.
+// Whether a query's result in this work tile goes to a partial slot, and not to the output.
 RAPT_SHARED bool is_partial(const WorkTile& work, int32_t query) {
-  return work.parts > 1 && query < work.sequence.queries;
+  return work.splits > 1 && query < work.sequence.queries;
 }
 
-// A row whose parts are in slots first_partial + part * part_stride.
+// A row whose partials are in slots first_partial + split * split_stride.
 struct SplitRow {
   Sequence sequence;
   int32_t head = 0;
   int32_t query = 0;
-  int32_t parts = 0;
+  int32_t splits = 0;
   int64_t first_partial = 0;
-  int64_t part_stride = 0;
+  int64_t split_stride = 0;
 };
 
 // Split row number `row` of the schedule, which lies in `run`.
 template <class Index = int64_t>
 RAPT_SHARED SplitRow find_split_row(const Tiling& tiling, const Run& run, int64_t row) {
-  const auto stride = static_cast<Index>(run.part_stride(tiling));
+  const auto stride = static_cast<Index>(run.split_stride(tiling));
   const auto within = static_cast<Index>(row - run.before.split_rows);
-  const Index lane = within / stride;
-  const Index in_lane = within - lane * stride;
-  const Index in_batch = run.first_lane + lane;
+  const Index batch_head = within / stride;
+  const Index in_split = within - batch_head * stride;
+  const Index in_batch = run.first_batch_head + batch_head;
   SplitRow found{
       run.sequence,
-      static_cast<int32_t>(in_batch % tiling.head_groups * tiling.heads + in_lane % tiling.heads),
-      static_cast<int32_t>(in_lane / tiling.heads),
+      static_cast<int32_t>(in_batch % tiling.head_groups * tiling.heads + in_split % tiling.heads),
+      static_cast<int32_t>(in_split / tiling.heads),
       run.splits,
-      run.first_partial(tiling, lane, 0) + in_lane,
+      run.first_partial(tiling, batch_head, 0) + in_split,
       stride};
   found.sequence.index += static_cast<int32_t>(in_batch / tiling.head_groups);
   return found;
@@ -171,7 +174,7 @@ RAPT_SHARED const Run& find_run(const Run* runs, int32_t count, int64_t Counts::
   return runs[low];
 }
 
-// Forecasts are rough, so more parts must promise at most this share of the time.
+// Forecasts are rough, so more splits must promise at most this fraction of the time.
 inline constexpr float kWorthwhile = 0.97F;
 
 // One Forecast for each number of waves.
@@ -185,8 +188,9 @@ struct Forecasts {
     return sum;
   }
 
-  // The `items` to give to splits_of.
-  RAPT_SHARED int64_t best_items(int32_t workers, float combine_steps = kCpuCombineSteps) const {
+  // The `work_tiles` to give to splits_of.
+  RAPT_SHARED int64_t best_work_tiles(int32_t workers,
+                                      float combine_steps = kCpuCombineSteps) const {
     int32_t best = 0;
     float soonest = by_waves[0].time(workers, combine_steps);
     for (int32_t waves = 1; waves <= kMaxWaves; ++waves) {
@@ -201,7 +205,7 @@ RAPT_SHARED Forecasts forecasts_of(const Load& load, int64_t batch_steps, int32_
   Forecasts forecasts;
   for (int32_t waves = 0; waves <= kMaxWaves; ++waves)
     forecasts.by_waves[waves] =
-        forecast_of(load, share_of_splits(load, batch_steps, int64_t{waves} * workers));
+        forecast_of(load, proportional_splits(load, batch_steps, int64_t{waves} * workers));
   return forecasts;
 }
 
@@ -210,10 +214,10 @@ inline Run plan_uniform(const Problem& problem, const Tiling& tiling, const Mach
   const Sequence sequence = find_sequence(problem, 0, {});
   Load load = load_of(sequence, tiling);
   load.tiles *= problem.batch;
-  const int64_t items = forecasts_of(load, load.steps(), machine.workers)
-                            .best_items(machine.workers, machine.combine_steps);
+  const int64_t work_tiles = forecasts_of(load, load.steps(), machine.workers)
+                                 .best_work_tiles(machine.workers, machine.combine_steps);
   return make_run(problem, tiling, machine, sequence, problem.batch,
-                  splits_of(problem, tiling, sequence, load, load.steps(), items));
+                  splits_of(problem, tiling, sequence, load, load.steps(), work_tiles));
 }
 
 }  // namespace rapt::core

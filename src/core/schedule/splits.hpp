@@ -1,4 +1,4 @@
-// Into how many parts each sequence's keys are cut.
+// Split-KV: into how many splits each sequence's keys are divided.
 #pragma once
 
 #include "core/schedule/tiling.hpp"
@@ -31,19 +31,20 @@ RAPT_SHARED Load load_of(const Sequence& sequence, const Tiling& tiling) {
   return {int64_t{tiles} * tiling.head_groups, ceil_div(total, 3), most};
 }
 
-// The automatic choice tries to cut the whole batch into 0 (no split) to kMaxWaves items a worker,
-// and keeps what it forecasts to end soonest.
+// The heuristic tries to divide the whole batch into 0 (no split) to kMaxWaves work tiles for each
+// worker, and keeps the count that it forecasts to end soonest.
 inline constexpr int32_t kMaxWaves = 4;
 
-// A sequence's share of `items`, rounded down, so that split tiles never make more items than that.
-RAPT_SHARED int32_t share_of_splits(const Load& load, int64_t batch_steps, int64_t items) {
-  const int64_t wanted = load.mean_steps * items;
+// Hands out `work_tiles` among the sequences in proportion to their steps. It rounds down, so that
+// splitting never makes more work tiles than that.
+RAPT_SHARED int32_t proportional_splits(const Load& load, int64_t batch_steps, int64_t work_tiles) {
+  const int64_t wanted = load.mean_steps * work_tiles;
   if (wanted < 2 * batch_steps || batch_steps == 0) return 1;
   const int32_t most = clamp(load.mean_steps / 2, 1, kMaxSplits);
   return static_cast<int32_t>(lesser<int64_t>(wanted / batch_steps, most));
 }
 
-// Sums over the batch's items, from which its time follows. In steps.
+// Sums over the batch's work tiles, from which its time follows. In steps.
 struct Forecast {
   float total = 0;
   float squares = 0;
@@ -55,7 +56,7 @@ struct Forecast {
             greater(combines, other.combines)};
   }
 
-  // Items are taken to be all of the work-weighted mean size, and to run in whole waves.
+  // Assumes that all work tiles have the work-weighted mean size, and run in whole waves.
   RAPT_SHARED float time(int32_t workers, float combine_steps) const {
     if (total == 0) return 0;
     const float typical = squares / total;
@@ -65,28 +66,28 @@ struct Forecast {
 };
 
 RAPT_SHARED Forecast forecast_of(const Load& load, int32_t splits) {
-  constexpr float kItemSteps = 0.5F;     // starting and finishing an item
-  constexpr float kPartialSteps = 1.5F;  // the same, when it writes a partial result
-  const float overhead = splits > 1 ? kPartialSteps : kItemSteps;
-  const auto items = static_cast<float>(load.tiles * splits);
+  constexpr float kWorkTileSteps = 0.5F;  // starting and finishing a work tile
+  constexpr float kPartialSteps = 1.5F;   // the same, when it writes a partial result
+  const float overhead = splits > 1 ? kPartialSteps : kWorkTileSteps;
+  const auto work_tiles = static_cast<float>(load.tiles * splits);
   const float steps = static_cast<float>(load.mean_steps) / static_cast<float>(splits) + overhead;
-  return {items * steps, items * steps * steps,
+  return {work_tiles * steps, work_tiles * steps * steps,
           static_cast<float>(ceil_div(load.most_steps, splits)) + overhead, splits > 1 ? 1.F : 0.F};
 }
 
-// Under batch_invariant the count depends on the sequence alone: long keys are cut, into fewer
-// parts the more queries there are.
-inline constexpr int32_t kInvariantPartKeys = 1024;
+// Under batch_invariant the count depends on the sequence alone. Long keys are split, and the more
+// queries there are, the fewer splits.
+inline constexpr int32_t kInvariantSplitKeys = 1024;
 inline constexpr int32_t kInvariantMaxSplits = 16;
-inline constexpr int32_t kInvariantQueryParts = 512;  // the most that queries times parts can be
+inline constexpr int32_t kInvariantQuerySplits = 512;  // the most that queries times splits can be
 
 RAPT_SHARED int32_t invariant_splits(int64_t queries, int64_t keys) {
-  const int64_t by_queries = kInvariantQueryParts / greater<int64_t>(queries, 1);
+  const int64_t by_queries = kInvariantQuerySplits / greater<int64_t>(queries, 1);
   return static_cast<int32_t>(
-      clamp<int64_t>(lesser(keys / kInvariantPartKeys, by_queries), 1, kInvariantMaxSplits));
+      clamp<int64_t>(lesser(keys / kInvariantSplitKeys, by_queries), 1, kInvariantMaxSplits));
 }
 
-// A forced count, short of parts that could hold no key tile.
+// The caller's num_splits, less any splits that could hold no key tile.
 RAPT_SHARED int32_t forced_splits(const Problem& problem, int64_t key_tiles) {
   return static_cast<int32_t>(clamp<int64_t>(key_tiles, 1, lesser(problem.num_splits, kMaxSplits)));
 }
@@ -95,17 +96,17 @@ RAPT_SHARED bool splits_follow_batch(const Problem& problem) {
   return problem.num_splits == 0 && !problem.batch_invariant;
 }
 
-// `batch_steps` and `items` matter only where splits_follow_batch.
+// `batch_steps` and `work_tiles` matter only where splits_follow_batch.
 RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
                               const Sequence& sequence, const Load& load, int64_t batch_steps,
-                              int64_t items) {
+                              int64_t work_tiles) {
   if (problem.num_splits > 0)
     return forced_splits(problem, tiling.tiles_touching(sequence.keys).size());
   if (problem.batch_invariant) return invariant_splits(sequence.queries, sequence.keys.size());
-  return share_of_splits(load, batch_steps, items);
+  return proportional_splits(load, batch_steps, work_tiles);
 }
 
-// An upper bound on any sequence's parts, from the shapes alone.
+// An upper bound on any sequence's splits, from the shapes alone.
 inline int32_t most_splits(const Problem& problem, const Tiling& tiling) {
   const int64_t key_tiles = ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
   if (problem.num_splits > 0) return forced_splits(problem, key_tiles);
@@ -113,14 +114,14 @@ inline int32_t most_splits(const Problem& problem, const Tiling& tiling) {
   return static_cast<int32_t>(clamp<int64_t>(key_tiles / 2, 1, kMaxSplits));
 }
 
-// The same for the batch's partial results, which are rows times parts.
+// The same for the batch's partial results, which are rows times splits.
 inline int64_t most_partials(const Problem& problem, const Tiling& tiling, int32_t workers) {
   const int32_t splits = most_splits(problem, tiling);
   if (splits == 1) return 0;
   const int64_t all = problem.query_capacity() * problem.q_heads * splits;
   if (problem.num_splits > 0) return all;
   if (problem.batch_invariant)
-    return lesser(all, int64_t{kInvariantQueryParts} * problem.batch * problem.q_heads);
+    return lesser(all, int64_t{kInvariantQuerySplits} * problem.batch * problem.q_heads);
   return lesser(all, int64_t{kMaxWaves} * workers * tiling.rows());
 }
 

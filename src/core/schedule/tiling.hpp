@@ -1,4 +1,4 @@
-// How a problem is cut into tiles of query rows and keys.
+// How a problem is divided into tiles of query rows and keys.
 #pragma once
 
 #include "core/features.hpp"
@@ -6,9 +6,10 @@
 
 namespace rapt::core {
 
-// A tile's rows hold `heads` query heads for each of `tokens` queries, head fastest, so that K and
-// V are read once for all of them. The heads share one KV head, except in the CPU's decode, whose
-// tile may span several. Key tiles start at multiples of `keys`.
+// A tile's rows hold a head group of `heads` query heads for each of `tokens` queries, head
+// fastest, so that K and V are read once for all of them (GQA packing). The heads share one KV
+// head, except in the CPU's decode, whose tile may span several. Key tiles start at multiples of
+// `keys`.
 struct Tiling {
   int32_t heads = 1;
   int32_t tokens = 1;
@@ -43,7 +44,7 @@ RAPT_SHARED Tiling make_tiling(const Problem& problem, int32_t rows, int32_t key
   return {heads, rows / heads, keys, problem.q_heads / heads};
 }
 
-// Part `part` of `parts` nearly equal runs. The later runs are the longer ones.
+// Part `part` of `parts` nearly equal ranges. The later ones are the longer.
 RAPT_SHARED Range part_of(Range whole, int32_t part, int32_t parts) {
   const int32_t size = whole.size() / parts;
   const int32_t shorter = parts - whole.size() % parts;
@@ -51,14 +52,14 @@ RAPT_SHARED Range part_of(Range whole, int32_t part, int32_t parts) {
   return {begin, begin + size + (part >= shorter ? 1 : 0)};
 }
 
-// One tile of query rows over one run of key tiles: the unit that a block or a thread works on.
+// One tile of query rows over a range of key tiles: what a CTA or a CPU thread does at a time.
 struct WorkTile {
   Sequence sequence;
   Range queries;
   Range key_tiles;
   int32_t first_head = 0;
   int32_t kv_head = 0;
-  int32_t parts = 1;          // above 1, the rows' results are partial
+  int32_t splits = 1;         // above 1, the rows' results are partial
   int64_t first_partial = 0;  // the slot of row 0's partial result; row r's is r slots on
 };
 
@@ -70,7 +71,7 @@ RAPT_SHARED void set_tile(const Problem& problem, const Tiling& tiling, int32_t 
   work.first_head = head_group * tiling.heads;
   work.kv_head =
       tiling.head_groups == problem.kv_heads ? head_group : work.first_head / problem.group();
-  work.parts = 1;
+  work.splits = 1;
   work.first_partial = 0;
 }
 

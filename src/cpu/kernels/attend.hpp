@@ -29,7 +29,7 @@ void attend(const Job& job, const core::WorkTile& work, std::byte* scratch) {
     return attend_with<S, Decode<S>>(job, work, scratch);
   const Range valid = overlap(work.queries, {0, work.sequence.queries});
   const int32_t strays = stray_queries(job, S::kLanes, valid.size(),
-                                       work.sequence.seen_by_any(valid).size() / work.parts);
+                                       work.sequence.seen_by_any(valid).size() / work.splits);
   if (strays == 0) return attend_with<S, Prefill<S>>(job, work, scratch);
   const int32_t cut = valid.end - strays;
   if (cut > valid.begin)

@@ -148,7 +148,7 @@ class Prefill {
                       {kMostBroadcasts, block_.keys.size()});
     if (is_cold_ && v_in_place_)
       ahead.first.add(problem_.v, problem_.v_dim, current_->v, {0, block_.keys.size()});
-    if (is_last && tile_.work.parts == 1)
+    if (is_last && tile_.work.splits == 1)
       ahead.first.add(problem_.out, problem_.v_dim, tile_.out_rows, panels_[index].rows);
     ahead.first.add(problem_.k, problem_.qk_dim, next_->k, share);
     if (index + 1 < panel_count_ && !panels_[index + 1].started)

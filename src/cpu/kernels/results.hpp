@@ -83,8 +83,8 @@ template <class S>
 void combine(const Job& job, const core::SplitRow& row) {
   const core::Problem& problem = *job.problem;
   const Partial<S> total(problem, job.partials, row.first_partial);
-  for (int32_t index = 1; index < row.parts; ++index) {
-    const Partial<S> part(problem, job.partials, row.first_partial + index * row.part_stride);
+  for (int32_t index = 1; index < row.splits; ++index) {
+    const Partial<S> part(problem, job.partials, row.first_partial + index * row.split_stride);
     total.add(part.weight(), part.values());
   }
   write_row<S>(problem, row.sequence, row.head, row.query, total.weight(), total.values());

@@ -78,7 +78,7 @@ class Tile {
       values = total.values();
     }
     const auto [head, query] = names_[row];
-    if (work.parts > 1) {
+    if (work.splits > 1) {
       const int32_t slot = (query - work.queries.begin) * job.tiling.heads + head - work.first_head;
       Partial<S>(problem, job.partials, work.first_partial + slot).set(weight, values);
     } else {
@@ -88,7 +88,7 @@ class Tile {
 
   // Whether what Code sums is all there is to a row, so that it may write the output itself.
   [[nodiscard]] bool sums_are_whole() const {
-    return first_segment_ && last_segment_ && work.parts == 1;
+    return first_segment_ && last_segment_ && work.splits == 1;
   }
 
   // For a row that Code writes itself.

@@ -247,8 +247,9 @@ void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
     core::Forecasts forecasts;
     for (const core::Run& run : plan.runs)
       forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
-    items = std::max(has_enough_pieces(plan, piece_tokens) ? 0 : forecasts.best_items(plan.workers),
-                     items_to_end_together(steps, plan.workers));
+    items = std::max(
+        has_enough_pieces(plan, piece_tokens) ? 0 : forecasts.best_work_tiles(plan.workers),
+        items_to_end_together(steps, plan.workers));
   }
   const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
   std::vector<std::pair<int32_t, core::Run>> by_length;
@@ -285,7 +286,7 @@ int64_t cost_of(const core::WorkTile& work, core::Range queries) {
   if (queries.empty()) return 0;
   const int64_t mean_keys =
       work.sequence.seen_by(std::midpoint(queries.begin, queries.end - 1)).size();
-  return queries.size() * (mean_keys / work.parts + kKeysPerRow);
+  return queries.size() * (mean_keys / work.splits + kKeysPerRow);
 }
 
 // Cuts the last prefill items into pieces, each a worker's share of what is then left. So the

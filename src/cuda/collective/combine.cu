@@ -41,7 +41,7 @@ __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Argu
     ptx::pdl_wait();
     combine_fours<Real, Fours == 1 ? kPartsAtOnce : 4, Fours>(
         job, split.sequence, split.head, split.query,
-        {split.first_partial, split.part_stride, split.parts}, four, 1 << way_bits);
+        {split.first_partial, split.split_stride, split.splits}, four, 1 << way_bits);
   }
   ptx::pdl_wait();  // the next kernel waits for this one alone
 }

@@ -154,7 +154,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
   Row rows[2];
   core::SoftmaxState<float> weights[2];
   const detail::Packer<E, Either> pack{out.element};
-  bool bare = (job.bare_finish & pack.serves()) | (work.parts > 1);
+  bool bare = (job.bare_finish & pack.serves()) | (work.splits > 1);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     rows[half] = find_row(job, work, lane_row(first_row, half));
@@ -164,7 +164,7 @@ RAPT_DEVICE void store_rows(const float (&sums)[N], const Softmax<General>& soft
     weights[half].row_sum += work.sequence.poison;
   }
   if (__all_sync(kWholeWarp, bare)) {
-    if (warp_uniform(work.parts > 1))
+    if (warp_uniform(work.splits > 1))
       return detail::store_full_part(sums, weights, rows, job, work.first_partial + first_row);
     return detail::store_bare(sums, weights, rows, job, work, pack);
   }

@@ -130,7 +130,7 @@ class Route {
 
   static RAPT_DEVICE void begin_writing(const Arguments& arguments) {
     ptx::pdl_wait();
-    if (arguments.lists_cuts() && threadIdx.x < 2) arguments.cut(threadIdx.x).work.parts = 1;
+    if (arguments.lists_cuts() && threadIdx.x < 2) arguments.cut(threadIdx.x).work.splits = 1;
   }
 
   // The host has already decided where the lengths are equal.

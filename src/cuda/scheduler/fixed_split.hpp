@@ -68,7 +68,7 @@ class Seat {
       segment.cut(tiling, teams, block_, lane_ * seats.each, part_, parts);
     }
     work.key_tiles = teams.part_of(work.key_tiles, block_);
-    return part_ < static_cast<uint32_t>(work.parts);
+    return part_ < static_cast<uint32_t>(work.splits);
   }
 
  private:

@@ -57,8 +57,8 @@ RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, cor
   bool may_split = false;
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index)
-    may_split |= core::share_of_splits(entries[index].load, steps,
-                                       core::kMaxWaves * settings.machine.workers) > 1;
+    may_split |= core::proportional_splits(entries[index].load, steps,
+                                           core::kMaxWaves * settings.machine.workers) > 1;
   if (core::splits_follow_batch(job.problem) && settings.partial_slots > 0 &&
       __syncthreads_or(may_split)) {
     core::Forecasts forecasts;
@@ -66,8 +66,8 @@ RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, cor
     for (int index = mine.begin; index < mine.end; ++index)
       forecasts =
           forecasts + core::forecasts_of(entries[index].load, steps, settings.machine.workers);
-    items = sum_over_block<Threads>(forecasts).best_items(settings.machine.workers,
-                                                          settings.machine.combine_steps);
+    items = sum_over_block<Threads>(forecasts).best_work_tiles(settings.machine.workers,
+                                                               settings.machine.combine_steps);
   }
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index) {

@@ -106,7 +106,7 @@ struct WorkRange {
   RAPT_SHARED void cut(const Tiling& tiling, const CtaGroups& teams, uint32_t block,
                        uint32_t first_team, uint32_t own_part, uint32_t parts) {
     const uint32_t member = teams.member_of(block);
-    work.parts = static_cast<int32_t>(parts);
+    work.splits = static_cast<int32_t>(parts);
     part = static_cast<int32_t>(own_part);
     first_block =
         static_cast<int32_t>((((first_team << teams.member_bits) + member) << teams.cluster_bits) +

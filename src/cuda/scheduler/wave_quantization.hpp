@@ -35,16 +35,16 @@ inline float end_of(Items head, Items tail, int32_t workers) {
 
 }  // namespace detail
 
-inline HeadAndTail plan_with_tail(const Problem& problem, const Tiling& tiling,
+inline UniformRuns plan_with_tail(const Problem& problem, const Tiling& tiling,
                                   const Machine& machine) {
   constexpr int32_t kFewestSteps = 12;  // shorter items gain less than a combine costs
   constexpr int32_t kMostWaves = 16;    // after more, the last one hardly counts
   const Run whole = plan_uniform(problem, tiling, machine);
-  HeadAndTail best{whole, {{}, whole.counts(tiling), 0}};
+  UniformRuns best{whole, {{}, whole.counts(tiling), 0}};
 
   Load lane = load_of(whole.sequence, tiling);
   lane.tiles /= tiling.head_groups;
-  const int64_t lanes = whole.lanes(tiling);
+  const int64_t lanes = whole.batch_heads(tiling);
   const int64_t tiles = lanes * lane.tiles;
   const bool even = lane.most_steps - lane.mean_steps <= lane.mean_steps / 4;
   if (!splits_follow_batch(problem) || !even || lane.mean_steps < kFewestSteps || tiles == 0 ||
@@ -65,9 +65,9 @@ inline HeadAndTail plan_with_tail(const Problem& problem, const Tiling& tiling,
         machine.combine_steps;
     if (end >= soonest) return;
     soonest = end;
-    best = {whole.part(tiling, 0, head_lanes, head_splits),
-            whole.part(tiling, head_lanes, lanes, tail_splits)};
-    best.tail.before = best.head.counts(tiling);
+    best = {whole.slice(tiling, 0, head_lanes, head_splits),
+            whole.slice(tiling, head_lanes, lanes, tail_splits)};
+    best.last_wave.before = best.full_waves.counts(tiling);
   };
   // Under a wave of tiles, the head is split as well, into just enough parts to fill one.
   const auto head_splits = static_cast<int32_t>(ceil_div<int64_t>(machine.workers, tiles));

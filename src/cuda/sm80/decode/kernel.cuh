@@ -29,9 +29,9 @@ RAPT_DEVICE void check_pages(const Arguments& arguments, core::WorkRange& segmen
   const core::Problem& problem = arguments.job.problem;
   if (problem.keys.storage != core::Storage::paged || arguments.teams.count == 0) return;
   core::WorkTile& work = segment.work;
-  const bool shared = work.parts > 1 && work.queries.end <= work.sequence.queries;
+  const bool shared = work.splits > 1 && work.queries.end <= work.sequence.queries;
   const bool bad = finds_bad_page<kThreads, 4>(problem.pages, work.sequence,
-                                               shared ? segment.part : 0, shared ? work.parts : 1);
+                                               shared ? segment.part : 0, shared ? work.splits : 1);
   if (__syncthreads_or(bad) && threadIdx.x == kThreads - 1) work.sequence.poison = NAN;
 }
 
@@ -64,10 +64,10 @@ __global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
     }
 
     check_pages(arguments, route.segment());
-    const bool cut = arguments.teams.count > 0 && segment.work.parts > 1;
+    const bool cut = arguments.teams.count > 0 && segment.work.splits > 1;
     const bool reports = cut && threadIdx.x == kThreads - 1;
     const auto finished = [&] {
-      return Counter(job.counters, segment.first_block, segment.work.parts);
+      return Counter(job.counters, segment.first_block, segment.work.splits);
     };
     if (reports) {
       if (arguments.lists_cuts()) arguments.cut(segment.part == 0) = segment;
@@ -78,7 +78,7 @@ __global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
     meet_and_store(arguments, segment.work, body, *reinterpret_cast<Meeting<kVDim>*>(memory));
     if (cut && arguments.cuts == nullptr) {
       __syncthreads();
-      if (__syncthreads_or(reports && finished().take_in_order() == segment.work.parts - 1U))
+      if (__syncthreads_or(reports && finished().take_in_order() == segment.work.splits - 1U))
         gather_parts<kVDim>(arguments, segment);
     }
     if (arguments.teams.cluster_bits > 0) ptx::await_cluster();

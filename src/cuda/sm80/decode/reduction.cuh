@@ -123,7 +123,7 @@ template <int VDim>
 RAPT_DEVICE void gather_parts(const Arguments& arguments, const core::WorkRange& segment) {
   const Job& job = arguments.job;
   const core::WorkTile& work = segment.work;
-  const uint32_t parts = work.parts;
+  const uint32_t parts = work.splits;
   const uint32_t part_slots = job.tiling.rows();
   const uint32_t fours = fours_in_row(job);
   const auto* weights = static_cast<const float2*>(job.partials.weights) + segment.first_slot;
@@ -163,12 +163,12 @@ __global__ __launch_bounds__(kThreads) void combine_cuts(
   ptx::pdl_trigger_and_wait(arguments);
   const core::WorkRange segment = arguments.cuts[blockIdx.x];
   const core::WorkTile& work = segment.work;
-  if (work.parts <= 1) return;
+  if (work.splits <= 1) return;
   const int thread = segment.part * kThreads + threadIdx.x;
-  const int threads = work.parts * kThreads;
+  const int threads = work.splits * kThreads;
   const int rows = live_queries(work).size() * job.tiling.heads;
   int way_bits = 0;
-  while (way_bits < kMostWayBits && 4 << way_bits < work.parts &&
+  while (way_bits < kMostWayBits && 4 << way_bits < work.splits &&
          2 * kFoursApart * rows << way_bits <= threads)
     ++way_bits;
   const int four = (thread >> way_bits) % kFoursApart;
@@ -179,7 +179,7 @@ __global__ __launch_bounds__(kThreads) void combine_cuts(
     const Row row = find_row(job, work, tile_row);
     combine_fours<float, kAtOnce, kOwnFours>(
         job, work.sequence, row.head, row.query,
-        {segment.first_slot + tile_row, job.tiling.rows(), work.parts}, four, 1 << way_bits);
+        {segment.first_slot + tile_row, job.tiling.rows(), work.splits}, four, 1 << way_bits);
   }
 }
 

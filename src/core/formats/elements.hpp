@@ -1,19 +1,10 @@
-// Element types, and their conversion one value at a time.
+// Reading and writing one element whose format is known only at run time. The switches here are
+// spelled out, since nvcc makes longer code of one that is generated from the list.
 #pragma once
 
-#include <bit>
-#include <cmath>
-
-#include "core/portable.hpp"
-
-#ifdef __CUDACC__
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#endif
+#include "core/formats/traits.hpp"
 
 namespace rapt::core {
-
-enum class Element : uint8_t { f64, f32, f16, bf16, e4m3, e5m2, boolean, e8m0 };
 
 RAPT_SHARED constexpr int bytes_of(Element element) {
   switch (element) {
@@ -25,56 +16,7 @@ RAPT_SHARED constexpr int bytes_of(Element element) {
   }
 }
 
-RAPT_SHARED float widen_bf16(uint16_t bits) {
-#ifdef __CUDA_ARCH__
-  return __uint_as_float(uint32_t{bits} << 16);
-#else
-  return std::bit_cast<float>(uint32_t{bits} << 16);
-#endif
-}
-
-RAPT_SHARED uint16_t round_to_bf16(float value) {
-#ifdef __CUDA_ARCH__
-  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
-#else
-  const auto bits = std::bit_cast<uint32_t>(value);
-  if ((bits & 0x7FFFFFFF) > 0x7F800000) return static_cast<uint16_t>(bits >> 16 | 0x40);
-  return static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-#endif
-}
-
-RAPT_SHARED float widen_f16(uint16_t bits) {
-#ifdef __CUDA_ARCH__
-  return __half2float(__ushort_as_half(bits));
-#else
-  const uint32_t sign = (bits & 0x8000U) << 16;
-  const uint32_t magnitude = bits & 0x7FFFU;
-  uint32_t wide = (magnitude << 13) + (magnitude >= 0x7C00 ? 0x70000000 : 0x38000000);
-  if (magnitude < 0x400) wide = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
-  return std::bit_cast<float>(sign | wide);
-#endif
-}
-
-RAPT_SHARED uint16_t round_to_f16(float value) {
-#ifdef __CUDA_ARCH__
-  return __half_as_ushort(__float2half_rn(value));
-#else
-  const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t magnitude = bits & 0x7FFFFFFF;
-  uint32_t narrow = 0;
-  if (magnitude >= 0x47800000) {
-    narrow = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
-  } else if (magnitude < 0x38800000) {
-    // Beside 0.5, one unit in float32's last place is float16's subnormal step.
-    narrow = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000;
-  } else {
-    narrow = (magnitude - 0x38000000 + 0xFFF + (magnitude >> 13 & 1)) >> 13;
-  }
-  return static_cast<uint16_t>((bits >> 16 & 0x8000) | narrow);
-#endif
-}
-
-// Element `index` of an array of one of the four float types.
+// Element `index` of an array of a real format.
 template <class Real>
 RAPT_SHARED Real load_real(const void* data, Element element, int64_t index) {
   switch (element) {
@@ -95,5 +37,17 @@ RAPT_SHARED void store_real(void* data, Element element, int64_t index, Real val
     default: static_cast<uint16_t*>(data)[index] = round_to_bf16(single);
   }
 }
+
+RAPT_SHARED constexpr bool switches_follow_the_list() {
+  int real_formats = 0;
+  for (int index = 0; index < kFormatCount; ++index) {
+    const auto element = static_cast<Element>(index);
+    const int bits = with_format(element, [](auto format) { return decltype(format)::kBits; });
+    if (bits != 8 * bytes_of(element)) return false;
+    real_formats += kind_of(element) == FormatKind::real ? 1 : 0;
+  }
+  return real_formats == 4;
+}
+static_assert(switches_follow_the_list(), "a new real format, or a new width, needs cases above");
 
 }  // namespace rapt::core

@@ -36,6 +36,7 @@ struct MoveTiledScale {
     const int64_t strip = tile / across;
     const int64_t matrix = tiles.rows_outermost ? strip % matrices : strip / down;
     const int64_t row_tile = tiles.rows_outermost ? strip / matrices : strip % down;
+    // Within a tile, each 16 bytes hold 4 blocks of each of 4 rows that are 32 apart.
     const int64_t row = row_tile * ScaleTiles::kRows + byte / 4 % 4 * 32 + byte / 16;
     const int64_t block = tile % across * ScaleTiles::kBlocks + byte % 4;
 

@@ -17,7 +17,7 @@ RAPT_SHARED int64_t scale_offset(const Operand& operand, int64_t sequence, int64
                                  int64_t head, int64_t token) {
   if (operand.scaling == Scaling::per_head) return operand.scales.offset(sequence, head, 0);
   const bool shared = operand.scaling == Scaling::blocks_of_tokens;
-  return operand.scales.offset(outer, head, shared ? token / kScaleBlock : token);
+  return operand.scales.offset(outer, head, shared ? token / block_of(operand.element) : token);
 }
 
 RAPT_SHARED int64_t query_scale_offset(const Operand& q, const Sequence& sequence, int32_t head,
@@ -31,15 +31,19 @@ RAPT_SHARED float load_scale(const Operand& operand, int64_t row, int64_t column
   const View& scales = operand.scales;
   if (operand.scaling == Scaling::per_head)
     return load_real<float>(scales.data, scales.element, row);
-  const int64_t step = operand.scaling == Scaling::blocks_of_dims ? column / kScaleBlock : column;
-  return widen_e8m0(static_cast<const uint8_t*>(scales.data)[row + step * scales.dim_stride]);
+  const int64_t step =
+      operand.scaling == Scaling::blocks_of_dims ? column / block_of(operand.element) : column;
+  const uint8_t bits = static_cast<const uint8_t*>(scales.data)[row + step * scales.dim_stride];
+  return with_quantized_format(operand.element, [=](auto format) RAPT_INLINED {
+    return decltype(format)::Scale::widen(bits);
+  });
 }
 
-// One column of a quantised row. Its value is the float32 product, whatever then reads it.
+// Dequantises one column of a row. Its value is the float32 product, whatever then reads it.
 RAPT_SHARED float load_quantized(const Operand& operand, int64_t row, int64_t scale_row,
                                  int64_t column) {
-  const uint8_t code = static_cast<const uint8_t*>(operand.data)[row + column * operand.dim_stride];
-  return widen_float8(code, operand.element) * load_scale(operand, scale_row, column);
+  const uint8_t bits = static_cast<const uint8_t*>(operand.data)[row + column * operand.dim_stride];
+  return widen_float8(bits, operand.element) * load_scale(operand, scale_row, column);
 }
 
 }  // namespace rapt::core

@@ -1,4 +1,4 @@
-// Converting to and from 8 bits, a block of up to 32 elements of a row at a time.
+// Converting to and from 8 bits, one block of a row at a time.
 #pragma once
 
 #include "core/formats/scales.hpp"
@@ -20,19 +20,20 @@ RAPT_SHARED float load_wide(const View& wide, const RowBlock& block, int64_t col
 
 // Infinities and NaN are left out, so that they cannot spoil their neighbours.
 RAPT_SHARED float largest_finite(const View& wide, const RowBlock& block) {
-  uint32_t top = 0;
+  uint32_t amax = 0;
   for (int64_t column = block.begin; column < block.end; ++column) {
     const uint32_t magnitude = magnitude_bits(load_wide(wide, block, column));
-    top = greater(top, magnitude < kInfinityBits ? magnitude : 0U);
+    amax = greater(amax, magnitude < kInfinityBits ? magnitude : 0U);
   }
-  return float_of(top);
+  return float_of(amax);
 }
 
 // Chooses and writes the block's scale if it has one of its own; reads it if it is its head's.
 RAPT_SHARED void quantize_block(const View& wide, const Operand& narrow, const RowBlock& block,
                                 Rounding rounding, bool must_fit = false) {
   if (narrow.scaling == Scaling::blocks_of_dims) {
-    const int64_t place = block.scales + block.begin / kScaleBlock * narrow.scales.dim_stride;
+    const int64_t place =
+        block.scales + block.begin / block_of(narrow.element) * narrow.scales.dim_stride;
     static_cast<uint8_t*>(narrow.scales.data)[place] =
         block_scale(largest_finite(wide, block), narrow.element, rounding);
   }
@@ -57,7 +58,9 @@ struct Conversion {
   int64_t head_scales = 0;  // how many float32 scales there are: 1, heads, or outer * heads
   Rounding rounding = Rounding::up;
 
-  RAPT_SHARED int64_t row_blocks() const { return ceil_div<int64_t>(dim, kScaleBlock); }
+  RAPT_SHARED int64_t row_blocks() const {
+    return ceil_div<int64_t>(dim, block_of(narrow.element));
+  }
   RAPT_SHARED int64_t blocks() const { return outer * heads * tokens * row_blocks(); }
 };
 
@@ -68,13 +71,13 @@ RAPT_SHARED RowBlock find_block(const Conversion& conversion, int64_t index) {
   const int64_t within = index % head_blocks;
   const bool along_memory = conversion.wide.dim_stride == 1;
   const int64_t token = along_memory ? within / row_blocks : within % conversion.tokens;
-  const int64_t begin =
-      (along_memory ? within % row_blocks : within / conversion.tokens) * kScaleBlock;
+  const int64_t begin = (along_memory ? within % row_blocks : within / conversion.tokens) *
+                        block_of(conversion.narrow.element);
   const int64_t head = index / head_blocks % conversion.heads;
   const int64_t outer = index / head_blocks / conversion.heads;
   return {conversion.wide.offset(outer, head, token), conversion.narrow.offset(outer, head, token),
           scale_offset(conversion.narrow, outer, outer, head, token), begin,
-          lesser(begin + kScaleBlock, conversion.dim)};
+          lesser(begin + block_of(conversion.narrow.element), conversion.dim)};
 }
 
 // The steps of a conversion. Each does unit number `index`, in any order beside the others.
@@ -95,14 +98,14 @@ struct ClearScale {
 struct RaiseScale {
   RAPT_SHARED static void run(const Conversion& conversion, int64_t index) {
     const RowBlock block = find_block(conversion, index);
-    const uint32_t top = bits_of(largest_finite(conversion.wide, block));
+    const uint32_t amax = bits_of(largest_finite(conversion.wide, block));
     auto* scale = static_cast<uint32_t*>(conversion.narrow.scales.data) + block.scales;
 #ifdef __CUDA_ARCH__
-    if (top > *static_cast<volatile uint32_t*>(scale)) atomicMax(scale, top);
+    if (amax > *static_cast<volatile uint32_t*>(scale)) atomicMax(scale, amax);
 #else
     uint32_t seen = __atomic_load_n(scale, __ATOMIC_RELAXED);
-    while (top > seen && !__atomic_compare_exchange_n(scale, &seen, top, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
+    while (amax > seen && !__atomic_compare_exchange_n(scale, &seen, amax, true, __ATOMIC_RELAXED,
+                                                       __ATOMIC_RELAXED)) {
     }
 #endif
   }

@@ -29,7 +29,7 @@ struct BlockScales {
   float of[256];
   constexpr BlockScales() : of() {
     for (int code = 0; code < 256; ++code)
-      of[code] = __builtin_bit_cast(float, core::e8m0_bits(code));
+      of[code] = __builtin_bit_cast(float, core::Format<Element::e8m0>::float_bits(code));
   }
 };
 inline constexpr BlockScales kBlockScales;

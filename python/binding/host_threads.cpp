@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -45,11 +46,18 @@ struct OpenMp {
   }
 };
 
+// A teammate on its caller's CPU spins there for a whole time slice at the team's barrier, and rapt
+// may not move it. So this many of that caller's next calls run on rapt's own pool.
+constexpr int kCallsAfterSharedCpu = 256;
+thread_local int calls_without_team = 0;
+
 struct Tasks {
   const OpenMp& openmp;
   void (*task)(void*, size_t);
   void* argument;
   size_t count;
+  int callers_cpu = sched_getcpu();
+  std::atomic<bool> shared_cpu{false};
   std::atomic<size_t> arrived{0};
 };
 
@@ -57,6 +65,8 @@ void run_on_team(void* openmp, void (*task)(void*, size_t), void* argument, size
   const auto take_tasks = [](void* shared) {
     auto& tasks = *static_cast<Tasks*>(shared);
     ++tasks.arrived;
+    if (tasks.openmp.thread_number() > 0 && sched_getcpu() == tasks.callers_cpu)
+      tasks.shared_cpu = true;
     const size_t step = tasks.openmp.threads_running();
     for (size_t index = tasks.openmp.thread_number(); index < tasks.count; index += step)
       tasks.task(tasks.argument, index);
@@ -65,6 +75,7 @@ void run_on_team(void* openmp, void (*task)(void*, size_t), void* argument, size
   };
   Tasks tasks{*static_cast<OpenMp*>(openmp), task, argument, count};
   tasks.openmp.parallel(take_tasks, &tasks, 0, 0);
+  if (tasks.shared_cpu) calls_without_team = kCallsAfterSharedCpu;
 }
 
 }  // namespace
@@ -86,6 +97,10 @@ void follow_host_threads(rapt_context& context, const Kind& kind) {
 
   static OpenMp openmp;
   if (context.threads < 2 || !openmp.has_team_of(context.threads)) return;
+  if (calls_without_team > 0) {
+    --calls_without_team;
+    return;
+  }
   context.parallel_for = run_on_team;
   context.pool = &openmp;
 }

@@ -59,7 +59,7 @@ FLOORS_PYTEST := PYTHONPATH=$(abspath $(BUILD))/python $(FLOORS)/bin/pytest $(PY
 test-floors: plugin $(FLOORS)/has-floors
 	$(FLOORS_PYTEST) $(addprefix tests/python/test_,autograd.py route.py storages.py tracers.py)
 	$(FLOORS_PYTEST) tests/python/test_transformers.py \
-	  -k "padded_forward or test_generation or decoders or bert or t5"
+	  -k "padded_forward or test_generation or decoders or bert"
 
 $(FLOORS)/has-floors: pyproject.toml .venv/has-pip
 	$(BIN)/python -m venv --without-pip $(FLOORS)

@@ -100,7 +100,12 @@ def _band_options(request: Options, reach: tuple[int, int]) -> Options:
     options: Options = {}
     if reach != (OPEN, OPEN):
         window = tuple(-1 if side == OPEN else side for side in reach)
-        options = {"window": window, "q_offset": request["q_offset"] - first_key}
+        offset = request["q_offset"] - first_key
+        # A static cache may count its tokens in a tensor of shape (1,).
+        options = {
+            "window": window,
+            "q_offset": offset.squeeze() if torch.is_tensor(offset) else offset,
+        }
     if (padding := request["attention_mask"]) is not None:
         # A static cache has more keys than the padding mask has columns.
         valid = padding[:, first_key : first_key + keys].bool()

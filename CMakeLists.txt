@@ -36,12 +36,20 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 find_package(Threads REQUIRED)
-add_library(rapt_options INTERFACE)
-target_compile_features(rapt_options INTERFACE cxx_std_20)
-target_include_directories(rapt_options INTERFACE src include)
-target_link_libraries(rapt_options INTERFACE Threads::Threads)
+
+# A front end sees only the public headers, so it cannot reach round the C ABI.
+add_library(rapt_front_end_options INTERFACE)
+target_compile_features(rapt_front_end_options INTERFACE cxx_std_20)
+target_include_directories(rapt_front_end_options INTERFACE include)
+target_link_libraries(rapt_front_end_options INTERFACE Threads::Threads)
 set(RAPT_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${RAPT_WARNINGS_AS_ERRORS}>:-Werror>)
-target_compile_options(rapt_options INTERFACE "$<$<COMPILE_LANGUAGE:C,CXX>:${RAPT_WARNINGS}>")
+target_compile_options(rapt_front_end_options INTERFACE
+                       "$<$<COMPILE_LANGUAGE:C,CXX>:${RAPT_WARNINGS}>")
+
+# The library and its tests also see src/.
+add_library(rapt_options INTERFACE)
+target_include_directories(rapt_options INTERFACE src)
+target_link_libraries(rapt_options INTERFACE rapt_front_end_options)
 
 if(RAPT_SANITIZE)
   include(cmake/Sanitizers.cmake)
@@ -77,6 +85,11 @@ set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(rapt PRIVATE
   LINKER:--version-script=${exports} LINKER:--no-undefined LINKER:-z,nodelete)
 set_target_properties(rapt PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${exports})
+# The number rises only with a release that old binaries cannot run on. A wheel cannot hold the link
+# from librapt.so that -lrapt needs, so there the library keeps that name, and pip has its version.
+if(NOT SKBUILD)
+  set_target_properties(rapt PROPERTIES SOVERSION 0)
+endif()
 
 include(cmake/Install.cmake)
 

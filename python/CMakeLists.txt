@@ -15,7 +15,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt ${sources})
-target_link_libraries(_native PRIVATE rapt rapt_options)
+target_link_libraries(_native PRIVATE rapt rapt_front_end_options)
 list(JOIN RAPT_RESOLVED_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(binding/module.cpp PROPERTIES
   COMPILE_DEFINITIONS "RAPT_CUDA_ARCHITECTURES=\"${architectures}\"")
@@ -26,6 +26,7 @@ set_target_properties(rapt _native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN BUILD_WITH_INSTALL_RPATH ON)
 
 file(GLOB_RECURSE staged ${package}/*)
+list(FILTER staged EXCLUDE REGEX "/librapt\\.so$")
 foreach(path IN LISTS staged)
   if(IS_SYMLINK ${path})
     file(REMOVE ${path})

@@ -12,6 +12,7 @@
 #include <stdint.h>
 
 #define RAPT_VERSION "0.1.0"
+#define RAPT_MAX_HEAD_SIZE 1024
 #define RAPT_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -105,8 +106,7 @@ typedef struct rapt_context {
   int64_t cudnn;       /* a RAPT_CUDNN_ value */
 } rapt_context;
 
-/* The results whose packed rows of no sequence are written too: `out` with zeros, `lse` with -inf.
- */
+/* Which results also get their packed rows of no sequence written: `out` zeros, `lse` -inf. */
 enum { RAPT_FILL_OUT = 1, RAPT_FILL_LSE = 2 };
 
 typedef struct rapt_attention_args {

@@ -13,7 +13,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(rapt_ort_objects OBJECT ${sources} gpu/allocator.cpp gpu/stream.cpp gpu/transfer.cpp)
-target_link_libraries(rapt_ort_objects PUBLIC rapt_options)
+target_link_libraries(rapt_ort_objects PUBLIC rapt_front_end_options)
 target_include_directories(rapt_ort_objects PUBLIC ${PROJECT_SOURCE_DIR}/integrations)
 target_include_directories(rapt_ort_objects SYSTEM PUBLIC ${RAPT_ORT_INCLUDE_DIR})
 
@@ -29,8 +29,7 @@ endfunction()
 
 if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
   find_package(CUDAToolkit REQUIRED)
-  rapt_add_ort_plugin(rapt_ort gpu/runtime.cu ${PROJECT_SOURCE_DIR}/src/cuda/runtime/launch.cpp
-                      ${PROJECT_SOURCE_DIR}/src/cuda/runtime/context.cpp)
+  rapt_add_ort_plugin(rapt_ort gpu/runtime.cu)
   target_link_libraries(rapt_ort PRIVATE CUDA::cudart_static)
   rapt_portable_code(code ptx_architecture)
   set_property(SOURCE gpu/runtime.cu PROPERTY COMPILE_OPTIONS -std=c++20 ${code})

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "core/problem.hpp"
 #include "onnxruntime/operators.hpp"
+#include "rapt/rapt.h"
 
 namespace rapt::ort {
 namespace {
 
-using core::kMaxHeadSize;
 using Values = std::vector<const OrtValueInfo*>;
 
 template <class Item, class Owner, class Count, class Fill>
@@ -74,8 +73,8 @@ class Node {
           Declared(inputs_[i]).type != query_type)
         return "input " + std::to_string(i) + " is not of the query's type";
     }
-    if (op.make != make_tensor_scatter && largest_known_head() > kMaxHeadSize)
-      return "its head size is over " + std::to_string(kMaxHeadSize);
+    if (op.make != make_tensor_scatter && largest_known_head() > RAPT_MAX_HEAD_SIZE)
+      return "its head size is over " + std::to_string(RAPT_MAX_HEAD_SIZE);
     return "";
   }
 

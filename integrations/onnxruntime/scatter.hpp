@@ -4,7 +4,11 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/portable.hpp"
+#ifdef __CUDACC__
+#define RAPT_ORT_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define RAPT_ORT_HOST_DEVICE
+#endif
 
 namespace rapt::ort {
 
@@ -20,18 +24,19 @@ struct Scatter {
   bool circular;
   int32_t nan_byte;  // an element made of these is NaN; -1 if the type has no NaN
 
-  RAPT_SHARED int64_t rows() const { return batch * runs * tokens; }
-  RAPT_SHARED int64_t start_of(int64_t entry) const {
+  [[nodiscard]] RAPT_ORT_HOST_DEVICE int64_t rows() const { return batch * runs * tokens; }
+  [[nodiscard]] RAPT_ORT_HOST_DEVICE int64_t start_of(int64_t entry) const {
     return write_indices == nullptr ? 0 : write_indices[entry];
   }
-  RAPT_SHARED bool fits(int64_t start) const {
+  [[nodiscard]] RAPT_ORT_HOST_DEVICE bool fits(int64_t start) const {
     return circular || (start >= 0 && start <= capacity - tokens);
   }
 
   // Moves `bytes` bytes from `column` on of a row of the update, through copy(to, from). An entry
   // whose update does not fit becomes NaN all over, so that attention shows it at any length.
   template <class Copy>
-  RAPT_SHARED void move(int64_t row, int64_t column, int64_t bytes, const Copy& copy) const {
+  RAPT_ORT_HOST_DEVICE void move(int64_t row, int64_t column, int64_t bytes,
+                                 const Copy& copy) const {
     const int64_t run = row / tokens;
     const int64_t token = row % tokens;
     const int64_t start = start_of(run / runs);
@@ -52,7 +57,9 @@ struct Scatter {
 struct CopyBytes {
   int64_t bytes;
 
-  RAPT_SHARED void operator()(char* to, const char* from) const { std::memcpy(to, from, bytes); }
+  RAPT_ORT_HOST_DEVICE void operator()(char* to, const char* from) const {
+    std::memcpy(to, from, bytes);
+  }
 };
 
 inline void scatter_on_host(const Scatter& scatter) {

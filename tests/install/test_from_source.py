@@ -45,6 +45,9 @@ def test_fetch_content_and_then_cmake_install(url, tmp_path_factory):
     prefix = tmp_path_factory.mktemp("prefix")
     fetcher.run(TOOLS / "cmake", "--install", "build", "--prefix", prefix)
     shutil.rmtree(fetcher.folder)
+    (library,) = prefix.glob("lib*/librapt.so")
+    assert os.readlink(library) == "librapt.so.0"
+    assert "soname: [librapt.so.0]" in Outside(prefix, LC_ALL="C").run("readelf", "-d", library)
     for language in ("C", "CXX"):
         user = Outside(tmp_path_factory.mktemp("finder"))
         user.check_cmake_project("find_package", language, f"-DCMAKE_PREFIX_PATH={prefix}")

@@ -16,7 +16,9 @@ def plain(wheel, tmp_path_factory):
 def test_it_holds_the_libraries_headers_and_types(wheel):
     headers = [f"include/rapt/{path.name}" for path in (ROOT / "include/rapt").iterdir()]
     wanted = ["librapt.so", "librapt_ort.so", "py.typed", "_native.pyi", *headers]
-    assert {f"rapt/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
+    held = zipfile.ZipFile(wheel).namelist()
+    assert {f"rapt/{name}" for name in wanted} <= set(held)
+    assert [name for name in held if "librapt.so" in name] == ["rapt/librapt.so"]
 
 
 def test_it_brings_only_numpy_and_ml_dtypes(plain):

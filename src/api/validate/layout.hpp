@@ -6,6 +6,8 @@
 
 namespace rapt::api {
 
+static_assert(core::kMaxHeadSize == RAPT_MAX_HEAD_SIZE);
+
 struct Extents {
   int64_t outer = 1;  // sequences or pages
   int64_t heads = 0;

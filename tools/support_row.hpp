@@ -98,9 +98,9 @@ class Row {
     const std::optional<Probe> base = first_taken({&floats, &caches, &all_narrow});
     if (!base) throw std::runtime_error(std::string(kernel_.name) + " takes no type that is tried");
     const auto limit = [&](std::string (Row::*words)(const Probe&) const) {
-      const std::string usual = (this->*words)(*base);
-      const std::string other = narrow ? (this->*words)(*narrow) : usual;
-      return other == usual ? usual : usual + ". With 8 bits: " + other;
+      const std::string of_floats = (this->*words)(*base);
+      const std::string other = narrow ? (this->*words)(*narrow) : of_floats;
+      return other == of_floats ? of_floats : of_floats + ". With 8 bits: " + other;
     };
     return joined({hardware_, joined(names_of(floats, true), ", "), formats(caches),
                    formats(all_narrow), limit(&Row::head_sizes), limit(&Row::declined_options)},

@@ -52,12 +52,12 @@ class CustomOperator : public OrtCustomOp {
     return *static_cast<const CustomOperator*>(self);
   }
 
-  [[nodiscard]] Type type(Slot slot) const {
-    switch (slot) {
-      case Slot::like_query: return query_;
-      case Slot::like_value: return value_;
-      case Slot::int32: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
-      case Slot::int64: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+  [[nodiscard]] Type type(TypeRule rule) const {
+    switch (rule) {
+      case TypeRule::like_query: return query_;
+      case TypeRule::like_value: return value_;
+      case TypeRule::int32: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
+      case TypeRule::int64: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
       default: return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
     }
   }
@@ -68,11 +68,11 @@ class CustomOperator : public OrtCustomOp {
   Type value_;
 };
 
-std::span<const Type> types_of(const Operator& op, Slot slot) {
+std::span<const Type> types_of(const Operator& op, TypeRule rule) {
   static constexpr Type kFloats[] = {
       ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
       ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE};
-  const bool used = std::ranges::find(op.inputs, slot) != op.inputs.end();
+  const bool used = std::ranges::find(op.inputs, rule) != op.inputs.end();
   return std::span(kFloats).first(used ? std::size(kFloats) : 1);
 }
 
@@ -83,8 +83,8 @@ struct Domain {
 
   Domain() {
     for (const Operator& op : operators()) {
-      for (const Type query : types_of(op, Slot::like_query)) {
-        for (const Type value : types_of(op, Slot::like_value)) {
+      for (const Type query : types_of(op, TypeRule::like_query)) {
+        for (const Type value : types_of(op, TypeRule::like_value)) {
           for (const char* provider : kProviders)
             check(api().CustomOpDomain_Add(handle,
                                            &members.emplace_back(op, provider, query, value)));

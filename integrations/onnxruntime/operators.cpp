@@ -5,7 +5,7 @@
 namespace rapt::ort {
 
 const std::vector<Operator>& operators() {
-  using enum Slot;
+  using enum TypeRule;
   static const std::vector<Operator> table = {
       {.domain = "",
        .name = "Attention",
@@ -74,7 +74,7 @@ std::string why_not_served(const Operator& op, const Usage& usage) {
   for (size_t i = 0; i < 64; ++i) {
     const bool has_input = (usage.inputs >> i & 1) != 0;
     const bool has_output = (usage.outputs >> i & 1) != 0;
-    if (has_input && (i >= op.inputs.size() || op.inputs[i] == Slot::not_served))
+    if (has_input && (i >= op.inputs.size() || op.inputs[i] == TypeRule::not_served))
       return "it has input " + std::to_string(i);
     if (has_output && i >= op.outputs.size()) return "it has output " + std::to_string(i);
   }

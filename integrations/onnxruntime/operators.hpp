@@ -9,7 +9,7 @@
 namespace rapt::ort {
 
 // The type of an input or output. Each is one of the four float types, unless it is named here.
-enum class Slot : uint8_t { like_query, like_value, any, int32, int64, not_served };
+enum class TypeRule : uint8_t { like_query, like_value, any, int32, int64, not_served };
 
 using MakeKernel = std::unique_ptr<Kernel> (*)(const OrtKernelInfo*);
 
@@ -19,8 +19,8 @@ struct Operator {
   int first_version;
   int last_version;
   MakeKernel make;
-  std::vector<Slot> inputs{};
-  std::vector<Slot> outputs{};
+  std::vector<TypeRule> inputs{};
+  std::vector<TypeRule> outputs{};
   std::vector<std::string_view> attributes{};  // any other must be off
   int host_input = -1;
   int host_output = -1;

@@ -10,11 +10,11 @@ namespace {
 
 using Values = std::vector<const OrtValueInfo*>;
 
-template <class Item, class Owner, class Count, class Fill>
-std::vector<const Item*> list(const Owner* owner, Count count, Fill fill) {
-  std::vector<const Item*> items(get<size_t>(count, owner));
-  check(fill(owner, items.data(), items.size()));
-  return items;
+template <class Entry, class Owner, class Count, class Fill>
+std::vector<const Entry*> list(const Owner* owner, Count count, Fill fill) {
+  std::vector<const Entry*> entries(get<size_t>(count, owner));
+  check(fill(owner, entries.data(), entries.size()));
+  return entries;
 }
 
 uint64_t present_bits(const Values& values) {
@@ -69,7 +69,7 @@ class Node {
     const auto query_type = Declared(inputs_[0]).type;
     if (element_bytes(query_type) == 0) return "its elements are not whole bytes";
     for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (inputs_[i] != nullptr && op.inputs[i] == Slot::like_query &&
+      if (inputs_[i] != nullptr && op.inputs[i] == TypeRule::like_query &&
           Declared(inputs_[i]).type != query_type)
         return "input " + std::to_string(i) + " is not of the query's type";
     }

@@ -80,8 +80,8 @@ void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
   plan.job.partials = memory.data() + all_scratch;
   plan.job.output_only = kOutputOnly.serves(problem);
 
-  parallel_for(host, plan.workers, plan.items(), [&](int64_t item, int worker) {
-    routines.attend(plan.job, plan.work(item),
+  parallel_for(host, plan.workers, plan.tasks(), [&](int64_t task, int worker) {
+    routines.attend(plan.job, plan.work(task),
                     memory.data() + scratch_bytes * static_cast<size_t>(worker));
   });
   if (plan.totals.split_rows == 0) return;

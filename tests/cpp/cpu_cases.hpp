@@ -49,19 +49,19 @@ struct Tensor {
 };
 
 // From the formats' definitions.
-inline double float8_value(uint8_t code, Element element) {
+inline double float8_value(uint8_t bits, Element element) {
   const int fraction_bits = element == Element::e4m3 ? 3 : 2;
   const int bias = element == Element::e4m3 ? 7 : 15;
-  const int exponent = (code & 0x7F) >> fraction_bits;
-  const double fraction = std::ldexp(code % (1 << fraction_bits), -fraction_bits);
+  const int exponent = (bits & 0x7F) >> fraction_bits;
+  const double fraction = std::ldexp(bits % (1 << fraction_bits), -fraction_bits);
   double value = std::ldexp(fraction + (exponent > 0 ? 1 : 0), std::max(exponent, 1) - bias);
   if (exponent == 31) value = kInfinity;
-  if ((code & 0x7F) > (element == Element::e4m3 ? 0x7E : 0x7C)) value = std::nan("");
-  return code >= 0x80 ? -value : value;
+  if ((bits & 0x7F) > (element == Element::e4m3 ? 0x7E : 0x7C)) value = std::nan("");
+  return bits >= 0x80 ? -value : value;
 }
 
 // How K or V is stored, if in 8 bits.
-struct Coding {
+struct Quantization {
   Element element = Element::e4m3;
   Scaling scaling = Scaling::none;
 };
@@ -100,8 +100,8 @@ struct Shape {
   bool sinks = false;
   int32_t num_splits = 0;
   bool batch_invariant = false;
-  Coding k_coding{};
-  Coding v_coding{};
+  Quantization k_coding{};
+  Quantization v_coding{};
 };
 
 inline Shape random_shape(uint32_t seed, Element element) {
@@ -238,32 +238,32 @@ class Case {
       cache.scales =
           Tensor(Element::boolean, outer, problem.kv_heads, by_dims ? tokens : tokens / 32 + 1,
                  by_dims ? dims / 32 + 1 : dims, shape_.token_major);
-      for (uint8_t& code : cache.scales.bytes) code = 125 + random() % 3;
+      for (uint8_t& bits : cache.scales.bytes) bits = 125 + random() % 3;
     }
     operand.scaling = scaling;
     operand.scales = cache.scales.view;
   }
 
-  void fill_key(Cache& cache, Coding coding, int32_t dims, int32_t index, int32_t head, int32_t key,
-                std::mt19937& random) {
+  void fill_key(Cache& cache, Quantization quantization, int32_t dims, int32_t index, int32_t head,
+                int32_t key, std::mt19937& random) {
     const auto [outer, token] = key_place(index, key);
     const int64_t row = cache.stored.view.offset(outer, head, token);
     const core::View& scales = cache.scales.view;
     double* values = cache.values.data() + key_number(index, head, key) * dims;
     std::normal_distribution<double> normal;
     for (int32_t dim = 0; dim < dims; ++dim) {
-      if (coding.scaling == Scaling::none) {
+      if (quantization.scaling == Scaling::none) {
         cache.stored.set(row, dim, normal(random));
         values[dim] = cache.stored.get(row, dim);
         continue;
       }
-      const uint8_t code = (random() & 0x80) | random() % 0x44;  // under 4
-      cache.stored.bytes[row + int64_t{dim} * shape_.dim_stride] = code;
-      values[dim] = float8_value(code, coding.element);
-      if (coding.scaling == Scaling::per_head) {
+      const uint8_t bits = (random() & 0x80) | random() % 0x44;  // under 4
+      cache.stored.bytes[row + int64_t{dim} * shape_.dim_stride] = bits;
+      values[dim] = float8_value(bits, quantization.element);
+      if (quantization.scaling == Scaling::per_head) {
         values[dim] *= cache.scales.get(scales.offset(index, head, 0), 0);
       } else {
-        const int64_t at = coding.scaling == Scaling::blocks_of_dims
+        const int64_t at = quantization.scaling == Scaling::blocks_of_dims
                                ? scales.offset(outer, head, token) + dim / 32
                                : scales.offset(outer, head, token / 32) + dim;
         values[dim] = std::ldexp(values[dim], cache.scales.bytes[at] - 127);
@@ -318,10 +318,11 @@ class Case {
       view = tensor.view;
     };
     make(q_, problem.q, shape_.element, false, shape_.qk_dim);
-    const auto make_cache = [&](Cache& cache, core::Operand& operand, Coding coding, int32_t dims) {
-      const bool plain = coding.scaling == Scaling::none;
-      make(cache.stored, operand, plain ? shape_.element : coding.element, true, dims);
-      make_scales(cache, operand, coding.scaling, key_outer, key_tokens, dims);
+    const auto make_cache = [&](Cache& cache, core::Operand& operand, Quantization quantization,
+                                int32_t dims) {
+      const bool unscaled = quantization.scaling == Scaling::none;
+      make(cache.stored, operand, unscaled ? shape_.element : quantization.element, true, dims);
+      make_scales(cache, operand, quantization.scaling, key_outer, key_tokens, dims);
       cache.values.resize(key_number(problem.batch, 0, 0) * dims);
     };
     make_cache(k_, problem.k, shape_.k_coding, shape_.qk_dim);
@@ -394,18 +395,19 @@ class Case {
     for (int32_t key = 0; key < kv_lens_[index]; ++key)
       scores[key] = score(index, head, query, q, key);
     scores.push_back(shape_.sinks ? head_values_[head] : -kInfinity);
-    const double top = *std::max_element(scores.begin(), scores.end());
+    const double row_max = *std::max_element(scores.begin(), scores.end());
     double sum = 0;
-    for (const double value : scores) sum += value == -kInfinity ? 0 : std::exp(value - top);
-    result.lse.push_back(top + std::log(sum));
+    for (const double value : scores) sum += value == -kInfinity ? 0 : std::exp(value - row_max);
+    result.lse.push_back(row_max + std::log(sum));
     const size_t first = result.out.size();
     result.out.resize(first + shape_.v_dim);
     for (int32_t key = 0; key < kv_lens_[index]; ++key) {
       if (scores[key] == -kInfinity) continue;
-      const double weight = std::exp(scores[key] - top) / sum;
+      const double probability = std::exp(scores[key] - row_max) / sum;
       const double* v =
           v_.values.data() + key_number(index, head / shape_.group, key) * shape_.v_dim;
-      for (int32_t dim = 0; dim < shape_.v_dim; ++dim) result.out[first + dim] += weight * v[dim];
+      for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
+        result.out[first + dim] += probability * v[dim];
     }
   }
 

@@ -61,14 +61,14 @@ int64_t cost_of(const Plan& plan, const core::WorkTile& work) {
   return cost;
 }
 
-// The share of the threads' time that is spent working, when each takes the next item as it frees.
+// The share of the threads' time that is spent working, when each takes the next task as it frees.
 double efficiency(const Plan& plan, int threads) {
   std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> free_at;
   for (int worker = 0; worker < plan.workers; ++worker) free_at.push(0);
   int64_t total = 0;
   int64_t end = 0;
-  for (int64_t item = 0; item < plan.items(); ++item) {
-    const int64_t cost = cost_of(plan, plan.work(item));
+  for (int64_t task = 0; task < plan.tasks(); ++task) {
+    const int64_t cost = cost_of(plan, plan.work(task));
     const int64_t done = free_at.top() + cost;
     free_at.pop();
     free_at.push(done);
@@ -150,7 +150,7 @@ TEST(CpuPlan, TilesWithAWorkerEachAreEquallyTall) {
   wide.lanes = 16;
   wide.panel_rows = 48;
   const Plan plan = make_plan(problem, wide, Phase::prefill, 2);
-  EXPECT_EQ(plan.items(), 2);
+  EXPECT_EQ(plan.tasks(), 2);
   EXPECT_LE(plan.job.tile_rows, core::round_up(6 * 54 / 2, wide.lanes));
 }
 

@@ -8,7 +8,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/launch.hpp"
-#include "cpu/schedule/strays.hpp"
+#include "cpu/schedule/remainder.hpp"
 #include "cpu_cases.hpp"
 
 namespace rapt::testing {
@@ -154,7 +154,7 @@ TEST_P(CpuRoutines, EightBitCachesAgreeWithFloat64) {
   }
 }
 
-TEST_P(CpuRoutines, EveryEightBitCodeIsWidenedExactly) {
+TEST_P(CpuRoutines, EveryEightBitPatternIsDequantizedExactly) {
   if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
   for (const Element element : {Element::e4m3, Element::e5m2}) {
     for (const Phase phase : {Phase::prefill, Phase::decode}) {
@@ -165,9 +165,9 @@ TEST_P(CpuRoutines, EveryEightBitCodeIsWidenedExactly) {
       *static_cast<float*>(test.problem.v.scales.data) = 0.5;
       run(test, phase);
       const std::vector<double> out = test.actual(0).out;
-      for (int code = 0; code < 256; ++code) {
-        const double value = float8_value(code, element) / 2;
-        ASSERT_TRUE(std::isfinite(value) ? out[code] == value : !std::isfinite(out[code])) << code;
+      for (int bits = 0; bits < 256; ++bits) {
+        const double value = float8_value(bits, element) / 2;
+        ASSERT_TRUE(std::isfinite(value) ? out[bits] == value : !std::isfinite(out[bits])) << bits;
       }
     }
   }
@@ -189,7 +189,7 @@ TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
 
 TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
   const int32_t lanes = GetParam().routines.lanes;
-  int with_strays = 0;
+  int with_remainder = 0;
   for (const uint32_t seed : seeds(4000, 72)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Shape shape = random_shape(seed, element_for(seed / 3));
@@ -198,11 +198,11 @@ TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
     shape.sequences = {{queries, 290, 0, seed}, {queries - 2 * lanes, 70, 3, seed + 1}};
     const Case test(shape);
     const cpu::Plan plan = cpu::make_plan(test.problem, GetParam().routines, Phase::prefill, 1);
-    with_strays += cpu::stray_queries(plan.job, lanes, queries, 290) > 0 ? 1 : 0;
+    with_remainder += cpu::remainder_queries(plan.job, lanes, queries, 290) > 0 ? 1 : 0;
     run(test, Phase::prefill, pretend_threads(static_cast<int32_t>(1 + seed % 2 * 4)));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
   }
-  EXPECT_TRUE(with_strays > 0 || lanes < 4);  // narrower vectors waste too little
+  EXPECT_TRUE(with_remainder > 0 || lanes < 4);  // narrower vectors waste too little
 }
 
 // Forced on so few rows, prefill hands none to the decode code.
@@ -220,7 +220,7 @@ TEST_P(CpuRoutines, EveryFillOfALastVectorAgreesWithFloat64) {
   }
 }
 
-TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
+TEST_P(CpuRoutines, WorkTilesCutIntoPiecesAgreeWithFloat64) {
   int with_cuts = 0;
   for (const uint32_t seed : seeds(5000, 12)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
@@ -232,7 +232,7 @@ TEST_P(CpuRoutines, ItemsCutIntoPiecesAgreeWithFloat64) {
     shape.sequences = {{static_cast<int32_t>(290 + seed % 47) / shape.group, 260, 0, seed}};
     const Case test(shape);
     const cpu::Plan plan = cpu::make_plan(test.problem, GetParam().routines, Phase::prefill, 2);
-    with_cuts += plan.items() > plan.totals.work_tiles ? 1 : 0;
+    with_cuts += plan.tasks() > plan.totals.work_tiles ? 1 : 0;
     run(test, Phase::prefill, pretend_threads(2));
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
   }
@@ -281,9 +281,9 @@ TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
     Poisoned scratch(routines.scratch_bytes(plan.job));
     Poisoned partials(routines.partial_bytes(test.problem) * plan.totals.partials);
     plan.job.partials = partials.data();
-    for (int64_t item = 0; item < plan.items(); ++item) {
+    for (int64_t task = 0; task < plan.tasks(); ++task) {
       scratch.refill();
-      routines.attend(plan.job, plan.work(item), scratch.data());
+      routines.attend(plan.job, plan.work(task), scratch.data());
       ASSERT_TRUE(scratch.guard_is_whole());
     }
     for (int64_t row = 0; row < plan.totals.split_rows; ++row)

@@ -38,13 +38,13 @@ struct OneRow {
 
   [[nodiscard]] double reference(double scale, double softcap) const {
     double sum = 0;
-    double weighted = 0;
+    double o_accum = 0;
     for (size_t key = 0; key < k.size(); ++key) {
-      const double weight = std::exp(softcap * std::tanh(scale * k[key] / softcap));
-      sum += weight;
-      weighted += weight * v[key];
+      const double probability = std::exp(softcap * std::tanh(scale * k[key] / softcap));
+      sum += probability;
+      o_accum += probability * v[key];
     }
-    return weighted / sum;
+    return o_accum / sum;
   }
 };
 
@@ -70,17 +70,17 @@ TEST(Limits, AScalePastFloat32NeedsFloat64) {
 
 TEST(Limits, ASoftcapThatFloat32RoundsToZeroStillCapsOnnxScores) {
   const OneRow<float> row;
-  std::array<float, 4> weights{};
+  std::array<float, 4> probabilities{};
   float y = 0;
   onnx::Attention node{.q = {row.q.data(), {1, 1, 1, 1}},
                        .k = {row.k.data(), {1, 1, 4, 1}},
                        .v = {row.v.data(), {1, 1, 4, 1}}};
   node.y = {&y, {1, 1, 1, 1}};
-  node.qk_matmul_output = {weights.data(), {1, 1, 1, 4}};
+  node.qk_matmul_output = {probabilities.data(), {1, 1, 1, 4}};
   node.qk_matmul_output_mode = 3;
   node.softcap = 1e-300;
   onnx::run(node);
-  for (const float weight : weights) EXPECT_FLOAT_EQ(weight, 0.25F);
+  for (const float probability : probabilities) EXPECT_FLOAT_EQ(probability, 0.25F);
 }
 
 TEST(Limits, AWindowReachesBackFromAnyOffset) {

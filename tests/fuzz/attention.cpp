@@ -114,7 +114,7 @@ class AttentionMaker {
                            }));
     args.has_q_offset = trial_.one_in(4) ? 1 : 0;
     args.q_offset = offset(0);
-    if ((args.has_q_offset == 0 && trial_.one_in(4)) || trial_.strays())
+    if ((args.has_q_offset == 0 && trial_.one_in(4)) || trial_.breaks_contract())
       args.q_offsets = memory_.integers(trial_.one_in(4) ? Numbers{} : Numbers{batch_},
                                         each_sequence(8, offset));
     // Beside such a window, a tensor of offsets has a limit.
@@ -166,7 +166,7 @@ void plan_as_each_device_would(const rapt_attention_args& args, Trial& trial) {
     partials = core::plan_uniform(problem, tiling, gpu).counts(tiling).partials;
     const cpu::Phase phase = trial.one_of({cpu::Phase::prefill, cpu::Phase::decode});
     const cpu::Plan plan = cpu::make_plan(problem, cpu::kPortableFloat, phase, 64);
-    require(plan.work(plan.items() - 1).sequence.index < problem.batch, "work is in range");
+    require(plan.work(plan.tasks() - 1).sequence.index < problem.batch, "work is in range");
   }
   require(partials * (problem.v_dim + 4) * int64_t{sizeof(double)} >= 0, "sizes do not wrap");
 }

@@ -24,14 +24,14 @@ class Choices {
  public:
   enum class Temper : uint8_t {
     lawful,
-    straying,  // any decision may break the contract
-    vast,      // extents agree with each other, but may be of any size
+    hostile,  // any decision may break the contract
+    vast,     // extents agree with each other, but may be of any size
   };
 
   explicit Choices(std::span<const uint8_t> bytes)
       : bytes_(bytes),
         noise_(bytes.size() >= 2 ? bytes[0] * 256U + bytes[1] : 0),
-        temper_(one_of({Temper::lawful, Temper::straying, Temper::vast})) {}
+        temper_(one_of({Temper::lawful, Temper::hostile, Temper::vast})) {}
 
   [[nodiscard]] Temper temper() const { return temper_; }
   // Whether the call is known to be within the contract, and so must succeed.
@@ -54,8 +54,8 @@ class Choices {
     return values.begin()[byte() % values.size()];
   }
 
-  bool strays() {
-    if (temper_ != Temper::straying || !one_in(64)) return false;
+  bool breaks_contract() {
+    if (temper_ != Temper::hostile || !one_in(64)) return false;
     doubt();
     return true;
   }
@@ -67,7 +67,7 @@ class Choices {
     return one_in(4) ? times(value, -1) : value;
   }
   int64_t integer(int64_t lawful) {
-    return !strays() ? lawful : one_in(2) ? plus(lawful, one_of({1, -1})) : edge();
+    return !breaks_contract() ? lawful : one_in(2) ? plus(lawful, one_of({1, -1})) : edge();
   }
   int32_t small_integer(int64_t lawful) { return static_cast<int32_t>(integer(lawful)); }
   // 0 or more: usually up to `most`, and now and then as large as can be.
@@ -75,7 +75,7 @@ class Choices {
 
   double real(double lawful) {
     using Limits = std::numeric_limits<double>;
-    if (!strays()) return lawful;
+    if (!breaks_contract()) return lawful;
     return one_of({-1.0, Limits::infinity(), Limits::quiet_NaN(), Limits::max(), 1e39, -3.4e38});
   }
 

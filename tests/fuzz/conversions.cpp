@@ -45,7 +45,7 @@ bool try_tiled_scales(Trial& trial) {
   args.scales = trial.block_scales(shape, trial.one_of({0, along_tokens}), !exporting);
   args.layout = trial.integer(layout);
   size_t bytes = 0;
-  size_t* answer = trial.strays() ? nullptr : &bytes;
+  size_t* answer = trial.breaks_contract() ? nullptr : &bytes;
   const rapt_tiled_scales_args* untiled = trial.sized(args);
   trial.ask([&] { return rapt_tiled_scales_bytes(untiled, answer); });
 

@@ -91,7 +91,7 @@ const int64_t* Memory::keep(const Numbers& numbers) {
 }
 
 Memory::Block* Memory::reusable_block(size_t bytes) {
-  if (blocks_.empty() || !choices_.strays()) return nullptr;
+  if (blocks_.empty() || !choices_.breaks_contract()) return nullptr;
   Block& block = blocks_[choices_.byte() % blocks_.size()];
   return block.bytes.size() >= bytes ? &block : nullptr;
 }
@@ -117,7 +117,8 @@ Numbers Memory::choose_strides(const Numbers& shape, Use use) {
                     : kind == 11 && (use == Use::values || use == Use::past) ? 0
                                                                              : step;
     if (shape[axis] <= 1 && kind == 8) strides[axis] = choices_.edge();
-    if (choices_.strays()) strides[axis] = choices_.one_in(2) ? choices_.edge() : choices_.byte();
+    if (choices_.breaks_contract())
+      strides[axis] = choices_.one_in(2) ? choices_.edge() : choices_.byte();
     step = times(step, shape[axis] > 1 ? shape[axis] : 1);
   }
   return strides;
@@ -143,11 +144,13 @@ void Memory::give_memory(rapt_tensor& tensor, const Numbers& strides, Use use) {
   if (empty) return;
   if (elements > kMostElements || bytes > kMostBytes || (use == Use::output && too_long_))
     return choices_.doubt();
-  if (choices_.strays()) return;
+  if (choices_.breaks_contract()) return;
 
   const auto span = static_cast<size_t>(bytes);
   Block* block = reusable_block(span);
-  size_t shift = choices_.strays() ? 1 : choices_.one_in(4) ? element_bytes(tensor.dtype) : 0;
+  size_t shift = choices_.breaks_contract() ? 1
+                 : choices_.one_in(4)       ? element_bytes(tensor.dtype)
+                                            : 0;
   if (block != nullptr) {
     shift = choices_.up_to(static_cast<int64_t>(block->bytes.size() - span));
   } else {
@@ -165,7 +168,7 @@ void Memory::give_memory(rapt_tensor& tensor, const Numbers& strides, Use use) {
 
 rapt_tensor Memory::make(rapt_dtype dtype, Numbers shape, Use use) {
   enum Fault : uint8_t { absent, type, rank, extent, null_shape, negative_rank, device, none };
-  const auto fault = static_cast<Fault>(choices_.strays() ? choices_.byte() % none : none);
+  const auto fault = static_cast<Fault>(choices_.breaks_contract() ? choices_.byte() % none : none);
   if (fault == absent) return {};
   if (fault == type)
     dtype = choices_.byte() % 16 * 256 + choices_.one_of({8, 16, 32, 64, 0, 4, 24, 128});

@@ -75,7 +75,7 @@ bool try_onnx_attention(Trial& trial) {
     args.past_key = memory.input(type, {batch, kv_heads, past, dim});
     args.past_value = memory.input(v_type, {batch, kv_heads, past, v_dim});
   }
-  if ((!has_past && trial.one_in(2)) || trial.strays())
+  if ((!has_past && trial.one_in(2)) || trial.breaks_contract())
     args.nonpad_kv_seqlen =
         memory.integers({batch}, each_sequence(batch, [&](int64_t) { return trial.up_to(keys); }));
   if (trial.one_in(2))
@@ -132,7 +132,7 @@ bool try_group_query_attention(Trial& trial) {
                           return trial.up_to(std::min(tokens, plus(last_keys[index], 1)));
                         }));
   args.do_rotary = trial.integer(dim >= 2 && trial.one_in(2) ? 1 : 0);
-  if (args.do_rotary != 0 || trial.strays()) {
+  if (args.do_rotary != 0 || trial.breaks_contract()) {
     const Numbers table{total, dim / 2 - trial.up_to(dim / 2 - 1)};
     args.cos_cache = memory.input(type, table);
     args.sin_cache = memory.input(type, table);

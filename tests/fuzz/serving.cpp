@@ -16,7 +16,7 @@ class AppendMaker {
     const bool steps = trial.one_in(2);
     if (steps && dim_ >= 2 && trial.one_in(2)) make_rotation();
     if (steps && trial.one_in(2)) args.new_kv_lens = memory_.output(RAPT_INT32, {batch_});
-    make_caches(!steps || trial.strays());
+    make_caches(!steps || trial.breaks_contract());
     args.layout = trial.integer(layout_);
   }
 
@@ -120,9 +120,9 @@ bool try_merge(Trial& trial) {
     outs[part] = memory.input(type, shape);
     lses[part] = memory.input(lse_type, rows);
   }
-  args.outs = trial.strays() ? nullptr : outs;
-  args.lses = trial.strays() ? nullptr : lses;
-  if (trial.strays()) args.parts = trial.one_of<size_t>({0, size_t{1} << 31, SIZE_MAX});
+  args.outs = trial.breaks_contract() ? nullptr : outs;
+  args.lses = trial.breaks_contract() ? nullptr : lses;
+  if (trial.breaks_contract()) args.parts = trial.one_of<size_t>({0, size_t{1} << 31, SIZE_MAX});
   args.out = memory.output(type, shape);
   args.lse = memory.output(lse_type, rows);
   args.layout = trial.integer(layout);

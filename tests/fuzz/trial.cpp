@@ -45,7 +45,8 @@ double Trial::softcap() { return real(one_of({0.0, 0.0, 0.0, 5.0, 1e-300, 1e-40,
 
 const char* Trial::kernel() {
   static const std::string too_long(2000, 'x');
-  if (strays()) return one_of({"", "cudnn", "sm80_decode", "cpu_neon_decode", too_long.c_str()});
+  if (breaks_contract())
+    return one_of({"", "cudnn", "sm80_decode", "cpu_neon_decode", too_long.c_str()});
   const char* name = one_in(2) ? rapt_kernel_name(up_to(7)) : nullptr;
   if (name != nullptr && std::strstr(name, "bf16") != nullptr) doubt();
   return name;
@@ -82,14 +83,15 @@ const rapt_context* Trial::context(size_t workspace_bytes) {
   if (affordable && one_in(8)) return nullptr;
   rapt_context context{};
   if (affordable && workspace_bytes > 0 && one_in(2)) {
-    context.workspace_bytes = workspace_bytes - (strays() ? 1 : 0);
+    context.workspace_bytes = workspace_bytes - (breaks_contract() ? 1 : 0);
     context.workspace = memory.place(context.workspace_bytes);
   }
   context.allocator = this;
   context.allocate = [](void* allocator, size_t bytes) -> void* {
     auto& trial = *static_cast<Trial*>(allocator);
     require(!std::exchange(trial.allocated_, true), "the allocator is called once");
-    return bytes <= kMostWorkspace && !trial.strays() ? trial.memory.plain(bytes) : nullptr;
+    return bytes <= kMostWorkspace && !trial.breaks_contract() ? trial.memory.plain(bytes)
+                                                               : nullptr;
   };
   if (one_in(2)) {
     context.parallel_for = run_in_turn;

@@ -11,7 +11,7 @@ namespace {
 enum : uint8_t { kOnnxFloat = 1, kOnnxFloat16 = 10, kOnnxDouble = 11, kOnnxBfloat16 = 16 };
 
 // The values of qk_matmul_output_mode.
-enum : uint8_t { kProducts, kCappedScores, kBiasedScores, kWeights };
+enum : uint8_t { kProducts, kCappedScores, kBiasedScores, kProbabilities };
 
 void check_head_count(const Tensor& tensor, int64_t count, const char* name) {
   if (count != 0 && count != tensor.extent(1))
@@ -92,7 +92,7 @@ void Attention::read_cache() {
 void Attention::read_attributes() {
   if (args_.is_causal != 0 && args_.is_causal != 1)
     bad_value("is_causal is ", args_.is_causal, "; it needs 0 or 1");
-  if (args_.qk_matmul_output_mode < kProducts || args_.qk_matmul_output_mode > kWeights)
+  if (args_.qk_matmul_output_mode < kProducts || args_.qk_matmul_output_mode > kProbabilities)
     bad_value("qk_matmul_output_mode is ", args_.qk_matmul_output_mode, "; it needs 0, 1, 2 or 3");
   const int64_t precision = args_.softmax_precision;
   if (precision != 0 && precision != kOnnxFloat && precision != kOnnxFloat16 &&
@@ -107,7 +107,7 @@ void Attention::read_attributes() {
               args_.softcap, working_element()};
 }
 
-std::array<Outline, 4> Attention::outlines() const {
+std::array<OutputSpec, 4> Attention::output_specs() const {
   const Extents& q = queries_.extents;
   const Extents& v = values_.extents;
   return {{{q_.dtype(), {q.outer, q.heads, q.tokens, v.dim}, q_.rank() == 3},
@@ -117,7 +117,7 @@ std::array<Outline, 4> Attention::outlines() const {
 }
 
 rapt_onnx_shapes Attention::shapes() const {
-  const auto [y, present_key, present_value, scores] = outlines();
+  const auto [y, present_key, present_value, scores] = output_specs();
   return {sizeof(rapt_onnx_shapes),
           {y.shape(), present_key.shape(), present_value.shape(), scores.shape()}};
 }
@@ -151,7 +151,7 @@ Heads Attention::gather(Steps& steps, const Tensor& past, const Heads& fresh,
 }
 
 void Attention::plan(Steps& steps) const {
-  const std::array<Outline, 4> wanted = outlines();
+  const std::array<OutputSpec, 4> wanted = output_specs();
   std::array<std::optional<Heads>, 4> outputs;
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (outputs_[index]) outputs[index] = wanted[index].heads_of(outputs_[index]);
@@ -185,7 +185,7 @@ void Attention::plan_visibility(core::Problem& problem) const {
 
 // The scores of the problem as it stands so far.
 void Attention::plan_scores(Steps& steps, const Heads& to) const {
-  steps.scores = {steps.problem, to.view, args_.qk_matmul_output_mode == kWeights,
+  steps.scores = {steps.problem, to.view, args_.qk_matmul_output_mode == kProbabilities,
                   nonpad_.integers()};
   if (args_.qk_matmul_output_mode == kProducts) steps.scores->problem.softcap = 0;
 }

@@ -29,7 +29,7 @@ class Attention {
   void read_operands();
   void read_cache();
   void read_attributes();
-  [[nodiscard]] std::array<Outline, 4> outlines() const;
+  [[nodiscard]] std::array<OutputSpec, 4> output_specs() const;
   [[nodiscard]] core::Element working_element() const;
   [[nodiscard]] Heads gather(Steps& steps, const Tensor& past, const Heads& fresh,
                              const std::optional<Heads>& present, const core::Integers& lens) const;

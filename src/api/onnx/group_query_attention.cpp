@@ -155,17 +155,17 @@ void GroupQueryAttention::read_scores() {
   }
 }
 
-Outline GroupQueryAttention::output_outline() const {
+OutputSpec GroupQueryAttention::output_spec() const {
   return {query_.dtype(), queries_.extents, true};
 }
 
-Outline GroupQueryAttention::cache_outline() const {
+OutputSpec GroupQueryAttention::cache_spec() const {
   return {query_.dtype(), {step_.batch, args_.kv_num_heads, step_.capacity, queries_.extents.dim}};
 }
 
 rapt_onnx_shapes GroupQueryAttention::shapes() const {
-  const rapt_onnx_shape cache = cache_outline().shape();
-  return {sizeof(rapt_onnx_shapes), {output_outline().shape(), cache, cache, {}}};
+  const rapt_onnx_shape cache = cache_spec().shape();
+  return {sizeof(rapt_onnx_shapes), {output_spec().shape(), cache, cache, {}}};
 }
 
 // Gives the cache that new tokens go into, which by then holds the past.
@@ -173,9 +173,9 @@ Heads GroupQueryAttention::plan_cache(Steps& steps, const Tensor& past,
                                       const Tensor& present) const {
   if (!present && past && step_.kv_heads == 0 && past_tokens_ == step_.capacity)
     return heads_of(past);
-  const Outline outline = cache_outline();
+  const OutputSpec spec = cache_spec();
   const Heads cache =
-      present ? outline.heads_of(present) : steps.scratch(query_.element(), outline.extents);
+      present ? spec.heads_of(present) : steps.scratch(query_.element(), spec.extents);
   if (same_view(past, present)) return cache;
   if (past) steps.copy(heads_of(past), cache.some_tokens(0, past_tokens_));
   steps.zero(cache.some_tokens(past_tokens_, step_.capacity - past_tokens_));
@@ -184,7 +184,7 @@ Heads GroupQueryAttention::plan_cache(Steps& steps, const Tensor& past,
 
 void GroupQueryAttention::plan(Steps& steps) const {
   std::optional<Heads> output;
-  if (output_) output = output_outline().heads_of(output_);
+  if (output_) output = output_spec().heads_of(output_);
   const Heads q = step_.q_heads > 0 ? steps.scratch(query_.element(), queries_.extents) : queries_;
   const Heads k = plan_cache(steps, past_key_, present_key_);
   const Heads v = plan_cache(steps, past_value_, present_value_);

@@ -28,8 +28,8 @@ class GroupQueryAttention {
   void read_rotary();
   void read_scores();
   void check_values(const core::Launch& launch) const;
-  [[nodiscard]] Outline output_outline() const;
-  [[nodiscard]] Outline cache_outline() const;
+  [[nodiscard]] OutputSpec output_spec() const;
+  [[nodiscard]] OutputSpec cache_spec() const;
   [[nodiscard]] Heads plan_cache(Steps& steps, const Tensor& past, const Tensor& present) const;
   [[nodiscard]] const Tensor* unless_in_place(const Tensor& past, const Tensor& present) const;
 

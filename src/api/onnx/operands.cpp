@@ -71,12 +71,12 @@ void check_past(const Tensor& past_key, const Tensor& past_value, const Heads& k
   kBhsd.require(past_value, extents);
 }
 
-rapt_onnx_shape Outline::shape() const {
+rapt_onnx_shape OutputSpec::shape() const {
   if (hidden) return {dtype, 3, {extents.outer, extents.tokens, extents.heads * extents.dim}};
   return {dtype, kMaxRank, {extents.outer, extents.heads, extents.tokens, extents.dim}};
 }
 
-Heads Outline::heads_of(const Tensor& output) const {
+Heads OutputSpec::heads_of(const Tensor& output) const {
   const rapt_onnx_shape wanted = shape();
   Shape whole{wanted.ndim};
   std::ranges::copy(wanted.shape, whole.extents.begin());

@@ -26,7 +26,7 @@ Heads compact_heads(void* data, core::Element element, const Extents& extents);
 void check_past(const Tensor& past_key, const Tensor& past_value, const Heads& k, const Heads& v);
 
 // An output's type, and its shape in the operator's 3-D or 4-D form.
-struct Outline {
+struct OutputSpec {
   rapt_dtype dtype;
   Extents extents;
   bool hidden = false;

@@ -39,7 +39,7 @@ Heads mask_elements(const MaskAxes& axes) {
 
 }  // namespace
 
-// Kernels judge addresses by their alignment, so a stand-in has that of a real workspace.
+// Kernels check the alignment of addresses, so a stand-in has that of a real workspace.
 Steps::Steps(void* workspace)
     : workspace_(workspace != nullptr ? reinterpret_cast<uintptr_t>(workspace)
                                       : core::kWorkspaceAlignment) {}

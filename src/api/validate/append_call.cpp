@@ -139,11 +139,11 @@ void check_fit(const core::Append& append, const core::CacheTransfer& transfer, 
     const core::Move move = core::find_move(append, row);
     for (int32_t head = 0; move.valid && head < append.heads; ++head) {
       const int64_t first = core::key_offset(from, move.from, head);
-      const float top = core::largest_finite(from, {.wide = first, .end = transfer.dim});
+      const float amax = core::largest_finite(from, {.wide = first, .end = transfer.dim});
       const float scale = core::load_scale(
           transfer.to, core::scale_offset(transfer.to, move.sequence, 0, head, 0), 0);
-      if (core::clips(top, scale, transfer.to.element))
-        bad_value(name, " has a magnitude of ", top, " in head ", head, " of sequence ",
+      if (core::clips(amax, scale, transfer.to.element))
+        bad_value(name, " has a magnitude of ", amax, " in head ", head, " of sequence ",
                   move.sequence, "; the scale of ", name, "_cache has room for ",
                   std::abs(scale) * core::largest_float8(transfer.to.element),
                   ". Quantise the cache from larger values, or as \"mxfp8\"");

@@ -44,10 +44,10 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
       k_scales_({"k.scale"}, args.k_scales),
       v_scales_({"v.scale"}, args.v_scales) {
   for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
-  const Tensor* plain =
+  const Tensor* unscaled =
       require_one_float_type({{&q_, &q_scales_}, {&k_, &k_scales_}, {&v_, &v_scales_}});
-  if (q_scales_ && plain != nullptr && plain->dtype() == RAPT_FLOAT64)
-    bad_type(plain->name(),
+  if (q_scales_ && unscaled != nullptr && unscaled->dtype() == RAPT_FLOAT64)
+    bad_type(unscaled->name(),
              " has type float64; beside an 8-bit q it needs float32, float16, bfloat16 or 8 bits");
   read_queries();
   read_keys();

@@ -29,7 +29,7 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   if (first_lse.dtype() != RAPT_FLOAT64) first_lse.require_type(RAPT_FLOAT32, " or float64");
   const Extents extents = layout.extents_of(first_out);
 
-  const auto part_of = [&](const Tensor& out, const Tensor& lse) -> core::Part {
+  const auto partial_of = [&](const Tensor& out, const Tensor& lse) -> core::Part {
     out.require_given();
     lse.require_given();
     out.require_type_of(first_out);
@@ -40,14 +40,14 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   std::vector<core::Part> parts;
   std::vector<const Tensor*> read;
   for (size_t index = 0; index < inputs.size(); index += 2) {
-    parts.push_back(part_of(inputs[index], inputs[index + 1]));
+    parts.push_back(partial_of(inputs[index], inputs[index + 1]));
     read.insert(read.end(), {&inputs[index], &inputs[index + 1]});
   }
   const Tensor out({"out"}, args.out);
   const Tensor lse({"lse"}, args.lse);
   const core::Merge problem{
-      extents.outer, extents.heads, extents.tokens,   static_cast<int32_t>(extents.dim),
-      count,         parts.data(),  part_of(out, lse)};
+      extents.outer, extents.heads, extents.tokens,      static_cast<int32_t>(extents.dim),
+      count,         parts.data(),  partial_of(out, lse)};
   const std::array written{&out, &lse};
   const Footprint footprint{first_out, read, written};
   footprint.require_usable();

@@ -27,7 +27,8 @@ struct ScoreFactors {
     // So high a cap changes no score, and dividing by it would underflow.
     if (softcap > (wide ? 0x1p900 : 0x1p100)) softcap = 0;
     if (wide || softcap == 0) return;
-    // Under a lower cap the weights are as equal, and at a higher scale the scores as saturated.
+    // Under a lower cap the probabilities are as equal, and at a higher scale the scores as
+    // saturated.
     softcap = core::greater(softcap, 0x1p-60);
     scale = core::clamp(scale, -0x1p126 * softcap, 0x1p126 * softcap);
   }

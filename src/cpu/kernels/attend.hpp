@@ -3,7 +3,7 @@
 
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/prefill.hpp"
-#include "cpu/schedule/strays.hpp"
+#include "cpu/schedule/remainder.hpp"
 
 namespace rapt::cpu {
 
@@ -16,25 +16,26 @@ size_t scratch_bytes(const Job& job) {
                  tile.template scratch_bytes<Decode<S>>(arena));
 }
 
-template <class S, class Code>
+template <class S, class MainLoop>
 [[gnu::noinline]] void attend_with(const Job& job, const core::WorkTile& work, std::byte* scratch) {
   Arena arena{scratch};
   Tile<S> tile(job, work, arena);
-  tile.template run<Code>(arena);
+  tile.template run<MainLoop>(arena);
 }
 
 template <class S>
 void attend(const Job& job, const core::WorkTile& work, std::byte* scratch) {
   if (work.sequence.queries <= job.decode_queries)
     return attend_with<S, Decode<S>>(job, work, scratch);
+  // Prefill takes whole vectors of rows, and decode may take the remainder.
   const Range valid = overlap(work.queries, {0, work.sequence.queries});
-  const int32_t strays = stray_queries(job, S::kLanes, valid.size(),
-                                       work.sequence.seen_by_any(valid).size() / work.splits);
-  if (strays == 0) return attend_with<S, Prefill<S>>(job, work, scratch);
-  const int32_t cut = valid.end - strays;
-  if (cut > valid.begin)
-    attend_with<S, Prefill<S>>(job, narrowed(job, work, {valid.begin, cut}), scratch);
-  attend_with<S, Decode<S>>(job, narrowed(job, work, {cut, work.queries.end}), scratch);
+  const int32_t remainder = remainder_queries(
+      job, S::kLanes, valid.size(), work.sequence.seen_by_any(valid).size() / work.splits);
+  if (remainder == 0) return attend_with<S, Prefill<S>>(job, work, scratch);
+  const int32_t boundary = valid.end - remainder;
+  if (boundary > valid.begin)
+    attend_with<S, Prefill<S>>(job, narrowed(job, work, {valid.begin, boundary}), scratch);
+  attend_with<S, Decode<S>>(job, narrowed(job, work, {boundary, work.queries.end}), scratch);
 }
 
 template <class S>

@@ -1,4 +1,5 @@
-// A tile of few rows. Dims lie in the lanes, and K and V stream from where they are, once.
+// The decode main loop, for a work tile of few query rows. A head's dims lie in the SIMD lanes, and
+// K and V are read once, from where they are stored. streams.hpp defines a column.
 #pragma once
 
 #include "cpu/kernels/row_group.hpp"
@@ -13,13 +14,13 @@ class Decode {
   using Vec = typename S::Vec;
   using Group = RowGroup<S>;
   static constexpr int64_t kScoreStride = Group::kScoreStride;
-  // What the groups share while it is in the first-level cache.
-  static constexpr int32_t kStepSlots = 16;
+  // The row groups share this many rows of K or V while they are in the first-level cache.
+  static constexpr int32_t kStepColumns = 16;
 
  public:
-  // Every key is added straight to the running sums, so they are set aside more often than in
-  // prefill.
-  static constexpr int32_t kSegmentKeys = 1 << 13;
+  // Every key is added straight to the O accumulator, so its rounding error grows faster than in
+  // prefill, and the chunks of the two-level accumulation are shorter.
+  static constexpr int32_t kChunkKeys = 1 << 13;
 
   Decode(const Tile<S>& tile, Arena& arena)
       : tile_(tile),
@@ -34,35 +35,38 @@ class Decode {
     const auto rows =
         lesser<int64_t>(job.tile_rows, int64_t{job.decode_queries} * job.tiling.heads);
     queries_ = arena.take<Real>(rows * k_stride_);
-    values_ = arena.take<Real>(rows * v_stride_);
+    o_accum_ = arena.take<Real>(rows * v_stride_);
     scores_ = arena.take<Real>(rows * kScoreStride);
-    places_ = arena.take<Real>(kDecodeKeys);
+    key_indices_ = arena.take<Real>(kDecodeKeys);
     states_ = arena.take<RowState>(rows);
     groups_ = arena.take<Group>(rows);
     blocks_ = arena.take<Block>(2);
-    staged_ = arena.take<Real>(kStepSlots * greater(k_stride_, v_stride_));
+    staged_ = arena.take<Real>(kStepColumns * greater(k_stride_, v_stride_));
   }
 
   void attend(Range keys) {
     start();
     find_block(keys, blocks_[0]);
-    for (int turn = 0; !blocks_[turn].keys.empty(); turn ^= 1) {
-      Block& block = blocks_[turn];
-      Block& next = blocks_[turn ^ 1];
+    for (int current = 0; !blocks_[current].keys.empty(); current ^= 1) {
+      Block& block = blocks_[current];
+      Block& next = blocks_[current ^ 1];
+      // Find the next KV block early, so that prefetches can run on into it.
       find_block(keys, next);
       block.k.lead_into(block.v);
       block.v.lead_into(next.k);
+      // S = Q K^T, then the online softmax turns S into P, then O += P V.
       stream<true>(block.k);
       for (int32_t row = 0; row < tile_.rows; ++row) softmax(row, block);
       stream<false>(block.v);
     }
+    // The epilogue. An FP8 V was read without its scale, which is applied here.
     for (int32_t row = 0; row < tile_.rows; ++row) {
       if (v_source_ == Source::float16) {
-        scale_values(row, S::splat(float16_factor(problem_.v.element)));
-        scale_values(row, S::splat(head_scale(problem_.v, row)));
+        rescale_o(row, S::splat(float16_factor(problem_.v.element)));
+        rescale_o(row, S::splat(head_scale(problem_.v, row)));
       }
-      tile_.deliver(row, {states_[row].row_max[0], S::sum_of_lanes(states_[row].row_sum)},
-                    values_ + row * v_stride_);
+      tile_.store_result(row, {states_[row].row_max[0], S::sum_of_lanes(states_[row].row_sum)},
+                         o_accum_ + row * v_stride_);
     }
   }
 
@@ -72,11 +76,11 @@ class Decode {
     Vec row_sum;  // its lanes are added up at the end
   };
 
-  // Spare slots are hidden by a place past the end of `keys`.
+  // A KV block. Its padding columns are hidden, since their keys lie past the end of `keys`.
   struct Block {
     Range keys;
     bool masked;
-    SlotRows<S> k, v;
+    KvRows<S> k, v;
   };
 
   // Rows are read in place, or from a copy as float16 with no scale, or from a copy as operands.
@@ -101,11 +105,12 @@ class Decode {
 
   void start() {
     tile_.stage_queries(0, tile_.rows, queries_, k_stride_);
-    fill<S>(values_, tile_.rows * v_stride_, 0);
+    fill<S>(o_accum_, tile_.rows * v_stride_, 0);
     for (int32_t row = 0; row < tile_.rows; ++row) states_[row] = {S::splat(S::kLowest), Vec{}};
 
     const int32_t head_rows = tile_.rows / tile_.kv_heads;
-    // Widening bfloat16 takes turns from the multiply-adds, so it is shared as widely as it can be.
+    // Widening bfloat16 competes with the multiply-adds, so as many rows as possible share
+    // it.
     const bool tall =
         head_rows <= 2 * Group::kMostRows || element_of(problem_.v, v_source_) == Element::bf16;
     head_groups_ = ceil_div(head_rows, tall ? Group::kMostRows : Group::kBestRows);
@@ -122,38 +127,38 @@ class Decode {
       scale = scale * float16_factor(problem_.k.element) * head_scale(problem_.k, rows.begin);
     Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_,
                  static_cast<Real>(scale)},
-                {nullptr, scores, values_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
+                {nullptr, scores, o_accum_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
       with_operand_reader<S>(element_of(problem_.k, k_source_), [&](auto reader) {
-        group.k.multiply = Group::template score<decltype(reader), decltype(count)::value>;
+        group.k.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
       });
       with_operand_reader<S>(element_of(problem_.v, v_source_), [&](auto reader) {
-        group.v.multiply = Group::template weigh<decltype(reader), decltype(count)::value>;
+        group.v.multiply = Group::template multiply_pv<decltype(reader), decltype(count)::value>;
       });
     });
     return group;
   }
 
-  // The place of each slot's key in a block.
-  const Real* places_for(int32_t slots) {
-    if (slots != placed_slots_) {
+  // For each column, the index of its key within the KV block.
+  const Real* key_indices_for(int32_t columns) {
+    if (columns != indexed_columns_) {
       Real by_key[kDecodeKeys];
-      for (int32_t key = 0; key < slots; ++key) by_key[key] = static_cast<Real>(key);
-      deal<S>(tile_.job.reading, by_key, slots, places_, slots);
-      placed_slots_ = slots;
+      for (int32_t key = 0; key < columns; ++key) by_key[key] = static_cast<Real>(key);
+      interleave<S>(tile_.job.reading, by_key, columns, key_indices_, columns);
+      indexed_columns_ = columns;
     }
-    return places_;
+    return key_indices_;
   }
 
-  // Takes the next block that is not all hidden off `keys`.
+  // Takes the next KV block off `keys`, and skips those that the mask hides wholly.
   void find_block(Range& keys, Block& block) const {
     LiveKeys live;
     while (live.keys.empty() && !keys.empty())
       live = tile_.live_keys({0, tile_.rows}, take_block(keys, kDecodeKeys));
     block.keys = live.keys;
     block.masked = live.masked;
-    const auto locate = [&](const core::Operand& operand, Source source, SlotRows<S>& rows) {
-      rows.slots = round_up(live.keys.size(), Group::kScoredSlots);
+    const auto locate = [&](const core::Operand& operand, Source source, KvRows<S>& rows) {
+      rows.columns = round_up(live.keys.size(), Group::kScoredColumns);
       rows.locate(tile_.job, tile_.work, operand, live.keys);
       if (core::is_quantized(operand) && source == Source::operands)
         rows.find_scales(tile_.job, tile_.work, operand, live.keys);
@@ -173,49 +178,50 @@ class Decode {
            (problem_.keys.storage == core::Storage::paged && problem_.pages.page_size < kLongPage);
   }
 
-  [[nodiscard]] int32_t first_slot_to_prefetch(const core::Operand& operand, int32_t dims,
-                                               int32_t slots) const {
-    if (tile_.job.is_cached) return slots;
-    return needs_prefetch(operand, dims) ? 0 : slots - kMostLeadSlots<S>;
+  [[nodiscard]] int32_t first_column_to_prefetch(const core::Operand& operand, int32_t dims,
+                                                 int32_t columns) const {
+    if (tile_.job.is_cached) return columns;
+    return needs_prefetch(operand, dims) ? 0 : columns - kMostLeadColumns<S>;
   }
 
   // Runs every group's product with the block's K, or with its V.
   template <bool kOfK>
-  void stream(const SlotRows<S>& block) const {
+  void stream(const KvRows<S>& block) const {
     const core::Operand& operand = kOfK ? problem_.k : problem_.v;
     const int32_t dims = kOfK ? problem_.qk_dim : problem_.v_dim;
     const Source source = kOfK ? k_source_ : v_source_;
     const int64_t stride = kOfK ? k_stride_ : v_stride_;
     const int64_t head_bytes = operand.head_stride * core::bytes_of(operand.element);
     const int64_t row_bytes = operand.dim_stride == 1 ? dims * core::bytes_of(operand.element) : 0;
-    const int64_t share = round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
-    const int32_t first_asking = first_slot_to_prefetch(operand, dims, block.slots);
+    const int64_t group_bytes =
+        round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
+    const int32_t first_prefetched = first_column_to_prefetch(operand, dims, block.columns);
     const Reading reading = tile_.job.reading;
-    const int32_t lead = lead_slots<S>(row_bytes);
-    RowAddress staged_rows[kStepSlots];
-    for (int32_t row = 0; row < kStepSlots; ++row)
+    const int32_t lead = lead_columns<S>(row_bytes);
+    RowAddress staged_rows[kStepColumns];
+    for (int32_t row = 0; row < kStepColumns; ++row)
       staged_rows[row] = reinterpret_cast<RowAddress>(staged_ + row * stride);
 
-    // Heads take turns as often as they can, to follow one another through a token's memory.
-    const int32_t step = tile_.kv_heads == 1 ? kStepSlots : Group::kScoredSlots;
-    for (Range left{0, block.slots}; !left.empty();) {
-      const Range slots = take_block(left, step);
+    // The heads alternate as often as they can, to follow one another through a token's memory.
+    const int32_t step = tile_.kv_heads == 1 ? kStepColumns : Group::kScoredColumns;
+    for (Range left{0, block.columns}; !left.empty();) {
+      const Range columns = take_block(left, step);
       const Group* group = groups_;
-      RowsInOrder<S> in_order{reading, block.at + slots.end, tile_.kv_heads, head_bytes};
+      RowsInOrder<S> in_order{reading, block.at + columns.end, tile_.kv_heads, head_bytes};
       for (int32_t head = 0; head < tile_.kv_heads; ++head) {
-        const RowAddress* rows = block.at + slots.begin;
+        const RowAddress* rows = block.at + columns.begin;
         int64_t offset = head * head_bytes;
-        RowAddress later_rows[Group::kScoredSlots];
+        RowAddress later_rows[Group::kScoredColumns];
         Upcoming ahead{tile_.kv_heads == 1 ? rows + lead : in_order.take(later_rows), 0, 0,
                        reading.fills_first_level};
-        const int64_t last_asked = slots.begin >= first_asking ? row_bytes : 0;
+        const int64_t prefetched_bytes = columns.begin >= first_prefetched ? row_bytes : 0;
         if (source != Source::in_place) {
-          const RowCopy<S> copy{operand, rows, slots.size(), dims, staged_, stride, offset};
+          const RowCopy<S> copy{operand, rows, columns.size(), dims, staged_, stride, offset};
           if (source == Source::float16) {
             Dequantizer<S>::as_float16(copy);
           } else if (core::is_quantized(operand)) {
-            Dequantizer<S>::widen(copy, operand, block.scales + slots.begin,
-                                  head * operand.scales.head_stride);
+            Dequantizer<S>::dequantize(copy, operand, block.scales + columns.begin,
+                                       head * operand.scales.head_stride);
           } else {
             copy.as_operands();
           }
@@ -224,79 +230,82 @@ class Decode {
         }
         for (const Group* end = group + head_groups_; group < end; ++group) {
           ahead.begin = ahead.end;
-          ahead.end = lesser(ahead.end + share, last_asked);
+          ahead.end = lesser(ahead.end + group_bytes, prefetched_bytes);
           const auto& side = kOfK ? group->k : group->v;
-          side.multiply(side, rows, offset, slots, ahead);
+          side.multiply(side, rows, offset, columns, ahead);
         }
       }
     }
   }
 
-  // Replaces each vector of a row's scores with change(scores, their first slot).
+  // Replaces each vector of a row's scores with change(scores, their first column).
   template <class Change>
-  RAPT_SHARED void change_scores(Real* scores, int32_t slots, const Change& change) const {
-    for (int32_t slot = 0; slot < slots; slot += S::kLanes)
-      S::store(scores + slot, change(S::load(scores + slot), slot));
+  RAPT_SHARED void change_scores(Real* scores, int32_t columns, const Change& change) const {
+    for (int32_t column = 0; column < columns; column += S::kLanes)
+      S::store(scores + column, change(S::load(scores + column), column));
   }
 
-  void finish_scores(int32_t row, const Block& block, Real* scores) {
+  // The score modifiers, in the order of core::RowScorer::score, and then the causal or window
+  // band.
+  void modify_scores(int32_t row, const Block& block, Real* scores) {
     const core::RowScorer<Real>& scorer = tile_.scorers[row];
     const Range seen = tile_.work.sequence.seen_by(tile_.query_of(row));
     const Range keys = block.keys;
-    const int32_t slots = block.k.slots;
-    if (problem_.softcap != 0) cap_scores<S>(problem_, scores, slots);
+    const int32_t columns = block.k.columns;
+    if (problem_.softcap != 0) cap_scores<S>(problem_, scores, columns);
     if (problem_.alibi_slopes) {
-      const Real* places = places_for(slots);
+      const Real* key_indices = key_indices_for(columns);
       const Vec slope = S::splat(scorer.slope);
       const auto anchor = static_cast<Real>(int64_t{scorer.anchor} - keys.begin);
-      change_scores(scores, slots, [=](Vec score, int32_t slot) {
-        return add_alibi<S>(score, slope, anchor - S::load(places + slot));
+      change_scores(scores, columns, [=](Vec score, int32_t column) {
+        return add_alibi<S>(score, slope, anchor - S::load(key_indices + column));
       });
     }
     if (block.masked) {
       Real by_key[kDecodeKeys];
-      Real by_slot[kDecodeKeys];
+      Real by_column[kDecodeKeys];
       load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      deal<S>(tile_.job.reading, by_key, keys.size(), by_slot, slots);
-      change_scores(scores, slots, [&](Vec score, int32_t slot) {
-        return add_bias<S>(score, S::load(by_slot + slot));
+      interleave<S>(tile_.job.reading, by_key, keys.size(), by_column, columns);
+      change_scores(scores, columns, [&](Vec score, int32_t column) {
+        return add_bias<S>(score, S::load(by_column + column));
       });
     }
-    if (overlap(seen, keys).size() < slots) {
-      const Real* places = places_for(slots);
+    if (overlap(seen, keys).size() < columns) {
+      const Real* key_indices = key_indices_for(columns);
       const Vec begin = S::splat(place_in<S>(keys, seen.begin));
       const Vec end = S::splat(place_in<S>(keys, seen.end));
-      change_scores(scores, slots, [=](Vec score, int32_t slot) {
-        return hide_outside<S>(score, S::load(places + slot), begin, end);
+      change_scores(scores, columns, [=](Vec score, int32_t column) {
+        return hide_outside<S>(score, S::load(key_indices + column), begin, end);
       });
     }
   }
 
-  // Turns a row's scores into weights, and refers its sums to the new top.
+  // One step of the online softmax: turns a row's scores into P, and rescales its row sum and its
+  // O accumulator to the new row max.
   void softmax(int32_t row, const Block& block) {
-    const int32_t slots = block.k.slots;
+    const int32_t columns = block.k.columns;
     Real* scores = scores_ + row * kScoreStride;
-    finish_scores(row, block, scores);
+    modify_scores(row, block, scores);
     const RowState before = states_[row];
-    Vec top = before.row_max;
+    Vec row_max = before.row_max;
 #pragma GCC unroll 4
-    for (int64_t slot = 0; slot < slots; slot += S::kLanes)
-      top = S::max(S::load(scores + slot), top);
-    top = S::max_of_lanes(top);
-    const Vec sum = to_weights<S>(scores, slots / S::kLanes, S::kLanes, top);
+    for (int64_t column = 0; column < columns; column += S::kLanes)
+      row_max = S::max(S::load(scores + column), row_max);
+    row_max = S::max_of_lanes(row_max);
+    const Vec sum = to_probabilities<S>(scores, columns / S::kLanes, S::kLanes, row_max);
     if constexpr (S::kPairs) {
-      for (int64_t slot = 0; slot < slots; slot += S::kLanes)
-        S::store_halves(scores + slot / 2, S::load(scores + slot));
+      for (int64_t column = 0; column < columns; column += S::kLanes)
+        S::store_bf16(scores + column / 2, S::load(scores + column));
     }
-    const Vec rescale = exp_of<S>(before.row_max - top);
-    states_[row] = {top, S::mul_add(before.row_sum, rescale, sum)};
-    scale_values(row, rescale);
+    const Vec rescale = exp_of<S>(before.row_max - row_max);
+    states_[row] = {row_max, S::mul_add(before.row_sum, rescale, sum)};
+    rescale_o(row, rescale);
   }
 
-  RAPT_SHARED void scale_values(int32_t row, Vec factor) const {
-    Real* values = values_ + row * v_stride_;
-    for (Real* end = values + v_vectors_ * S::kLanes; values < end; values += S::kLanes)
-      S::store(values, S::load(values) * factor);
+  RAPT_SHARED void rescale_o(int32_t row, Vec factor) const {
+    Real* o_accum = o_accum_ + row * v_stride_;
+    for (Real* end = o_accum + v_vectors_ * S::kLanes; o_accum < end; o_accum += S::kLanes)
+      S::store(o_accum, S::load(o_accum) * factor);
   }
 
   const Tile<S>& tile_;
@@ -308,11 +317,11 @@ class Decode {
   Source k_source_;
   Source v_source_;
   Block* blocks_;  // the current one and the next
-  Real* places_;
-  int32_t placed_slots_ = 0;
+  Real* key_indices_;
+  int32_t indexed_columns_ = 0;
   Real* queries_;
-  Real* values_;
-  Real* scores_;  // [row][slot]
+  Real* o_accum_;
+  Real* scores_;  // [row][column]
   RowState* states_;
   Group* groups_;
   int32_t head_groups_ = 0;  // for each KV head

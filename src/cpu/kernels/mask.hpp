@@ -24,8 +24,8 @@ struct LiveKeys {
 
 // Works on stored bits, so that a hidden block costs one pass of integer comparisons.
 template <class S, class Stored>
-LiveKeys survey_stored(const core::Mask& mask, const core::RowScorer<typename S::Real>* rows,
-                       int32_t count, Range keys, Stored hidden) {
+LiveKeys scan_mask_bits(const core::Mask& mask, const core::RowScorer<typename S::Real>* rows,
+                        int32_t count, Range keys, Stored hidden) {
   constexpr bool kBoolean = sizeof(Stored) == 1;
   const int64_t stride = mask.dim_stride;
   LiveKeys live;
@@ -34,7 +34,7 @@ LiveKeys survey_stored(const core::Mask& mask, const core::RowScorer<typename S:
     const Stored* stored = static_cast<const Stored*>(mask.data) + rows[row].mask_row;
     Stored shows = 0;
     Stored changes = 0;
-    const auto scan = [&](int64_t step) RAPT_INLINE_LAMBDA {
+    const auto scan = [&](int64_t step) RAPT_INLINED {
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         const auto value = read<Stored>(stored + key * step);
         shows |= value ^ hidden;
@@ -45,7 +45,7 @@ LiveKeys survey_stored(const core::Mask& mask, const core::RowScorer<typename S:
     live.masked |= changes != 0;
     if (shows == 0) continue;
     // Only what lies outside the keys found so far can add to them.
-    const auto hides = [&](int32_t key) RAPT_INLINE_LAMBDA {
+    const auto hides = [&](int32_t key) RAPT_INLINED {
       return !live.keys.contains(key) && read<Stored>(stored + key * stride) == hidden;
     };
     Range shown = keys;
@@ -59,15 +59,16 @@ LiveKeys survey_stored(const core::Mask& mask, const core::RowScorer<typename S:
 
 // Trims `keys` of those at either end that the mask hides from all of `rows`.
 template <class S>
-LiveKeys survey_mask(const core::Mask& mask, const core::RowScorer<typename S::Real>* rows,
-                     int32_t count, Range keys) {
+LiveKeys scan_mask(const core::Mask& mask, const core::RowScorer<typename S::Real>* rows,
+                   int32_t count, Range keys) {
   if (!mask || keys.empty()) return {keys, false};
+  // The last argument is what hides a key: false, or the bits of -inf.
   switch (mask.element) {
-    case Element::boolean: return survey_stored<S, uint8_t>(mask, rows, count, keys, 0);
-    case Element::f64: return survey_stored<S>(mask, rows, count, keys, uint64_t{0xFFF} << 52);
-    case Element::f32: return survey_stored<S, uint32_t>(mask, rows, count, keys, 0xFF800000);
-    case Element::f16: return survey_stored<S, uint16_t>(mask, rows, count, keys, 0xFC00);
-    default: return survey_stored<S, uint16_t>(mask, rows, count, keys, 0xFF80);
+    case Element::boolean: return scan_mask_bits<S, uint8_t>(mask, rows, count, keys, 0);
+    case Element::f64: return scan_mask_bits<S>(mask, rows, count, keys, uint64_t{0xFFF} << 52);
+    case Element::f32: return scan_mask_bits<S, uint32_t>(mask, rows, count, keys, 0xFF800000);
+    case Element::f16: return scan_mask_bits<S, uint16_t>(mask, rows, count, keys, 0xFC00);
+    default: return scan_mask_bits<S, uint16_t>(mask, rows, count, keys, 0xFF80);
   }
 }
 

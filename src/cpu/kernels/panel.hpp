@@ -1,4 +1,4 @@
-// One panel of query rows against one block of keys. Rows lie in the lanes and K and V are
+// One panel of query rows against one block of keys. Rows lie in the SIMD lanes and K and V are
 // broadcast, so the softmax has no step across lanes.
 #pragma once
 
@@ -39,10 +39,10 @@ struct PanelState {
   using Real = typename S::Real;
   Range rows;
   Real* queries;  // for each dim
-  Real* values;   // for each dim
+  Real* o_accum;  // for each dim
   Real* row_max;
   Real* row_sum;
-  bool started = false;  // until then the queries and values hold nothing
+  bool started = false;  // until then the queries and the O accumulator hold nothing
 
   [[nodiscard]] RAPT_SHARED int32_t width() const { return round_up(rows.size(), S::kLanes); }
 };
@@ -54,7 +54,9 @@ class Panel {
   static constexpr int64_t kWidth = int64_t{kVectors} * S::kLanes;
 
  public:
-  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kSumRegisters<S> ? 8 : 4;
+  static constexpr int kBroadcasts = kVectors * kMostBroadcasts <= kAccumulatorRegisters<S>
+                                         ? kMostBroadcasts
+                                         : kMostBroadcasts / 2;
 
   // `scores` and `biases` are scratch for a block's keys times the widest panel's rows.
   Panel(const Tile<S>& tile, const PanelState<S>& state, const StagedBlock<S>& block, Range keys,
@@ -72,24 +74,27 @@ class Panel {
     const int32_t skipped = keys_.begin - block_.keys.begin;
     const int32_t lead = skipped % S::kPerLane;
     const int32_t steps = ceil_div(lead + keys_.size(), S::kPerLane);
-    Real* weights = scores_;
+    Real* p = scores_;
     scores_ += lead * kWidth;
 
-    with_ending(
-        [&](auto in_half) { score<in_half>(block_.k + skipped * block_.k_stride, ahead.first); });
+    // S = scale * Q K^T.
+    with_ending([&](auto in_half) {
+      multiply_qk<in_half>(block_.k + skipped * block_.k_stride, ahead.first);
+    });
+    // The score modifiers, in the order of core::RowScorer::score, and then the band.
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
     if (problem_.alibi_slopes) apply_alibi();
     if (masked) apply_mask();
-    apply_window();
+    apply_band();
     if constexpr (S::kPairs) {
-      fill<S>(weights, lead * kWidth, S::kHidden);
+      fill<S>(p, lead * kWidth, S::kHidden);
       fill<S>(scores_ + keys_.size() * kWidth, kWidth, S::kHidden);
     }
+    // The online softmax turns S into P, and then O = rescale * O + P V.
     Vec rescale[kVectors];
-    softmax(weights, steps, rescale);
+    softmax(p, steps, rescale);
     const Real* v = block_.v + skipped / S::kPerLane * block_.v_stride;
-    with_ending(
-        [&](auto in_half) { weigh_values<in_half>(weights, steps, v, rescale, ahead.second); });
+    with_ending([&](auto in_half) { multiply_pv<in_half>(p, steps, v, rescale, ahead.second); });
   }
 
  private:
@@ -111,20 +116,22 @@ class Panel {
   }
 
   template <bool kEndsInHalf>
-  [[gnu::noinline]] void score(const Real* k, RowsAhead<S>& ahead) const {
-    // Half a turn still has enough sums to keep the multipliers busy.
-    constexpr int kFewest = kBroadcasts / 2 * kVectors >= 8 ? kBroadcasts / 2 : 0;
+  [[gnu::noinline]] void multiply_qk(const Real* k, RowsAhead<S>& ahead) const {
+    // Half a register block still has enough accumulators to keep the multipliers busy.
+    constexpr int kAccumulatorsInFlight = 8;
+    constexpr int kFewest =
+        kBroadcasts / 2 * kVectors >= kAccumulatorsInFlight ? kBroadcasts / 2 : 0;
     ahead.spread_over(ceil_div(keys_.size(), kBroadcasts) * pauses_in<S>(qk_steps()));
     int64_t first = 0;
     for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts)
-      score_keys<kBroadcasts, kEndsInHalf>(k, first, ahead);
+      multiply_keys<kBroadcasts, kEndsInHalf>(k, first, ahead);
     if constexpr (kFewest > 0) {
-      if (first < keys_.size()) score_keys<kFewest, kEndsInHalf>(k, first, ahead);
+      if (first < keys_.size()) multiply_keys<kFewest, kEndsInHalf>(k, first, ahead);
     }
   }
 
   template <int kKeys, bool kEndsInHalf>
-  RAPT_SHARED void score_keys(const Real* k, int64_t first, RowsAhead<S>& ahead) const {
+  RAPT_SHARED void multiply_keys(const Real* k, int64_t first, RowsAhead<S>& ahead) const {
     const auto scale = static_cast<Real>(problem_.scale);
     Real* queries = state_.queries;
     Real* to = at(scores_, first, 0);
@@ -134,13 +141,11 @@ class Panel {
       rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
     multiply<S, kKeys, kVectors, kEndsInHalf>(
         qk_steps(),
-        [&](int64_t dim, int key)
-            RAPT_INLINE_LAMBDA { return S::splat(read<Real>(rows[key] + dim)); },
-        [=](int64_t dim, int vector)
-            RAPT_INLINE_LAMBDA { return S::load(at(queries, dim, vector)); },
+        [&](int64_t dim, int key) RAPT_INLINED { return S::splat(read<Real>(rows[key] + dim)); },
+        [=](int64_t dim, int vector) RAPT_INLINED { return S::load(at(queries, dim, vector)); },
         [=](int key, int vector, Vec sum)
-            RAPT_INLINE_LAMBDA { S::store(at(to, key, vector), sum * scale); },
-        [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
+            RAPT_INLINED { S::store(at(to, key, vector), sum * scale); },
+        [&]() RAPT_INLINED { ahead.prefetch_some(); });
   }
 
   // A value for each of a vector's rows. Spare lanes repeat the last row.
@@ -174,7 +179,7 @@ class Panel {
     }
   }
 
-  void apply_window() const {
+  void apply_band() const {
     const core::Sequence& sequence = tile_.work.sequence;
     const Range queries = tile_.queries_of(state_.rows);
     const Range common = overlap(keys_, sequence.seen_by_all(queries));
@@ -208,7 +213,7 @@ class Panel {
     const int32_t count = keys_.size();
     for (int vector = 0; vector < kVectors; ++vector) {
       const Real* const* rows = bias_rows + vector * S::kLanes;
-      const auto add = [=](int32_t key, Vec bias) RAPT_INLINE_LAMBDA {
+      const auto add = [=](int32_t key, Vec bias) RAPT_INLINED {
         S::store(at(scores, key, vector), add_bias<S>(S::load(at(scores, key, vector)), bias));
       };
       if (rows[0] == rows[S::kLanes - 1]) {
@@ -216,56 +221,55 @@ class Panel {
         continue;
       }
       for (int32_t key = 0; key < count; key += S::kLanes)
-        transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return S::load(rows[row] + key); },
-                     [=](int column, Vec bias) RAPT_INLINE_LAMBDA { add(key + column, bias); });
+        transpose<S>([=](int row) RAPT_INLINED { return S::load(rows[row] + key); },
+                     [=](int column, Vec bias) RAPT_INLINED { add(key + column, bias); });
     }
   }
 
-  // Turns scores into the operands of the second product, in place.
+  // One step of the online softmax. It turns the scores into P in place, updates the row max and
+  // the row sum, and leaves the rescale factor of the O accumulator in `rescale`.
   [[gnu::noinline]] void softmax(Real* scores, int32_t steps, Vec* rescale) const {
-    Vec top[kVectors];
+    Vec row_max[kVectors];
     for (int vector = 0; vector < kVectors; ++vector)
-      top[vector] = S::load(at(state_.row_max, 0, vector));
+      row_max[vector] = S::load(at(state_.row_max, 0, vector));
 #pragma GCC unroll 4
     for (int64_t key = 0; key < int64_t{steps} * S::kPerLane; ++key) {
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector)
-        top[vector] = S::max(S::load(at(scores, key, vector)), top[vector]);
+        row_max[vector] = S::max(S::load(at(scores, key, vector)), row_max[vector]);
     }
     for (int vector = 0; vector < kVectors; ++vector) {
-      const Vec high = top[vector];
+      const Vec new_max = row_max[vector];
       const Vec sum =
-          to_weights<S>(at(scores, 0, vector), int64_t{steps} * S::kPerLane, kWidth, high);
+          to_probabilities<S>(at(scores, 0, vector), int64_t{steps} * S::kPerLane, kWidth, new_max);
       if constexpr (S::kPairs) {
         for (int64_t step = 0; step < steps; ++step)
           S::store(at(scores, step, vector), S::pair(S::load(at(scores, step * 2, vector)),
                                                      S::load(at(scores, step * 2 + 1, vector))));
       }
-      rescale[vector] = exp_of<S>(S::load(at(state_.row_max, 0, vector)) - high);
-      S::store(at(state_.row_max, 0, vector), high);
-      Real* total = at(state_.row_sum, 0, vector);
-      S::store(total, S::mul_add(S::load(total), rescale[vector], sum));
+      rescale[vector] = exp_of<S>(S::load(at(state_.row_max, 0, vector)) - new_max);
+      S::store(at(state_.row_max, 0, vector), new_max);
+      Real* row_sum = at(state_.row_sum, 0, vector);
+      S::store(row_sum, S::mul_add(S::load(row_sum), rescale[vector], sum));
     }
   }
 
   template <bool kEndsInHalf>
-  [[gnu::noinline]] void weigh_values(Real* weights, int64_t steps, const Real* v,
-                                      const Vec* rescale, RowsAhead<S>& ahead) const {
+  [[gnu::noinline]] void multiply_pv(Real* p, int64_t steps, const Real* v, const Vec* rescale,
+                                     RowsAhead<S>& ahead) const {
     const int64_t stride = block_.v_stride;
     const bool started = state_.started;
-    Real* const end = at(state_.values, problem_.v_dim, 0);
+    Real* const end = at(state_.o_accum, problem_.v_dim, 0);
     ahead.spread_over(ceil_div(problem_.v_dim, kBroadcasts) * pauses_in<S>(steps));
-    for (Real* to = state_.values; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
+    for (Real* to = state_.o_accum; to < end; to += kBroadcasts * kWidth, v += kBroadcasts) {
       multiply<S, kBroadcasts, kVectors, kEndsInHalf>(
-          steps,
-          [=](int64_t key, int dim) RAPT_INLINE_LAMBDA { return S::splat(v[key * stride + dim]); },
-          [=](int64_t key, int vector)
-              RAPT_INLINE_LAMBDA { return S::load(at(weights, key, vector)); },
-          [=](int dim, int vector, Vec sum) RAPT_INLINE_LAMBDA {
+          steps, [=](int64_t key, int dim) RAPT_INLINED { return S::splat(v[key * stride + dim]); },
+          [=](int64_t key, int vector) RAPT_INLINED { return S::load(at(p, key, vector)); },
+          [=](int dim, int vector, Vec sum) RAPT_INLINED {
             if (started) sum = S::mul_add(S::load(at(to, dim, vector)), rescale[vector], sum);
             S::store(at(to, dim, vector), sum);
           },
-          [&]() RAPT_INLINE_LAMBDA { ahead.take_turn(); });
+          [&]() RAPT_INLINED { ahead.prefetch_some(); });
     }
   }
 

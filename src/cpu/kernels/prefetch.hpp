@@ -13,7 +13,7 @@ RAPT_SHARED void with_locality(bool fills_first_level, const Body& body) {
   body(std::integral_constant<int, 2>{});
 }
 
-// Rows that will be needed soon. Asking for all at once would stall, so a product asks for a few
+// Rows that will be needed soon. Prefetching all at once would stall, so a product prefetches a few
 // in each of its pauses.
 template <class S>
 class RowsAhead {
@@ -26,16 +26,16 @@ class RowsAhead {
     lists_[count_++] = {rows + some.begin, some.size(), 0, dims * core::bytes_of(view.element)};
   }
 
-  RAPT_SHARED void spread_over(int32_t turns) {
+  RAPT_SHARED void spread_over(int32_t pauses) {
     for (List* list = lists_; list < lists_ + count_; ++list)
-      list->per_turn = ceil_div(list->left, greater(turns, 1));
+      list->per_pause = ceil_div(list->left, greater(pauses, 1));
   }
 
-  RAPT_SHARED void take_turn() {
+  RAPT_SHARED void prefetch_some() {
     for (List* list = lists_; list < lists_ + count_; ++list) {
-      const int32_t taken = lesser(list->per_turn, list->left);
+      const int32_t taken = lesser(list->per_pause, list->left);
       list->left -= taken;
-      with_locality<S>(fills_first_level_, [=](auto locality) RAPT_INLINE_LAMBDA {
+      with_locality<S>(fills_first_level_, [=](auto locality) RAPT_INLINED {
         for (const RowAddress* end = list->next + taken; list->next < end; ++list->next)
           for (int64_t line = 0; line < list->bytes; line += kCacheLine)
             __builtin_prefetch(*list->next + line, 0, locality.value);
@@ -47,7 +47,7 @@ class RowsAhead {
   struct List {
     const RowAddress* next;
     int32_t left;
-    int32_t per_turn;
+    int32_t per_pause;
     int32_t bytes;
   };
 

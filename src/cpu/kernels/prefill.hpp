@@ -1,4 +1,5 @@
-// A tile of many rows: each block of K and V is staged at most once, and then serves every panel.
+// The prefill main loop, for a work tile of many query rows. Each KV block is staged (copied to
+// scratch in the products' type) at most once, and then serves every panel of rows.
 #pragma once
 
 #include "cpu/kernels/transposer.hpp"
@@ -11,7 +12,7 @@ class Prefill {
   static constexpr int32_t kPanelRows = kPanelVectors * S::kLanes;
 
  public:
-  static constexpr int32_t kSegmentKeys = 1 << 16;
+  static constexpr int32_t kChunkKeys = 1 << 16;
 
   Prefill(const Tile<S>& tile, Arena& arena)
       : tile_(tile),
@@ -73,7 +74,7 @@ class Prefill {
     const PanelState<S>& panel =
         panels_[index] = {{first, lesser(vectors.end * S::kLanes, tile_.rows)},
                           all_.queries + place * transposer_.depth,
-                          all_.values + place * transposer_.dims,
+                          all_.o_accum + place * transposer_.dims,
                           all_.row_max + first,
                           all_.row_sum + first};
     for (int32_t row = 0; row < panel.width(); row += S::kLanes) {
@@ -83,20 +84,22 @@ class Prefill {
   }
 
   void attend_block(Range keys, Range later_keys) {
+    // Find the keys that each panel sees, and stage those that any of them does.
     block_.keys = {};
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       live_[panel] = tile_.live_keys(panels_[panel].rows, keys);
       block_.keys = hull(block_.keys, live_[panel].keys);
     }
     const bool is_last = later_keys.empty();
-    if (!block_.keys.empty()) open_block(take_block(later_keys, kTileKeys));
+    if (!block_.keys.empty()) stage_block(take_block(later_keys, kTileKeys));
+    // After the last block, a panel is stored at once, while it is still in the first-level cache.
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       if (!live_[panel].keys.empty()) attend_panel(panel, is_last);
-      if (is_last) transposer_.deliver(panels_[panel]);
+      if (is_last) transposer_.store_results(panels_[panel]);
     }
   }
 
-  void open_block(Range next_keys) {
+  void stage_block(Range next_keys) {
     is_cold_ = overlap(next_->keys, block_.keys).empty();
     locate(block_.keys, *current_);
     if (!tile_.job.is_cached) locate(tile_.live_keys({0, tile_.rows}, next_keys).keys, *next_);
@@ -124,7 +127,7 @@ class Prefill {
   [[gnu::noinline]] void dequantize(const RowCopy<S>& copy, const core::Operand& operand) const {
     int64_t scales[kTileKeys];
     locate_scales<S>(problem_, tile_.work, operand, block_.keys, scales);
-    Dequantizer<S>::widen(copy, operand, scales);
+    Dequantizer<S>::dequantize(copy, operand, scales);
   }
 
   void attend_panel(int32_t index, bool is_last) {

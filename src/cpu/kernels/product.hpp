@@ -5,9 +5,9 @@
 
 namespace rapt::cpu {
 
-// The registers that hold sums; the rest hold operands.
+// The registers that hold accumulators; the rest hold operands.
 template <class S>
-inline constexpr int kSumRegisters = S::Isa::kRegisters * 3 / 4;
+inline constexpr int kAccumulatorRegisters = S::Isa::kRegisters * 3 / 4;
 
 // A product may pause for other work before every so many steps. With narrow vectors that costs
 // more than it gains, so they pause only before the first.
@@ -40,7 +40,7 @@ RAPT_SHARED void multiply(int64_t depth, Left left, Right right, Finish finish,
 #pragma GCC unroll 8
   for (auto& sum : half_sums) sum = typename S::Half{};
 
-  const auto add_step = [&](int64_t step) RAPT_INLINE_LAMBDA {
+  const auto add_step = [&](int64_t step) RAPT_INLINED {
     Vec held[kHeld];
 #pragma GCC unroll 8
     for (int near = 0; near < kHeld; ++near)

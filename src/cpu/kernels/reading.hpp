@@ -6,7 +6,7 @@
 namespace rapt::cpu {
 
 // A core reads memory fastest as several long sequential streams. So decode cuts a block of keys
-// into runs, and its slots take one key from each run in turn.
+// into runs, and reads one key from each run in turn.
 inline constexpr int32_t kFewStreams = 4;
 inline constexpr int32_t kManyStreams = 8;
 

@@ -1,4 +1,4 @@
-// Where a row's sums go: to the output, or to a partial result that is combined later.
+// The epilogue: a row's O accumulator goes to the output, or to a partial that is combined later.
 #pragma once
 
 #include "core/scores.hpp"
@@ -7,11 +7,11 @@
 
 namespace rapt::cpu {
 
-// One row's weighted values over some keys, and after them their weight.
+// One row's result over some keys: its unnormalised O accumulator, and then its softmax state.
 template <class S>
 class Partial {
   using Real = typename S::Real;
-  using Weight = core::SoftmaxState<Real>;
+  using State = core::SoftmaxState<Real>;
 
  public:
   static size_t bytes(const core::Problem& problem) {
@@ -19,75 +19,76 @@ class Partial {
            kCacheLine;
   }
 
-  Partial(const core::Problem& problem, std::byte* slots, int64_t slot)
+  Partial(const core::Problem& problem, std::byte* partials, int64_t index)
       : dims_(problem.v_dim),
-        memory_(slots + static_cast<size_t>(slot) * bytes(problem)),
-        weight_(memory_ + bytes(problem) - kCacheLine) {}
+        memory_(partials + static_cast<size_t>(index) * bytes(problem)),
+        state_(memory_ + bytes(problem) - kCacheLine) {}
 
-  [[nodiscard]] Real* values() const { return reinterpret_cast<Real*>(memory_); }
-  [[nodiscard]] Weight weight() const {
-    return {read<Real>(weight_), read<Real>(weight_ + sizeof(Real))};
+  [[nodiscard]] Real* o_accum() const { return reinterpret_cast<Real*>(memory_); }
+  [[nodiscard]] State state() const {
+    return {read<Real>(state_), read<Real>(state_ + sizeof(Real))};
   }
 
-  void set(Weight weight, const Real* from) const {
-    write(weight_, weight);
+  void set(State state, const Real* from) const {
+    write(state_, state);
     for (int32_t dim = 0; dim < dims_; dim += S::kLanes)
-      S::store(values() + dim, S::load(from + dim));
+      S::store(o_accum() + dim, S::load(from + dim));
   }
 
-  void add(Weight other, const Real* from) const {
-    const Weight own = weight();
+  void add(State other, const Real* from) const {
+    const State own = state();
     if (other.empty()) return;
     if (own.empty()) return set(other, from);
-    const Weight total = own + other;
+    const State total = own + other;
     const Real own_factor = own.rescale_to(total.row_max);
     const Real other_factor = other.rescale_to(total.row_max);
-    write(weight_, total);
+    write(state_, total);
     for (int32_t dim = 0; dim < dims_; dim += S::kLanes)
-      S::store(values() + dim,
-               S::load(values() + dim) * own_factor + S::load(from + dim) * other_factor);
+      S::store(o_accum() + dim,
+               S::load(o_accum() + dim) * own_factor + S::load(from + dim) * other_factor);
   }
 
  private:
   int32_t dims_;
   std::byte* memory_;
-  std::byte* weight_;
+  std::byte* state_;
 };
 
-// Writes a row's LSE if one is wanted, and returns the factor from its weighted values to its
+// Writes a row's LSE if one is wanted, and returns the factor from its O accumulator to its
 // output.
 template <class S>
-RAPT_SHARED typename S::Real settle_row(const core::Problem& problem,
-                                        const core::Sequence& sequence, int32_t head, int32_t query,
-                                        core::SoftmaxState<typename S::Real> weight) {
+RAPT_SHARED typename S::Real finish_and_store_lse(const core::Problem& problem,
+                                                  const core::Sequence& sequence, int32_t head,
+                                                  int32_t query,
+                                                  core::SoftmaxState<typename S::Real> state) {
   // Asked for twice, so that the logarithm is compiled out of the path that needs no LSE.
-  const auto finish = [&]() RAPT_INLINE_LAMBDA {
-    return core::finish_row(problem, sequence, head, query, weight);
+  const auto finish = [&]() RAPT_INLINED {
+    return core::finish_row(problem, sequence, head, query, state);
   };
   if (problem.lse.data != nullptr) core::store_lse(problem, sequence, head, query, finish().lse);
   return finish().factor;
 }
 
-// Overwrites `values` for an empty row.
+// Overwrites `o_accum` for an empty row.
 template <class S>
 void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
-               int32_t query, core::SoftmaxState<typename S::Real> weight,
-               typename S::Real* values) {
-  if (weight.empty()) fill<S>(values, problem.v_dim, 0);
+               int32_t query, core::SoftmaxState<typename S::Real> state,
+               typename S::Real* o_accum) {
+  if (state.empty()) fill<S>(o_accum, problem.v_dim, 0);
   store_row<S>(problem.out, core::query_offset(problem.out, sequence, head, query), problem.v_dim,
-               values, settle_row<S>(problem, sequence, head, query, weight));
+               o_accum, finish_and_store_lse<S>(problem, sequence, head, query, state));
 }
 
-// Adds a split row's parts in their order, and writes it.
+// Adds a split row's partials in the order of their splits, and writes it.
 template <class S>
 void combine(const Job& job, const core::SplitRow& row) {
   const core::Problem& problem = *job.problem;
   const Partial<S> total(problem, job.partials, row.first_partial);
   for (int32_t index = 1; index < row.splits; ++index) {
-    const Partial<S> part(problem, job.partials, row.first_partial + index * row.split_stride);
-    total.add(part.weight(), part.values());
+    const Partial<S> partial(problem, job.partials, row.first_partial + index * row.split_stride);
+    total.add(partial.state(), partial.o_accum());
   }
-  write_row<S>(problem, row.sequence, row.head, row.query, total.weight(), total.values());
+  write_row<S>(problem, row.sequence, row.head, row.query, total.state(), total.o_accum());
 }
 
 }  // namespace rapt::cpu

@@ -1,8 +1,8 @@
-// The two products of decode, with dims in the lanes.
+// The two matrix products of decode, S = Q K^T and O += P V, with a head's dims in the SIMD lanes.
 #pragma once
 
 #include "cpu/kernels/product.hpp"
-#include "cpu/kernels/slots.hpp"
+#include "cpu/kernels/streams.hpp"
 
 namespace rapt::cpu {
 
@@ -11,80 +11,81 @@ template <class S>
 struct RowGroup {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
-  static constexpr int kBestRows = kSumRegisters<S> / 4;  // their sums just fill the registers
+  static constexpr int kBestRows =
+      kAccumulatorRegisters<S> / 4;  // their sums just fill the registers
   static constexpr int kMostRows = greater(kBestRows, 4);
-  static constexpr int32_t kScoredSlots = greater(kMostStreams<S>, S::kLanes);
+  static constexpr int32_t kScoredColumns = greater(kMostStreams<S>, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
 
   // One of the two products. It reads the rows at `offset` bytes from each address.
   struct Side {
-    void (*multiply)(const Side&, const RowAddress* rows, int64_t offset, Range slots,
+    void (*multiply)(const Side&, const RowAddress* rows, int64_t offset, Range columns,
                      const Upcoming&);
     Real* scores;
-    Real* matrix;  // the queries, or the weighted values
+    Real* matrix;  // Q, or the O accumulator
     int64_t stride;
     int64_t vectors;
     Real scale;  // of the scores
   };
   Side k, v;
 
-  // Sets the scaled dot products of a multiple of kScoredSlots slots.
+  // S = scale * Q K^T, for a multiple of kScoredColumns columns.
   template <class AnyReader, int kRows>
-  static void score(const Side& side, const RowAddress* rows, int64_t offset, Range slots,
-                    const Upcoming& upcoming) {
-    constexpr int kKeys = kRows == 1                      ? lesser(8, kScoredSlots)
-                          : kRows * 4 <= kSumRegisters<S> ? 4
-                                                          : 2;
+  static void multiply_qk(const Side& side, const RowAddress* rows, int64_t offset, Range columns,
+                          const Upcoming& upcoming) {
+    constexpr int kKeys = kRows == 1                              ? lesser(8, kScoredColumns)
+                          : kRows * 4 <= kAccumulatorRegisters<S> ? 4
+                                                                  : 2;
     constexpr int kFolded = lesser(kKeys, S::kLanes);  // while they are in registers
     const Real* queries = side.matrix;
     const int64_t stride = side.stride;
     const Real scale = side.scale;
     const int64_t depth = side.vectors;
     Upcoming ahead = upcoming;
-    for (int32_t slot = slots.begin; slot < slots.end; slot += kScoredSlots) {
-      Vec products[kRows][kScoredSlots / kFolded];
+    for (int32_t column = columns.begin; column < columns.end; column += kScoredColumns) {
+      Vec products[kRows][kScoredColumns / kFolded];
 #pragma GCC unroll 1
-      for (int64_t first = 0; first < kScoredSlots / kFolded;
+      for (int64_t first = 0; first < kScoredColumns / kFolded;
            first += kKeys / kFolded, rows += kKeys) {
         ahead.fetch<S, kKeys>();
         Vec sums[kRows][kKeys];
         multiply<S, kRows, kKeys>(
             depth,
             [=](int64_t step, int row)
-                RAPT_INLINE_LAMBDA { return S::load(queries + row * stride + step * S::kLanes); },
-            [=](int64_t step, int key) RAPT_INLINE_LAMBDA {
+                RAPT_INLINED { return S::load(queries + row * stride + step * S::kLanes); },
+            [=](int64_t step, int key) RAPT_INLINED {
               return AnyReader::load(rows[key] + offset + step * AnyReader::kBytes);
             },
-            [&](int row, int key, Vec sum) RAPT_INLINE_LAMBDA { sums[row][key] = sum; });
+            [&](int row, int key, Vec sum) RAPT_INLINED { sums[row][key] = sum; });
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row)
           for (int key = 0; key < kKeys; key += kFolded)
             products[row][first + key / kFolded] = S::template fold<1, kFolded>(sums[row] + key);
       }
-      Real* scores = side.scores + slot;
+      Real* scores = side.scores + column;
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
-        for (int32_t first = 0; first < kScoredSlots; first += S::kLanes)
+        for (int32_t first = 0; first < kScoredColumns; first += S::kLanes)
           S::store(scores + row * kScoreStride + first,
                    S::template fold<kFolded, S::kLanes>(products[row] + first / kFolded) * scale);
     }
   }
 
-  // Adds the weighted values of a multiple of kScoredSlots slots.
+  // O += P V, for a multiple of kScoredColumns columns.
   template <class AnyReader, int kRows>
-  static void weigh(const Side& side, const RowAddress* rows, int64_t offset, Range slots,
-                    const Upcoming& upcoming) {
+  static void multiply_pv(const Side& side, const RowAddress* rows, int64_t offset, Range columns,
+                          const Upcoming& upcoming) {
     const Side local = side;  // Stores cannot alias a copy.
     Upcoming ahead = upcoming;
-    for (int32_t slot = slots.begin; slot < slots.end; slot += kWeighed, rows += kWeighed) {
-      ahead.fetch<S, kWeighed>();
-      add_values<AnyReader, kRows>(local, rows, offset, local.scores + slot / S::kPerLane);
+    for (int32_t column = columns.begin; column < columns.end; column += kPvKeys, rows += kPvKeys) {
+      ahead.fetch<S, kPvKeys>();
+      accumulate_pv<AnyReader, kRows>(local, rows, offset, local.scores + column / S::kPerLane);
     }
   }
 
  private:
   static constexpr int kSteps = 4;  // for each load and store of the sums
-  static constexpr int kWeighed = kSteps * S::kPerLane;
+  static constexpr int kPvKeys = kSteps * S::kPerLane;
 
   // One vector of a row of V, or of two rows in pairs.
   template <class AnyReader>
@@ -97,27 +98,27 @@ struct RowGroup {
     }
   }
 
-  // The weights stay in registers, so that each row of V is read from its start to its end.
+  // P stays in registers, so that each row of V is read from its start to its end.
   template <class AnyReader, int kRows>
-  RAPT_SHARED static void add_values(const Side& side, const RowAddress* rows, int64_t offset,
-                                     const Real* weights) {
-    Real* values = side.matrix;
+  RAPT_SHARED static void accumulate_pv(const Side& side, const RowAddress* rows, int64_t offset,
+                                        const Real* p) {
+    Real* o_accum = side.matrix;
     Vec held[kSteps][kRows];
-    RowAddress from[kWeighed];
+    RowAddress from[kPvKeys];
 #pragma GCC unroll 8
-    for (int key = 0; key < kWeighed; ++key) from[key] = rows[key] + offset;
+    for (int key = 0; key < kPvKeys; ++key) from[key] = rows[key] + offset;
 #pragma GCC unroll 4
     for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
-        held[step][row] = S::splat(weights[row * kScoreStride + step]);
+        held[step][row] = S::splat(p[row * kScoreStride + step]);
     }
 #pragma GCC unroll 2
     for (int64_t vector = 0; vector < side.vectors; ++vector) {
       Vec sums[kRows];
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
-        sums[row] = S::load(values + row * side.stride + vector * S::kLanes);
+        sums[row] = S::load(o_accum + row * side.stride + vector * S::kLanes);
 #pragma GCC unroll 4
       for (int step = 0; step < kSteps; ++step) {
         const Vec value = load_values<AnyReader>(from + step * S::kPerLane, vector);
@@ -127,7 +128,7 @@ struct RowGroup {
       }
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row)
-        S::store(values + row * side.stride + vector * S::kLanes, sums[row]);
+        S::store(o_accum + row * side.stride + vector * S::kLanes, sums[row]);
     }
   }
 };

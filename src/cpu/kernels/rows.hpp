@@ -41,7 +41,7 @@ template <class S>
 void locate_rows(const core::Problem& problem, const core::WorkTile& work, const core::View& view,
                  Range keys, RowAddress* rows) {
   const int64_t step = view.token_stride * core::bytes_of(view.element);
-  for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINE_LAMBDA {
+  for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINED {
     const RowAddress first = address_of(view, core::key_offset(view, place, work.kv_head));
     for (int32_t key = 0; key < adjacent; ++key) *rows++ = first + key * step;
   });
@@ -141,7 +141,7 @@ struct RowCopy {
     if constexpr (!S::kPairs) {
       widen();
     } else {
-      using Halves = Reader<S, Element::bf16>;
+      using Bf16Reader = Reader<S, Element::bf16>;
       for (int32_t row = 0; row < count; row += 2) {
         Real* low = to + row / 2 * to_stride;
         Real* high = low + to_stride;
@@ -153,8 +153,8 @@ struct RowCopy {
             S::store(low + dim, S::Isa::load_pairs(first + dim * 2, second + dim * 2));
           continue;
         }
-        Halves::stage(first, view.dim_stride, dims, low);
-        if (whole) Halves::stage(second, view.dim_stride, dims, high);
+        Bf16Reader::stage(first, view.dim_stride, dims, low);
+        if (whole) Bf16Reader::stage(second, view.dim_stride, dims, high);
         for (int32_t dim = 0; dim < dims; dim += S::kLanes)
           S::store(low + dim, join(S::load(low + dim), whole ? S::load(high + dim) : S::splat(0)));
       }
@@ -187,6 +187,7 @@ struct Writer {
     } else if constexpr (kElement == Element::f16) {
       S::Isa::store_f16(to, value);
     } else {
+      // As core::round_to_bf16: to the nearest even, and a NaN stays one.
       const auto bits = S::bits(value);
       const auto rounded = value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
       write(to, __builtin_convertvector(rounded >> 16, Vector<uint16_t, S::kLanes>));
@@ -211,7 +212,7 @@ template <class S>
 void store_row(const core::View& out, int64_t offset, int32_t dims, const typename S::Real* values,
                typename S::Real factor) {
   int32_t dim = 0;
-  with_writer<S>(out, [&](auto writer) RAPT_INLINE_LAMBDA {
+  with_writer<S>(out, [&](auto writer) RAPT_INLINED {
     std::byte* to = static_cast<std::byte*>(out.data) + offset * core::bytes_of(out.element);
     for (; dim + S::kLanes <= dims; dim += S::kLanes, to += writer.kBytes)
       writer.store(to, S::load(values + dim) * factor);

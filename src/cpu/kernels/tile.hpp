@@ -1,4 +1,4 @@
-// The rows of one item of work, as prefill and decode both see them.
+// The query rows of one work tile, and the prologue and epilogue that prefill and decode share.
 #pragma once
 
 #include "cpu/kernels/mask.hpp"
@@ -42,65 +42,71 @@ class Tile {
         names_(arena.take<RowName>(round_up(job.tile_rows, S::kLanes))),
         zeros_(arena.take<Real>(problem.v_dim)) {}
 
-  template <class Code>
+  template <class MainLoop>
   [[nodiscard]] size_t scratch_bytes(Arena arena) const {
-    take_totals<Code>(arena);
-    const Code code(*this, arena);
+    take_outer_accum<MainLoop>(arena);
+    const MainLoop loop(*this, arena);
     return arena.used;
   }
 
-  // Does the item with Code, whose attend(keys) must deliver every valid row. Long runs of keys are
-  // summed a segment at a time, or float32 rounding would grow with the length.
-  template <class Code>
+  // Runs the work tile through a main loop, whose attend(keys) must call `store_result` for every
+  // valid row. Long runs of keys get two-level accumulation: each chunk of keys has an O
+  // accumulator of its own, which is then added to an outer one. So rounding error does not grow
+  // with length.
+  template <class MainLoop>
   void run(Arena arena) {
-    totals_ = take_totals<Code>(arena);
-    Code code(*this, arena);
+    outer_accum_ = take_outer_accum<MainLoop>(arena);
+    MainLoop loop(*this, arena);
     const Range valid = overlap(work.queries, {0, work.sequence.queries});
     describe_rows(valid);
     Range keys = overlap(work.sequence.seen_by_any(work.queries),
                          {first_key_of(work.key_tiles.begin), first_key_of(work.key_tiles.end)});
-    for (last_segment_ = rows == 0; !last_segment_; first_segment_ = false) {
-      last_segment_ = keys.size() <= Code::kSegmentKeys;
-      code.attend(take_block(keys, Code::kSegmentKeys));
+    for (last_chunk_ = rows == 0; !last_chunk_; first_chunk_ = false) {
+      last_chunk_ = keys.size() <= MainLoop::kChunkKeys;
+      loop.attend(take_block(keys, MainLoop::kChunkKeys));
     }
+    // Padding rows, past the sequence's last query, get zeros.
     for (int32_t query = valid.begin + valid.size(); query < work.queries.end; ++query)
       for (int32_t head = 0; head < job.tiling.heads; ++head)
         write_row<S>(problem, work.sequence, work.first_head + head, query, {}, zeros_);
   }
 
-  // Takes a row's weight and weighted values, which fill whole vectors and may be overwritten.
-  void deliver(int32_t row, core::SoftmaxState<Real> weight, Real* values) const {
-    if (!first_segment_ || !last_segment_) {
-      const Partial<S> total(problem, totals_, row);
-      first_segment_ ? total.set(weight, values) : total.add(weight, values);
-      if (!last_segment_) return;
-      weight = total.weight();
-      values = total.values();
+  // Takes a row's softmax state and its O accumulator, which fills whole vectors and may be
+  // overwritten. They go to the outer accumulator, to a split's partial, or to the output.
+  void store_result(int32_t row, core::SoftmaxState<Real> state, Real* o_accum) const {
+    if (!first_chunk_ || !last_chunk_) {
+      const Partial<S> outer(problem, outer_accum_, row);
+      first_chunk_ ? outer.set(state, o_accum) : outer.add(state, o_accum);
+      if (!last_chunk_) return;
+      state = outer.state();
+      o_accum = outer.o_accum();
     }
     const auto [head, query] = names_[row];
     if (work.splits > 1) {
-      const int32_t slot = (query - work.queries.begin) * job.tiling.heads + head - work.first_head;
-      Partial<S>(problem, job.partials, work.first_partial + slot).set(weight, values);
+      const int32_t index =
+          (query - work.queries.begin) * job.tiling.heads + head - work.first_head;
+      Partial<S>(problem, job.partials, work.first_partial + index).set(state, o_accum);
     } else {
-      write_row<S>(problem, work.sequence, head, query, weight, values);
+      write_row<S>(problem, work.sequence, head, query, state, o_accum);
     }
   }
 
-  // Whether what Code sums is all there is to a row, so that it may write the output itself.
-  [[nodiscard]] bool sums_are_whole() const {
-    return first_segment_ && last_segment_ && work.splits == 1;
+  // Whether the main loop sees all of a row's keys at once, so that it may write the output itself.
+  [[nodiscard]] bool completes_rows() const {
+    return first_chunk_ && last_chunk_ && work.splits == 1;
   }
 
-  // For a row that Code writes itself.
-  RAPT_SHARED Real settle(int32_t row, core::SoftmaxState<Real> weight) const {
-    return settle_row<S>(problem, work.sequence, names_[row].head, names_[row].query, weight);
+  // As finish_and_store_lse, for a row that the main loop writes itself.
+  RAPT_SHARED Real output_factor(int32_t row, core::SoftmaxState<Real> state) const {
+    return finish_and_store_lse<S>(problem, work.sequence, names_[row].head, names_[row].query,
+                                   state);
   }
 
   // Copies some rows' queries to scratch rows `stride` apart, as operands of q.k.
   RAPT_SHARED void stage_queries(int32_t first, int32_t count, Real* to, int64_t stride) const {
     const RowCopy<S> copy{problem.q, query_rows + first, count, problem.qk_dim, to, stride};
     if (core::is_quantized(problem.q))
-      return Dequantizer<S>::widen(copy, problem.q, query_scales_ + first);
+      return Dequantizer<S>::dequantize(copy, problem.q, query_scales_ + first);
     copy.as_operands();
   }
 
@@ -112,8 +118,8 @@ class Tile {
 
   // Those of `keys` that some of the rows see, as far as a range can tell.
   [[nodiscard]] LiveKeys live_keys(Range some_rows, Range keys) const {
-    return survey_mask<S>(problem.mask, scorers + some_rows.begin, some_rows.size(),
-                          overlap(keys, work.sequence.seen_by_any(queries_of(some_rows))));
+    return scan_mask<S>(problem.mask, scorers + some_rows.begin, some_rows.size(),
+                        overlap(keys, work.sequence.seen_by_any(queries_of(some_rows))));
   }
 
  private:
@@ -138,10 +144,10 @@ class Tile {
     }
   };
 
-  // Room for the sums of earlier segments, if Code can need it.
-  template <class Code>
-  std::byte* take_totals(Arena& arena) const {
-    const int64_t rows_carried = problem.keys.capacity > Code::kSegmentKeys ? job.tile_rows : 0;
+  // Room for the outer O accumulators, if the keys can be more than one chunk.
+  template <class MainLoop>
+  std::byte* take_outer_accum(Arena& arena) const {
+    const int64_t rows_carried = problem.keys.capacity > MainLoop::kChunkKeys ? job.tile_rows : 0;
     return arena.take<std::byte>(rows_carried * static_cast<int64_t>(Partial<S>::bytes(problem)));
   }
 
@@ -173,9 +179,9 @@ class Tile {
   int64_t* query_scales_;
   RowName* names_;
   Real* zeros_;
-  std::byte* totals_ = nullptr;
-  bool first_segment_ = true;
-  bool last_segment_ = true;
+  std::byte* outer_accum_ = nullptr;
+  bool first_chunk_ = true;
+  bool last_chunk_ = true;
 };
 
 }  // namespace rapt::cpu

@@ -41,13 +41,13 @@ class Transposer {
     }
   }
 
-  [[gnu::noinline]] void deliver(const PanelState<S>& panel) const {
+  [[gnu::noinline]] void store_results(const PanelState<S>& panel) const {
     for (Range left = panel.rows; !left.empty();) {
       const Range rows = take_block(left, S::kLanes);
       const int32_t first = rows.begin - panel.rows.begin;
-      const Results results{rows, panel.values + first, panel.width(), panel.row_max + first,
+      const Results results{rows, panel.o_accum + first, panel.width(), panel.row_max + first,
                             panel.row_sum + first};
-      if (!write_directly(results)) deliver_by_row(results);
+      if (!write_directly(results)) store_by_row(results);
     }
   }
 
@@ -55,7 +55,7 @@ class Transposer {
   // Of one vector of rows.
   struct Results {
     Range rows;
-    const Real* values;
+    const Real* o_accum;
     int64_t width;
     const Real* row_max;
     const Real* row_sum;
@@ -67,32 +67,33 @@ class Transposer {
     return rows;
   }
 
-  // False, with nothing written, unless the sums are whole and fill vectors of the output. Spare
+  // False, with nothing written, unless the rows are complete and fill vectors of the output. Spare
   // lanes write the last row again.
   [[nodiscard]] bool write_directly(const Results& results) const {
-    if (!tile_.sums_are_whole() || problem_.v_dim % S::kLanes != 0) return false;
+    if (!tile_.completes_rows() || problem_.v_dim % S::kLanes != 0) return false;
     int32_t empty = 0;
     for (int32_t lane = 0; lane < S::kLanes; ++lane) empty |= results.row_sum[lane] == 0;
     return empty == 0 && with_writer<S>(problem_.out, [&](auto writer) {
-             out_of_lanes(writer, results, settle(results), tile_.out_rows + results.rows.begin);
+             out_of_lanes(writer, results, output_factors(results),
+                          tile_.out_rows + results.rows.begin);
            });
   }
 
-  [[nodiscard]] RAPT_SHARED Vec settle(const Results& results) const {
+  [[nodiscard]] RAPT_SHARED Vec output_factors(const Results& results) const {
     if (tile_.job.output_only) return 1 / S::load(results.row_sum);
     Real factors[S::kLanes];
     for (int32_t lane = 0; lane < S::kLanes; ++lane)
-      factors[lane] =
-          tile_.settle(results.rows.begin + lane, {results.row_max[lane], results.row_sum[lane]});
+      factors[lane] = tile_.output_factor(results.rows.begin + lane,
+                                          {results.row_max[lane], results.row_sum[lane]});
     return S::load(factors);
   }
 
-  void deliver_by_row(const Results& results) const {
+  void store_by_row(const Results& results) const {
     RowAddress staged[S::kLanes];
     out_of_lanes(Writer<S, S::kElement>{}, results, S::splat(1), list_staged(S::kLanes, staged));
     for (int32_t row = 0; row < results.rows.size(); ++row)
-      tile_.deliver(results.rows.begin + row, {results.row_max[row], results.row_sum[row]},
-                    staged_ + row * stride_);
+      tile_.store_result(results.rows.begin + row, {results.row_max[row], results.row_sum[row]},
+                         staged_ + row * stride_);
   }
 
   template <class AnyReader>
@@ -100,9 +101,8 @@ class Transposer {
                                     Real* __restrict to, int64_t width) const {
     const int64_t bytes = depth / S::kLanes * AnyReader::kBytes;
     for (int64_t at = 0; at < bytes; at += AnyReader::kBytes, to += S::kLanes * width)
-      transpose<S>([=](int row) RAPT_INLINE_LAMBDA { return AnyReader::load(from[row] + at); },
-                   [=](int dim, Vec value)
-                       RAPT_INLINE_LAMBDA { S::store(to + dim * width, value); });
+      transpose<S>([=](int row) RAPT_INLINED { return AnyReader::load(from[row] + at); },
+                   [=](int dim, Vec value) RAPT_INLINED { S::store(to + dim * width, value); });
   }
 
   template <class AnyWriter>
@@ -110,11 +110,10 @@ class Transposer {
                                       const RowAddress* __restrict to) const {
     const int64_t bytes = ceil_div(problem_.v_dim, S::kLanes) * AnyWriter::kBytes;
     const int64_t width = results.width;
-    const Real* from = results.values;
+    const Real* from = results.o_accum;
     for (int64_t at = 0; at < bytes; at += AnyWriter::kBytes, from += S::kLanes * width)
-      transpose<S>([=](int dim)
-                       RAPT_INLINE_LAMBDA { return S::load(from + dim * width) * factors; },
-                   [=](int row, Vec value) RAPT_INLINE_LAMBDA {
+      transpose<S>([=](int dim) RAPT_INLINED { return S::load(from + dim * width) * factors; },
+                   [=](int row, Vec value) RAPT_INLINED {
                      AnyWriter::store(const_cast<std::byte*>(to[row]) + at, value);
                    });
   }

@@ -25,24 +25,25 @@ void merge_row(const core::Merge& merge, core::RowPlace place) {
   const auto total = core::total_weight<Real>(merge.parts, merge.count, place);
   core::store_merged_lse(merge.result.lse, place, total);
 
-  std::array<Real, kBlock> sums;
+  std::array<Real, kBlock> o_accum;
   for (int32_t begin = 0; begin < merge.dim; begin += kBlock) {
     const int32_t count = std::min(kBlock, merge.dim - begin);
-    std::fill_n(sums.begin(), count, Real{0});
-    for (int64_t part = 0; part < merge.count; ++part) {
-      const auto weight = core::weight_of<Real>(merge.parts[part], place);
-      if (weight.empty()) continue;
-      const Real share = core::share_of(weight, total);
-      const core::View from = merge.parts[part].out;
+    std::fill_n(o_accum.begin(), count, Real{0});
+    for (int64_t partial = 0; partial < merge.count; ++partial) {
+      const auto state = core::weight_of<Real>(merge.parts[partial], place);
+      if (state.empty()) continue;
+      const Real factor = core::share_of(state, total);
+      const core::View from = merge.parts[partial].out;
       for_each_element(count, place.in(from) + begin * from.dim_stride, from.dim_stride,
                        [&](int32_t index, int64_t offset) {
-                         sums[index] += share * core::load_real<Real>(from.data, E, offset);
+                         o_accum[index] += factor * core::load_real<Real>(from.data, E, offset);
                        });
     }
     const core::View to = merge.result.out;
-    for_each_element(
-        count, place.in(to) + begin * to.dim_stride, to.dim_stride,
-        [&](int32_t index, int64_t offset) { core::store_real(to.data, E, offset, sums[index]); });
+    for_each_element(count, place.in(to) + begin * to.dim_stride, to.dim_stride,
+                     [&](int32_t index, int64_t offset) {
+                       core::store_real(to.data, E, offset, o_accum[index]);
+                     });
   }
 }
 

@@ -32,17 +32,17 @@ class QueryBlock {
 
   // Scores are made twice for a softmax, since the matrix's type may be too narrow to hold them.
   void store() const {
-    std::array<core::SoftmaxState<Real>, kLanes> weights{};
+    std::array<core::SoftmaxState<Real>, kLanes> states{};
     for (int32_t key = seen_.begin; matrix_.softmax && key < seen_.end; ++key) {
       const Lanes scores = score(key);
       for (int32_t lane = 0; lane < count_; ++lane)
-        weights[lane] = core::with_score(weights[lane], scores[lane]);
+        states[lane] = core::with_score(states[lane], scores[lane]);
     }
     for (int32_t key = 0; key < problem_.keys.capacity; ++key) {
       const Lanes scores = score(key);
       for (int32_t lane = 0; lane < count_; ++lane)
         core::store_score(matrix_, core::query_offset(matrix_.to, sequence_, head_, first_ + lane),
-                          key, scores[lane], weights[lane]);
+                          key, scores[lane], states[lane]);
     }
   }
 

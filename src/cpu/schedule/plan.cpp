@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/schedule/strays.hpp"
+#include "cpu/schedule/remainder.hpp"
 
 namespace rapt::cpu {
 namespace {
@@ -59,9 +59,13 @@ struct Longest {
 // Up to this many queries, the decode code is the faster.
 int32_t decode_queries(const Problem& problem, const Routines& routines, Longest longest) {
   if (problem.q_heads == 0) return 0;
-  // Decode adds up a score's lanes, which weighs more in a small head.
-  const int32_t rows =
-      problem.qk_dim > 64 ? std::min(3 * routines.lanes, 27) : std::min(2 * routines.lanes - 1, 22);
+  // Decode adds up a score's lanes, which costs more in a small head.
+  constexpr int32_t kSmallHead = 64;
+  constexpr int32_t kMostRows = 27;
+  constexpr int32_t kMostRowsOfSmallHead = 22;
+  const int32_t rows = problem.qk_dim > kSmallHead
+                           ? std::min(3 * routines.lanes, kMostRows)
+                           : std::min(2 * routines.lanes - 1, kMostRowsOfSmallHead);
   const int32_t queries = rows / problem.group();
   // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
   const bool is_short_prompt =
@@ -93,9 +97,11 @@ bool is_cached(const Problem& problem, Longest longest, int workers) {
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
                   int threads) {
+  constexpr int32_t kBytesPerRead = 32;
+  constexpr int32_t kSoftmaxDims = 32;  // a score's softmax costs as much as this many more dims
   // Reading goes by bytes, so wide vectors of wide elements do not speed it up.
   const int32_t vector_bytes = routines.lanes * core::bytes_of(problem.k.element);
-  const int32_t rows_per_read = kRowsPerRead * std::max(vector_bytes / 32, 1);
+  const int32_t rows_per_read = kRowsPerRead * std::max(vector_bytes / kBytesPerRead, 1);
   double pairs = 0;
   for (const core::Run& run : batch.runs) {
     const Sequence& sequence = run.sequence;
@@ -105,7 +111,7 @@ int count_workers(const Problem& problem, const Routines& routines, const Batch&
                            double{kKeysPerRow} * sequence.rows * problem.group());
   }
   const double work =
-      pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + 32) / routines.lanes;
+      pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + kSoftmaxDims) / routines.lanes;
   return static_cast<int>(std::min<double>(1 + work / kWorkPerWorker, threads));
 }
 
@@ -156,8 +162,8 @@ int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch
   const Tiling& tiling = job.tiling;
   if (job.problem->batch_invariant || queries == 0) return tiling.tokens;
   const int32_t tiles = ceil_div(queries, tiling.tokens);
-  const int32_t strays = tiles > 1 ? stray_queries(job, routines.lanes, queries, keys) : 0;
-  const int32_t even = ceil_div(queries - strays, tiles);
+  const int32_t remainder = tiles > 1 ? remainder_queries(job, routines.lanes, queries, keys) : 0;
+  const int32_t even = ceil_div(queries - remainder, tiles);
   const int32_t filled = count_tiles(batch, tiling) <= workers
                              ? core::round_up(even * tiling.heads, routines.lanes) / tiling.heads
                              : core::round_up(even, tokens_per_step(routines.lanes, tiling.heads));
@@ -165,23 +171,23 @@ int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch
 }
 
 // Where a token's KV heads are adjacent, a decode tile spans several, and so reads memory in order.
-// No row's arithmetic changes, except that a mask is surveyed for all of a tile's heads at once.
+// No row's arithmetic changes, except that a mask is scanned for all of a tile's heads at once.
 Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Tiling tiling) {
   if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
       (problem.batch_invariant && problem.mask.head_stride != 0))
     return tiling;
   // Threads that share out a token's heads read little faster than one, so keys are split first.
-  // One thread adds up the parts, so where they are many they must be longer.
-  const int32_t part_keys = std::clamp(workers / 4, 1, 4) * kTileKeys;
-  int64_t most_parts = 0;
+  // One thread combines the partials, so where the splits are many they must be longer.
+  const int32_t split_keys = std::clamp(workers / 4, 1, 4) * kTileKeys;
+  int64_t most_splits = 0;
   for (const core::Run& run : batch.runs) {
-    const int32_t parts =
-        core::splits_follow_batch(problem) ? run.sequence.keys.size() / part_keys : 1;
-    most_parts += int64_t{run.copies} * std::max(parts, 1);
+    const int32_t splits =
+        core::splits_follow_batch(problem) ? run.sequence.keys.size() / split_keys : 1;
+    most_splits += int64_t{run.copies} * std::max(splits, 1);
   }
   const int32_t head_rows = std::max(batch.longest.queries, 1) * problem.group();
   for (int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows / head_rows); heads > 1; --heads)
-    if (problem.kv_heads % heads == 0 && most_parts * (problem.kv_heads / heads) >= workers)
+    if (problem.kv_heads % heads == 0 && most_splits * (problem.kv_heads / heads) >= workers)
       return {heads * problem.group(), tiling.tokens, kTileKeys, problem.kv_heads / heads};
   return tiling;
 }
@@ -189,7 +195,8 @@ Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Ti
 constexpr int32_t kStepsPerKeyTile = 4;
 
 // A run's load in steps of equal cost, since a short tile gets through its keys sooner. A step is a
-// fraction of the tallest tile's key tile, to match what starting and finishing an item cost here.
+// fraction of the tallest tile's key tile, to match what starting and finishing a work tile cost
+// here.
 core::Load load_of(const core::Run& run, const Job& job) {
   const core::Load load = core::load_of(run.sequence, job.tiling);
   const int32_t rows = std::min(run.sequence.queries, job.tiling.tokens) * job.tiling.heads;
@@ -200,14 +207,15 @@ core::Load load_of(const core::Run& run, const Job& job) {
   return {load.tiles * run.copies, scaled(load.mean_steps), scaled(load.most_steps)};
 }
 
-// Cores seldom run equally fast, so long items are cut until the last to end holds nobody up long.
-// 0 where they would be too few to even out.
-int64_t items_to_end_together(int64_t steps, int workers) {
-  constexpr int64_t kItemsPerWorker = 16;
-  constexpr int64_t kMostItems = 128;  // bounds the partial results
+// Cores seldom run equally fast, so long work tiles are split until the last to end holds nobody up
+// long. 0 where they would be too few to even out.
+int64_t work_tiles_to_end_together(int64_t steps, int workers) {
+  constexpr int64_t kWorkTilesPerWorker = 16;
+  constexpr int64_t kMostWorkTiles = 128;  // bounds the partial results
   constexpr int32_t kLeastSteps = 8 * kStepsPerKeyTile;
-  const int64_t items = std::min({kItemsPerWorker * workers, kMostItems, steps / kLeastSteps});
-  return items >= kItemsPerWorker / 2 * workers ? items : 0;
+  const int64_t work_tiles =
+      std::min({kWorkTilesPerWorker * workers, kMostWorkTiles, steps / kLeastSteps});
+  return work_tiles >= kWorkTilesPerWorker / 2 * workers ? work_tiles : 0;
 }
 
 // The fewest tokens in a piece of a prefill tile, or 0 if tiles stay whole. Each piece reads the
@@ -241,15 +249,15 @@ bool has_enough_pieces(const Plan& plan, int32_t piece_tokens) {
 void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   const Tiling& tiling = plan.job.tiling;
   int64_t steps = 0;
-  int64_t items = 0;
+  int64_t work_tiles = 0;
   if (plan.workers > 1 && core::splits_follow_batch(problem)) {
     for (const core::Run& run : plan.runs) steps += load_of(run, plan.job).steps();
     core::Forecasts forecasts;
     for (const core::Run& run : plan.runs)
       forecasts = forecasts + core::forecasts_of(load_of(run, plan.job), steps, plan.workers);
-    items = std::max(
+    work_tiles = std::max(
         has_enough_pieces(plan, piece_tokens) ? 0 : forecasts.best_work_tiles(plan.workers),
-        items_to_end_together(steps, plan.workers));
+        work_tiles_to_end_together(steps, plan.workers));
   }
   const core::Machine machine{plan.workers, plan.workers * kCacheBytesPerWorker};
   std::vector<std::pair<int32_t, core::Run>> by_length;
@@ -257,13 +265,14 @@ void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   for (const core::Run& run : plan.runs) {
     const core::Load load = load_of(run, plan.job);
     const int32_t key_tiles = tiling.tiles_touching(run.sequence.keys).size();
-    const int32_t splits = std::min(
-        core::splits_of(problem, tiling, run.sequence, load, steps, items), std::max(key_tiles, 1));
+    const int32_t splits =
+        std::min(core::splits_of(problem, tiling, run.sequence, load, steps, work_tiles),
+                 std::max(key_tiles, 1));
     by_length.emplace_back(
         load.most_steps / splits,
         core::make_run(problem, tiling, machine, run.sequence, run.copies, splits));
   }
-  // The longest items go first, so that short ones fill the end.
+  // The longest work tiles go first, so that short ones fill the end.
   std::sort(by_length.begin(), by_length.end(),
             [](const auto& a, const auto& b) { return a.first > b.first; });
   for (size_t index = 0; index < plan.runs.size(); ++index) {
@@ -273,14 +282,14 @@ void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   }
 }
 
-core::WorkTile scheduled_work(const Plan& plan, int64_t item) {
+core::WorkTile scheduled_work(const Plan& plan, int64_t work_tile) {
   const auto count = static_cast<int32_t>(plan.runs.size());
-  return core::find_work(*plan.job.problem, plan.job.tiling,
-                         core::find_run(plan.runs.data(), count, &core::Counts::work_tiles, item),
-                         item);
+  return core::find_work(
+      *plan.job.problem, plan.job.tiling,
+      core::find_run(plan.runs.data(), count, &core::Counts::work_tiles, work_tile), work_tile);
 }
 
-// In keys, for each of the item's heads.
+// In keys, for each of the work tile's heads.
 int64_t cost_of(const core::WorkTile& work, core::Range queries) {
   queries.end = std::min(queries.end, work.sequence.queries);
   if (queries.empty()) return 0;
@@ -289,21 +298,22 @@ int64_t cost_of(const core::WorkTile& work, core::Range queries) {
   return queries.size() * (mean_keys / work.splits + kKeysPerRow);
 }
 
-// Cuts the last prefill items into pieces, each a worker's share of what is then left. So the
+// Cuts the last prefill work tiles into pieces, each a worker's share of what is then left. So the
 // workers end together, even if they start late or run at different speeds.
-void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
+void cut_last_work_tiles(const Routines& routines, int32_t least, Plan& plan) {
   const Job& job = plan.job;
   const int32_t step = tokens_per_step(routines.lanes, job.tiling.heads);
-  plan.whole_items = plan.totals.work_tiles;
+  plan.whole_tiles = plan.totals.work_tiles;
   if (least == 0) return;
-  plan.whole_items -= std::min<int64_t>(plan.totals.work_tiles, int64_t{4} * plan.workers);
+  constexpr int64_t kCutTilesPerWorker = 4;
+  plan.whole_tiles -= std::min<int64_t>(plan.totals.work_tiles, kCutTilesPerWorker * plan.workers);
   int64_t cost_left = 0;
-  for (int64_t item = plan.whole_items; item < plan.totals.work_tiles; ++item) {
-    const core::WorkTile work = scheduled_work(plan, item);
+  for (int64_t work_tile = plan.whole_tiles; work_tile < plan.totals.work_tiles; ++work_tile) {
+    const core::WorkTile work = scheduled_work(plan, work_tile);
     cost_left += cost_of(work, work.queries);
   }
-  for (int64_t item = plan.whole_items; item < plan.totals.work_tiles; ++item) {
-    const core::WorkTile work = scheduled_work(plan, item);
+  for (int64_t work_tile = plan.whole_tiles; work_tile < plan.totals.work_tiles; ++work_tile) {
+    const core::WorkTile work = scheduled_work(plan, work_tile);
     // From the end, where causal rows are longest. Cuts leave whole vectors before them.
     for (core::Range left = work.queries; !left.empty();) {
       const int32_t valid = std::min(left.end, work.sequence.queries) - left.begin;
@@ -311,7 +321,7 @@ void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
       const auto piece = [&] { return core::Range{left.begin + kept, left.end}; };
       while (kept >= least && cost_of(work, piece()) * plan.workers < cost_left) kept -= step;
       if (kept < least) kept = 0;
-      plan.pieces.push_back({item, piece()});
+      plan.pieces.push_back({work_tile, piece()});
       cost_left -= cost_of(work, piece());
       left.end = left.begin + kept;
     }
@@ -320,10 +330,10 @@ void cut_last_items(const Routines& routines, int32_t least, Plan& plan) {
 
 }  // namespace
 
-core::WorkTile Plan::work(int64_t item) const {
-  if (item < whole_items) return scheduled_work(*this, item);
-  const Piece& piece = pieces[static_cast<size_t>(item - whole_items)];
-  return narrowed(job, scheduled_work(*this, piece.item), piece.queries);
+core::WorkTile Plan::work(int64_t task) const {
+  if (task < whole_tiles) return scheduled_work(*this, task);
+  const Piece& piece = pieces[static_cast<size_t>(task - whole_tiles)];
+  return narrowed(job, scheduled_work(*this, piece.work_tile), piece.queries);
 }
 
 core::SplitRow Plan::split_row(int64_t row) const {
@@ -346,6 +356,7 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   job.problem = &problem;
   job.reading = routines.reading;
   job.is_cached = is_cached(problem, batch.longest, plan.workers);
+  // Choose the tiles' shape, and which sequences run the decode code.
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);
   const int32_t few_queries = decode_queries(problem, routines, batch.longest);
   const bool all_short = batch.longest.queries <= few_queries;
@@ -357,11 +368,12 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   if (phase == Phase::decode && all_short)
     job.tiling = span_kv_heads(problem, batch, plan.workers, job.tiling);
   job.tile_rows = std::min(batch.longest.queries, job.tiling.tokens) * job.tiling.heads;
+  // Balance the load: split long keys, order the work tiles, and cut the last ones into pieces.
   const int32_t piece_tokens = least_piece_tokens(routines, batch, plan);
   plan.runs = std::move(batch.runs);
   split_and_order(problem, piece_tokens, plan);
-  cut_last_items(routines, piece_tokens, plan);
-  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.items(), 1, plan.workers));
+  cut_last_work_tiles(routines, piece_tokens, plan);
+  plan.workers = static_cast<int>(std::clamp<int64_t>(plan.tasks(), 1, plan.workers));
   return plan;
 }
 

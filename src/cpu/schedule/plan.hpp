@@ -1,4 +1,5 @@
-// Cutting a call into items of work for the CPU's threads.
+// The CPU's tile scheduler. It turns a call into a list of tasks, from which threads take the next.
+// A task is a work tile, or a piece of one of the last work tiles.
 #pragma once
 
 #include <vector>
@@ -9,9 +10,9 @@ namespace rapt::cpu {
 
 enum class Phase : uint8_t { prefill, decode };
 
-// Some queries of one of the schedule's items.
+// Some queries of a work tile.
 struct Piece {
-  int64_t item;
+  int64_t work_tile;
   core::Range queries;
 };
 
@@ -20,11 +21,11 @@ struct Plan {
   int workers = 1;
   std::vector<core::Run> runs;
   core::Counts totals;
-  int64_t whole_items = 0;    // the schedule's first items
-  std::vector<Piece> pieces;  // and its others
+  int64_t whole_tiles = 0;    // the first tasks
+  std::vector<Piece> pieces;  // the other tasks
 
-  [[nodiscard]] int64_t items() const { return whole_items + std::ssize(pieces); }
-  [[nodiscard]] core::WorkTile work(int64_t item) const;
+  [[nodiscard]] int64_t tasks() const { return whole_tiles + std::ssize(pieces); }
+  [[nodiscard]] core::WorkTile work(int64_t task) const;
   [[nodiscard]] core::SplitRow split_row(int64_t row) const;
 };
 

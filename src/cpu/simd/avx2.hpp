@@ -13,7 +13,7 @@ struct Avx2 {
   using Floats = Vector<float, 8>;
   using Doubles = Vector<double, 4>;
   using Bits = Vector<uint32_t, 8>;
-  using Halves = Vector<uint16_t, 16>;
+  using Bits16 = Vector<uint16_t, 16>;
 
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -38,8 +38,8 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
   }
 
-  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
-    return __builtin_bit_cast(Halves, _mm256_cvtepi8_epi16(read<__m128i>(from)));
+  RAPT_SHARED static Bits16 load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(Bits16, _mm256_cvtepi8_epi16(read<__m128i>(from)));
   }
 
   RAPT_SHARED static Bits load_bytes(const void* from) {

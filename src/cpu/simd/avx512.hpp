@@ -21,7 +21,7 @@ struct Avx512 {
   using FewFloats = Vector<float, 8>;
   using Doubles = Vector<double, 8>;
   using Bits = Vector<uint32_t, 16>;
-  using Halves = Vector<uint16_t, 32>;
+  using Bits16 = Vector<uint16_t, 32>;
 
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -47,8 +47,8 @@ struct Avx512 {
     return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
   }
 
-  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
-    return __builtin_bit_cast(Halves, _mm512_cvtepi8_epi16(read<__m256i>(from)));
+  RAPT_SHARED static Bits16 load_signed_bytes(const void* from) {
+    return __builtin_bit_cast(Bits16, _mm512_cvtepi8_epi16(read<__m256i>(from)));
   }
 
   RAPT_SHARED static Bits load_bytes(const void* from) {
@@ -72,7 +72,7 @@ struct Avx512Bf16 : Avx512 {
 
   // Each lane gets one bfloat16 from either address.
   RAPT_SHARED static Floats load_pairs(const void* low, const void* high) {
-    constexpr Halves kInTurn{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+    constexpr Bits16 kInTurn{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
                              8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
     const __m512i both =
         _mm512_inserti64x4(_mm512_castsi256_si512(read<__m256i>(low)), read<__m256i>(high), 1);

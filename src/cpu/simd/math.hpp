@@ -15,7 +15,8 @@ struct Exponentials {
   static constexpr bool kSingle = sizeof(Real) == 4;
 
   // At 2^-kZeroAt the power's exponent field is 0, and so is the result. That is far enough above
-  // the subnormal numbers, which are slow on many CPUs, that a weight times a value is seldom one.
+  // the subnormal numbers, which are slow on many CPUs, that an element of P times one of V is
+  // seldom one.
   static constexpr int kZeroAt = kSingle ? 100 : 924;
   static constexpr Real kOne = kSingle ? 0x1p27 : 0x1p99;  // makes up for that lower bias
 
@@ -25,11 +26,11 @@ struct Exponentials {
     const Vec log2e = S::splat(static_cast<Real>(1 / kLn2));
     // Adding this rounds to a whole number, and leaves it as a biased exponent in the low bits.
     const Vec rounder = S::splat(static_cast<Real>((kSingle ? 0x1.8p23 : 0x1.8p52) + kZeroAt));
-    each([&](int at) RAPT_INLINE_LAMBDA {
+    each([&](int at) RAPT_INLINED {
       fraction[at] = S::max(S::splat(static_cast<Real>(-kZeroAt * kLn2)), x[at]);
       power[at] = S::mul_add(fraction[at], log2e, rounder);
     });
-    each([&](int at) RAPT_INLINE_LAMBDA {
+    each([&](int at) RAPT_INLINED {
       fraction[at] = S::mul_add(fraction[at], log2e, rounder - power[at]);
       power[at] = S::from_bits(S::bits(power[at]) << (kSingle ? 23 : 52));
     });
@@ -61,7 +62,7 @@ struct Exponentials {
     constexpr Real kCoefficient = coefficient(kTerm) * kOne;
     if constexpr (!kLast) sum_terms_from<kTerm + 1>();
     const Vec term = S::splat(kCoefficient);
-    each([&](int at) RAPT_INLINE_LAMBDA {
+    each([&](int at) RAPT_INLINED {
       slope[at] = kLast ? term : S::mul_add(fraction[at], slope[at], term);
     });
   }
@@ -72,10 +73,10 @@ template <class S, int kCount>
 RAPT_SHARED void exponentiate(typename S::Vec (&x)[kCount]) {
   using Parts = Exponentials<S, kCount>;
   const Parts parts(x);
-  Parts::each([&](int at) RAPT_INLINE_LAMBDA {
+  Parts::each([&](int at) RAPT_INLINED {
     x[at] = S::mul_add(parts.fraction[at], parts.slope[at], S::splat(Parts::kOne));
   });
-  Parts::each([&](int at) RAPT_INLINE_LAMBDA { x[at] *= parts.power[at]; });
+  Parts::each([&](int at) RAPT_INLINED { x[at] *= parts.power[at]; });
 }
 
 template <class S>
@@ -85,23 +86,23 @@ RAPT_SHARED typename S::Vec exp_of(typename S::Vec x) {
   return alone[0];
 }
 
-// Replaces `count` vectors, `stride` apart, with exp(value - top), and returns their sum.
+// Replaces `count` vectors, `stride` apart, with P = exp(score - row_max), and returns their sum.
 template <class S, int kAbreast = 3>
-RAPT_SHARED typename S::Vec to_weights(typename S::Real* scores, int64_t count, int64_t stride,
-                                       typename S::Vec top) {
+RAPT_SHARED typename S::Vec to_probabilities(typename S::Real* scores, int64_t count,
+                                             int64_t stride, typename S::Vec row_max) {
   typename S::Vec sum{};
   for (; count >= kAbreast; count -= kAbreast, scores += kAbreast * stride) {
-    typename S::Vec weights[kAbreast];
+    typename S::Vec p[kAbreast];
 #pragma GCC unroll 8
-    for (int at = 0; at < kAbreast; ++at) weights[at] = S::load(scores + at * stride) - top;
-    exponentiate<S>(weights);
+    for (int at = 0; at < kAbreast; ++at) p[at] = S::load(scores + at * stride) - row_max;
+    exponentiate<S>(p);
 #pragma GCC unroll 8
     for (int at = 0; at < kAbreast; ++at) {
-      S::store(scores + at * stride, weights[at]);
-      sum += weights[at];
+      S::store(scores + at * stride, p[at]);
+      sum += p[at];
     }
   }
-  if constexpr (kAbreast > 1) sum += to_weights<S, 1>(scores, count, stride, top);
+  if constexpr (kAbreast > 1) sum += to_probabilities<S, 1>(scores, count, stride, row_max);
   return sum;
 }
 

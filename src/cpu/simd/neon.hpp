@@ -13,7 +13,7 @@ struct Neon {
   using Floats = Vector<float, 4>;
   using Doubles = Vector<double, 2>;
   using Bits = Vector<uint32_t, 4>;
-  using Halves = Vector<uint16_t, 8>;
+  using Bits16 = Vector<uint16_t, 8>;
 
   RAPT_SHARED static Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
   RAPT_SHARED static Doubles mul_add(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
@@ -28,7 +28,7 @@ struct Neon {
     return vcvt_f32_f16(read<float16x4_t>(from));
   }
 
-  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
+  RAPT_SHARED static Bits16 load_signed_bytes(const void* from) {
     return vreinterpretq_u16_s16(vmovl_s8(read<int8x8_t>(from)));
   }
 

@@ -13,7 +13,7 @@ struct Portable {
   using Floats = Vector<float, kLanes>;
   using FewFloats = Vector<float, kLanes / 2>;
   using Bits = Vector<uint32_t, kLanes>;
-  using Halves = Vector<uint16_t, 2 * kLanes>;
+  using Bits16 = Vector<uint16_t, 2 * kLanes>;
 
   template <class Vec>
   RAPT_SHARED static Vec mul_add(Vec a, Vec b, Vec c) {
@@ -54,8 +54,8 @@ struct Portable {
     return floats(bits(magnitude) | top_exponent | (halves & 0x8000) << 16);
   }
 
-  RAPT_SHARED static Halves load_signed_bytes(const void* from) {
-    return __builtin_convertvector(read<Vector<int8_t, 2 * kLanes>>(from), Halves);
+  RAPT_SHARED static Bits16 load_signed_bytes(const void* from) {
+    return __builtin_convertvector(read<Vector<int8_t, 2 * kLanes>>(from), Bits16);
   }
 
   RAPT_SHARED static Bits load_bytes(const void* from) {

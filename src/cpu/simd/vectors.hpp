@@ -1,8 +1,8 @@
 // Vectors of any width, over the compiler's vector types and a few functions of an instruction set.
 //
 // Each instruction set is compiled with its own flags, and the linker keeps one copy of any inline
-// function. So all code in simd/ and tile/ is a template on the instruction set or always inlined,
-// and calls no function of the standard library's headers.
+// function. So all code in simd/ and kernels/ is a template on the instruction set or always
+// inlined, and calls no function of the standard library's headers.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,6 @@
 #include <utility>
 
 #include "core/formats/elements.hpp"
-
-#define RAPT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace rapt::cpu {
 
@@ -104,7 +102,7 @@ struct Simd {
   }
 
   // Rounds likewise, and stores the lanes as adjacent bfloat16 values.
-  RAPT_SHARED static void store_halves(void* to, Vec value) {
+  RAPT_SHARED static void store_bf16(void* to, Vec value) {
     write(to, __builtin_convertvector((bits(value) + 0x8000) >> 16, Vector<uint16_t, kLanes>));
   }
 
@@ -121,7 +119,7 @@ struct Simd {
       constexpr int kStep = kTo / 2;
       const Vec a = fold<kFrom, kStep>(rows);
       const Vec b = fold<kFrom, kStep>(rows + kStep / kFrom);
-      return half<kStep, 0>(a, b) + half<kStep, 1>(a, b);
+      return deinterleave<kStep, 0>(a, b) + deinterleave<kStep, 1>(a, b);
     }
   }
 
@@ -132,7 +130,7 @@ struct Simd {
       return value;
     } else {
       return max_of_lanes<kStep * 2>(
-          max(half<kStep, 0>(value, value), half<kStep, 1>(value, value)));
+          max(deinterleave<kStep, 0>(value, value), deinterleave<kStep, 1>(value, value)));
     }
   }
 
@@ -176,13 +174,14 @@ struct Simd {
   }
 
   template <int kStep, int kOdd, int... kLane>
-  RAPT_SHARED static Vec half(Vec a, Vec b, std::integer_sequence<int, kLane...> /*unused*/) {
+  RAPT_SHARED static Vec deinterleave(Vec a, Vec b,
+                                      std::integer_sequence<int, kLane...> /*unused*/) {
     return shuffle<source_lane(kLane, kStep, kOdd)...>(a, b);
   }
 
   template <int kStep, int kOdd>
-  RAPT_SHARED static Vec half(Vec a, Vec b) {
-    return half<kStep, kOdd>(a, b, Lanes{});
+  RAPT_SHARED static Vec deinterleave(Vec a, Vec b) {
+    return deinterleave<kStep, kOdd>(a, b, Lanes{});
   }
 
   template <int kStep>
@@ -191,8 +190,8 @@ struct Simd {
 #pragma GCC unroll 16
       for (int row = 0; row < kLanes; ++row) {
         if ((row & kStep) != 0) continue;
-        const Vec even = half<kStep, 0>(rows[row], rows[row + kStep]);
-        rows[row + kStep] = half<kStep, 1>(rows[row], rows[row + kStep]);
+        const Vec even = deinterleave<kStep, 0>(rows[row], rows[row + kStep]);
+        rows[row + kStep] = deinterleave<kStep, 1>(rows[row], rows[row + kStep]);
         rows[row] = even;
       }
       transpose_from<kStep * 2>(rows);

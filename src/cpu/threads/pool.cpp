@@ -83,36 +83,36 @@ class Signal {
   std::atomic<int> sleepers_{0};
 };
 
-// The caller works too, and offers seats to helpers until the loop runs dry. It never waits for a
-// helper that has not sat down, so a slow wake-up costs nothing.
+// The caller is worker 0, and offers the other worker numbers to the pool's threads until the loop
+// runs dry. It never waits for a thread that has not claimed one, so a slow wake-up costs nothing.
 class Pool {
  public:
   // False if the pool is serving another caller.
   bool try_run(Loop& loop) {
     if (in_use_.exchange(true, std::memory_order_acquire)) return false;
-    hire(loop.workers - 1);
-    const int offered = std::min(loop.workers - 1, helpers_);
+    start_threads(loop.workers - 1);
+    const int offered = std::min(loop.workers - 1, threads_);
     loop_ = &loop;
     finished_ = 0;
-    seats_ = offered;
-    seat_offered_.wake_one();
+    unclaimed_ = offered;
+    work_offered_.wake_one();
     loop.work(0);
-    const int taken = offered - seats_.exchange(0);
-    helper_finished_.wait([&] { return finished_ == taken; }, in_use_);
+    const int taken = offered - unclaimed_.exchange(0);
+    worker_finished_.wait([&] { return finished_ == taken; }, in_use_);
     in_use_.store(false, std::memory_order_release);
     return true;
   }
 
  private:
-  void hire(int wanted) {
-    if (helpers_ >= wanted) return;
-    // Helpers inherit a full mask, so that the host's signals go to the host's threads.
+  void start_threads(int wanted) {
+    if (threads_ >= wanted) return;
+    // They inherit a full mask, so that the host's signals go to the host's threads.
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; helpers_ < wanted; ++helpers_) std::thread([this] { serve(); }).detach();
+      for (; threads_ < wanted; ++threads_) std::thread([this] { serve(); }).detach();
     } catch (const std::exception&) {  // Fewer threads give the same result.
     }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
@@ -120,25 +120,25 @@ class Pool {
 
   [[noreturn]] void serve() {
     for (;;) {
-      seat_offered_.wait([&] { return seats_ > 0; }, in_use_);
-      int seat = seats_;
-      if (seat == 0 || !seats_.compare_exchange_strong(seat, seat - 1)) continue;
-      // Each helper wakes two more, so that no one thread pays for every wake-up.
-      for (int woken = 0; woken < std::min(seat - 1, 2); ++woken) seat_offered_.wake_one();
+      work_offered_.wait([&] { return unclaimed_ > 0; }, in_use_);
+      int worker = unclaimed_;
+      if (worker == 0 || !unclaimed_.compare_exchange_strong(worker, worker - 1)) continue;
+      // Each thread wakes two more, so that no one thread pays for every wake-up.
+      for (int woken = 0; woken < std::min(worker - 1, 2); ++woken) work_offered_.wake_one();
       loop_->callers_cpu.make_way(loop_->workers);
-      loop_->work(seat);
+      loop_->work(worker);
       ++finished_;
-      helper_finished_.wake_one();
+      worker_finished_.wake_one();
     }
   }
 
   std::atomic<bool> in_use_{false};
-  int helpers_ = 0;
+  int threads_ = 0;
   Loop* loop_ = nullptr;
-  alignas(64) std::atomic<int> seats_{0};
+  alignas(64) std::atomic<int> unclaimed_{0};
   alignas(64) std::atomic<int> finished_{0};
-  Signal seat_offered_;
-  Signal helper_finished_;
+  Signal work_offered_;
+  Signal worker_finished_;
 };
 
 // Never destroyed, so that exit waits for nothing. A forked child has none of the pool's threads,

@@ -1,4 +1,6 @@
-// The order in which decode reads a block's keys, and where their rows are.
+// The order in which decode reads the keys of a KV block, and where their rows are. The block is
+// cut into equal runs of keys, one for each memory stream. The columns of the score matrix take a
+// key from each stream in turn: with 4 streams and 16 keys they are keys 0, 4, 8, 12, 1, 5, ...
 #pragma once
 
 #include "cpu/kernels/arena.hpp"
@@ -14,16 +16,17 @@ inline constexpr int32_t kDecodeKeys = 1024;
 template <class S>
 inline constexpr bool kAlwaysPrefetches = S::kIsWide;
 
-// How far those run ahead: at most, and for rows of a given size.
+// How many columns the prefetches run ahead: at least, at most, and for rows of a given size.
+inline constexpr int32_t kFewestLeadColumns = 16;
 template <class S>
-inline constexpr int32_t kMostLeadSlots = kAlwaysPrefetches<S> ? 64 : 16;
+inline constexpr int32_t kMostLeadColumns = kAlwaysPrefetches<S> ? 64 : kFewestLeadColumns;
 
 template <class S>
-RAPT_SHARED int32_t lead_slots(int64_t row_bytes) {
+RAPT_SHARED int32_t lead_columns(int64_t row_bytes) {
   constexpr int64_t kLeadBytes = 8 << 10;
-  int32_t slots = kMostLeadSlots<S>;
-  while (slots > 16 && slots * row_bytes > kLeadBytes) slots /= 2;
-  return slots;
+  int32_t columns = kMostLeadColumns<S>;
+  while (columns > kFewestLeadColumns && columns * row_bytes > kLeadBytes) columns /= 2;
+  return columns;
 }
 
 // Calls body(the count of streams, as a constant).
@@ -33,44 +36,44 @@ RAPT_SHARED void with_streams(Reading reading, const Body& body) {
   body(std::integral_constant<int, kMostStreams<S>>{});
 }
 
-// From the order of keys to the order of slots. Spare slots repeat the last of `keys`.
+// From the order of keys to the order of columns. Padding columns repeat the last of `keys`.
 template <class S, class T>
-RAPT_SHARED void deal(Reading reading, T* __restrict by_key, int32_t keys, T* __restrict by_slot,
-                      int32_t slots) {
-  for (int32_t key = keys; key < slots; ++key) by_key[key] = by_key[keys - 1];
-  with_streams<S>(reading, [=](auto streams) RAPT_INLINE_LAMBDA {
-    const int64_t run = slots / streams;
+RAPT_SHARED void interleave(Reading reading, T* __restrict by_key, int32_t keys,
+                            T* __restrict by_column, int32_t columns) {
+  for (int32_t key = keys; key < columns; ++key) by_key[key] = by_key[keys - 1];
+  with_streams<S>(reading, [=](auto streams) RAPT_INLINED {
+    const int64_t run = columns / streams;
     for (int64_t step = 0; step < run; ++step)
       for (int64_t stream = 0; stream < streams; ++stream)
-        by_slot[step * streams + stream] = by_key[stream * run + step];
+        by_column[step * streams + stream] = by_key[stream * run + step];
   });
 }
 
-// The rows of K or of V for each slot of a block.
+// The rows of K or of V for each column of a block.
 template <class S>
-struct SlotRows {
-  int32_t slots;
-  RowAddress at[kDecodeKeys + kMostLeadSlots<S>];
+struct KvRows {
+  int32_t columns;
+  RowAddress at[kDecodeKeys + kMostLeadColumns<S>];
   int64_t scales[kDecodeKeys];
 
   void locate(const Job& job, const core::WorkTile& work, const core::Operand& operand,
               Range keys) {
     RowAddress by_key[kDecodeKeys];
     locate_rows<S>(*job.problem, work, operand, keys, by_key);
-    deal<S>(job.reading, by_key, keys.size(), at, slots);
+    interleave<S>(job.reading, by_key, keys.size(), at, columns);
   }
 
   [[gnu::noinline]] void find_scales(const Job& job, const core::WorkTile& work,
                                      const core::Operand& operand, Range keys) {
     int64_t by_key[kDecodeKeys];
     locate_scales<S>(*job.problem, work, operand, keys, by_key);
-    deal<S>(job.reading, by_key, keys.size(), scales, slots);
+    interleave<S>(job.reading, by_key, keys.size(), scales, columns);
   }
 
   // Lets prefetches run on into the rows that are read next.
-  void lead_into(const SlotRows& next) {
-    for (int32_t slot = 0; slot < kMostLeadSlots<S>; ++slot)
-      at[slots + slot] = slot < next.slots ? next.at[slot] : at[0];
+  void lead_into(const KvRows& next) {
+    for (int32_t column = 0; column < kMostLeadColumns<S>; ++column)
+      at[columns + column] = column < next.columns ? next.at[column] : at[0];
   }
 };
 
@@ -86,7 +89,7 @@ struct RowsInOrder {
 
   template <int kCount>
   RAPT_SHARED const RowAddress* take(RowAddress (&rows)[kCount]) {
-    with_streams<S>(reading, [&](auto streams) RAPT_INLINE_LAMBDA {
+    with_streams<S>(reading, [&](auto streams) RAPT_INLINED {
       for (int first = 0; first < kCount; first += streams) {
         for (int stream = 0; stream < streams; ++stream)
           rows[first + stream] = tokens[stream] + head * head_bytes;
@@ -97,24 +100,24 @@ struct RowsInOrder {
   }
 };
 
-// For each slot, some bytes of a later slot's row, wanted in a cache. Asking for many at once
-// would stall, so the products ask for them as they go.
+// For each column, the bytes of a later column's row to prefetch. Many prefetches at once would
+// stall, so the products issue them as they go.
 struct Upcoming {
   const RowAddress* at;
   int64_t begin;
   int64_t end;
   bool fills_first_level;
 
-  template <class S, int kSlots>
+  template <class S, int kColumns>
   RAPT_SHARED void fetch() {
-    with_locality<S>(fills_first_level, [&](auto locality) RAPT_INLINE_LAMBDA {
+    with_locality<S>(fills_first_level, [&](auto locality) RAPT_INLINED {
       for (int64_t line = begin; line < end; line += kCacheLine) {
 #pragma GCC unroll 8
-        for (int slot = 0; slot < kSlots; ++slot)
-          __builtin_prefetch(at[slot] + line, 0, locality.value);
+        for (int column = 0; column < kColumns; ++column)
+          __builtin_prefetch(at[column] + line, 0, locality.value);
       }
     });
-    at += kSlots;
+    at += kColumns;
   }
 };
 

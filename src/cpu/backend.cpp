@@ -22,7 +22,7 @@ using core::Support;
 constexpr core::Features kOptions =
     core::kRaggedBatches | core::kBands | core::kScoreModifiers |
     core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant};
-constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly};
+constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly, kNoRowScorers};
 
 bool is_zen5_or_later() {
 #ifdef __x86_64__

@@ -78,7 +78,6 @@ void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
     throw std::bad_alloc();
   const Memory memory(all_scratch + partial_bytes);
   plan.job.partials = memory.data() + all_scratch;
-  plan.job.output_only = kOutputOnly.serves(problem);
 
   parallel_for(host, plan.workers, plan.tasks(), [&](int64_t task, int worker) {
     routines.attend(plan.job, plan.work(task),

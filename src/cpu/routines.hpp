@@ -21,6 +21,14 @@ inline constexpr core::FastPath kOutputOnly{
                        core::kScoreModifiers |
                        core::Features{core::Feature::num_splits, core::Feature::batch_invariant}};
 
+// A score depends on its row only through the band, so no row needs a core::RowScorer.
+inline constexpr core::FastPath kNoRowScorers{
+    "no row scorers",
+    core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
+        core::Features{core::Feature::odd_scale, core::Feature::softcap, core::Feature::sinks,
+                       core::Feature::lse, core::Feature::num_splits,
+                       core::Feature::batch_invariant}};
+
 // All that a worker needs to know of a call.
 struct Job {
   const core::Problem* problem = nullptr;
@@ -30,7 +38,8 @@ struct Job {
   bool is_cached = false;      // probably, so that prefetching would only cost time
   Reading reading;
   std::byte* partials = nullptr;
-  bool output_only = false;  // see kOutputOnly
+  bool output_only = false;     // see kOutputOnly
+  bool no_row_scorers = false;  // see kNoRowScorers
 };
 
 struct Routines {

@@ -77,7 +77,7 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   if (scales.blocked()) {
     conversion.narrow = {view_in(order, data), view_in(order, scales.tensor()),
                          core::Scaling::blocks_of_dims};
-    conversion.narrow.scales.element = core::Element::e8m0;
+    conversion.narrow.scales.element = core::block_scale_format(data.element());
   } else {
     conversion.narrow = {view_in(order, data), scales.view_by_head(outer, heads),
                          core::Scaling::per_head};

@@ -1,12 +1,13 @@
 #include "api/validate/scales.hpp"
 
+#include "api/validate/formats.hpp"
 #include "core/formats/float8.hpp"
 
 namespace rapt::api {
 namespace {
 
-bool is_float8(const Tensor& tensor) {
-  return tensor.dtype() == RAPT_FLOAT8_E4M3 || tensor.dtype() == RAPT_FLOAT8_E5M2;
+bool has_quantized_type(const Tensor& tensor) {
+  return is_of_kind(tensor.dtype(), core::FormatKind::quantized);
 }
 
 }  // namespace
@@ -26,9 +27,9 @@ int32_t Scales::block_axis(const Tensor& like) const {
 }
 
 void Scales::require_types(const Tensor& data) const {
-  if (!is_float8(data))
-    bad_type(data.name(), " has scales, and data of type ", TypeName{data.dtype()},
-             "; it needs float8_e4m3fn or float8_e5m2");
+  if (!has_quantized_type(data))
+    bad_type(data.name(), " has scales, and data of type ", TypeName{data.dtype()}, "; it needs ",
+             names_of(core::FormatKind::quantized).c_str());
   blocked() ? require_block_types() : tensor_.require_float(", for \"fp8\"");
 }
 
@@ -40,8 +41,11 @@ void Scales::require_block_types() const {
 void Scales::require_block_shape(const Tensor& data) const {
   const int32_t along = block_axis(data);
   Shape shape = data.shape();
-  shape.extents[along] = core::ceil_div<int64_t>(shape.extents[along], core::kScaleBlock);
-  tensor_.require_shape(shape, "one for each 32 elements along block_axis");
+  const int32_t block = core::block_of(data.element());
+  shape.extents[along] = core::ceil_div<int64_t>(shape.extents[along], block);
+  if (!tensor_.is_shaped(shape))
+    bad_value(tensor_.has_shape(), "; it needs one for each ", block,
+              " elements along block_axis = ", shape);
 }
 
 core::View Scales::view_by_head(int64_t batch, int64_t heads) const {
@@ -81,7 +85,7 @@ core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t 
               "along its tokens, axis ", layout.token_axis, " of ", layout.axes);
   require_block_shape(data);
   core::View scales = layout.view_of(tensor_);
-  scales.element = core::Element::e8m0;
+  scales.element = core::block_scale_format(view.element);
   return {view, scales,
           along_dims ? core::Scaling::blocks_of_dims : core::Scaling::blocks_of_tokens};
 }
@@ -94,7 +98,7 @@ const Tensor* require_one_float_type(std::initializer_list<MaybeScaled> tensors)
       continue;
     }
     const char* or_scales =
-        scales != nullptr && is_float8(*data) ? ", or scales as a Quantized" : "";
+        scales != nullptr && has_quantized_type(*data) ? ", or scales as a Quantized" : "";
     if (first == nullptr) {
       data->require_float(or_scales);
       first = data;

@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "api/errors.hpp"
+#include "api/validate/formats.hpp"
 
 namespace rapt::api {
 namespace {
@@ -118,17 +119,7 @@ bool Tensor::has_memory() const {
   return empty() || (address != 0 && (address & (element_bytes() - 1)) == 0);
 }
 
-core::Element Tensor::element() const {
-  switch (dtype()) {
-    case RAPT_FLOAT64: return core::Element::f64;
-    case RAPT_FLOAT16: return core::Element::f16;
-    case RAPT_BFLOAT16: return core::Element::bf16;
-    case RAPT_FLOAT8_E4M3: return core::Element::e4m3;
-    case RAPT_FLOAT8_E5M2: return core::Element::e5m2;
-    case RAPT_BOOL: return core::Element::boolean;
-    default: return core::Element::f32;
-  }
-}
+core::Element Tensor::element() const { return element_of(dtype()).value_or(core::Element::f32); }
 
 core::Integers Tensor::integers() const {
   if (!*this) return {};
@@ -157,10 +148,9 @@ void Tensor::require_device_of(const Tensor& other) const {
 }
 
 void Tensor::require_float(const char* or_else) const {
-  if (dtype() != RAPT_FLOAT64 && dtype() != RAPT_FLOAT32 && dtype() != RAPT_FLOAT16 &&
-      dtype() != RAPT_BFLOAT16)
-    bad_type(name_, " has type ", TypeName{dtype()},
-             "; it needs float64, float32, float16 or bfloat16", or_else);
+  if (!is_of_kind(dtype(), core::FormatKind::real))
+    bad_type(name_, " has type ", TypeName{dtype()}, "; it needs ",
+             names_of(core::FormatKind::real).c_str(), or_else);
 }
 
 void Tensor::require_integer() const {
@@ -183,11 +173,15 @@ void Tensor::require_rank(int32_t wanted, const char* axes) const {
   if (rank() != wanted) bad_value(has_shape(), "; it needs ", axes);
 }
 
-void Tensor::require_shape(const Shape& shape, const char* axes) const {
+bool Tensor::is_shaped(const Shape& shape) const {
   bool same = rank() == shape.rank;
   for (int32_t axis = 0; same && axis < shape.rank; ++axis)
     same = extent(axis) == shape.extents[axis];
-  if (!same) bad_value(has_shape(), "; it needs ", axes, " = ", shape);
+  return same;
+}
+
+void Tensor::require_shape(const Shape& shape, const char* axes) const {
+  if (!is_shaped(shape)) bad_value(has_shape(), "; it needs ", axes, " = ", shape);
 }
 
 int32_t Tensor::limited_extent(int32_t axis, const char* what, int32_t limit) const {

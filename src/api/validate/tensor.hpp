@@ -44,6 +44,7 @@ class Tensor {
   [[nodiscard]] int64_t extent(int32_t axis) const { return raw_->shape[axis]; }
   // For a tensor of at most kMaxRank axes.
   [[nodiscard]] Shape shape() const;
+  [[nodiscard]] bool is_shaped(const Shape& shape) const;
   // 0 along an axis of one element or none, where frameworks leave arbitrary strides.
   [[nodiscard]] int64_t stride(int32_t axis) const { return strides_[axis]; }
   [[nodiscard]] int64_t element_bytes() const { return (raw_->dtype & 0xFF) / 8; }

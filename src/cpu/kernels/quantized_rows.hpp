@@ -22,10 +22,13 @@ void locate_scales(const core::Problem& problem, const core::WorkTile& work,
 
 // An element's value divided by that of the float16 that holds its bits.
 RAPT_SHARED constexpr float float16_factor(Element element) {
-  return element == Element::e4m3 ? 256 : 1;
+  return core::select_quantized_format(
+      element, [](auto format) RAPT_INLINED { return decltype(format)::kFloat16Factor; });
 }
 
-// A broadcast from this table replaces eight instructions.
+inline constexpr int kFloat16MantissaBits = 10;
+
+// Every E8M0 scale. A broadcast from this table replaces eight instructions.
 struct BlockScales {
   float of[256];
   constexpr BlockScales() : of() {
@@ -73,8 +76,9 @@ class Dequantizer {
   // scale.
   [[gnu::noinline]] static void as_float16(const RowCopy<S>& rows) {
     if constexpr (kSingle) {
-      rows.view.element == Element::e4m3 ? copy_as_float16<Element::e4m3>(rows)
-                                         : copy_as_float16<Element::e5m2>(rows);
+      core::with_quantized_format(rows.view.element, [&](auto format) RAPT_INLINED {
+        copy_as_float16<decltype(format)::kElement>(rows);
+      });
     }
   }
 
@@ -83,7 +87,11 @@ class Dequantizer {
   template <Element kElement>
   RAPT_SHARED static Bits16 load_as_float16(RowAddress from) {
     const Bits16 bits = S::Isa::load_signed_bytes(from);
-    if constexpr (kElement == Element::e5m2) return bits << 8;
+    using F = core::Format<kElement>;
+    constexpr int kShift = kFloat16MantissaBits - F::kMantissaBits;
+    if constexpr (kShift == 8) return bits << 8;
+    static_assert(kShift == 8 || (kShift == 7 && F::kInfinity == F::kNan),
+                  "this format needs its own way into float16's fields");
     // The exponent's highest bit now repeats the sign. It must be set only for NaN, whose bits
     // alone carry into it.
     const Bits16 moved = bits << 7;
@@ -123,6 +131,10 @@ class Dequantizer {
                                                 int64_t scale_shift) {
     const bool by_tokens = operand.scaling == core::Scaling::blocks_of_tokens;
     if (operand.dim_stride != 1 || (by_tokens && operand.scales.dim_stride != 1)) return 0;
+    // The loops below take block scales that are E8M0, and that cover whole vectors.
+    if (core::block_scale_format(operand.element) != Element::e8m0 ||
+        core::block_of(operand.element) % kPerVector != 0)
+      return 0;
     RowCopy<S> as_f16 = copy;
     as_f16.dims = static_cast<int32_t>(copy.dims / kPerVector * kPerVector);
     as_f16.to += as_f16.dims / 2;
@@ -158,11 +170,12 @@ class Dequantizer {
                                            const core::Operand& operand, int64_t scale_offset) {
     int64_t dim = 0;
     if (operand.scaling == core::Scaling::blocks_of_dims) {
+      const int32_t block = core::block_of(operand.element);
       const uint8_t* scale_bits = static_cast<const uint8_t*>(operand.scales.data) + scale_offset;
-      for (; dim + core::kScaleBlock <= rows.dims; scale_bits += operand.scales.dim_stride) {
+      for (; dim + block <= rows.dims; scale_bits += operand.scales.dim_stride) {
         const Vec scale = S::splat(kBlockScales.of[*scale_bits]);
 #pragma GCC unroll 8
-        for (int vector = 0; vector < core::kScaleBlock / S::kLanes; ++vector, dim += S::kLanes)
+        for (int vector = 0; vector < block / S::kLanes; ++vector, dim += S::kLanes)
           rows.dequantize(row, dim, scale);
       }
     }

@@ -24,7 +24,7 @@ class Tile {
   const core::WorkTile& work;
   int32_t kv_heads;                // above 1 only in decode
   int32_t rows;                    // of valid queries, by KV head, then query, then head
-  core::RowScorer<Real>* scorers;  // filled only under a mask or ALiBi
+  core::RowScorer<Real>* scorers;  // not filled under kNoRowScorers
   // These fill whole vectors: spare lanes repeat the last row.
   RowAddress* query_rows;
   RowAddress* out_rows;
@@ -165,7 +165,7 @@ class Tile {
       if (++name.query == queries.end) name.query = queries.begin, end_head += sharing;
       name.head = end_head - sharing;
     }
-    for (int32_t row = 0; row < rows && (problem.mask || problem.alibi_slopes); ++row)
+    for (int32_t row = 0; row < rows && !job.no_row_scorers; ++row)
       scorers[row] = {problem, work.sequence, names_[row].head, names_[row].query};
     for (int32_t row = 0; row < rows && core::is_quantized(problem.q); ++row)
       query_scales_[row] =

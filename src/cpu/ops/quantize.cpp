@@ -7,7 +7,7 @@ namespace {
 
 template <class Step, class Task>
 void run_step(const Task& task, int64_t units, const core::Launch& launch) {
-  constexpr int64_t kUnitBytes = core::kScaleBlock * sizeof(float);
+  constexpr int64_t kUnitBytes = 128;  // about what a unit reads, which sizes a thread's tasks
   if (units == 0) return;
   for_each_row(launch.threads, units, kUnitBytes, [&](int64_t unit) { Step::run(task, unit); });
 }

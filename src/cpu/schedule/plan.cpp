@@ -355,6 +355,8 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   Job& job = plan.job;
   job.problem = &problem;
   job.reading = routines.reading;
+  job.output_only = kOutputOnly.serves(problem);
+  job.no_row_scorers = kNoRowScorers.serves(problem);
   job.is_cached = is_cached(problem, batch.longest, plan.workers);
   // Choose the tiles' shape, and which sequences run the decode code.
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);

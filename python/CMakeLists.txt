@@ -14,7 +14,8 @@ if(NOT nanobind_FOUND)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN rapt ${sources})
+nanobind_add_module(_native STABLE_ABI NOMINSIZE LTO NB_SUPPRESS_WARNINGS NB_DOMAIN rapt
+                    ${sources})
 target_link_libraries(_native PRIVATE rapt rapt_front_end_options)
 list(JOIN RAPT_RESOLVED_CUDA_ARCHITECTURES " " architectures)
 set_source_files_properties(binding/module.cpp PROPERTIES

@@ -25,8 +25,37 @@ const auto* const table = new std::vector(list_kernels());
 [[maybe_unused]] const auto cpu_is_probed = std::ranges::count_if(cpu::kernels(), runs_here);
 const core::PerThread<std::string> declined_lines;
 
-Support support_of(const Kernel& kernel, const core::Problem& problem, const core::Device& device,
-                   const Preference& preference, bool requested) {
+// Each device's kernels are adjacent in the table, and the CPU's come last.
+std::span<const Kernel> kernels_of(const core::Device& device) {
+  const std::span<const Kernel> all = *table;
+  const size_t cpu_kernels = cpu::kernels().size();
+  return device.kind == core::DeviceKind::cpu ? all.last(cpu_kernels)
+                                              : all.first(all.size() - cpu_kernels);
+}
+
+// Calls stops_at(kernel, whether the caller prefers it) in the order of dispatch, and returns the
+// first kernel for which that is true, or null. Every call runs this, so it builds no list.
+template <class StopsAt>
+const Kernel* find_in_order(const core::Device& device, const Preference& preference,
+                            const StopsAt& stops_at) {
+  const auto& first = preference.first;
+  for (auto each = first.begin(); each != first.end(); ++each) {
+    const bool is_repeated = std::find(first.begin(), each, *each) != each;
+    if ((*each)->device == device.kind && !is_repeated && stops_at(**each, true)) return *each;
+  }
+  const std::span<const Kernel> kernels = kernels_of(device);
+  for (const bool leading : {true, false}) {
+    for (const Kernel& kernel : kernels) {
+      const bool leads = kernel.leads_on != nullptr && kernel.leads_on(device);
+      if (leads != leading || (!first.empty() && std::ranges::count(first, &kernel) > 0)) continue;
+      if (stops_at(kernel, false)) return &kernel;
+    }
+  }
+  return nullptr;
+}
+
+Support support_of(const Kernel& kernel, const core::Problem& problem, core::Features features,
+                   const core::Device& device, const Preference& preference, bool requested) {
   const bool on_cpu = device.kind == core::DeviceKind::cpu;
   if (kernel.device != device.kind)
     return Support::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
@@ -36,11 +65,11 @@ Support support_of(const Kernel& kernel, const core::Problem& problem, const cor
   if (!kernel.runs_on(device))
     return Support::cannot(on_cpu ? "this CPU lacks its instructions"
                                   : "this build has no code of it for this GPU");
-  if (!requested && kernel.is_default_for != nullptr &&
-      kernel.features.includes(core::features_of(problem))) {
+  if (const Support declared{kernel.features.refusal_of(features)}; !declared) return declared;
+  if (!requested && kernel.is_default_for != nullptr) {
     if (const Support suits = kernel.is_default_for(problem, device); !suits) return suits;
   }
-  return kernel.supports(problem, device);
+  return kernel.can_implement != nullptr ? kernel.can_implement(problem, device) : Support{};
 }
 
 }  // namespace
@@ -61,16 +90,10 @@ const Kernel& kernel_named(std::string_view name, const char* source) {
 std::vector<const Kernel*> dispatch_order(const core::Device& device,
                                           const Preference& preference) {
   std::vector<const Kernel*> order;
-  order.reserve(table->size());
-  const auto add = [&](const Kernel& kernel) {
-    if (kernel.device == device.kind && std::ranges::count(order, &kernel) == 0)
-      order.push_back(&kernel);
-  };
-  for (const Kernel* kernel : preference.first) add(*kernel);
-  for (const Kernel& kernel : kernel_table()) {
-    if (kernel.leads_on != nullptr && kernel.leads_on(device)) add(kernel);
-  }
-  for (const Kernel& kernel : kernel_table()) add(kernel);
+  find_in_order(device, preference, [&](const Kernel& kernel, bool /*preferred*/) {
+    order.push_back(&kernel);
+    return false;
+  });
   return order;
 }
 
@@ -90,22 +113,27 @@ bool runs_here(const Kernel& kernel) {
 const Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
                             const char* forced, std::string* declined,
                             const Preference& preference) {
+  const core::Features features = core::features_of(problem);
   if (forced != nullptr) {
     const Kernel& kernel = kernel_named(forced);
-    if (const Support support = support_of(kernel, problem, device, preference, true); !support)
+    if (const Support support = support_of(kernel, problem, features, device, preference, true);
+        !support)
       fail(core::Fault::unsupported, "kernel ", forced,
            " cannot serve this call: ", support.refusal);
     return kernel;
   }
   const char* last_refusal = "there is none";
-  for (const Kernel* kernel : dispatch_order(device, preference)) {
-    const bool requested = std::ranges::count(preference.first, kernel) > 0;
-    const Support support = support_of(*kernel, problem, device, preference, requested);
-    if (support) return *kernel;
-    last_refusal = support.refusal;
-    if (declined != nullptr)
-      declined->append(kernel->name).append(": ").append(support.refusal).append("\n");
-  }
+  const Kernel* chosen =
+      find_in_order(device, preference, [&](const Kernel& kernel, bool preferred) {
+        const Support support =
+            support_of(kernel, problem, features, device, preference, preferred);
+        if (support) return true;
+        last_refusal = support.refusal;
+        if (declined != nullptr)
+          declined->append(kernel.name).append(": ").append(support.refusal).append("\n");
+        return false;
+      });
+  if (chosen != nullptr) return *chosen;
   fail(core::Fault::unsupported,
        "no kernel for the tensors' device takes this call. The last says: ", last_refusal);
 }

@@ -76,8 +76,7 @@ bool nested(const Tensor& tensor, const std::array<int32_t, kMaxRank>& order) {
 
 }  // namespace
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  if (a.empty() || b.empty() || a.high() <= b.low() || b.high() <= a.low()) return false;
+bool elements_overlap(const Tensor& a, const Tensor& b) {
   // A shared byte is some way up from a's first byte, and the rest of the way down from b's last.
   Sums sums;
   for (const Tensor* tensor : {&a, &b}) {

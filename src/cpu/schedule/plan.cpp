@@ -29,8 +29,8 @@ constexpr double kWorkPerWorker = 70'000;
 
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
-void for_each_shape(const Problem& problem, Visit visit) {
-  if (core::kEqualLengths.serves(problem)) {
+void for_each_shape(const Problem& problem, core::Features features, Visit visit) {
+  if (core::kEqualLengths.features.includes(features)) {
     if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
     return;
   }
@@ -78,9 +78,9 @@ struct Batch {
   Longest longest;
 };
 
-Batch find_batch(const Problem& problem) {
+Batch find_batch(const Problem& problem, core::Features features) {
   Batch batch;
-  for_each_shape(problem, [&](const Sequence& sequence, int32_t copies) {
+  for_each_shape(problem, features, [&](const Sequence& sequence, int32_t copies) {
     if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
     batch.longest.include(sequence);
   });
@@ -344,19 +344,21 @@ core::SplitRow Plan::split_row(int64_t row) const {
 
 bool suits_decode(const Problem& problem, const Routines& routines) {
   Longest longest;
-  for_each_shape(problem, [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
+  for_each_shape(problem, core::features_of(problem),
+                 [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
   return longest.queries <= decode_queries(problem, routines, longest);
 }
 
 Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
-  Batch batch = find_batch(problem);
+  const core::Features features = core::features_of(problem);
+  Batch batch = find_batch(problem, features);
   Plan plan;
   plan.workers = count_workers(problem, routines, batch, threads);
   Job& job = plan.job;
   job.problem = &problem;
   job.reading = routines.reading;
-  job.output_only = kOutputOnly.serves(problem);
-  job.no_row_scorers = kNoRowScorers.serves(problem);
+  job.output_only = kOutputOnly.features.includes(features);
+  job.no_row_scorers = kNoRowScorers.features.includes(features);
   job.is_cached = is_cached(problem, batch.longest, plan.workers);
   // Choose the tiles' shape, and which sequences run the decode code.
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);

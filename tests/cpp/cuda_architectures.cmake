@@ -2,6 +2,12 @@
 cmake_minimum_required(VERSION 3.24)
 include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/CudaArchitectures.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/CudaCode.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/AddKernel.cmake)
+
+# In place of compiling a kernel, this records its options.
+function(rapt_add_cuda_sources code)
+  set_property(GLOBAL PROPERTY kernel_options "${code}")
+endfunction()
 
 function(expect got want)
   string(REGEX REPLACE "-gencode=arch=compute_|,code" "" got "${got}")
@@ -17,12 +23,14 @@ file(CHMOD ${folder}/nvidia-smi PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE
 rapt_detect_cuda_architectures(found)
 expect("${found}" "89;90a;100;103;120a;121a")
 
-function(expect_code RAPT_RESOLVED_CUDA_ARCHITECTURES portable first_ptx_chip block_scaled)
+function(expect_code RAPT_RESOLVED_CUDA_ARCHITECTURES portable first_ptx_chip for_some_chips)
   rapt_portable_code(options chip)
   expect("${options}" "${portable}")
   expect("${chip}" "${first_ptx_chip}")
-  rapt_block_scaled_code(options chips)
-  expect("${options}" "${block_scaled}")
+  set_property(GLOBAL PROPERTY kernel_options "")
+  rapt_add_kernel(some_chips PRIORITY 40 CHIPS 90 120a 121a SOURCES entry.cu)
+  get_property(options GLOBAL PROPERTY kernel_options)
+  expect("${options}" "${for_some_chips}")
 endfunction()
 
 expect_code("80;90a;100;120a" "80=sm_80;80=compute_80;90=sm_90;90=sm_100;90=sm_120" 80

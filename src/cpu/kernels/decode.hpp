@@ -167,8 +167,9 @@ class Decode {
     locate(problem_.v, v_source_, block.v);
   }
 
-  // Older hardware follows sequential streams best when left alone, unless other work spaces out
-  // the reads. It cannot foresee a jump: to a new page, over other heads, or between K and V.
+  // A Zen 3's own prefetcher follows sequential streams best when left alone, unless other work
+  // spaces out the reads. It cannot foresee a jump: to a new page, over other heads, or between K
+  // and V.
   [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
     constexpr int32_t kLongPage = kDecodeKeys / kFewStreams;
     constexpr int32_t kManyProductsForALine = 32;

@@ -53,9 +53,9 @@ std::string below_mount(const std::string& root, const std::string& mount, std::
 
 int cpus_in_hierarchy(const std::string& root, const std::string& mount, const std::string& path) {
   int cpus = kNoLimit;
-  const std::string top = root + mount;
+  const std::string mount_point = root + mount;
   for (std::string group = below_mount(root, mount, path);; group.erase(group.rfind('/'))) {
-    cpus = std::min(cpus, cpus_in_folder(top + group));
+    cpus = std::min(cpus, cpus_in_folder(mount_point + group));
     if (!group.starts_with('/')) return cpus;
   }
 }

@@ -169,6 +169,13 @@ inline constexpr FastPath kEqualLengths{
     kAnyInputTypes | kBands | kScoreModifiers |
         Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant}};
 
+// Nothing but its key length tells one sequence from another: see `with_key_length`.
+inline constexpr FastPath kKeyLengthsOnly{
+    "key lengths only",
+    kHalfTypes | k8BitFormats |
+        Features{Feature::paged_keys, Feature::kv_lens, Feature::right_bound, Feature::odd_scale,
+                 Feature::softcap, Feature::alibi, Feature::sinks, Feature::lse}};
+
 // A score is just a positive multiple of q.k, so the scale can fold into exp2.
 inline constexpr FastPath kUnmodifiedScores{
     "unmodified scores",

@@ -25,7 +25,7 @@ RAPT_SHARED TokensBefore tokens_of(const Problem& problem, int32_t index) {
   return {of_side(problem.queries), of_side(problem.keys)};
 }
 
-// Associative, so that a block of threads can scan with it.
+// Associative, so that a CTA can scan with it.
 RAPT_SHARED TokensBefore join(const Problem& problem, TokensBefore first, TokensBefore second) {
   const auto of_side = [](const Tokens& tokens, int64_t a, int64_t b) {
     return tokens.offsets ? greater(a, b) : lesser(a + b, tokens.capacity + 1);
@@ -160,6 +160,33 @@ RAPT_SHARED Sequence find_sequence(const Problem& problem, int32_t index, Tokens
       static_cast<int32_t>(clamp<int64_t>(offset + problem.right + 1, -kMaxTokens, kMaxTokens));
   sequence.keys = sequence.seen_by_any({0, sequence.queries});
   return sequence;
+}
+
+// These two are find_sequence in two steps, for a problem that kKeyLengthsOnly serves. Decode keeps
+// the length between them, to see later whether it has changed.
+//
+// A sequence's key length, or -1 for a bad one. Past the batch it is the capacity.
+RAPT_SHARED int32_t read_key_length(const Problem& problem, uint32_t index) {
+  const Tokens& keys = problem.keys;
+  int64_t length = keys.capacity;
+  if (keys.lens && index < static_cast<uint32_t>(problem.batch))
+    length = keys.lens.load_volatile(index);
+  const int64_t most = lesser<int64_t>(keys.capacity, kMaxTokens);
+  return lies_in(length, 0, most) ? static_cast<int32_t>(length) : -1;
+}
+
+inline constexpr int64_t kMostQueriesWithKeyLength = UINT16_MAX;
+
+// What to give find_sequence for a sequence of that length. It reads no memory then, and the
+// constants spare it most of its instructions.
+RAPT_SHARED Problem with_key_length(Problem problem, int32_t length) {
+  problem.queries = {Storage::dense, static_cast<uint16_t>(problem.queries.capacity), {}, {}};
+  problem.keys = {Storage::dense, length, {}, {}};
+  problem.kv_starts = problem.q_offsets = {};
+  problem.left = kOpenWindow;
+  problem.bottom_right = true;
+  problem.mask.queries = problem.mask.keys = kMaxTokens;
+  return problem;
 }
 
 // The element offset of a query's row in q, out or lse.

@@ -18,10 +18,11 @@ struct MaskSummary {
   int32_t key_tile_stride = 0;
 };
 
-// The results of parts of rows: SoftmaxState and v_dim weighted values a slot, in the sums' type.
+// The partial results of split rows. A slot has a SoftmaxState and an unnormalised O accumulator,
+// in float32, or in float64 for float64 inputs.
 struct Partials {
-  void* weights = nullptr;
-  void* values = nullptr;
+  void* states = nullptr;
+  void* o_accum = nullptr;
 };
 
 using CounterWord = unsigned long long;  // the type that atomics take
@@ -32,15 +33,15 @@ struct Counters {
   uint64_t zero = 0;
 };
 
-// A uniform problem's runs come from the host. Otherwise the planning kernel writes a run for
-// each sequence, and after them one whose `before` holds the totals.
+// The planned schedule. With equal lengths its runs come from the host. Otherwise the planning
+// kernel writes a run for each sequence, and after them one whose `before` holds the totals.
 struct Schedule {
   core::UniformRuns uniform;
   core::Counts uniform_total;
   core::Run* runs = nullptr;
   int32_t run_count = 0;
-  // With a page table, a word for each sequence. The planning kernel sets one of its bytes for each
-  // part of the sequence's entries that has a bad one.
+  // With a page table, a word for each sequence. Each byte stands for an eighth of the sequence's
+  // entries, and the planning kernel sets it if one of those is bad.
   uint64_t* bad_pages = nullptr;
 
   RAPT_SHARED void poison_if_bad_pages(core::Sequence& sequence) const {
@@ -66,19 +67,19 @@ struct Job {
   float scale_log2 = 0;  // of a dot product, into exp2
   float softcap = 0;
   int32_t heads_reciprocal = 0;  // row * this >> 16 = row / tiling.heads
-  int32_t run_keys = 0;  // a power of 2: so many keys from a multiple of it are equally far apart
-  bool bare_finish = false;      // out is aligned, and there is no sink or ALiBi
-  bool aligned_out = false;      // rows of out are contiguous and start on 16 bytes
-  bool fours_of_halves = false;  // those rows are whole fours of a 16-bit type
-  bool native_mask = false;      // the mask is boolean, or of the kernel's 16-bit type
-  bool aligned_mask = false;     // the mask is native, and its rows are contiguous pairs
+  int32_t run_keys = 0;         // a power of 2; aligned runs of so many keys have a constant stride
+  bool normalize_only = false;  // out is aligned, and core::kNormalizeOnly serves the problem
+  bool aligned_out = false;     // rows of out are contiguous and start on 16 bytes
+  bool out_is_half4 = false;    // and they are whole vectors of four 16-bit elements
+  bool native_mask = false;     // the mask is boolean, or of the kernel's 16-bit type
+  bool aligned_mask = false;    // the mask is native, and its rows are contiguous pairs
 
-  RAPT_SHARED int64_t items() const { return schedule.total(&core::Counts::work_tiles); }
+  RAPT_SHARED int64_t work_tiles() const { return schedule.total(&core::Counts::work_tiles); }
 
   template <class Index = int64_t>
-  RAPT_SHARED core::WorkTile work(int64_t item) const {
+  RAPT_SHARED core::WorkTile work_tile(int64_t index) const {
     core::WorkTile found = core::find_work<Index>(
-        problem, tiling, schedule.run_of(&core::Counts::work_tiles, item), item);
+        problem, tiling, schedule.run_of(&core::Counts::work_tiles, index), index);
     schedule.poison_if_bad_pages(found.sequence);
     return found;
   }
@@ -90,12 +91,13 @@ RAPT_SHARED core::Tiling tiling_with(const Job& job) {
   return {job.tiling.heads, job.tiling.tokens, Keys, job.tiling.head_groups};
 }
 
-// A slot's values are padded to whole fours. There is always one, whose thread writes the LSE.
-RAPT_SHARED int32_t fours_in_row(const Job& job) {
+// The combine works on vectors of four columns, to which a slot is padded. A row always has one,
+// whose thread writes the LSE.
+RAPT_SHARED int32_t vecs_in_row(const Job& job) {
   return core::greater((job.problem.v_dim + 3) / 4, 1);
 }
 
-// A row of a tile. One that does not exist lies past the work's queries.
+// A row of a work tile. One that does not exist lies past the tile's queries.
 struct Row {
   int32_t head = 0;
   int32_t query = 0;
@@ -113,7 +115,7 @@ RAPT_SHARED Row find_row(const Job& job, const core::WorkTile& work, int32_t row
           work.queries.begin + (exists ? token : 0), exists};
 }
 
-// The work's queries that may see keys.
+// The work tile's queries that may see keys, which leaves out padding.
 RAPT_SHARED core::Range live_queries(const core::WorkTile& work) {
   return {work.queries.begin, core::lesser(work.queries.end, work.sequence.queries)};
 }

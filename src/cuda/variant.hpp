@@ -5,24 +5,33 @@
 
 namespace rapt::cuda {
 
-enum class Inputs : uint8_t {
-  halves,   // q, k and v are all of the variant's element type
-  widened,  // 8-bit k and v, and perhaps q, become that type on the way to the matmuls
-  // Block scales need bfloat16's range, and a float16 q needs more than its precision. So q and the
-  // weights each become the sum of two bfloat16 terms.
+// How stored inputs reach the matmuls. The host chooses it from the inputs' formats, which say only
+// how the tensors are stored.
+enum class InputPath : uint8_t {
+  // q, k and v are all of the variant's 16-bit type.
+  native,
+  // 8-bit k and v, and perhaps q, are dequantised to that type.
+  dequantized,
+  // The same for a float16 q over block scales. The scales need bfloat16's range, and q needs more
+  // than its precision, so q and P each become the sum of two bfloat16 terms.
   two_terms,
+  // Q and K go to FP8 matmuls as they are stored. V is dequantised.
+  fp8_qk,
+  // The same, after the blocks of each tile of Q and K have been requantised to one scale.
+  requantized_qk,
 };
 
-// Smaller head sizes are padded with zeros on their way in.
-template <core::Element E, bool General, int QkDim, int VDim, Inputs I = Inputs::halves>
+// HasModifiers compiles in the score modifiers: softcap, ALiBi, masks and any scale. Smaller head
+// sizes are padded with zeros as they are loaded.
+template <core::Element E, bool HasModifiers, int QkDim, int VDim, InputPath I = InputPath::native>
 struct Variant {
   static constexpr core::Element kElement = E;
-  static constexpr core::Element kOperand = I == Inputs::two_terms ? core::Element::bf16 : E;
-  static constexpr bool kGeneral = General;
+  static constexpr core::Element kOperand = I == InputPath::two_terms ? core::Element::bf16 : E;
+  static constexpr bool kHasModifiers = HasModifiers;
   static constexpr int kQkDim = QkDim;
   static constexpr int kVDim = VDim;
-  static constexpr Inputs kInputs = I;
-  static constexpr bool kWidens = I != Inputs::halves;
+  static constexpr InputPath kInputPath = I;
+  static constexpr bool kDequantizes = I != InputPath::native;
 };
 
 }  // namespace rapt::cuda

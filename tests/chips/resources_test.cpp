@@ -83,7 +83,7 @@ TEST_P(Limits, EveryLaunchFits) {
 
 INSTANTIATE_TEST_SUITE_P(Chips, Limits, testing::ValuesIn(kChips), OnEachChip::name);
 
-TEST(BlockScaled, EveryKernelOfTheSm120BuildHasTheInstructionAndNotItsTwin) {
+TEST(BlockScaled, EveryKernelOfTheSm120BuildHasTheInstructionAndNoEmulation) {
   if (kChips.back().code() != 120) GTEST_SKIP() << "this build is for " RAPT_ARCHITECTURES;
   std::string object;
   for (const std::filesystem::path& path : kernel_objects())

@@ -1,4 +1,4 @@
-// Walks whole schedules item by item, and counts what each row gets.
+// Walks whole schedules tile by tile, and counts what each row gets.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -57,7 +57,7 @@ Schedule random_schedule(Random& random, int32_t most_queries, int32_t most_keys
   return plan(problem, tiling, {workers, random.pick<int64_t>({0, 5000, 20000, 1 << 30})});
 }
 
-// What a schedule's items do for one row.
+// What a schedule's work tiles do for one row.
 struct Visits {
   int32_t direct_writes = 0;
   std::vector<int64_t> slots;
@@ -66,12 +66,12 @@ struct Visits {
 using RowName = std::tuple<int32_t, int32_t, int32_t>;  // sequence, head, query
 using Rows = std::map<RowName, Visits>;
 
-void walk_items(const Schedule& schedule, Rows& rows) {
+void walk_work_tiles(const Schedule& schedule, Rows& rows) {
   const Tiling& tiling = schedule.tiling;
-  for (int64_t item = 0; item < schedule.total.work_tiles; ++item) {
-    const Run& run = schedule.run_of(&Counts::work_tiles, item);
-    const WorkTile work = find_work(schedule.problem, tiling, run, item);
-    const WorkTile narrow = find_work<uint32_t>(schedule.problem, tiling, run, item);
+  for (int64_t index = 0; index < schedule.total.work_tiles; ++index) {
+    const Run& run = schedule.run_of(&Counts::work_tiles, index);
+    const WorkTile work = find_work(schedule.problem, tiling, run, index);
+    const WorkTile narrow = find_work<uint32_t>(schedule.problem, tiling, run, index);
     const auto fields = [](const WorkTile& each) {
       return std::tuple(each.sequence.index, each.first_head, each.queries.begin, each.queries.end,
                         each.key_tiles.begin, each.key_tiles.end, each.first_partial);
@@ -119,8 +119,8 @@ void expect_split_rows_own_their_slots(const Schedule& schedule, Rows& rows) {
     const Run& run = schedule.run_of(&Counts::split_rows, index);
     const SplitRow row = find_split_row(schedule.tiling, run, index);
     std::vector<int64_t> slots;
-    for (int32_t part = 0; part < row.splits; ++part) {
-      slots.push_back(row.first_partial + part * row.split_stride);
+    for (int32_t split = 0; split < row.splits; ++split) {
+      slots.push_back(row.first_partial + split * row.split_stride);
       ++uses.at(slots.back());
     }
     Visits& visits = rows.at({row.sequence.index, row.head, row.query});
@@ -140,7 +140,7 @@ TEST(Schedule, CoversEachRowAndVisibleTileOnceWithSlotsOfItsOwn) {
     const Schedule schedule =
         long_keys ? random_schedule(random, 5, 6000, 128) : random_schedule(random, 20, 90, 4);
     Rows rows;
-    ASSERT_NO_FATAL_FAILURE(walk_items(schedule, rows));
+    ASSERT_NO_FATAL_FAILURE(walk_work_tiles(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_each_row_and_tile_once(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_split_rows_own_their_slots(schedule, rows));
     split += schedule.total.partials > 0 ? 1 : 0;
@@ -189,42 +189,42 @@ TEST(Schedule, BatchInvariantSplitsIgnoreTheBatchAndTheMachine) {
   EXPECT_EQ(splits_on(alone, 132), splits_on(crowd, 2));
 }
 
-Schedule plan_tail(const Problem& problem, const Tiling& tiling, int32_t workers) {
-  const auto [head, tail] = plan_with_tail(problem, tiling, {workers, 5000});
-  return {problem, tiling, {workers}, {head, tail}, tail.before + tail.counts(tiling)};
+Schedule plan_last_wave(const Problem& problem, const Tiling& tiling, int32_t workers) {
+  const auto [first, last] = plan_with_last_wave(problem, tiling, {workers, 5000});
+  return {problem, tiling, {workers}, {first, last}, last.before + last.counts(tiling)};
 }
 
-TEST(Schedule, WithATailCoversEachRowAndVisibleTileOnce) {
-  int32_t tails = 0;
-  int32_t split_heads = 0;
+TEST(Schedule, WithALastWaveCoversEachRowAndVisibleTileOnce) {
+  int32_t last_waves = 0;
+  int32_t split_full_waves = 0;
   for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
     const Problem problem =
         chunk_over_cache(random.pick({1, 2, 3}), random.pick({1, 3, 5}), random.pick({130, 400}));
-    const Schedule schedule = plan_tail(problem, make_tiling(problem, random.pick({4, 8}), 4),
-                                        random.pick({7, 11, 23, 31, 45}));
+    const Schedule schedule = plan_last_wave(problem, make_tiling(problem, random.pick({4, 8}), 4),
+                                             random.pick({7, 11, 23, 31, 45}));
     Rows rows;
-    ASSERT_NO_FATAL_FAILURE(walk_items(schedule, rows));
+    ASSERT_NO_FATAL_FAILURE(walk_work_tiles(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_each_row_and_tile_once(schedule, rows));
     ASSERT_NO_FATAL_FAILURE(expect_split_rows_own_their_slots(schedule, rows));
-    const bool has_tail = schedule.runs[1].batch_heads(schedule.tiling) > 0;
-    tails += has_tail ? 1 : 0;
-    split_heads += has_tail && schedule.runs[0].splits > 1 ? 1 : 0;
+    const bool has_last_wave = schedule.runs[1].batch_heads(schedule.tiling) > 0;
+    last_waves += has_last_wave ? 1 : 0;
+    split_full_waves += has_last_wave && schedule.runs[0].splits > 1 ? 1 : 0;
   }
-  EXPECT_GT(tails, 40);
-  EXPECT_GT(split_heads, 5);
+  EXPECT_GT(last_waves, 40);
+  EXPECT_GT(split_full_waves, 5);
 }
 
-TEST(Schedule, OnlyTheLanesOfANearlyEmptyLastWaveAreCut) {
-  const auto tail_lanes = [](int32_t workers) {
-    const Problem problem = chunk_over_cache(5, 128, 30000);  // 40 lanes of 4 tiles
-    const Schedule schedule = plan_tail(problem, make_tiling(problem, 128, 128), workers);
+TEST(Schedule, OnlyANearlyEmptyLastWaveIsSplit) {
+  const auto last_batch_heads = [](int32_t workers) {
+    const Problem problem = chunk_over_cache(5, 128, 30000);  // 40 batch-heads of 4 tiles
+    const Schedule schedule = plan_last_wave(problem, make_tiling(problem, 128, 128), workers);
     EXPECT_EQ(schedule.runs[0].splits, 1);
     return schedule.runs[1].batch_heads(schedule.tiling);
   };
-  EXPECT_EQ(tail_lanes(76), 2);
-  EXPECT_EQ(tail_lanes(80), 0);
+  EXPECT_EQ(last_batch_heads(76), 2);
+  EXPECT_EQ(last_batch_heads(80), 0);
 }
 
 }  // namespace

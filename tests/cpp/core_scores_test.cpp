@@ -1,4 +1,4 @@
-// A row scored key by key, cut into parts and finished, against softmax written out.
+// A row scored key by key, split and finished, against softmax written out.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -19,7 +19,7 @@ void expect_softmax(const Problem& problem, const Sequence& sequence, int32_t qu
   const double slope = problem.alibi_slopes ? problem.alibi_slopes.at(0, 0) : 0;
   const double sink = problem.sinks ? std::exp(double{problem.sinks.at(0, 0)}) : 0;
   double sum = 0;
-  std::array<SoftmaxState<double>, 3> parts{};
+  std::array<SoftmaxState<double>, 3> splits{};
   for (int32_t key = 0; key < kKeys; ++key) {
     const double dot = random.between(-30, 30) / 7.0;
     double want = dot * problem.scale;
@@ -30,10 +30,10 @@ void expect_softmax(const Problem& problem, const Sequence& sequence, int32_t qu
 
     const double score = scorer.score(problem, visible ? dot : NAN, key);
     ASSERT_EQ(score == -INFINITY, !visible);
-    SoftmaxState<double>& part = parts.at(random.between(0, 2));
-    if (visible) part = part + SoftmaxState<double>{score, 1};
+    SoftmaxState<double>& split = splits.at(random.between(0, 2));
+    if (visible) split = split + SoftmaxState<double>{score, 1};
   }
-  const SoftmaxState<double> whole = parts[0] + parts[1] + parts[2];
+  const SoftmaxState<double> whole = splits[0] + splits[1] + splits[2];
   const RowResult<double> result = finish_row(problem, sequence, 0, query, whole);
   ASSERT_NEAR(result.factor * whole.row_sum, sum == 0 ? 0 : sum / (sum + sink), 1e-13);
   ASSERT_NEAR(std::exp(result.lse), sum + sink, 1e-13 * (sum + sink));
@@ -61,9 +61,9 @@ TEST(Scores, EveryOptionGivesTheSoftmaxOfTheContract) {
 }
 
 TEST(Scores, PartsBesideTheLowestBiasKeepTheirSums) {
-  const SoftmaxState<float> part{std::numeric_limits<float>::lowest(), 3};
+  const SoftmaxState<float> split{std::numeric_limits<float>::lowest(), 3};
   const SoftmaxState<float> empty{NAN, 0};
-  EXPECT_EQ((empty + part + empty + part).row_sum, 6);
+  EXPECT_EQ((empty + split + empty + split).row_sum, 6);
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 // Where tokens are and which keys a query sees, against brute force.
 #include <gtest/gtest.h>
 
-#include <array>
-
 #include <algorithm>
+#include <array>
 
 #include "core/unowned_rows.hpp"
 #include "core_problems.hpp"
@@ -192,6 +191,48 @@ TEST(Sequence, PagedKeysFollowAStridedTableWith64BitOffsets) {
   const View pool{nullptr, 16384, 128, 1024, 1};
   EXPECT_EQ(key_offset(pool, find_key(problem, second, 15), 3), (int64_t{1} << 31) + 15360 + 384);
   EXPECT_EQ(key_offset(pool, find_key(problem, second, 16), 0), 5 * 16384);
+}
+
+TEST(Corner, SeesWhatItsSequenceSees) {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    Random random(seed);
+    const Problem problem = random_problem(random, 12, 30);
+    for (const Sequence& sequence : sequences_of(problem)) {
+      const int32_t first_query = random.between(0, sequence.queries);
+      const int32_t first_key = random.between(0, 30);
+      const Corner corner = sequence.corner(first_query, first_key);
+      for (int32_t query = first_query; query < sequence.queries; ++query)
+        for (int32_t key = first_key; key < 40; ++key)
+          ASSERT_EQ(corner.seen_by(query - first_query).contains(key - first_key),
+                    sequence.seen_by(query).contains(key))
+              << "seed " << seed;
+    }
+  }
+}
+
+TEST(Sequence, IsTheSameThroughItsKeyLength) {
+  const std::vector<int64_t> lengths{0, 1, 5, 40, 41, -1, INT64_MAX, (int64_t{1} << 32) + 3};
+  Problem problem;
+  problem.batch = static_cast<int32_t>(lengths.size());
+  problem.queries.capacity = 3;
+  problem.keys = {Storage::dense, 40, {lengths.data(), 1, true}, {}};
+  for (const int64_t right : {int64_t{0}, int64_t{1}, kOpenWindow}) {
+    problem.right = right;
+    for (int32_t index = 0; index < problem.batch; ++index) {
+      const int64_t length = lengths[index];
+      const bool valid = 0 <= length && length <= 40;
+      const int32_t read = read_key_length(problem, index);
+      const Sequence sequence = find_sequence(with_key_length(problem, read), index, {});
+      EXPECT_EQ(read, valid ? length : -1);
+      EXPECT_EQ(sequence.invalid(), !valid);
+      EXPECT_EQ(sequence.rows, 3);
+      for (int32_t query = 0; query < 3; ++query)
+        for (int32_t key = 0; key < 42; ++key)
+          ASSERT_EQ(sequence.seen_by(query).contains(key),
+                    valid && key < length && key <= query + length - 3 + right)
+              << "length " << length << ", query " << query << ", key " << key;
+    }
+  }
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// Some threads' shares of a tile of 8-bit rows, with the block scales that go with them.
+// Fetching the block scales that go with a tile of 8-bit rows.
 #pragma once
 
 #include "core/formats/scales.hpp"
 #include "cuda/collective/shared_tile.cuh"
+#include "cuda/ptx/convert.cuh"
 
 namespace rapt::cuda {
 
@@ -10,8 +11,8 @@ RAPT_DEVICE const uint8_t* scale_bytes(const core::Operand& operand) {
   return static_cast<const uint8_t*>(operand.scales.data);
 }
 
-// Where the rows of one work's scales of K or V are. Little is left to work out for each tile,
-// since a lone warp takes several cycles for each instruction of that kind.
+// Where the scales of one work tile's K or V are. Little is left to work out for each key tile,
+// since a lone warp takes several cycles for each instruction of address arithmetic.
 class ScaleRows {
  public:
   RAPT_DEVICE void begin(const core::Problem& problem, const core::Operand& operand,
@@ -42,9 +43,9 @@ class ScaleRows {
 
   // Of 32 keys from a multiple of 32, those from this one on may be in a second block of tokens.
   RAPT_DEVICE uint32_t second_block(const core::Problem& problem) const {
-    const bool halves = problem.keys.storage == core::Storage::paged &&
-                        problem.pages.page_size % core::kScaleBlock != 0;
-    return halves ? core::kScaleBlock / 2 : core::kScaleBlock - phase_;
+    const bool pages_of_16 = problem.keys.storage == core::Storage::paged &&
+                             problem.pages.page_size % core::kScaleBlock != 0;
+    return pages_of_16 ? core::kScaleBlock / 2 : core::kScaleBlock - phase_;
   }
 
  private:
@@ -52,9 +53,9 @@ class ScaleRows {
   uint32_t phase_;
 };
 
-// A thread has kBlocks neighbouring blocks of one row, and neighbouring lanes have neighbouring
-// rows, which the swizzle spreads over the banks. Scales are fetched well before they are used, so
-// each stays in a register of its own until then.
+// One thread's scales. It has kBlocks neighbouring blocks of one row, and neighbouring lanes have
+// neighbouring rows, which the swizzle spreads over the banks. Scales are fetched well before they
+// are used, so each stays in a register of its own until then.
 template <int Rows, int Dim, int Threads = 128>
 class BlockScales {
  public:
@@ -62,15 +63,15 @@ class BlockScales {
   static_assert(kBlocks * core::kScaleBlock * (Threads / Rows) == Dim);
   using Packed = std::conditional_t<kBlocks <= 4, uint32_t, uint64_t>;
 
-  static RAPT_DEVICE int row() { return ptx::unhoisted_thread() % Rows; }
+  static RAPT_DEVICE int row() { return hint::no_hoist_thread() % Rows; }
   static RAPT_DEVICE int first_block() {
-    return ptx::unhoisted_thread() % Threads / Rows * kBlocks;
+    return hint::no_hoist_thread() % Threads / Rows * kBlocks;
   }
 
   // For an input without block scales.
   RAPT_DEVICE void set_to_one() {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) bytes_[block] = 127;
+    for (int block = 0; block < kBlocks; ++block) bytes_[block] = ptx::kUnitScale;
   }
 
   RAPT_DEVICE void fetch_for_queries(const Job& job, const core::WorkTile& work, int first_row) {
@@ -83,7 +84,7 @@ class BlockScales {
   }
 
   RAPT_DEVICE void fetch_along_row(const uint8_t* from, const core::Operand& operand, int dim) {
-    const uint64_t apart = static_cast<uint32_t>(unhoisted(operand.scales.dim_stride));
+    const uint64_t apart = static_cast<uint32_t>(hint::no_hoist(operand.scales.dim_stride));
     const int first = first_block();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -94,11 +95,11 @@ class BlockScales {
   }
 
   // A block that does not exist has byte 0.
-  RAPT_DEVICE uint32_t top() const {
-    uint32_t top = 0;
+  RAPT_DEVICE uint32_t largest() const {
+    uint32_t largest = 0;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) top = max(top, bytes_[block]);
-    return top;
+    for (int block = 0; block < kBlocks; ++block) largest = max(largest, bytes_[block]);
+    return largest;
   }
 
   // Waits for the bytes here. Waiting later would also wait for whatever has been fetched since.
@@ -107,8 +108,9 @@ class BlockScales {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
       words[block / 4] += bytes_[block] << block % 4 * 8;
-    if constexpr (kBlocks <= 4) return static_cast<uint32_t>(unhoisted(words[0]));
-    return static_cast<uint32_t>(unhoisted(words[0])) | uint64_t(unhoisted(words[1])) << 32;
+    if constexpr (kBlocks <= 4) return static_cast<uint32_t>(hint::no_hoist(words[0]));
+    return static_cast<uint32_t>(hint::no_hoist(words[0])) | uint64_t(hint::no_hoist(words[1]))
+                                                                 << 32;
   }
 
  private:

@@ -1,4 +1,4 @@
-// Finishes the rows that a schedule split.
+// The combine kernel, which finishes the rows that the planned schedule split.
 #include <bit>
 
 #include "cuda/collective/combine.cuh"
@@ -9,7 +9,7 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kWideFours = 4;
+constexpr int kWideVecs = 4;
 
 struct Arguments {
   Job job;
@@ -17,56 +17,56 @@ struct Arguments {
   int32_t row_bits;  // a row has 2^this groups of `ways` threads, some of which may be idle
 };
 
-// Finding a row costs more than adding a few parts, so where parts are few a thread takes several
-// fours. Where they are many, several threads share one.
-template <class Real, int Fours>
+// Finding a row costs more than merging a few splits, so with few splits a thread takes several
+// vectors. With many, several threads divide the splits of one vector.
+template <class Real, int Vecs>
 __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Arguments arguments) {
   const Job& job = arguments.job;
-  const int way_bits = Fours == 1 ? arguments.way_bits : 0;
+  const int way_bits = Vecs == 1 ? arguments.way_bits : 0;
   ptx::pdl_trigger();
   ptx::fetch_argument(arguments);
-  await_plan(job);
+  wait_for_plan(job);
   const int64_t total = job.schedule.total(&core::Counts::split_rows) << arguments.row_bits;
   const uint32_t stride = gridDim.x * kThreads >> way_bits;
   for (int64_t index = (blockIdx.x * kThreads + threadIdx.x) >> way_bits; index < total;
        index += stride) {
     const int64_t row = index >> arguments.row_bits;
     const int group = static_cast<int>(index) & ((1 << arguments.row_bits) - 1);
-    const int four = group / kFoursApart * kFoursApart * Fours + group % kFoursApart;
-    if (four >= fours_in_row(job)) continue;
+    const int vec = group / kVecStride * kVecStride * Vecs + group % kVecStride;
+    if (vec >= vecs_in_row(job)) continue;
     const core::Run& run = job.schedule.run_of(&core::Counts::split_rows, row);
     const core::SplitRow split = total <= INT32_MAX
                                      ? core::find_split_row<uint32_t>(job.tiling, run, row)
                                      : core::find_split_row(job.tiling, run, row);
     ptx::pdl_wait();
-    combine_fours<Real, Fours == 1 ? kPartsAtOnce : 4, Fours>(
+    combine_vecs<Real, Vecs == 1 ? kSplitsAtOnce : 4, Vecs>(
         job, split.sequence, split.head, split.query,
-        {split.first_partial, split.split_stride, split.splits}, four, 1 << way_bits);
+        {split.first_partial, split.split_stride, split.splits}, vec, 1 << way_bits);
   }
   ptx::pdl_wait();  // the next kernel waits for this one alone
 }
 
-template <class Real, int Fours>
+template <class Real, int Vecs>
 void launch_for(const Job& job, int64_t most_rows, int way_bits, const core::Launch& launch) {
-  const unsigned groups = core::ceil_div(fours_in_row(job), kFoursApart * Fours) * kFoursApart;
+  const unsigned groups = core::ceil_div(vecs_in_row(job), kVecStride * Vecs) * kVecStride;
   const Arguments arguments{job, way_bits, static_cast<int32_t>(std::bit_width(groups - 1))};
-  const int64_t blocks =
+  const int64_t ctas =
       core::ceil_div<int64_t>(most_rows << arguments.row_bits << way_bits, kThreads);
-  launch_kernel<combine<Real, Fours>>(
-      {core::lesser<int64_t>(blocks, 4 * launch.device.multiprocessors), kThreads}, arguments,
+  launch_kernel<combine<Real, Vecs>>(
+      {core::lesser<int64_t>(ctas, 4 * launch.device.multiprocessors), kThreads}, arguments,
       launch);
 }
 
 }  // namespace
 
-void launch_combine(const Job& job, int64_t most_rows, int likely_parts,
+void launch_combine(const Job& job, int64_t most_rows, int likely_splits,
                     const core::Launch& launch) {
   int way_bits = 0;
-  while (way_bits < kMostWayBits && kPartsAtOnce << way_bits < likely_parts) ++way_bits;
+  while (way_bits < kMostWayBits && kSplitsAtOnce << way_bits < likely_splits) ++way_bits;
   if (job.problem.q.element == core::Element::f64)
     launch_for<double, 1>(job, most_rows, way_bits, launch);
   else if (way_bits == 0)
-    launch_for<float, kWideFours>(job, most_rows, 0, launch);
+    launch_for<float, kWideVecs>(job, most_rows, 0, launch);
   else
     launch_for<float, 1>(job, most_rows, way_bits, launch);
 }

@@ -1,4 +1,6 @@
-// Adding up the parts of split rows, four columns to a thread.
+// Split-KV's combine: merging a row's partial results, and storing the row. A thread works on
+// vectors of four columns. Every reduction of attention's partials on the GPU is built on
+// Partial::merge.
 #pragma once
 
 #include "cuda/collective/float16_mean.cuh"
@@ -7,47 +9,47 @@
 
 namespace rapt::cuda {
 
-// A part's weight and some fours of its weighted values, which are zeros if it is empty.
-template <class Real, int Fours = 1>
-struct Piece {
-  core::SoftmaxState<Real> weight;
-  alignas(16) Real values[4 * Fours] = {};
+// A softmax state and some vectors of its O accumulator, which are zeros if the state is empty.
+template <class Real, int Vecs = 1>
+struct Partial {
+  core::SoftmaxState<Real> state;
+  alignas(16) Real values[4 * Vecs] = {};
 
   template <int Count>
-  static RAPT_DEVICE Piece sum(const Piece (&pieces)[Count]) {
-    Piece total{{-INFINITY, 0}};
+  static RAPT_DEVICE Partial merge(const Partial (&partials)[Count]) {
+    Partial total{{-INFINITY, 0}};
 #pragma unroll
     for (int n = 0; n < Count; ++n)
-      if (!pieces[n].weight.empty())
-        total.weight.row_max = fmax(total.weight.row_max, pieces[n].weight.row_max);
+      if (!partials[n].state.empty())
+        total.state.row_max = fmax(total.state.row_max, partials[n].state.row_max);
 #pragma unroll
     for (int n = 0; n < Count; ++n) {
-      const Piece& piece = pieces[n];
-      const Real factor = piece.weight.rescale_to(total.weight.row_max);
-      total.weight.row_sum += piece.weight.row_sum * factor;
+      const Partial& partial = partials[n];
+      const Real factor = partial.state.rescale_to(total.state.row_max);
+      total.state.row_sum += partial.state.row_sum * factor;
 #pragma unroll
-      for (int i = 0; i < 4 * Fours; ++i) total.values[i] += piece.values[i] * factor;
+      for (int i = 0; i < 4 * Vecs; ++i) total.values[i] += partial.values[i] * factor;
     }
     return total;
   }
 
-  // The sum over `ways` neighbouring lanes, in each of them. `lanes` are those that call this.
-  RAPT_DEVICE Piece over_lanes(uint32_t lanes, int ways) const {
+  // The merge over `ways` neighbouring lanes, in each of them. `lanes` are those that call this.
+  RAPT_DEVICE Partial merge_over_lanes(uint32_t lanes, int ways) const {
     if (ways == 1) return *this;
-    Piece total{{weight.empty() ? Real{-INFINITY} : weight.row_max, weight.row_sum}};
+    Partial total{{state.empty() ? Real{-INFINITY} : state.row_max, state.row_sum}};
 #pragma unroll 1
     for (int distance = 1; distance < ways; distance *= 2)
-      total.weight.row_max =
-          fmax(total.weight.row_max, __shfl_xor_sync(lanes, total.weight.row_max, distance));
-    const Real factor = weight.rescale_to(total.weight.row_max);
-    total.weight.row_sum *= factor;
+      total.state.row_max =
+          fmax(total.state.row_max, __shfl_xor_sync(lanes, total.state.row_max, distance));
+    const Real factor = state.rescale_to(total.state.row_max);
+    total.state.row_sum *= factor;
 #pragma unroll
-    for (int i = 0; i < 4 * Fours; ++i) total.values[i] = values[i] * factor;
+    for (int i = 0; i < 4 * Vecs; ++i) total.values[i] = values[i] * factor;
 #pragma unroll 1
     for (int distance = 1; distance < ways; distance *= 2) {
-      total.weight.row_sum += __shfl_xor_sync(lanes, total.weight.row_sum, distance);
+      total.state.row_sum += __shfl_xor_sync(lanes, total.state.row_sum, distance);
 #pragma unroll
-      for (int i = 0; i < 4 * Fours; ++i)
+      for (int i = 0; i < 4 * Vecs; ++i)
         total.values[i] += __shfl_xor_sync(lanes, total.values[i], distance);
     }
     return total;
@@ -55,141 +57,142 @@ struct Piece {
 };
 
 template <class Real>
-struct alignas(16) Four {
+struct alignas(16) Vec4 {
   Real values[4];
 };
 
-// A thread with several fours of a row has them this far apart, so that a warp's accesses coalesce.
-inline constexpr int kFoursApart = 8;
+// A thread with several vectors of a row has them this far apart, so a warp's accesses coalesce.
+inline constexpr int kVecStride = 8;
 
-template <class Real, int Fours>
-RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int four,
-                               const Piece<Real, Fours>& piece) {
-  if (four == 0) static_cast<core::SoftmaxState<Real>*>(job.partials.weights)[slot] = piece.weight;
-  auto* to = static_cast<Four<Real>*>(job.partials.values) + slot * fours_in_row(job) + four;
+template <class Real, int Vecs>
+RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int vec,
+                               const Partial<Real, Vecs>& partial) {
+  if (vec == 0) static_cast<core::SoftmaxState<Real>*>(job.partials.states)[slot] = partial.state;
+  auto* to = static_cast<Vec4<Real>*>(job.partials.o_accum) + slot * vecs_in_row(job) + vec;
 #pragma unroll
-  for (int n = 0; n < Fours; ++n) {
-    const Real* values = piece.values + 4 * n;
-    if (n == 0 || four + n * kFoursApart < fours_in_row(job))
-      to[n * kFoursApart] = {{values[0], values[1], values[2], values[3]}};
+  for (int n = 0; n < Vecs; ++n) {
+    const Real* values = partial.values + 4 * n;
+    if (n == 0 || vec + n * kVecStride < vecs_in_row(job))
+      to[n * kVecStride] = {{values[0], values[1], values[2], values[3]}};
   }
 }
 
-// These load past the L1, which does not see what other blocks of the same launch wrote.
-RAPT_DEVICE core::SoftmaxState<float> load_weight(const float* from) {
+// These load past the L1, which does not see what other CTAs of the same launch wrote.
+RAPT_DEVICE core::SoftmaxState<float> load_state(const float* from) {
   const float2 pair = __ldcg(reinterpret_cast<const float2*>(from));
   return {pair.x, pair.y};
 }
 
-RAPT_DEVICE core::SoftmaxState<double> load_weight(const double* from) {
+RAPT_DEVICE core::SoftmaxState<double> load_state(const double* from) {
   return {__ldcg(from), __ldcg(from + 1)};
 }
 
-RAPT_DEVICE void load_four(float* to, const float* from) {
-  const float4 four = __ldcg(reinterpret_cast<const float4*>(from));
-  to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+RAPT_DEVICE void load_vec(float* to, const float* from) {
+  const float4 vec = __ldcg(reinterpret_cast<const float4*>(from));
+  to[0] = vec.x, to[1] = vec.y, to[2] = vec.z, to[3] = vec.w;
 }
 
-RAPT_DEVICE void load_four(double* to, const double* from) {
+RAPT_DEVICE void load_vec(double* to, const double* from) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) to[i] = __ldcg(from + i);
 }
 
-template <class Real, int Fours>
-RAPT_DEVICE void store_halves(const Job& job, int64_t row, int four,
-                              const Piece<Real, Fours>& piece, Real factor) {
-  auto* to = reinterpret_cast<uint2*>(static_cast<uint16_t*>(job.problem.out.data) + row) + four;
+template <class Real, int Vecs>
+RAPT_DEVICE void store_halves(const Job& job, int64_t row, int vec,
+                              const Partial<Real, Vecs>& partial, Real factor) {
+  auto* to = reinterpret_cast<uint2*>(static_cast<uint16_t*>(job.problem.out.data) + row) + vec;
   const auto pair = [&](const Real* values) {
     return ptx::pack_as(job.problem.out.element, values[0] * factor, values[1] * factor);
   };
 #pragma unroll
-  for (int n = 0; n < Fours; ++n)
-    if (4 * (four + n * kFoursApart) < job.problem.v_dim)
-      to[n * kFoursApart] = {pair(piece.values + 4 * n), pair(piece.values + 4 * n + 2)};
+  for (int n = 0; n < Vecs; ++n)
+    if (4 * (vec + n * kVecStride) < job.problem.v_dim)
+      to[n * kVecStride] = {pair(partial.values + 4 * n), pair(partial.values + 4 * n + 2)};
 }
 
-template <class Real, int Fours>
+template <class Real, int Vecs>
 RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
-                                int four, const Piece<Real, Fours>& piece) {
+                                int vec, const Partial<Real, Vecs>& partial) {
   const core::View& out = job.problem.out;
   const int64_t row = core::query_offset(out, sequence, head, query);
-  Real factor = piece.weight.empty() ? 0 : core::normalize(piece.weight).factor;
-  if (!job.bare_finish | (job.problem.lse.data != nullptr)) {
-    const auto result = core::finish_row(job.problem, sequence, head, query, piece.weight);
-    if (four == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
+  Real factor = partial.state.empty() ? 0 : core::normalize(partial.state).factor;
+  if (!job.normalize_only | (job.problem.lse.data != nullptr)) {
+    const auto result = core::finish_row(job.problem, sequence, head, query, partial.state);
+    if (vec == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
     factor = result.factor;
   }
   if (out.element == core::Element::f16) {
     float largest = 0;
 #pragma unroll
-    for (const Real value : piece.values) largest = fmaxf(largest, fabsf(value));
+    for (const Real value : partial.values) largest = fmaxf(largest, fabsf(value));
     factor = keep_mean_in_float16(factor, largest);
   }
-  if (job.fours_of_halves) return store_halves(job, row, four, piece, factor);
+  if (job.out_is_half4) return store_halves(job, row, vec, partial, factor);
     // Any type and any stride, in little code. Selecting keeps the values out of local memory.
 #pragma unroll 1
-  for (int i = 0; i < 4 * Fours; ++i) {
-    const int column = 4 * (four + i / 4 * kFoursApart) + i % 4;
+  for (int i = 0; i < 4 * Vecs; ++i) {
+    const int column = 4 * (vec + i / 4 * kVecStride) + i % 4;
     Real value = 0;
 #pragma unroll
-    for (int n = 0; n < 4 * Fours; ++n) value = n == i ? piece.values[n] : value;
+    for (int n = 0; n < 4 * Vecs; ++n) value = n == i ? partial.values[n] : value;
     if (column < job.problem.v_dim)
       core::store_real<Real>(out.data, out.element, row + column * out.dim_stride, value * factor);
   }
 }
 
-// Stores some columns of a work's row: to its partial slot, or finished.
-template <class Real, int Fours>
-RAPT_DEVICE void store_piece(const Job& job, const core::WorkTile& work, int tile_row, int four,
-                             Piece<Real, Fours> piece) {
+// Stores some columns of a work tile's row: to its partial slot if it is split, or else finished.
+template <class Real, int Vecs>
+RAPT_DEVICE void store_row_part(const Job& job, const core::WorkTile& work, int tile_row, int vec,
+                                Partial<Real, Vecs> partial) {
   const Row row = find_row(job, work, tile_row);
   if (!row.exists) return;
-  if (piece.weight.empty() || row.query >= work.sequence.queries) piece = {};
-  piece.weight.row_sum += work.sequence.poison;
+  if (partial.state.empty() || row.query >= work.sequence.queries) partial = {};
+  partial.state.row_sum += work.sequence.poison;
   if (core::is_partial(work, row.query))
-    store_partial(job, work.first_partial + tile_row, four, piece);
+    store_partial(job, work.first_partial + tile_row, vec, partial);
   else
-    store_finished(job, work.sequence, row.head, row.query, four, piece);
+    store_finished(job, work.sequence, row.head, row.query, vec, partial);
 }
 
 // The loads that one thread has in flight.
-inline constexpr int kPartsAtOnce = 8;
+inline constexpr int kSplitsAtOnce = 8;
 
-// Up to 2^this neighbouring lanes share the parts of four columns.
+// Up to 2^this neighbouring lanes, the `ways`, divide the splits of one vector among them.
 inline constexpr int kMostWayBits = 4;
 
-// Where a row's parts are.
+// Where a row's partials are.
 struct Slots {
   int64_t first;
   int64_t stride;
   int32_t count;
 };
 
-// `ways` neighbouring lanes call this together. The order of the additions is fixed.
-template <class Real, int AtOnce, int Fours = 1>
-RAPT_DEVICE void combine_fours(const Job& job, const core::Sequence& sequence, int head, int query,
-                               const Slots& slots, int four, int ways) {
+// Merges some vectors of a row from the workspace, and stores them. `ways` neighbouring lanes call
+// this together. The order of the additions is fixed.
+template <class Real, int AtOnce, int Vecs = 1>
+RAPT_DEVICE void combine_vecs(const Job& job, const core::Sequence& sequence, int head, int query,
+                              const Slots& slots, int vec, int ways) {
   const int way = lane_id() & (ways - 1);
   const int64_t slot = slots.first + way * slots.stride;
-  const int64_t weight_step = 2 * ways * slots.stride;
-  const int64_t value_step = 2 * fours_in_row(job) * weight_step;
-  const auto* weights = static_cast<const Real*>(job.partials.weights) + 2 * slot;
+  const int64_t state_step = 2 * ways * slots.stride;
+  const int64_t o_step = 2 * vecs_in_row(job) * state_step;
+  const auto* states = static_cast<const Real*>(job.partials.states) + 2 * slot;
   const auto* values =
-      static_cast<const Real*>(job.partials.values) + 4 * (slot * fours_in_row(job) + four);
-  using Part = Piece<Real, Fours>;
-  Part total;
+      static_cast<const Real*>(job.partials.o_accum) + 4 * (slot * vecs_in_row(job) + vec);
+  using Own = Partial<Real, Vecs>;
+  Own total;
   const auto add = [&]<int Count>(int left) {
-    Part parts[Count + 1] = {total};
+    Own partials[Count + 1] = {total};
 #pragma unroll
-    for (int i = 0; i < Count; ++i, weights += weight_step, values += value_step) {
+    for (int i = 0; i < Count; ++i, states += state_step, values += o_step) {
       if (i * ways >= left) continue;
-      parts[i + 1].weight = load_weight(weights);
+      partials[i + 1].state = load_state(states);
 #pragma unroll
-      for (int n = 0; n < Fours; ++n)
-        if (n == 0 || four + n * kFoursApart < fours_in_row(job))
-          load_four(parts[i + 1].values + 4 * n, values + 4 * n * kFoursApart);
+      for (int n = 0; n < Vecs; ++n)
+        if (n == 0 || vec + n * kVecStride < vecs_in_row(job))
+          load_vec(partials[i + 1].values + 4 * n, values + 4 * n * kVecStride);
     }
-    total = Part::sum(parts);
+    total = Own::merge(partials);
   };
   if (AtOnce > 4 && slots.count <= 4 * ways) {
     add.template operator()<4>(slots.count - way);
@@ -198,8 +201,8 @@ RAPT_DEVICE void combine_fours(const Job& job, const core::Sequence& sequence, i
     for (int left = slots.count - way; left > 0; left -= AtOnce * ways)
       add.template operator()<AtOnce>(left);
   }
-  total = total.over_lanes(((1U << ways) - 1) << (lane_id() - way), ways);
-  if (way == 0) store_finished(job, sequence, head, query, four, total);
+  total = total.merge_over_lanes(((1U << ways) - 1) << (lane_id() - way), ways);
+  if (way == 0) store_finished(job, sequence, head, query, vec, total);
 }
 
 }  // namespace rapt::cuda

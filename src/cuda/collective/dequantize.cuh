@@ -1,5 +1,5 @@
-// Turning tiles of 8-bit rows into 16-bit ones, exactly. Block scales are multiplied in, which only
-// bfloat16 has the range for; a head's scale is left to the scores and the output.
+// Dequantising tiles of 8-bit rows to 16 bits, exactly. Block scales are multiplied in, which only
+// bfloat16 has the range for. A head's scale is left to the scores and the output.
 #pragma once
 
 #include "cuda/collective/block_scales.cuh"
@@ -9,35 +9,37 @@
 namespace rapt::cuda {
 namespace detail {
 
-template <core::Element E, core::Element Code>
-RAPT_DEVICE uint4 widen_eight(uint32_t low, uint32_t high, uint4 factors) {
-  const auto widen = [](uint32_t codes, int pair, uint32_t factor) {
-    if constexpr (E == core::Element::f16) return ptx::codes_to_f16<Code>(codes, pair);
-    return ptx::multiply_pairs<E>(ptx::codes_to_bf16<Code>(codes, pair), factor);
+template <core::Element E, core::Element Fp8>
+RAPT_DEVICE uint4 dequantize_eight(uint32_t low, uint32_t high, uint4 factors) {
+  const auto dequantize = [](uint32_t fp8, int pair, uint32_t factor) {
+    if constexpr (E == core::Element::f16) return ptx::fp8_to_f16<Fp8>(fp8, pair);
+    return ptx::multiply_pairs<E>(ptx::fp8_to_bf16<Fp8>(fp8, pair), factor);
   };
-  return {widen(low, 0, factors.x), widen(low, 1, factors.y), widen(high, 0, factors.z),
-          widen(high, 1, factors.w)};
+  return {dequantize(low, 0, factors.x), dequantize(low, 1, factors.y),
+          dequantize(high, 0, factors.z), dequantize(high, 1, factors.w)};
 }
 
-// The thread's blocks of one row. codes(row, first, n) gives a row's 16-byte chunk first + n.
-template <core::Element E, core::Element Code, bool Unrolled, class Scales, class Tile, class Codes>
-RAPT_DEVICE void widen_row_of(typename Scales::Packed bytes, Tile to, Codes codes) {
+// Dequantises the thread's blocks of one row. load(row, first, n) gives its 16-byte chunk first +
+// n.
+template <core::Element E, core::Element Fp8, bool Unrolled, class Scales, class Tile,
+          class LoadChunk>
+RAPT_DEVICE void dequantize_row_of(typename Scales::Packed bytes, Tile to, LoadChunk load) {
   constexpr int kUnrolled = Unrolled ? Scales::kBlocks : 1;
   const int row = Scales::row();
   const int first_block = Scales::first_block();
-  uint4 next = codes(row, 2 * first_block, 0);
+  uint4 next = load(row, 2 * first_block, 0);
 #pragma unroll kUnrolled
   for (int block = 0; block < Scales::kBlocks; ++block) {
     const auto byte = static_cast<uint8_t>(bytes >> 8 * block);
     const uint32_t factor = E == core::Element::bf16 ? ptx::scales_in_bf16(byte, byte) : 0;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int n_chunk = 0; n_chunk < 2; ++n_chunk) {
       const uint4 chunk = next;
-      const int index = 2 * block + half;
-      if (index + 1 < 2 * Scales::kBlocks) next = codes(row, 2 * first_block, index + 1);
+      const int index = 2 * block + n_chunk;
+      if (index + 1 < 2 * Scales::kBlocks) next = load(row, 2 * first_block, index + 1);
       const auto store = [&](int n, uint32_t low, uint32_t high) {
         ptx::store_shared(to.template chunk_in_run<4 * Scales::kBlocks>(row, 4 * first_block, n),
-                          widen_eight<E, Code>(low, high, {factor, factor, factor, factor}));
+                          dequantize_eight<E, Fp8>(low, high, {factor, factor, factor, factor}));
       };
       store(2 * index, chunk.x, chunk.y);
       store(2 * index + 1, chunk.z, chunk.w);
@@ -45,24 +47,25 @@ RAPT_DEVICE void widen_row_of(typename Scales::Packed bytes, Tile to, Codes code
   }
 }
 
-// Only what is Hot, and of the usual element, is unrolled, which spares it the address arithmetic.
-template <core::Element E, class Scales, bool Hot, class Tile, class Codes>
-RAPT_DEVICE void widen_row(core::Element code, typename Scales::Packed bytes, Tile to,
-                           Codes codes) {
-  if (code == core::Element::e4m3)
-    widen_row_of<E, core::Element::e4m3, Hot, Scales>(bytes, to, codes);
+// Only a Hot loop over e4m3 is unrolled, which spares it the address arithmetic.
+template <core::Element E, class Scales, bool Hot, class Tile, class LoadChunk>
+RAPT_DEVICE void dequantize_row(core::Element element, typename Scales::Packed bytes, Tile to,
+                                LoadChunk load) {
+  if (element == core::Element::e4m3)
+    dequantize_row_of<E, core::Element::e4m3, Hot, Scales>(bytes, to, load);
   else
-    widen_row_of<E, core::Element::e5m2, false, Scales>(bytes, to, codes);
+    dequantize_row_of<E, core::Element::e5m2, false, Scales>(bytes, to, load);
 }
 
 }  // namespace detail
 
-// These two widen a work's tiles for 128 threads. For each tile fetch() comes as early as it can,
-// then settle() before any other fetch, then widen().
+// The next two classes dequantise a work tile's key tiles with 128 threads. For each key tile,
+// fetch() starts to load its scales as early as it can, await_scales() comes before any other
+// fetch, and then dequantize().
 //
 // This one takes an input whose scales are by head, or along its rows.
 template <core::Element E, bool IsKeys, int Rows, int Dim>
-class RowWidener {
+class RowDequantizer {
   using Scales = BlockScales<Rows, Dim>;
   static constexpr bool kScales = E == core::Element::bf16;
 
@@ -79,13 +82,13 @@ class RowWidener {
                             IsKeys ? problem.qk_dim : problem.v_dim);
   }
 
-  RAPT_DEVICE void settle() {
+  RAPT_DEVICE void await_scales() {
     if constexpr (kScales) bytes_ = scales_.packed();
   }
 
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile&, int,
-                         SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) const {
-    detail::widen_row<E, Scales, true>(
+  RAPT_DEVICE void dequantize(const core::Problem& problem, const core::WorkTile&, int,
+                              SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) const {
+    detail::dequantize_row<E, Scales, true>(
         operand(problem).element, bytes_, to, [from](int row, int first, int n) {
           return ptx::load_shared(from.template chunk_in_run<2 * Scales::kBlocks>(row, first, n));
         });
@@ -103,15 +106,16 @@ class RowWidener {
 
 // This one takes a V that is blocked along its tokens. A thread has 8 columns of several of its
 // warp's 32 rows, so their scales stay in its registers.
-template <int Rows, int Dim, bool Usual = false>
-class ColumnWidener {
+template <int Rows, int Dim, bool Branchless = false>
+class ColumnDequantizer {
   static constexpr core::Element kBf16 = core::Element::bf16;
   static constexpr int kWarpEights = Dim * Rows / (8 * 128);
   static constexpr int kRowsAtOnce = 32 / kWarpEights;
 
  public:
-  // Whether the Usual form, which has no branch, may be used.
-  static RAPT_DEVICE bool is_usual(const core::Problem& problem, const core::WorkTile& work) {
+  // The Branchless form needs e4m3, no pages, and keys that start on a block.
+  static RAPT_DEVICE bool can_be_branchless(const core::Problem& problem,
+                                            const core::WorkTile& work) {
     return problem.v.element == core::Element::e4m3 &&
            problem.keys.storage != core::Storage::paged &&
            __all_sync(kWholeWarp, (work.sequence.first_key_row & (core::kScaleBlock - 1)) == 0);
@@ -125,27 +129,28 @@ class ColumnWidener {
     fetch_row(bytes_, problem, work, uint32_t(tile) * Rows + first_row());
   }
 
-  RAPT_DEVICE void settle() {
+  RAPT_DEVICE void await_scales() {
     factors_ = factors_of(bytes_);
-    asm volatile("" : "+r"(factors_.x), "+r"(factors_.y), "+r"(factors_.z), "+r"(factors_.w));
+    hint::compute_now(factors_);
   }
 
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile& work, int tile,
-                         SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
-    const int own_row = ptx::unhoisted_thread() % 32 / kWarpEights;
+  RAPT_DEVICE void dequantize(const core::Problem& problem, const core::WorkTile& work, int tile,
+                              SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
+    const int own_row = hint::no_hoist_thread() % 32 / kWarpEights;
     const int column = eight();
-    const uint32_t codes = from.chunk(first_row() + own_row, column / 2) + column % 2 * 8;
+    const uint32_t fp8 = from.chunk(first_row() + own_row, column / 2) + column % 2 * 8;
     const uint32_t halves = to.chunk(first_row() + own_row, column);
-    const int second_block = Usual ? 32 : warp_uniform(rows_.second_block(problem));
-    if (Usual || (problem.v.element == core::Element::e4m3 && second_block == 32)) {
-      uint2 next = ptx::load_shared_64(codes);
+    const int second_block = Branchless ? 32 : warp_uniform(rows_.second_block(problem));
+    if (Branchless || (problem.v.element == core::Element::e4m3 && second_block == 32)) {
+      uint2 next = ptx::load_shared_64(fp8);
 #pragma unroll
       for (int rows = 0; rows < 32; rows += kRowsAtOnce) {
         const uint2 now = next;
         if (rows + kRowsAtOnce < 32)
-          next = ptx::load_shared_64(from.below(codes, rows + kRowsAtOnce));
-        ptx::store_shared(to.below(halves, rows),
-                          detail::widen_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_));
+          next = ptx::load_shared_64(from.below(fp8, rows + kRowsAtOnce));
+        ptx::store_shared(
+            to.below(halves, rows),
+            detail::dequantize_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_));
       }
       return;
     }
@@ -153,30 +158,28 @@ class ColumnWidener {
     fetch_row(later, problem, work, uint32_t(tile) * Rows + first_row() + 31);
 #pragma unroll 1
     for (int rows = 0; rows < 32; rows += kRowsAtOnce) {
-      const uint2 now = ptx::load_shared_64(from.below(codes, rows));
+      const uint2 now = ptx::load_shared_64(from.below(fp8, rows));
       if (own_row + rows >= second_block) factors_ = factors_of(later);
       ptx::store_shared(
           to.below(halves, rows),
           problem.v.element == core::Element::e4m3
-              ? detail::widen_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_)
-              : detail::widen_eight<kBf16, core::Element::e5m2>(now.x, now.y, factors_));
+              ? detail::dequantize_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_)
+              : detail::dequantize_eight<kBf16, core::Element::e5m2>(now.x, now.y, factors_));
     }
     __syncwarp();
   }
 
  private:
-  static RAPT_DEVICE int first_row() { return ptx::unhoisted_thread() % Rows / 32 * 32; }
+  static RAPT_DEVICE int first_row() { return hint::no_hoist_thread() % Rows / 32 * 32; }
   static RAPT_DEVICE int eight() {
-    const uint32_t thread = ptx::unhoisted_thread();
+    const uint32_t thread = hint::no_hoist_thread();
     return thread % 128 / Rows * kWarpEights + thread % kWarpEights;
   }
 
   RAPT_DEVICE void fetch_row(uint32_t (&to)[2], const core::Problem& problem,
                              const core::WorkTile& work, uint32_t key) const {
     const int column = min(8 * eight(), problem.v_dim - 8);
-    asm volatile("ld.global.v2.b32 {%0,%1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1])
-                 : "l"(rows_.near(problem, problem.v, work, key, true, !Usual) + column));
+    ptx::load_words(to, rows_.near(problem, problem.v, work, key, true, !Branchless) + column);
   }
 
   static RAPT_DEVICE uint4 factors_of(const uint32_t (&bytes)[2]) {
@@ -193,7 +196,7 @@ class ColumnWidener {
 
 // Whichever of those V needs.
 template <core::Element E, int Rows, int Dim>
-class ValueWidener {
+class ValueDequantizer {
  public:
   RAPT_DEVICE void begin(const core::Problem& problem, const core::WorkTile& work) {
     along_tokens_ =
@@ -203,59 +206,61 @@ class ValueWidener {
   RAPT_DEVICE void fetch(const core::Problem& problem, const core::WorkTile& work, int tile) {
     along_tokens_ ? columns_.fetch(problem, work, tile) : rows_.fetch(problem, work, tile);
   }
-  RAPT_DEVICE void settle() { along_tokens_ ? columns_.settle() : rows_.settle(); }
-  RAPT_DEVICE void widen(const core::Problem& problem, const core::WorkTile& work, int tile,
-                         SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
-    along_tokens_ ? columns_.widen(problem, work, tile, from, to)
-                  : rows_.widen(problem, work, tile, from, to);
+  RAPT_DEVICE void await_scales() {
+    along_tokens_ ? columns_.await_scales() : rows_.await_scales();
+  }
+  RAPT_DEVICE void dequantize(const core::Problem& problem, const core::WorkTile& work, int tile,
+                              SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) {
+    along_tokens_ ? columns_.dequantize(problem, work, tile, from, to)
+                  : rows_.dequantize(problem, work, tile, from, to);
   }
 
  private:
   bool along_tokens_;
-  RowWidener<E, false, Rows, Dim> rows_;
-  ColumnWidener<Rows, Dim> columns_;
+  RowDequantizer<E, false, Rows, Dim> rows_;
+  ColumnDequantizer<Rows, Dim> columns_;
 };
 
-// `Threads` threads widen `Rows` rows of an 8-bit q from `first_row` on, to the start of `to`.
+// `Threads` threads dequantise `Rows` rows of an 8-bit q from `first_row` on, to the start of `to`.
 template <core::Element E, int Rows, int Threads, class Tile>
-RAPT_DEVICE void widen_queries(const Job& job, const core::WorkTile& work, int first_row, Tile to) {
+RAPT_DEVICE void dequantize_queries(const Job& job, const core::WorkTile& work, int first_row,
+                                    Tile to) {
   using Scales = BlockScales<Rows, Tile::kDim, Threads>;
   Scales scales;
   E == core::Element::bf16 ? scales.fetch_for_queries(job, work, first_row) : scales.set_to_one();
   const auto* row =
       reinterpret_cast<const uint4*>(query_row<1>(job, work, first_row + Scales::row()));
   const int chunks = row != nullptr ? job.problem.qk_dim / 16 : 0;
-  detail::widen_row<E, Scales, false>(
+  detail::dequantize_row<E, Scales, false>(
       job.problem.q.element, scales.packed(), to,
       [&](int, int first, int n) { return first + n < chunks ? row[first + n] : uint4{}; });
 }
 
-// The same by one warp for a q of any type, from a variant that may widen. It lands with the warp's
-// next group of copies.
+// One warp loads its rows of a q of any type. They land with the warp's next cp.async group.
 template <class V, int Rows, class Tile>
 RAPT_DEVICE void load_warp_queries(const Job& job, const core::WorkTile& work, int first_row,
                                    Tile to) {
-  if constexpr (V::kInputs == Inputs::widened) {
+  if constexpr (V::kInputPath == InputPath::dequantized) {
     if (core::is_quantized(job.problem.q))
-      return widen_queries<V::kElement, Rows, 32>(job, work, first_row, to);
+      return dequantize_queries<V::kElement, Rows, 32>(job, work, first_row, to);
   }
   to.template copy_rows<Rows>(0, query_row(job, work, first_row + lane_id() % Rows),
                               job.problem.qk_dim);
 }
 
-// Lets a block of four warps fill a stage of 16-bit K and V from one of 8-bit K and V. In a variant
-// that does not widen, it does nothing.
-template <class V, class Stage, bool = V::kWidens>
-struct StageWidener {
-  RAPT_DEVICE StageWidener(const Job&, const core::WorkTile&) {}
+// Lets a CTA of four warps fill a stage of 16-bit K and V from one of 8-bit K and V. With 16-bit
+// inputs it does nothing.
+template <class V, class Stage, bool = V::kDequantizes>
+struct StageDequantizer {
+  RAPT_DEVICE StageDequantizer(const Job&, const core::WorkTile&) {}
   RAPT_DEVICE void fetch(const Job&, const core::WorkTile&, int) {}
-  RAPT_DEVICE void widen(const Job&, const core::WorkTile&, int, const Stage&, const Stage&) {}
+  RAPT_DEVICE void dequantize(const Job&, const core::WorkTile&, int, const Stage&, const Stage&) {}
 };
 
 template <class V, class Stage>
-class StageWidener<V, Stage, true> {
+class StageDequantizer<V, Stage, true> {
  public:
-  RAPT_DEVICE StageWidener(const Job& job, const core::WorkTile& work) {
+  RAPT_DEVICE StageDequantizer(const Job& job, const core::WorkTile& work) {
     keys_.begin(job.problem, work);
     values_.begin(job.problem, work);
   }
@@ -265,22 +270,22 @@ class StageWidener<V, Stage, true> {
     values_.fetch(job.problem, work, tile);
   }
 
-  // Afterwards `to` is ready and `from` is free, for the whole block.
+  // Afterwards `to` is ready and `from` is free, for the whole CTA.
   template <class ByteStage>
-  RAPT_DEVICE void widen(const Job& job, const core::WorkTile& work, int tile,
-                         const ByteStage& from, const Stage& to) {
-    keys_.settle();
-    values_.settle();
-    keys_.widen(job.problem, work, tile, from.keys, to.keys);
-    values_.widen(job.problem, work, tile, from.values, to.values);
+  RAPT_DEVICE void dequantize(const Job& job, const core::WorkTile& work, int tile,
+                              const ByteStage& from, const Stage& to) {
+    keys_.await_scales();
+    values_.await_scales();
+    keys_.dequantize(job.problem, work, tile, from.keys, to.keys);
+    values_.dequantize(job.problem, work, tile, from.values, to.values);
     __syncthreads();
   }
 
  private:
   static constexpr int kKeys = Stage::KeyTile::kRows;
 
-  RowWidener<V::kOperand, true, kKeys, V::kQkDim> keys_;
-  ValueWidener<V::kOperand, kKeys, V::kVDim> values_;
+  RowDequantizer<V::kOperand, true, kKeys, V::kQkDim> keys_;
+  ValueDequantizer<V::kOperand, kKeys, V::kVDim> values_;
 };
 
 }  // namespace rapt::cuda

@@ -1,5 +1,5 @@
-// A weighted mean of float16 values fits float16. But the weights are rounded for the matmul and
-// not for the row sum, which can push a mean of the largest values just past the type's range.
+// A weighted mean of float16 values fits float16. But P is rounded for the matmul and not for the
+// row sum, which can push a mean of the largest values just past the type's range.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"

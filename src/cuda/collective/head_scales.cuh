@@ -1,4 +1,4 @@
-// The scales of "fp8" inputs, which apply to a row's scores and to its output.
+// The per-head scales of FP8 inputs. Those of q and k apply to the scores, and v's to the output.
 #pragma once
 
 #include "cuda/collective/fragment.cuh"
@@ -16,18 +16,19 @@ RAPT_DEVICE float head_scale(const core::Operand& operand, const core::WorkTile&
 RAPT_DEVICE RowScales with_head_scales(float scale, const Job& job, const core::WorkTile& work,
                                        int first_row) {
   scale *= head_scale(job.problem.k, work, work.kv_head);
-  const auto of_row = [&](int half) {
-    return scale *
-           head_scale(job.problem.q, work, find_row(job, work, lane_row(first_row, half)).head);
+  const auto of_row = [&](int r) {
+    return scale * head_scale(job.problem.q, work,
+                              find_row(job, work, Fragment::tile_row(first_row, r)).head);
   };
   return {{of_row(0), of_row(1)}};
 }
 
 template <int N>
-RAPT_DEVICE void apply_value_scale(float (&sums)[N], const Job& job, const core::WorkTile& work) {
+RAPT_DEVICE void apply_value_scale(float (&o_accum)[N], const Job& job,
+                                   const core::WorkTile& work) {
   const float scale = head_scale(job.problem.v, work, work.kv_head);
 #pragma unroll
-  for (int i = 0; i < N; ++i) sums[i] *= scale;
+  for (int i = 0; i < N; ++i) o_accum[i] *= scale;
 }
 
 }  // namespace rapt::cuda

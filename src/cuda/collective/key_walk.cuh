@@ -1,4 +1,4 @@
-// A work's key tiles from last to first, less those that the mask hides.
+// Iterates over a work tile's key tiles from last to first, and skips those that the mask hides.
 #pragma once
 
 #include "cuda/job.hpp"
@@ -12,9 +12,9 @@ struct TileNeeds {
   bool mask = false;
 };
 
-// The key tiles that every live row sees whole.
+// The key tiles that every live row sees whole. The others are edge tiles.
 template <int Keys>
-RAPT_DEVICE core::Range clear_tiles(const Job& job, const core::WorkTile& work) {
+RAPT_DEVICE core::Range interior_tiles(const Job& job, const core::WorkTile& work) {
   return tiling_with<Keys>(job).tiles_within(work.sequence.seen_by_all(live_queries(work)));
 }
 
@@ -45,8 +45,8 @@ class KeyWalk {
     return begin_ - 1;
   }
 
-  RAPT_DEVICE TileNeeds needs(const Job& job, core::Range clear, int tile) const {
-    return {tile < clear.begin || tile >= clear.end,
+  RAPT_DEVICE TileNeeds needs(const Job& job, core::Range interior, int tile) const {
+    return {tile < interior.begin || tile >= interior.end,
             masked() && (kind(job, tile) & MaskSummary::kAlters) != 0};
   }
 

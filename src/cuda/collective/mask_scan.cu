@@ -1,4 +1,4 @@
-// Sorts a mask's tiles into hidden, untouched and mixed, a warp to each tile.
+// Classifies a mask's tiles as hidden, untouched or mixed, with a warp for each tile.
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/prepared_job.hpp"
 
@@ -83,6 +83,7 @@ RAPT_DEVICE uint32_t scan_vectors(const core::Mask& mask, const Patch& patch) {
   using core::Element;
   const int bytes = core::bytes_of(mask.element);
   const bool boolean = mask.element == Element::boolean;
+  // A word of false, or of -inf.
   const uint32_t all_hidden = boolean                        ? 0
                               : mask.element == Element::f32 ? 0xFF800000
                               : mask.element == Element::f16 ? 0xFC00FC00
@@ -122,9 +123,9 @@ __global__ __launch_bounds__(32 *
 void launch_mask_scan(const Job& job, const SummaryShape& shape, const core::Launch& launch) {
   const core::Mask& mask = job.problem.mask;
   const bool aligned = mask.element != core::Element::f64 && has_aligned_rows(mask, 16);
-  const int64_t blocks =
+  const int64_t ctas =
       core::lesser<int64_t>(core::ceil_div<int64_t>(shape.tiles(), kWarps), 1 << 20);
-  launch_kernel<scan_mask>({blocks, 32 * kWarps}, Arguments{job, shape, aligned}, launch);
+  launch_kernel<scan_mask>({ctas, 32 * kWarps}, Arguments{job, shape, aligned}, launch);
 }
 
 }  // namespace rapt::cuda

@@ -46,7 +46,8 @@ RAPT_DEVICE void add_aligned_mask(float (&scores)[N], const core::Mask& mask,
     const auto* words = static_cast<const MaskWord<M>*>(mask.data);
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      const auto pair = *reinterpret_cast<const Pair*>(words + rows.first[i / 2 % 2] + i / 4 * 8);
+      const auto pair =
+          *reinterpret_cast<const Pair*>(words + rows.first[Fragment::row(i)] + i / 4 * 8);
       scores[i] = with_mask<M>(scores[i], pair.even);
       scores[i + 1] = with_mask<M>(scores[i + 1], pair.odd);
     }
@@ -66,7 +67,8 @@ RAPT_DEVICE void add_strided_mask(float (&scores)[N], const core::Mask& mask,
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const int64_t column = min(first + i / 4 * 8 + i % 2, rows.columns - 1);
-        const int64_t at = rows.first[i / 2 % 2] + column * static_cast<int32_t>(mask.dim_stride);
+        const int64_t at =
+            rows.first[Fragment::row(i)] + column * static_cast<int32_t>(mask.dim_stride);
         if constexpr (M == core::Element::f64)
           done[i] = ptx::add_bias(scores[i],
                                   core::narrow_bias(static_cast<const double*>(mask.data)[at]));
@@ -89,18 +91,18 @@ RAPT_DEVICE void add_strided_mask(float (&scores)[N], const core::Mask& mask,
 
 }  // namespace detail
 
-// From global memory. Without Pairs there is only the small, slower path.
+// Reads the mask from global memory. Without Pairs, only the short and slow path is compiled.
 template <core::Element E, bool Pairs, int N>
 RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::WorkTile& work,
                           int first_row, int first_key) {
   const core::Mask& mask = job.problem.mask;
   const int columns = work.sequence.keys.end - first_key;
-  detail::MaskRows rows{{}, columns - first_column()};
+  detail::MaskRows rows{{}, columns - Fragment::first_column()};
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Row row = scoring_row(job, work, lane_row(first_row, half));
-    rows.first[half] = mask.offset(work.sequence.index, row.head, row.query) +
-                       (first_key + first_column()) * mask.dim_stride;
+  for (int r = 0; r < 2; ++r) {
+    const Row row = scoring_row(job, work, Fragment::tile_row(first_row, r));
+    rows.first[r] = mask.offset(work.sequence.index, row.head, row.query) +
+                    (first_key + Fragment::first_column()) * mask.dim_stride;
   }
   if (Pairs && job.aligned_mask && warp_uniform(columns >= 2 * N))
     detail::add_aligned_mask<E>(scores, mask, rows);
@@ -108,7 +110,7 @@ RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::WorkTi
     detail::add_strided_mask(scores, mask, rows);
 }
 
-// From a tile in shared memory, whose elements are boolean or E.
+// Reads the mask from a tile in shared memory, whose elements are boolean or E.
 template <core::Element E, int N, class Tile>
 RAPT_DEVICE void add_staged_mask(float (&scores)[N], const core::Mask& mask, Tile tile,
                                  int first_row) {
@@ -126,8 +128,9 @@ RAPT_DEVICE void add_staged_mask(float (&scores)[N], const core::Mask& mask, Til
     } else {
 #pragma unroll
       for (int i = 0; i < N; i += 2) {
-        const uint32_t pair = ptx::load_shared_16(
-            tile.chunk(lane_row(first_row, i / 2 % 2), i / 8) + i / 4 % 2 * 8 + first_column());
+        const uint32_t pair =
+            ptx::load_shared_16(tile.chunk(Fragment::tile_row(first_row, Fragment::row(i)), i / 8) +
+                                i / 4 % 2 * 8 + Fragment::first_column());
         scores[i] = detail::with_mask<M>(scores[i], pair);
         scores[i + 1] = detail::with_mask<M>(scores[i + 1], pair >> 8);
       }

@@ -1,4 +1,4 @@
-// The squared length of a row of e4m3 values, to within a percent.
+// The squared norm of a row of e4m3 values, to within a percent.
 #pragma once
 
 #include "core/formats/scales.hpp"

@@ -1,4 +1,4 @@
-// Scale, softcap, ALiBi, masks and visibility, on a warp's 16 rows of dot products.
+// Score modifiers (scale, softcap, ALiBi and masks) and visibility, on a warp's 16 rows of S = QK.
 #pragma once
 
 #include "cuda/collective/key_walk.cuh"
@@ -11,7 +11,7 @@ namespace detail {
 // A bit for each of the lane's Count elements of a row whose column is below `column`.
 template <int Count>
 RAPT_DEVICE auto elements_below(int column) {
-  const int past = core::clamp(column, 0, Count * 4) - first_column();
+  const int past = core::clamp(column, 0, Count * 4) - Fragment::first_column();
   const int count = core::greater((past >> 3) * 2 + core::lesser(past & 7, 2), 0);
   if constexpr (Count <= 32)
     return __funnelshift_lc(~0U, 0, count);
@@ -20,26 +20,27 @@ RAPT_DEVICE auto elements_below(int column) {
 }
 
 template <int N>
-RAPT_DEVICE void hide_outside(float (&scores)[N], int half, core::Range seen) {
+RAPT_DEVICE void hide_outside(float (&scores)[N], int r, core::Range seen) {
   const auto visible = elements_below<N / 2>(seen.end) & ~elements_below<N / 2>(seen.begin);
 #pragma unroll
   for (int n = 0; n < N / 2; ++n)
-    if ((visible >> n & 1) == 0) scores[element_of(half, n)] = -INFINITY;
+    if ((visible >> n & 1) == 0) scores[Fragment::index(r, n)] = -INFINITY;
 }
 
 template <int N>
-RAPT_DEVICE void add_alibi(float (&scores)[N], int half, float slope, int anchor_column) {
-  const float anchor = static_cast<float>(anchor_column) - static_cast<float>(first_column());
+RAPT_DEVICE void add_alibi(float (&scores)[N], int r, float slope, int anchor_column) {
+  const float anchor =
+      static_cast<float>(anchor_column) - static_cast<float>(Fragment::first_column());
 #pragma unroll
   for (int n = 0; n < N / 2; ++n) {
-    float& score = scores[element_of(half, n)];
-    score = fmaf(-slope, fabsf(anchor - static_cast<float>(column_of(n))), score);
+    float& score = scores[Fragment::index(r, n)];
+    score = fmaf(-slope, fabsf(anchor - static_cast<float>(Fragment::column(n))), score);
   }
 }
 
 }  // namespace detail
 
-// Where make_scores gets a tile's edges and its mask, in a kernel that has nobody to prepare them.
+// Gives make_scores a key tile's edges and mask, in a kernel with no producer to prepare them.
 template <core::Element E>
 struct TileFromWork {
   const Job& job;
@@ -56,26 +57,26 @@ struct TileFromWork {
   }
 };
 
-// Plain scores stay unscaled dot products; general ones take `scales`, and come out in natural-log
-// units.
-// `first_key` is below the end of the sequence's readable keys.
-template <bool General, int N, class Tile>
+// Without modifiers the scores stay unscaled dot products, and the softmax applies the scale. With
+// them, they are multiplied by `scales` and come out in natural-log units. `first_key` is below the
+// end of the sequence's readable keys.
+template <bool HasModifiers, int N, class Tile>
 RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::WorkTile& work,
                              int first_row, int first_key, TileNeeds needs, Tile tile,
                              RowScales scales) {
-  first_row = unhoisted(first_row);
-  if constexpr (General) {
+  first_row = hint::no_hoist(first_row);
+  if constexpr (HasModifiers) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[i / 2 % 2]);
+    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[Fragment::row(i)]);
     if (job.softcap != 0) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(ptx::tanh(scores[i]), job.softcap);
     }
     if (job.problem.alibi_slopes) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Row row = scoring_row(job, work, lane_row(first_row, half));
-        detail::add_alibi(scores, half, job.problem.alibi_slopes.at(work.sequence.index, row.head),
+      for (int r = 0; r < 2; ++r) {
+        const Row row = scoring_row(job, work, Fragment::tile_row(first_row, r));
+        detail::add_alibi(scores, r, job.problem.alibi_slopes.at(work.sequence.index, row.head),
                           core::alibi_anchor(work.sequence, row.query) - first_key);
       }
     }
@@ -85,16 +86,16 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
     return;
   const core::Corner corner = tile.corner();
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
-    detail::hide_outside(scores, half,
-                         corner.seen_by(token_of_row(job, lane_row(first_row, half))));
+  for (int r = 0; r < 2; ++r)
+    detail::hide_outside(scores, r,
+                         corner.seen_by(token_of_row(job, Fragment::tile_row(first_row, r))));
 }
 
-template <bool General, int N, class Tile>
+template <bool HasModifiers, int N, class Tile>
 RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::WorkTile& work,
                              int first_row, int first_key, TileNeeds needs, Tile tile) {
-  make_scores<General>(scores, job, work, first_row, first_key, needs, tile,
-                       {{job.scale, job.scale}});
+  make_scores<HasModifiers>(scores, job, work, first_row, first_key, needs, tile,
+                            {{job.scale, job.scale}});
 }
 
 }  // namespace rapt::cuda

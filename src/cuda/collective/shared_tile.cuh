@@ -6,8 +6,8 @@
 
 namespace rapt::cuda {
 
-// Boxes whose rows are kSpan bytes, one after another, with the 16-byte chunks of each row swizzled
-// as TMA and wgmma have them. The same order spares ldmatrix its bank conflicts.
+// A tile is a series of boxes (as TMA loads them) whose rows are kSpan bytes. The 16-byte chunks of
+// each row are swizzled as TMA and wgmma have them, which also spares ldmatrix its bank conflicts.
 template <int Rows, int Dim, int ElementBytes = 2>
 struct SharedTile {
   static constexpr int kRows = Rows;
@@ -65,12 +65,12 @@ struct SharedTile {
   // The warp copies Count rows; lane i has row i's address, or null for zeros. Columns from `dim`
   // on are zeros too.
   template <int Count, int Unroll = Count / 4>
-  RAPT_DEVICE void copy_rows(int first_row, const char* lane_row, int dim) const {
+  RAPT_DEVICE void copy_rows(int first_row, const char* own_row, int dim) const {
 #pragma unroll Unroll
     for (int group = 0; group < Count; group += kRowsInCopy) {
       const int row = group + copied_row();
       const auto* from = reinterpret_cast<const char*>(
-          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(lane_row), row));
+          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
       copy_chunks(first_row, row, from + copied_chunk() * 16, from != nullptr, dim);
     }
   }
@@ -89,7 +89,7 @@ struct SharedTile {
 
   // The same for the whole tile, from a list of its rows' addresses.
   RAPT_DEVICE void copy_listed(const char* const* rows, int dim) const {
-    const int lane = ptx::unhoisted_thread() % 32;
+    const int lane = hint::no_hoist_thread() % 32;
 #pragma unroll 1
     for (int first = 0; first < Rows; first += 4 * kRowsInCopy) {
       const char* from[4];
@@ -120,8 +120,9 @@ struct SharedTile {
   }
 
   // `first_row` is a multiple of 8, so it does not enter the swizzle.
-  RAPT_DEVICE uint32_t lane_chunk(int first_row, int row, int step, int half) const {
-    const int swizzled = (row * kSpan + (half ^ swizzle(row)) * 16) ^ step % kBoxSteps * 32;
+  RAPT_DEVICE uint32_t lane_chunk(int first_row, int row, int step, int chunk_in_step) const {
+    const int swizzled =
+        (row * kSpan + (chunk_in_step ^ swizzle(row)) * 16) ^ step % kBoxSteps * 32;
     return address + swizzled + first_row * kSpan + step / kBoxSteps * kBoxBytes;
   }
 };
@@ -131,7 +132,7 @@ RAPT_DEVICE const char* row_address(const core::View& view, int64_t offset) {
   return static_cast<const char*>(view.data) + offset * ElementBytes;
 }
 
-// A key of a work's KV head, which may be one that must not be read.
+// A key of a work tile's KV head, which may be one that must not be read.
 class KeyRow {
  public:
   // Unsigned, since the last tile may reach past 2^31.
@@ -173,7 +174,7 @@ struct KeyValueStage {
       : keys{first_stage + stage * kBytes}, values{keys.address + KeyTile::kBytes} {}
 };
 
-// Fills a warp's share of the rows of each stage.
+// Issues one warp's cp.async copies for a stage: an equal part of its rows.
 template <class Stage, int Warps>
 class StageLoader {
  public:

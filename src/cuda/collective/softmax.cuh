@@ -1,4 +1,4 @@
-// The running softmax of a warp's 16 rows.
+// The online softmax of a warp's 16 rows.
 #pragma once
 
 #include <cfloat>
@@ -10,126 +10,133 @@ namespace rapt::cuda {
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-// Where a row's weights lie, in powers of 2. Its highest score gets the weight 2^lift, and the
-// reference moves again once a weight would pass 2^limit. float16 has no numbers below 2^-24, so
+// The range of a row's P, as exponents of 2. The score that sets the row max gets P = 2^lift, and
+// the row max moves again once a P would pass 2^limit. float16 has no numbers below 2^-24, so
 // without a lift a long tail of faint keys would vanish.
-struct WeightRange {
+struct PRange {
   float lift;
   float limit;
 };
 
-// A row's reference score moves only when a score passes it by far, so most tiles need neither a
-// shuffle nor a rescale. Each row decides for itself: its bits do not depend on its neighbours.
-template <bool General>
+// The row max is lazy: it moves only when a score passes it by far, so most tiles need neither a
+// shuffle nor a rescale. Each row decides for itself, so its bits do not depend on its neighbours.
+template <bool HasModifiers>
 class Softmax {
  public:
-  // From scores into exp2.
-  static RAPT_DEVICE float scale_for(const Job& job) { return General ? kLog2E : job.scale_log2; }
+  // The factor from scores to exp2's argument.
+  static RAPT_DEVICE float scale_for(const Job& job) {
+    return HasModifiers ? kLog2E : job.scale_log2;
+  }
 
-  // Turns scores into weights for a matmul in E. Returns whether the sums of values must be
-  // rescaled first.
+  // Turns scores into P, in place, for a matmul in E. Returns whether the O accumulator must be
+  // rescaled before that matmul. With RoundToHalf, the row sum adds up P as float16 has it.
   template <core::Element E, bool RoundToHalf = false, int N>
-  RAPT_DEVICE bool weigh(float (&scores)[N], const Job& job) {
-    constexpr WeightRange kRange =
-        E == core::Element::f16 ? WeightRange{10, 15} : WeightRange{0, 7};
+  RAPT_DEVICE bool compute_p(float (&scores)[N], const Job& job) {
+    constexpr PRange kRange = E == core::Element::f16 ? PRange{10, 15} : PRange{0, 7};
     const float scale = scale_for(job);
-    float offset[2] = {offset_of(top_[0]), offset_of(top_[1])};
-    const float high[2] = {highest(scores, 0), highest(scores, 1)};
-    const auto exceeds = [&](int half) {
-      return fmaf(high[half], scale, -offset[half]) > kRange.limit;
-    };
-    const bool unusual =
-        __any_sync(kWholeWarp, exceeds(0) | exceeds(1) | is_huge(top_[0]) | is_huge(top_[1]));
-    if (unusual) [[unlikely]] {
+    float offset[2] = {offset_of(row_max_[0]), offset_of(row_max_[1])};
+    const float tile_max[2] = {lane_max(scores, 0), lane_max(scores, 1)};
+    const auto exceeds = [&](int r) { return fmaf(tile_max[r], scale, -offset[r]) > kRange.limit; };
+    const bool needs_rescale = __any_sync(
+        kWholeWarp, exceeds(0) | exceeds(1) | is_huge(row_max_[0]) | is_huge(row_max_[1]));
+    if (needs_rescale) [[unlikely]] {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        raise_top(half, high[half], scale, kRange);
-        offset[half] = offset_of(top_[half]);
+      for (int r = 0; r < 2; ++r) {
+        raise_row_max(r, tile_max[r], scale, kRange);
+        offset[r] = offset_of(row_max_[r]);
       }
-      if (is_huge(top_[0]) | is_huge(top_[1])) {
+      if (is_huge(row_max_[0]) | is_huge(row_max_[1])) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
-          if (is_huge(top_[half])) recentre(scores, half, scale), offset[half] = 0;
+        for (int r = 0; r < 2; ++r)
+          if (is_huge(row_max_[r])) recentre(scores, r, scale), offset[r] = 0;
       }
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = ptx::exp2(fmaf(scores[i], scale, -offset[i / 2 % 2]));
+    for (int i = 0; i < N; ++i)
+      scores[i] = ptx::exp2(fmaf(scores[i], scale, -offset[Fragment::row(i)]));
     if constexpr (RoundToHalf) {
 #pragma unroll
       for (int i = 0; i < N; ++i) scores[i] = core::widen_f16(core::round_to_f16(scores[i]));
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      sum_[half] += reduce_row(scores, half, [](float a, float b) { return a + b; });
-    return unusual;
+    for (int r = 0; r < 2; ++r)
+      row_sum_[r] += reduce_row(scores, r, [](float a, float b) { return a + b; });
+    return needs_rescale;
   }
 
   template <int N>
-  RAPT_DEVICE void rescale(float (&sums)[N]) const {
+  RAPT_DEVICE void rescale(float (&o_accum)[N]) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] *= shrink_[i / 2 % 2];
+    for (int i = 0; i < N; ++i) o_accum[i] *= rescale_factor_[Fragment::row(i)];
   }
 
-  RAPT_DEVICE float top(int half) const { return top_[half]; }
-  RAPT_DEVICE float shrink_since(int half, float old_top) const {
-    return ptx::exp2((old_top - top_[half]) * (General ? kLog2E : 1));
+  RAPT_DEVICE float row_max(int r) const { return row_max_[r]; }
+  // The rescale factor for what was accumulated under an earlier row max.
+  RAPT_DEVICE float rescale_since(int r, float old_max) const {
+    return ptx::exp2((old_max - row_max_[r]) * (HasModifiers ? kLog2E : 1));
   }
 
-  RAPT_DEVICE core::SoftmaxState<float> total(int half) const {
-    float sum = sum_[half] + __shfl_xor_sync(kWholeWarp, sum_[half], 1);
+  // Reduces the row sum over the quad. The row max comes out in natural units.
+  RAPT_DEVICE core::SoftmaxState<float> state(int r) const {
+    float sum = row_sum_[r] + __shfl_xor_sync(kWholeWarp, row_sum_[r], 1);
     sum += __shfl_xor_sync(kWholeWarp, sum, 2);
-    return {General ? top_[half] : top_[half] * kLn2, sum};
+    return {HasModifiers ? row_max_[r] : row_max_[r] * kLn2, sum};
   }
 
  protected:
-  static RAPT_DEVICE float offset_of(float top) { return General ? __fmul_rn(top, kLog2E) : top; }
-
-  // The fused multiply-add exposes the offset's rounding, which past this would spoil the weights.
-  // Such a row subtracts its top first: a general one's may be the lowest float.
-  static RAPT_DEVICE bool is_huge(float top) { return fabsf(top) > (General ? 0x1p8F : 0x1p20F); }
-
-  template <int N>
-  static RAPT_DEVICE float highest(const float (&scores)[N], int half) {
-    return reduce_row(scores, half, [](float a, float b) { return fmaxf(a, b); });
+  static RAPT_DEVICE float offset_of(float row_max) {
+    return HasModifiers ? __fmul_rn(row_max, kLog2E) : row_max;
   }
 
-  RAPT_DEVICE void raise_top(int half, float high, float scale, WeightRange range) {
-    high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 1));
-    high = fmaxf(high, __shfl_xor_sync(kWholeWarp, high, 2));
-    const float old = top_[half];
-    const float excess =
-        General && is_huge(old) ? (high - old) * scale : fmaf(high, scale, -offset_of(old));
+  // The fused multiply-add exposes the rounding of the offset, which past this size would spoil P.
+  // Such a row subtracts its row max first. With a bias, the row max may be the lowest float.
+  static RAPT_DEVICE bool is_huge(float row_max) {
+    return fabsf(row_max) > (HasModifiers ? 0x1p8F : 0x1p20F);
+  }
+
+  template <int N>
+  static RAPT_DEVICE float lane_max(const float (&scores)[N], int r) {
+    return reduce_row(scores, r, [](float a, float b) { return fmaxf(a, b); });
+  }
+
+  RAPT_DEVICE void raise_row_max(int r, float tile_max, float scale, PRange range) {
+    tile_max = fmaxf(tile_max, __shfl_xor_sync(kWholeWarp, tile_max, 1));
+    tile_max = fmaxf(tile_max, __shfl_xor_sync(kWholeWarp, tile_max, 2));
+    const float old = row_max_[r];
+    const float excess = HasModifiers && is_huge(old) ? (tile_max - old) * scale
+                                                      : fmaf(tile_max, scale, -offset_of(old));
     if (excess > range.limit) {
-      const float top = General ? high : __fmul_rn(high, scale);
-      // A coarser top would round the lift, perhaps up.
-      const bool lifts = range.lift != 0 && fabsf(top) < 0x1p20F;
-      top_[half] = lifts ? top - range.lift * (General ? kLn2 : 1) : top;
+      const float row_max = HasModifiers ? tile_max : __fmul_rn(tile_max, scale);
+      // A larger row max is too coarse: it would round the lift, perhaps up.
+      const bool lifts = range.lift != 0 && fabsf(row_max) < 0x1p20F;
+      row_max_[r] = lifts ? row_max - range.lift * (HasModifiers ? kLn2 : 1) : row_max;
     }
-    shrink_[half] = shrink_since(half, old);
-    sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
+    rescale_factor_[r] = rescale_since(r, old);
+    row_sum_[r] = __fmul_rn(row_sum_[r], rescale_factor_[r]);
   }
 
-  // Afterwards the row's offset is 0.
+  // Subtracts the row max from the row's scores, whose offset is then 0.
   template <int N>
-  RAPT_DEVICE void recentre(float (&scores)[N], int half, float scale) const {
+  RAPT_DEVICE void recentre(float (&scores)[N], int r, float scale) const {
     const float inverse = 1 / scale;
 #pragma unroll
     for (int n = 0; n < N / 2; ++n) {
-      float& score = scores[element_of(half, n)];
-      score = General ? score - top_[half] : (__fmul_rn(score, scale) - top_[half]) * inverse;
+      float& score = scores[Fragment::index(r, n)];
+      score =
+          HasModifiers ? score - row_max_[r] : (__fmul_rn(score, scale) - row_max_[r]) * inverse;
     }
   }
 
-  float top_[2] = {-FLT_MAX, -FLT_MAX};  // in exp2's units, or the scores' own if General
-  float sum_[2] = {0, 0};                // over this lane's columns
-  float shrink_[2] = {1, 1};
+  float row_max_[2] = {-FLT_MAX, -FLT_MAX};  // in exp2's units; in natural ones with HasModifiers
+  float row_sum_[2] = {0, 0};                // over this lane's columns
+  float rescale_factor_[2] = {1, 1};
 };
 
-// Weights as the A operand of the second matmul, four registers for each 16 keys.
+// Packs P as the A operand of the PV matmul, four registers for each 16 keys.
 template <core::Element E, int N>
-RAPT_DEVICE void pack_weights(uint32_t (&packed)[N / 2], const float (&weights)[N]) {
+RAPT_DEVICE void pack_p(uint32_t (&packed)[N / 2], const float (&p)[N]) {
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) packed[i] = ptx::pack<E>(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < N / 2; ++i) packed[i] = ptx::pack<E>(p[2 * i], p[2 * i + 1]);
 }
 
 template <class T, int N>

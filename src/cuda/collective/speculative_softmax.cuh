@@ -1,77 +1,82 @@
-// A softmax that looks for no maximum once a row has a top. It leaves the scores as they are, and
-// weighs them again if a row's weights add up to too much.
+// A speculative (stale-max) softmax. Once a row has a row max, later tiles compute P against it
+// without looking for their own maximum. The scores are kept, so that P can be recomputed if its
+// sum turns out too large.
 #pragma once
 
 #include "cuda/collective/softmax.cuh"
 
 namespace rapt::cuda {
 
-template <core::Element E, bool General>
-class SpeculativeSoftmax : public Softmax<General> {
-  using Base = Softmax<General>;
+template <core::Element E, bool HasModifiers>
+class SpeculativeSoftmax : public Softmax<HasModifiers> {
+  using Base = Softmax<HasModifiers>;
 
  public:
-  // Whether each row of the warp has a top that is not huge. If not, a tile starts with settle().
-  RAPT_DEVICE bool settled() const { return settled_; }
+  // Whether every row of the warp has a usable row max. If not, a tile starts with find_row_max().
+  RAPT_DEVICE bool has_row_max() const { return has_row_max_; }
 
-  // After this or correct(), the sums of values must be rescaled.
+  // After this or raise_overflowed(), the O accumulator must be rescaled.
   template <int N>
-  RAPT_DEVICE void settle(float (&scores)[N], RowScales scales, const core::Sequence& sequence) {
-    raise(scores, scales, sequence, {!trusts(0), !trusts(1)});
+  RAPT_DEVICE void find_row_max(float (&scores)[N], RowScales scales,
+                                const core::Sequence& sequence) {
+    raise(scores, scales, sequence, {!is_usable(0), !is_usable(1)});
   }
 
-  // Packs the weights as the A operand of the second matmul. `a_sum` is a result of the last one.
+  // Computes P, packed as the A operand of the PV matmul. `an_accum` is any result of the previous
+  // PV matmul, and only paces the instructions.
   template <int N>
-  RAPT_DEVICE void weigh(uint32_t (&weights)[N / 2], const float (&scores)[N], RowScales scales,
-                         float a_sum) {
+  RAPT_DEVICE void compute_p(uint32_t (&p)[N / 2], const float (&scores)[N], RowScales scales,
+                             float an_accum) {
     float offset[2] = {offset_of(0), offset_of(1)};
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      const int half = i / 2 % 2;
-      // Left alone, the assembler runs far ahead into spare registers, and then spills.
-      if (i / 4 == 2) offset[half] = ptx::after(a_sum, offset[half]);
-      if (i / 4 == N / 8 + 1)
-        offset[half] = ptx::after(__uint_as_float(weights[i / 4]), offset[half]);
-      const float low = ptx::exp2(fmaf(scores[i], scales.of[half], -offset[half]));
-      const float high = ptx::exp2(fmaf(scores[i + 1], scales.of[half], -offset[half]));
-      added_[half] = (i < 4 ? low : added_[half] + low) + high;
-      weights[i / 2] = ptx::pack<E>(low, high);
+      const int r = Fragment::row(i);
+      // Two false dependencies keep the exponentials from running ahead.
+      if (i / 4 == 2) offset[r] = hint::after(an_accum, offset[r]);
+      if (i / 4 == N / 8 + 1) offset[r] = hint::after(__uint_as_float(p[i / 4]), offset[r]);
+      const float low = ptx::exp2(fmaf(scores[i], scales.of[r], -offset[r]));
+      const float high = ptx::exp2(fmaf(scores[i + 1], scales.of[r], -offset[r]));
+      tile_sum_[r] = (i < 4 ? low : tile_sum_[r] + low) + high;
+      p[i / 2] = ptx::pack<E>(low, high);
     }
   }
 
   RAPT_DEVICE bool overflowed() const {
-    return __any_sync(kWholeWarp, fmaxf(added_[0], added_[1]) > kMostAdded);
+    return __any_sync(kWholeWarp, fmaxf(tile_sum_[0], tile_sum_[1]) > kMostTileSum);
   }
 
-  // Raises the rows that overflowed. The tile must then be weighed again.
+  // Raises the row max of the rows that overflowed. P must then be recomputed.
   template <int N>
-  RAPT_DEVICE void correct(float (&scores)[N], RowScales scales, const core::Sequence& sequence) {
-    const auto overflows = [&](int half) {
-      const uint32_t lanes = __ballot_sync(kWholeWarp, added_[half] > kMostAdded);
-      return trusts(half) && (lanes >> (lane_id() & ~3) & 15) != 0;
+  RAPT_DEVICE void raise_overflowed(float (&scores)[N], RowScales scales,
+                                    const core::Sequence& sequence) {
+    const auto overflows = [&](int r) {
+      const uint32_t lanes = __ballot_sync(kWholeWarp, tile_sum_[r] > kMostTileSum);
+      constexpr uint32_t kQuad = 0b1111;
+      return is_usable(r) && (lanes >> (lane_id() & ~3) & kQuad) != 0;
     };
     raise(scores, scales, sequence, {overflows(0), overflows(1)});
   }
 
-  RAPT_DEVICE void keep_weights() {
+  RAPT_DEVICE void commit_row_sum() {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) this->sum_[half] += added_[half];
+    for (int r = 0; r < 2; ++r) this->row_sum_[r] += tile_sum_[r];
   }
 
  private:
-  // Inside float16, and more than a lane's 32 weights can reach within their limit.
-  static constexpr float kMostAdded = E == core::Element::f16 ? 0x1.Ep15F : 0x1p14F;
+  // Inside float16's range, and more than a lane's 32 values of P can add up to within their limit.
+  static constexpr float kMostTileSum = E == core::Element::f16 ? 0x1.Ep15F : 0x1p14F;
 
-  // A higher lift leaves less room before a tile must be weighed again. That pays over many keys.
-  static RAPT_DEVICE WeightRange range_for(const core::Sequence& sequence) {
+  // A higher lift leaves less room before P must be recomputed. That pays only over many keys.
+  static RAPT_DEVICE PRange range_for(const core::Sequence& sequence) {
     if (E != core::Element::f16) return {0, 7};
-    const float lift = sequence.keys.end - sequence.keys.begin > 1 << 14 ? 10 : 8;
+    constexpr int kManyKeys = 1 << 14;
+    const float lift = sequence.keys.end - sequence.keys.begin > kManyKeys ? 10 : 8;
     return {lift, lift + 0.5F};
   }
 
-  RAPT_DEVICE bool trusts(int half) const { return !Base::is_huge(this->top_[half]); }
-  RAPT_DEVICE float offset_of(int half) const {
-    return trusts(half) ? Base::offset_of(this->top_[half]) : 0;
+  RAPT_DEVICE bool is_usable(int r) const { return !Base::is_huge(this->row_max_[r]); }
+  RAPT_DEVICE float offset_of(int r) const {
+    return is_usable(r) ? Base::offset_of(this->row_max_[r]) : 0;
   }
 
   template <int N>
@@ -79,19 +84,19 @@ class SpeculativeSoftmax : public Softmax<General> {
                          const bool (&rows)[2]) {
     static_assert(N <= 64);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float high = Base::highest(scores, half);
-      this->raise_top(half, rows[half] ? high : -INFINITY, scales.of[half], range_for(sequence));
+    for (int r = 0; r < 2; ++r) {
+      const float high = Base::lane_max(scores, r);
+      this->raise_row_max(r, rows[r] ? high : -INFINITY, scales.of[r], range_for(sequence));
     }
-    settled_ = __all_sync(kWholeWarp, trusts(0) & trusts(1));
-    if (settled_) return;
+    has_row_max_ = __all_sync(kWholeWarp, is_usable(0) & is_usable(1));
+    if (has_row_max_) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      if (rows[half] && !trusts(half)) this->recentre(scores, half, scales.of[half]);
+    for (int r = 0; r < 2; ++r)
+      if (rows[r] && !is_usable(r)) this->recentre(scores, r, scales.of[r]);
   }
 
-  float added_[2] = {0, 0};  // by this tile, over this lane's columns
-  bool settled_ = false;
+  float tile_sum_[2] = {0, 0};  // by this tile, over this lane's columns
+  bool has_row_max_ = false;
 };
 
 }  // namespace rapt::cuda

@@ -1,4 +1,5 @@
-// The A operand of a warp's matmuls, in as many terms as its variant needs.
+// The A operand of a warp's matmuls: one 16-bit term, or a high and a low one for
+// InputPath::two_terms.
 #pragma once
 
 #include "cuda/ptx/convert.cuh"
@@ -9,7 +10,7 @@ namespace rapt::cuda {
 
 template <class V>
 struct Terms {
-  static constexpr bool kTwo = V::kInputs == Inputs::two_terms;
+  static constexpr bool kTwo = V::kInputPath == InputPath::two_terms;
 
   uint32_t high[4];
   uint32_t low[4];
@@ -19,8 +20,8 @@ struct Terms {
     if constexpr (kTwo) low[i] = ptx::rest_in_bf16(pair);
   }
 
-  // Once `high` holds pairs of the variant's own element.
-  RAPT_DEVICE void spread() {
+  // Converts `high`, which holds pairs of the variant's own element, into the terms.
+  RAPT_DEVICE void make_terms() {
     if constexpr (kTwo) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) set(i, ptx::unpack_f16(high[i]));

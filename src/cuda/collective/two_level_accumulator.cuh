@@ -1,59 +1,62 @@
-// Tensor cores round each addition toward zero, which shrinks a sum over a million keys by more
-// than float16's bound, and drops a faint key that follows a dominant one. So after each stretch of
-// about 2^14 keys the sums move to local memory, where ordinary additions gather them.
+// Two-level accumulation. Tensor cores round each addition toward zero, which shrinks a sum over a
+// million keys by more than float16's bound, and drops a faint key that follows a dominant one. So
+// about every 2^14 keys the O accumulator is added, on the ordinary cores, to an outer accumulator
+// in local memory, and starts again from zero.
 #pragma once
 
 #include "cuda/collective/softmax.cuh"
 
 namespace rapt::cuda {
 
-// What is due before a tile's values are added.
-struct Stowing {
-  bool recalls = false;
-  bool stows = false;
+// What is due before a tile's PV matmul.
+struct AccumFlush {
+  bool adds_outer = false;  // add the outer accumulator to the O accumulator
+  bool flushes = false;     // then move the sum out, and clear the O accumulator
 
-  RAPT_DEVICE bool any() const { return recalls | stows; }
+  RAPT_DEVICE bool any() const { return adds_outer | flushes; }
 
   // For tile number `step` of a walk, whose tiles have Keys keys.
   template <int Keys>
-  static RAPT_DEVICE Stowing at(uint32_t step, bool last) {
-    constexpr uint32_t kStretch = Keys > 64 ? 128 : 256;
-    const bool ends_stretch = step % kStretch == kStretch - 1;
-    return {step >= kStretch && (ends_stretch || last), ends_stretch && !last};
+  static RAPT_DEVICE AccumFlush at(uint32_t step, bool last) {
+    constexpr uint32_t kPeriod = Keys > 64 ? 128 : 256;
+    const bool ends_period = step % kPeriod == kPeriod - 1;
+    return {step >= kPeriod && (ends_period || last), ends_period && !last};
   }
 };
 
-// It must be a variable of its own, or it would take its neighbours into local memory.
+// The outer accumulator. It must be a variable of its own: as a member, it would take the other
+// members into local memory.
 template <int N>
 class TwoLevelAccumulator {
  public:
-  template <bool General>
-  RAPT_DEVICE void exchange(Stowing due, float (&sums)[N], const Softmax<General>& softmax) {
-    // Both offsets are 0. Knowing that, the compiler would keep the sums in registers, or load them
-    // all at once, and spill.
-    const float4* from = fours_ + blockIdx.y;
-    float4* to = fours_ + blockIdx.z;
-    if (due.recalls) {
-      const float4 tops = from[N / 4];
-      const float shrink[2] = {softmax.shrink_since(0, tops.x), softmax.shrink_since(1, tops.y)};
+  template <bool HasModifiers>
+  RAPT_DEVICE void exchange(AccumFlush due, float (&o_accum)[N],
+                            const Softmax<HasModifiers>& softmax) {
+    const float4* from = vecs_ + hint::other_hidden_zero();
+    float4* to = vecs_ + hint::hidden_zero();
+    if (due.adds_outer) {
+      const float4 old_max = from[N / 4];
+      const float rescale[2] = {softmax.rescale_since(0, old_max.x),
+                                softmax.rescale_since(1, old_max.y)};
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
-        const float4 four = from[i / 4];
-        sums[i] += four.x * shrink[0], sums[i + 1] += four.y * shrink[0];
-        sums[i + 2] += four.z * shrink[1], sums[i + 3] += four.w * shrink[1];
-        to[i / 4] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+        const float4 vec = from[i / 4];
+        o_accum[i] += vec.x * rescale[0], o_accum[i + 1] += vec.y * rescale[0];
+        o_accum[i + 2] += vec.z * rescale[1], o_accum[i + 3] += vec.w * rescale[1];
+        to[i / 4] = {o_accum[i], o_accum[i + 1], o_accum[i + 2], o_accum[i + 3]};
       }
-    } else if (due.stows) {
+    } else if (due.flushes) {
 #pragma unroll
-      for (int i = 0; i < N; i += 4) to[i / 4] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+      for (int i = 0; i < N; i += 4)
+        to[i / 4] = {o_accum[i], o_accum[i + 1], o_accum[i + 2], o_accum[i + 3]};
     }
-    if (!due.stows) return;
-    to[N / 4] = {softmax.top(0), softmax.top(1)};
-    clear(sums);
+    if (!due.flushes) return;
+    to[N / 4] = {softmax.row_max(0), softmax.row_max(1)};
+    clear(o_accum);
   }
 
  private:
-  float4 fours_[N / 4 + 1];
+  float4 vecs_[N / 4 + 1];  // the last holds the two row maxima to which the rest refers
 };
 
 }  // namespace rapt::cuda

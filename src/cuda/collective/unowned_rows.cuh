@@ -6,9 +6,9 @@
 
 namespace rapt::cuda {
 
-// Each of `blocks` whole blocks finds all the gaps, and writes every blocks-th row of them.
+// Each of `ctas` whole CTAs finds all the gaps, and writes one row in every `ctas` of them.
 template <int Threads>
-RAPT_DEVICE void fill_unowned_rows(const core::Problem& problem, uint32_t block, uint32_t blocks) {
+RAPT_DEVICE void fill_unowned_rows(const core::Problem& problem, uint32_t cta, uint32_t ctas) {
   const core::Range mine = sequences_of_thread<Threads>(problem.batch);
   core::TokensBefore before = tokens_before<Threads>(problem, mine);
   core::RowGap gap = threadIdx.x == 0 ? core::leading_gap(problem) : core::RowGap{};
@@ -20,10 +20,10 @@ RAPT_DEVICE void fill_unowned_rows(const core::Problem& problem, uint32_t block,
       const int lane = __ffs(static_cast<int>(lanes)) - 1;
       const int64_t begin = __shfl_sync(kWholeWarp, gap.begin, lane);
       const int64_t end = __shfl_sync(kWholeWarp, gap.end, lane);
-      // Short gaps of different sequences fall to different blocks.
-      const uint32_t skipped = (block + blocks - static_cast<uint32_t>(begin) % blocks) % blocks;
+      // Short gaps of different sequences fall to different CTAs.
+      const uint32_t skipped = (cta + ctas - static_cast<uint32_t>(begin) % ctas) % ctas;
 #pragma unroll 1
-      for (int64_t row = begin + skipped; row < end; row += blocks)
+      for (int64_t row = begin + skipped; row < end; row += ctas)
         core::fill_row(problem, row, lane_id(), 32);
     }
     if (!__any_sync(kWholeWarp, index < mine.end)) break;

@@ -1,4 +1,4 @@
-// One warp's attention on mma.sync: Blocks * 16 query rows against runs of keys in shared memory.
+// One warp's attention on mma.sync: MTiles * 16 query rows against runs of keys in shared memory.
 #pragma once
 
 #include "cuda/collective/head_scales.cuh"
@@ -8,58 +8,61 @@
 
 namespace rapt::cuda {
 
-// With SumRounded the denominator adds up the weights as the matmul gets them, which cancels much
-// of their rounding over a few keys.
-template <class V, int Blocks, bool SumRounded = false>
+// With SumRounded the row sum adds up P as the matmul gets it, which cancels much of its rounding
+// over a few keys.
+template <class V, int MTiles, bool SumRounded = false>
 class WarpAttention {
  public:
-  float sums[Blocks][V::kVDim / 2] = {};
-  Softmax<V::kGeneral> softmax[Blocks];
+  float o_accum[MTiles][V::kVDim / 2] = {};
+  Softmax<V::kHasModifiers> softmax[MTiles];
 
   RAPT_DEVICE void begin(const Job& job, const core::WorkTile& work, int first_row) {
-    static_assert(V::kGeneral || !V::kWidens, "a head's scale may be of any sign");
+    static_assert(V::kHasModifiers || !V::kDequantizes, "a head's scale may be of any sign");
 #pragma unroll
-    for (int block = 0; block < Blocks; ++block)
-      scales_[block] = V::kWidens ? with_head_scales(job.scale, job, work, first_row + 16 * block)
-                                  : RowScales{{job.scale, job.scale}};
+    for (int m = 0; m < MTiles; ++m)
+      scales_[m] = V::kDequantizes ? with_head_scales(job.scale, job, work, first_row + 16 * m)
+                                   : RowScales{{job.scale, job.scale}};
   }
 
-  // Takes Keys keys, from row `stage_row` of the stage, the first of them being key `first_key`.
-  // queries(to, block, step) gives the A operand for 16 rows and 16 columns of Q.
+  // Takes Keys keys from row `stage_row` of the stage, the first of them being key `first_key`.
+  // queries(to, m, step) gives the A operand for 16 rows and 16 columns of Q.
   template <int Keys, class Stage, class Queries>
   RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, int first_row,
                           const Queries& queries, const Stage& stage, int stage_row, int first_key,
                           TileNeeds needs) {
-    float scores[Blocks][Keys / 2] = {};
+    // S = QK.
+    float scores[MTiles][Keys / 2] = {};
 #pragma unroll
     for (int step = 0; step < Stage::KeyTile::kDim / 16; ++step) {
-      Terms<V> a[Blocks];
+      Terms<V> a[MTiles];
 #pragma unroll
-      for (int block = 0; block < Blocks; ++block) {
-        queries(a[block].high, block, step);
-        a[block].spread();
+      for (int m = 0; m < MTiles; ++m) {
+        queries(a[m].high, m, step);
+        a[m].make_terms();
       }
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
         uint32_t b[4];
         ptx::load_matrices(b, stage.keys.row_fragment(stage_row + key, step));
 #pragma unroll
-        for (int block = 0; block < Blocks; ++block) multiply(scores[block] + key / 2, a[block], b);
+        for (int m = 0; m < MTiles; ++m) multiply(scores[m] + key / 2, a[m], b);
       }
     }
 
-    Terms<V> weights[Blocks][Keys / 16];
+    // Score modifiers and the online softmax.
+    Terms<V> p[MTiles][Keys / 16];
 #pragma unroll
-    for (int block = 0; block < Blocks; ++block) {
-      make_scores<V::kGeneral>(scores[block], job, work, first_row + 16 * block, first_key, needs,
-                               TileFromWork<V::kElement>{job, work, first_key}, scales_[block]);
-      if (softmax[block].template weigh<V::kOperand, SumRounded>(scores[block], job))
-        softmax[block].rescale(sums[block]);
+    for (int m = 0; m < MTiles; ++m) {
+      make_scores<V::kHasModifiers>(scores[m], job, work, first_row + 16 * m, first_key, needs,
+                                    TileFromWork<V::kElement>{job, work, first_key}, scales_[m]);
+      if (softmax[m].template compute_p<V::kOperand, SumRounded>(scores[m], job))
+        softmax[m].rescale(o_accum[m]);
 #pragma unroll
       for (int i = 0; i < Keys / 4; ++i)
-        weights[block][i / 4].set(i % 4, {scores[block][2 * i], scores[block][2 * i + 1]});
+        p[m][i / 4].set(i % 4, {scores[m][2 * i], scores[m][2 * i + 1]});
     }
 
+    // O += PV.
 #pragma unroll
     for (int key = 0; key < Keys; key += 16) {
 #pragma unroll
@@ -67,17 +70,16 @@ class WarpAttention {
         uint32_t b[4];
         ptx::load_matrices_transposed(b, stage.values.fragment(stage_row + key, step));
 #pragma unroll
-        for (int block = 0; block < Blocks; ++block)
-          multiply(sums[block] + 8 * step, weights[block][key / 16], b);
+        for (int m = 0; m < MTiles; ++m) multiply(o_accum[m] + 8 * step, p[m][key / 16], b);
       }
     }
   }
 
   // After the last keys.
   RAPT_DEVICE void finish(const Job& job, const core::WorkTile& work) {
-    if constexpr (V::kWidens) {
+    if constexpr (V::kDequantizes) {
 #pragma unroll
-      for (int block = 0; block < Blocks; ++block) apply_value_scale(sums[block], job, work);
+      for (int m = 0; m < MTiles; ++m) apply_value_scale(o_accum[m], job, work);
     }
   }
 
@@ -87,7 +89,7 @@ class WarpAttention {
     a.multiply(product + 4, b + 2);
   }
 
-  RowScales scales_[Blocks];
+  RowScales scales_[MTiles];
 };
 
 }  // namespace rapt::cuda

@@ -84,7 +84,7 @@ struct Call {
     scratch.lse = arena.take<float>(rows);
     if (core::has_quantized_input(problem)) scratch.scalars = arena.take<Scalars>(1);
     if (key.out_element == core::Element::e4m3)
-      scratch.out_codes = arena.take<uint8_t>(rows * problem.v_dim);
+      scratch.out_fp8 = arena.take<uint8_t>(rows * problem.v_dim);
     if (is_mxfp8(problem)) {
       exports = {scale_export(problem.q, key.q), scale_export(problem.k, key.k),
                  scale_export(problem.v, key.v)};

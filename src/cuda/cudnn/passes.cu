@@ -22,13 +22,13 @@ RAPT_DEVICE float tensor_scale(const core::Operand& operand) {
 constexpr float kOutGain = core::kHeadroom;
 
 RAPT_DEVICE void write_scalars(const core::Problem& problem, const Scratch& scratch) {
-  constexpr float kWeightGain = 256;
+  constexpr float kPGain = 256;
   *scratch.scalars = {.q_scale = tensor_scale(problem.q),
                       .k_scale = tensor_scale(problem.k),
-                      .v_scale = scratch.out_codes != nullptr ? 1 : tensor_scale(problem.v),
-                      .weight_gain = kWeightGain,
-                      .weight_scale = 1 / kWeightGain,
-                      .out_gain = scratch.out_codes != nullptr ? kOutGain : 1};
+                      .v_scale = scratch.out_fp8 != nullptr ? 1 : tensor_scale(problem.v),
+                      .p_gain = kPGain,
+                      .p_scale = 1 / kPGain,
+                      .out_gain = scratch.out_fp8 != nullptr ? kOutGain : 1};
 }
 
 // cuDNN may find a row's largest score before it applies the scales.
@@ -113,21 +113,20 @@ class Row {
   }
 
   // Stores cuDNN's e4m3 result, unless it has clipped or is so small that subnormals coarsen it.
-  RAPT_DEVICE bool widen(const uint8_t* codes) const {
+  RAPT_DEVICE bool dequantize(const uint8_t* fp8) const {
     constexpr float kClipped = 448;
-    constexpr float kLeastTop = 0x1p-3F;
-    const uint64_t packet =
-        out_ != nullptr ? *reinterpret_cast<const uint64_t*>(codes + column_) : 0;
+    constexpr float kLeastMagnitude = 0x1p-3F;
+    const uint64_t packet = out_ != nullptr ? *reinterpret_cast<const uint64_t*>(fp8 + column_) : 0;
     float values[kLaneColumns];
     bool finite = true;
     bool large = false;
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) {
-      const float code =
+      const float value =
           core::widen_float8(static_cast<uint8_t>(packet >> 8 * i), core::Element::e4m3);
-      finite &= fabsf(code) < kClipped;
-      large |= fabsf(code) >= kLeastTop;
-      values[i] = code / kOutGain * tensor_scale(problem_.v);
+      finite &= fabsf(value) < kClipped;
+      large |= fabsf(value) >= kLeastMagnitude;
+      values[i] = value / kOutGain * tensor_scale(problem_.v);
     }
     if (!__all_sync(kWholeWarp, finite) || !__any_sync(kWholeWarp, large)) return false;
     store(values, 1);
@@ -136,30 +135,30 @@ class Row {
 
   // Attention over `keys`, 32 at a time, reading no others. Returns the LSE.
   RAPT_DEVICE float recompute(core::Range keys) const {
-    float top = -FLT_MAX;
-    float total = 0;
-    float sums[kLaneColumns] = {};
+    float row_max = -FLT_MAX;
+    float row_sum = 0;
+    float o_accum[kLaneColumns] = {};
     for (int32_t first = keys.begin; first < keys.end; first += 32) {
       const int count = core::lesser(32, keys.end - first);
       const float own = lane_id() < count ? score(first + lane_id()) : -INFINITY;
-      float new_top = fmaxf(top, own);
+      float new_max = fmaxf(row_max, own);
       for (int distance = 1; distance < 32; distance *= 2)
-        new_top = fmaxf(new_top, __shfl_xor_sync(kWholeWarp, new_top, distance));
-      const float shrink = expf(top - new_top);
-      const float own_weight = expf(own - new_top);
-      top = new_top;
-      total *= shrink;
+        new_max = fmaxf(new_max, __shfl_xor_sync(kWholeWarp, new_max, distance));
+      const float rescale = expf(row_max - new_max);
+      const float own_p = expf(own - new_max);
+      row_max = new_max;
+      row_sum *= rescale;
 #pragma unroll
-      for (float& sum : sums) sum *= shrink;
+      for (float& value : o_accum) value *= rescale;
       for (int key = 0; key < count; ++key) {
-        const float weight = __shfl_sync(kWholeWarp, own_weight, key);
-        total += weight;
-        add_value(sums, first + key, weight);
+        const float p = __shfl_sync(kWholeWarp, own_p, key);
+        row_sum += p;
+        add_value(o_accum, first + key, p);
       }
     }
-    if (total == 0) total = 1, top = -INFINITY;  // every score was -inf
-    store(sums, total);
-    return top + logf(total);
+    if (row_sum == 0) row_sum = 1, row_max = -INFINITY;  // every score was -inf
+    store(o_accum, row_sum);
+    return row_max + logf(row_sum);
   }
 
  private:
@@ -174,21 +173,21 @@ class Row {
     return dot * static_cast<float>(problem_.scale);
   }
 
-  RAPT_DEVICE void add_value(float (&sums)[kLaneColumns], int32_t key, float weight) const {
+  RAPT_DEVICE void add_value(float (&o_accum)[kLaneColumns], int32_t key, float p) const {
     if (out_ == nullptr) return;
     const Values v = load_values(problem_.v, sequence_, kv_head_, key, column_);
 #pragma unroll
-    for (int i = 0; i < kLaneColumns; ++i) sums[i] += weight * v.at[i];
+    for (int i = 0; i < kLaneColumns; ++i) o_accum[i] += p * v.at[i];
   }
 
-  RAPT_DEVICE void store(const float (&sums)[kLaneColumns], float total) const {
+  RAPT_DEVICE void store(const float (&o_accum)[kLaneColumns], float row_sum) const {
     if (out_ == nullptr) return;
     Packet packet;
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i)
       packet.bits[i] = problem_.out.element == core::Element::bf16
-                           ? core::round_to_bf16(sums[i] / total)
-                           : core::round_to_f16(sums[i] / total);
+                           ? core::round_to_bf16(o_accum[i] / row_sum)
+                           : core::round_to_f16(o_accum[i] / row_sum);
     *out_ = packet;
   }
 
@@ -219,17 +218,17 @@ __global__ void __launch_bounds__(kThreads) finish_rows(const __grid_constant__ 
   if (keys.empty()) {
     row.clear(found.poison);
   } else {
-    // cuDNN may give a weight of 0 to values past the length, where 0 times NaN is NaN. Such a
-    // leak always shows, since a finite value times 0 changes nothing.
+    // cuDNN may multiply values past the length by a P of 0, and 0 times NaN is NaN. Such a leak
+    // always shows, since a finite value times 0 changes nothing.
     const ToldLengths told = told_lengths(problem, pass.diagonal, sequence);
     // A mean of float16's largest values may also have been rounded up to infinity.
     const bool may_be_spoilt =
         told.keys < problem.keys.capacity || problem.out.element == core::Element::f16;
     lse = pass.scratch.lse[index];
-    const uint8_t* codes = pass.scratch.out_codes;
+    const uint8_t* fp8 = pass.scratch.out_fp8;
     const bool sound = told.truthful && isfinite(lse) && keeps_order_of_scores(problem) &&
-                       (codes != nullptr ? row.widen(codes + index * problem.v_dim)
-                                         : !may_be_spoilt || row.is_finite());
+                       (fp8 != nullptr ? row.dequantize(fp8 + index * problem.v_dim)
+                                       : !may_be_spoilt || row.is_finite());
     if (!sound) lse = row.recompute(keys);
   }
   if (problem.lse.data != nullptr && lane_id() == 0)

@@ -15,8 +15,8 @@ struct Pass {
 // Before: writes each sequence's told_lengths, and the scalars of FP8 inputs, into the scratch.
 void launch_setup(const Pass& pass, const core::Launch& launch);
 
-// After: zeroes rows that see no key, widens an 8-bit result, recomputes the rows that cuDNN may
-// have spoilt, and stores the LSE.
+// After: zeroes rows that see no key, dequantises an 8-bit result, recomputes the rows that cuDNN
+// may have spoilt, and stores the LSE.
 void launch_finish(const Pass& pass, const core::Launch& launch);
 
 }  // namespace rapt::cuda::cudnn

@@ -27,7 +27,7 @@ using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 // clang-format off
 enum Uid : int64_t {
   kQ = 1, kK, kV, kOut, kLse, kQLens, kKvLens,
-  kQScales, kKScales, kVScales, kWeightGain, kWeightScale, kOutGain, kLargestWeight, kLargestOut,
+  kQScales, kKScales, kVScales, kPGain, kPScale, kOutGain, kLargestP, kLargestOut,
 };
 // clang-format on
 
@@ -152,10 +152,10 @@ std::array<Tensor, 2> add_attention(fe::graph::Graph& graph, const PlanKey& key)
 
   if (key.scaling == core::Scaling::per_head) {
     const auto factor = [&](Uid uid) { return add_input(graph, uid, scalar, kFloat); };
-    const auto [out, lse, largest_weight, largest_out] =
+    const auto [out, lse, largest_p, largest_out] =
         graph.sdpa_fp8(q, k, v, factor(kQScales), factor(kKScales), factor(kVScales),
-                       factor(kWeightScale), factor(kWeightGain), factor(kOutGain), options);
-    mark_output(largest_weight, kLargestWeight, scalar, kFloat);
+                       factor(kPScale), factor(kPGain), factor(kOutGain), options);
+    mark_output(largest_p, kLargestP, scalar, kFloat);
     mark_output(largest_out, kLargestOut, scalar, kFloat);
     return {out, lse};
   }
@@ -238,7 +238,7 @@ void Plan::run(const core::Problem& problem, const Scratch& scratch, void* strea
       {kQ, problem.q.data},
       {kK, problem.k.data},
       {kV, problem.v.data},
-      {kOut, scratch.out_codes != nullptr ? scratch.out_codes : problem.out.data},
+      {kOut, scratch.out_fp8 != nullptr ? scratch.out_fp8 : problem.out.data},
       {kLse, scratch.lse}};
   if (compiled_->has_lengths)
     pointers.insert({{kQLens, scratch.q_lens}, {kKvLens, scratch.kv_lens}});
@@ -246,10 +246,10 @@ void Plan::run(const core::Problem& problem, const Scratch& scratch, void* strea
     pointers.insert({{kQScales, &scalars->q_scale},
                      {kKScales, &scalars->k_scale},
                      {kVScales, &scalars->v_scale},
-                     {kWeightGain, &scalars->weight_gain},
-                     {kWeightScale, &scalars->weight_scale},
+                     {kPGain, &scalars->p_gain},
+                     {kPScale, &scalars->p_scale},
                      {kOutGain, &scalars->out_gain},
-                     {kLargestWeight, &scalars->largest_weight},
+                     {kLargestP, &scalars->largest_p},
                      {kLargestOut, &scalars->largest_out}});
   } else if (core::is_quantized(problem.q)) {
     pointers.insert({{kQScales, scratch.tiled_scales[0]},

@@ -13,10 +13,10 @@ struct Scalars {
   alignas(16) float q_scale;
   alignas(16) float k_scale;
   alignas(16) float v_scale;
-  alignas(16) float weight_gain;  // applied before the weights are rounded to 8 bits
-  alignas(16) float weight_scale;
+  alignas(16) float p_gain;  // applied before P is rounded to 8 bits
+  alignas(16) float p_scale;
   alignas(16) float out_gain;
-  alignas(16) float largest_weight;  // it writes these two, and nothing reads them
+  alignas(16) float largest_p;  // it writes these two, and nothing reads them
   alignas(16) float largest_out;
 };
 
@@ -27,7 +27,7 @@ struct Scratch {
   float* lse = nullptr;  // compact, (B, Hq, Sq)
   Scalars* scalars = nullptr;
   std::array<uint8_t*, 3> tiled_scales{};  // of an MXFP8 q, k and v
-  uint8_t* out_codes = nullptr;            // compact, where cuDNN's result is 8-bit
+  uint8_t* out_fp8 = nullptr;              // compact, where cuDNN's result is 8-bit
   void* workspace = nullptr;
 };
 

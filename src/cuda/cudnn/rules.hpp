@@ -9,7 +9,7 @@
 
 namespace rapt::cuda::cudnn {
 
-// It lacks e5m2 because it rounds the weights to the inputs' element, and that one is too coarse.
+// It lacks e5m2 because it rounds P to the inputs' element, and that one is too coarse.
 inline constexpr core::Features kFeatures =
     core::kHalfTypes | core::kBands |
     core::Features{

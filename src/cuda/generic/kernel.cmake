@@ -1,1 +1,1 @@
-rapt_add_kernel(cuda_general PRIORITY 99 SOURCES kernel.cu)
+rapt_add_kernel(cuda_general PRIORITY 99 SOURCES entry.cu)

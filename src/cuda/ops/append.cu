@@ -1,4 +1,4 @@
-// Appending to a cache: a block copies or quantises one token at a time, for all its heads.
+// Appending to a cache: a CTA copies or quantises one token at a time, for all its heads.
 #include "cuda/ops/append.hpp"
 #include "cuda/ops/packed_rows.cuh"
 #include "cuda/ops/packets.cuh"
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
   ptx::pdl_trigger_and_wait();
   const bool sorted =
       !append.fresh.offsets ||
-      __syncthreads_and(core::sums_are_sound(append.fresh, append.batch, lane_in_block())) != 0;
+      __syncthreads_and(core::sums_are_sound(append.fresh, append.batch, thread_in_cta())) != 0;
   for (int64_t row = blockIdx.x; row < append.rows(); row += gridDim.x) {
     const core::Move move = core::find_move(append, row, sorted);
     if (!move.valid) continue;
@@ -85,9 +85,9 @@ bool in_packets(const core::CacheTransfer& transfer) {
 void append(const core::Append& append, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const Arguments arguments{append, in_packets(append.k), in_packets(append.v)};
-  const int64_t blocks = append.rows() + core::ceil_div(append.batch, kThreads);
-  const int64_t most = most_append_blocks(append.fresh.offsets ? append.batch : 0);
-  const Grid grid{core::lesser(blocks, most), kThreads};
+  const int64_t ctas = append.rows() + core::ceil_div(append.batch, kThreads);
+  const int64_t most = most_append_ctas(append.fresh.offsets ? append.batch : 0);
+  const Grid grid{core::lesser(ctas, most), kThreads};
   if (core::is_quantized(append.k.to) || core::is_quantized(append.v.to))
     return launch_kernel<append_kernel<true>>(grid, arguments, launch);
   launch_kernel<append_kernel<false>>(grid, arguments, launch);

@@ -8,7 +8,7 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMaxBlocks = 1 << 14;
+constexpr int64_t kMostCtas = 1 << 14;
 
 struct Arguments {
   core::Copies copies;
@@ -65,8 +65,8 @@ void copy(const core::Copies& copies, const core::Launch& launch) {
     arguments.widths[index] = width;
     units = core::greater(units, each.rows() * (each.dim / width));
   }
-  const int64_t blocks = core::lesser(core::ceil_div<int64_t>(units, kThreads), kMaxBlocks);
-  launch_kernel<copy_kernel>({blocks, kThreads}, arguments, launch);
+  const int64_t ctas = core::lesser(core::ceil_div<int64_t>(units, kThreads), kMostCtas);
+  launch_kernel<copy_kernel>({ctas, kThreads}, arguments, launch);
 }
 
 }  // namespace rapt::cuda

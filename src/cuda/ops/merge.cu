@@ -10,7 +10,7 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kMaxBlocks = 1 << 16;
+constexpr int64_t kMostCtas = 1 << 16;
 
 struct Arguments {
   core::Merge merge;  // its list is on the device, or is null for `parts`
@@ -57,28 +57,28 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int32_t row_threads = threads_per_row(merge.dim, kWidth);
   ptx::pdl_trigger_and_wait();
 
-  for (int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-       item < merge.rows() * row_threads; item += int64_t{gridDim.x} * kThreads) {
-    const core::RowPlace place = merge.place_of(item / row_threads);
-    const int64_t column = item % row_threads * kWidth;
+  for (int64_t unit = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+       unit < merge.rows() * row_threads; unit += int64_t{gridDim.x} * kThreads) {
+    const core::RowPlace place = merge.place_of(unit / row_threads);
+    const int64_t column = unit % row_threads * kWidth;
     const auto total = core::total_weight<Real>(parts, merge.count, place);
     if (column == 0) core::store_merged_lse(merge.result.lse, place, total);
     if (merge.dim == 0) continue;
 
-    Real sums[kWidth] = {};
+    Real o_accum[kWidth] = {};
     for (int64_t part = 0; part < merge.count; ++part) {
       const Packet packet = Packet::at(parts[part].out, place, column);
-      const auto weight = core::weight_of<Real>(parts[part], place);
-      if (weight.empty()) continue;
-      const Real share = core::share_of(weight, total);
+      const auto state = core::weight_of<Real>(parts[part], place);
+      if (state.empty()) continue;
+      const Real factor = core::share_of(state, total);
 #pragma unroll
       for (int index = 0; index < kWidth; ++index)
-        sums[index] += share * core::load_real<Real>(packet.values, E, index);
+        o_accum[index] += factor * core::load_real<Real>(packet.values, E, index);
     }
     Packet result;
 #pragma unroll
     for (int index = 0; index < kWidth; ++index)
-      core::store_real(result.values, E, index, sums[index]);
+      core::store_real(result.values, E, index, o_accum[index]);
     Packet::at(merge.result.out, place, column) = result;
   }
 }
@@ -104,8 +104,8 @@ Arguments arguments_for(const core::Merge& merge, const core::Launch& launch) {
 template <core::Element E, class Real, int kWidth>
 void launch_merge(const Arguments& arguments, const core::Launch& launch) {
   const int64_t threads = arguments.merge.rows() * threads_per_row(arguments.merge.dim, kWidth);
-  const int64_t blocks = std::min(core::ceil_div<int64_t>(threads, kThreads), kMaxBlocks);
-  launch_kernel<merge_kernel<E, Real, kWidth>>({blocks, kThreads}, arguments, launch);
+  const int64_t ctas = std::min(core::ceil_div<int64_t>(threads, kThreads), kMostCtas);
+  launch_kernel<merge_kernel<E, Real, kWidth>>({ctas, kThreads}, arguments, launch);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ namespace rapt::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kMaxBlocks = 1 << 14;
+constexpr int64_t kMostCtas = 1 << 14;
 
 template <class Task>
 struct Arguments {
@@ -29,8 +29,8 @@ template <class Step, class Task>
 void run_step(const Task& task, int64_t units, const core::Launch& launch) {
   if (units == 0) return;
   const DeviceGuard guard(launch.device.index);
-  const int64_t blocks = core::lesser(core::ceil_div<int64_t>(units, kThreads), kMaxBlocks);
-  launch_kernel<step_kernel<Step, Task>>({blocks, kThreads}, Arguments<Task>{task, units}, launch);
+  const int64_t ctas = core::lesser(core::ceil_div<int64_t>(units, kThreads), kMostCtas);
+  launch_kernel<step_kernel<Step, Task>>({ctas, kThreads}, Arguments<Task>{task, units}, launch);
 }
 
 }  // namespace

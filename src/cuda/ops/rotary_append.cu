@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads, 10)
     rotary_append_kernel(const __grid_constant__ Step step) {
   ptx::pdl_trigger_and_wait();
   const bool sorted = step.batch_of_sums() == 0 ||
-                      __syncthreads_and(core::sums_are_sound(step, lane_in_block())) != 0;
+                      __syncthreads_and(core::sums_are_sound(step, thread_in_cta())) != 0;
   const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * kThreads;
   const int32_t head_runs = step.widest_dim() / kWidth;
@@ -53,10 +53,10 @@ bool in_packets(const core::MovedHeads& step) {
 template <Element kElement, int kWidth, class Step>
 void launch_runs(const Step& step, const core::Launch& launch) {
   const int64_t runs = step.rows() * step.heads() * (step.widest_dim() / kWidth);
-  const int64_t blocks =
+  const int64_t ctas =
       core::ceil_div<int64_t>(runs, kThreads) + core::ceil_div(step.stated(), kWarps);
   launch_kernel<rotary_append_kernel<kElement, kWidth, Step>>(
-      {core::clamp<int64_t>(blocks, 1, most_append_blocks(step.batch_of_sums())), kThreads}, step,
+      {core::clamp<int64_t>(ctas, 1, most_append_ctas(step.batch_of_sums())), kThreads}, step,
       launch);
 }
 

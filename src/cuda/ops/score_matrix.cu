@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
-constexpr int64_t kMaxBlocks = 1 << 16;
+constexpr int64_t kMostCtas = 1 << 16;
 
 template <class Real>
 RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32_t head,
@@ -37,17 +37,17 @@ RAPT_DEVICE void store_row(const core::ScoreMatrix& matrix, int32_t index, int32
   };
 
   // Scores are made twice for a softmax, since the matrix's type may be too narrow to hold them.
-  core::SoftmaxState<Real> weight;
+  core::SoftmaxState<Real> state;
   if (matrix.softmax) {
     for (int64_t key = int64_t{scorer.seen.begin} + lane_id(); key < scorer.seen.end; key += 32)
-      weight = core::with_score(weight, score(key));
+      state = core::with_score(state, score(key));
     for (int distance = 16; distance > 0; distance /= 2)
-      weight =
-          weight + core::SoftmaxState<Real>{__shfl_xor_sync(kWholeWarp, weight.row_max, distance),
-                                            __shfl_xor_sync(kWholeWarp, weight.row_sum, distance)};
+      state =
+          state + core::SoftmaxState<Real>{__shfl_xor_sync(kWholeWarp, state.row_max, distance),
+                                           __shfl_xor_sync(kWholeWarp, state.row_sum, distance)};
   }
   for (int64_t key = lane_id(); key < problem.keys.capacity; key += 32)
-    core::store_score(matrix, row, key, score(key), weight);
+    core::store_score(matrix, row, key, score(key), state);
 }
 
 template <class Real>
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads, 6)
 void store_scores(const core::ScoreMatrix& matrix, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
   const int64_t rows = matrix.problem.query_capacity() * matrix.problem.q_heads;
-  const Grid grid{core::lesser(core::ceil_div<int64_t>(rows, kWarps), kMaxBlocks), kThreads};
+  const Grid grid{core::lesser(core::ceil_div<int64_t>(rows, kWarps), kMostCtas), kThreads};
   if (matrix.problem.q.element == core::Element::f64)
     return launch_kernel<score_matrix_kernel<double>>(grid, matrix, launch);
   launch_kernel<score_matrix_kernel<float>>(grid, matrix, launch);

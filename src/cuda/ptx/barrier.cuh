@@ -1,4 +1,4 @@
-// Hopper's barriers, and the tensor copies that complete on them.
+// Hopper's mbarriers and named barriers, and the TMA loads that complete on an mbarrier.
 #pragma once
 
 #include <cuda.h>
@@ -39,7 +39,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// Makes this thread's writes to shared memory visible to the copy engine and to wgmma.
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
 RAPT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

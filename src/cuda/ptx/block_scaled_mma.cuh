@@ -1,12 +1,10 @@
-// SM120's block-scaled tensor-core instruction, and a software twin of it for sm_90.
+// SM120's block-scaled tensor-core instruction, and an emulation of it for sm_90.
 #pragma once
 
 #include "core/formats/float8.hpp"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/convert.cuh"
 
 namespace rapt::cuda::ptx {
-
-inline constexpr uint32_t kUnitScale = 127;
 
 // A register of E8M0 scales, and which of its bytes counts.
 struct ScaleByte {
@@ -39,9 +37,9 @@ struct ScaleByte {
       : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                 \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
 
-// The twin. The PTX manual gives the unscaled FP8 instruction the same fragments, and names the one
-// lane that each scale comes from, so a caller that fills the wrong lanes fails here too. Inlined,
-// it would take several times as long to compile.
+// The emulation. The PTX manual gives the unscaled FP8 instruction the same fragments, and names
+// the one lane that each scale comes from, so a caller that fills the wrong lanes fails here too.
+// Inlined, it would take several times as long to compile.
 template <core::Element A, core::Element B>
 __device__ __noinline__ float4 block_scaled_product(uint4 a, uint32_t a_scale, uint2 b,
                                                     uint32_t b_scale) {
@@ -50,7 +48,9 @@ __device__ __noinline__ float4 block_scaled_product(uint4 a, uint32_t a_scale, u
   // In float64, which holds the product of any two scales.
   const auto factor_in = [](int lane, uint32_t own) {
     const int scale = static_cast<int>(__shfl_sync(kWholeWarp, own, lane) & 0xFF);
-    return __hiloint2double(scale == 255 ? INT32_MAX : (scale - 127 + 1023) << 20, 0);
+    constexpr int kNanScale = 255;
+    constexpr int kRebias = 1023 - int{kUnitScale};
+    return __hiloint2double(scale == kNanScale ? INT32_MAX : (scale + kRebias) << 20, 0);
   };
   const auto scaled = [&](float product, int row, int column) {
     return static_cast<float>(product * factor_in(row % 8 * 4 + row / 8, a_scale) *

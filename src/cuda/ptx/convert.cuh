@@ -5,6 +5,8 @@
 
 namespace rapt::cuda::ptx {
 
+inline constexpr uint32_t kUnitScale = 127;  // the E8M0 byte of 1
+
 template <core::Element E>
 RAPT_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   constexpr uint32_t kMinusZeros = 0x80008000;
@@ -24,33 +26,34 @@ RAPT_DEVICE uint32_t scales_in_bf16(uint32_t low, uint32_t high) {
   return pair;
 }
 
-// Two e4m3 codes, each in the high byte of its half, as float16 values 256 times too small.
-RAPT_SHARED constexpr uint32_t e4m3_in_f16_fields(uint32_t codes) {
-  const uint32_t magnitudes = codes >> 1 & 0x3F803F80;
+// Two e4m3 values, each in the high byte of 16 bits, as float16 values 256 times too small.
+RAPT_SHARED constexpr uint32_t e4m3_in_f16_fields(uint32_t fp8) {
+  const uint32_t magnitudes = fp8 >> 1 & 0x3F803F80;
   const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
-  return (codes & 0x80008000) | magnitudes | nans;
+  return (fp8 & 0x80008000) | magnitudes | nans;
 }
 static_assert(e4m3_in_f16_fields(0xFF007E00) == 0xFF803F00);  // -NaN, 448
 static_assert(e4m3_in_f16_fields(0x81007F00) == 0x80807F80);  // -2^-9, NaN
 
-// Pair 0 or 1 of four codes, as float16, which holds every code exactly.
-template <core::Element Code>
-RAPT_DEVICE uint32_t codes_to_f16(uint32_t codes, int pair) {
-  const uint32_t in_high_bytes = __byte_perm(codes, 0, pair == 0 ? 0x1404 : 0x3424);
-  if constexpr (Code == core::Element::e5m2) return in_high_bytes;
+// Pair 0 or 1 of four FP8 values, as float16, which holds each exactly.
+template <core::Element Fp8>
+RAPT_DEVICE uint32_t fp8_to_f16(uint32_t fp8, int pair) {
+  const uint32_t in_high_bytes = __byte_perm(fp8, 0, pair == 0 ? 0x1404 : 0x3424);
+  if constexpr (Fp8 == core::Element::e5m2) return in_high_bytes;
 #if __CUDA_ARCH__ >= 890
   uint32_t halves;
   if (pair == 0)
     asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, a;}"
         : "=r"(halves)
-        : "r"(codes));
+        : "r"(fp8));
   else
     asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, b;}"
         : "=r"(halves)
-        : "r"(codes));
+        : "r"(fp8));
   return halves;
 #else
-  return multiply_pairs<core::Element::f16>(e4m3_in_f16_fields(in_high_bytes), 0x5C005C00);
+  constexpr uint32_t kPairOf256 = 0x5C005C00;
+  return multiply_pairs<core::Element::f16>(e4m3_in_f16_fields(in_high_bytes), kPairOf256);
 #endif
 }
 
@@ -63,10 +66,10 @@ RAPT_DEVICE uint32_t truncate_to_bf16(float2 pair) {
   return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
 }
 
-// Pair 0 or 1 of four codes, as bfloat16, which holds every code exactly too.
-template <core::Element Code>
-RAPT_DEVICE uint32_t codes_to_bf16(uint32_t codes, int pair) {
-  return truncate_to_bf16(unpack_f16(codes_to_f16<Code>(codes, pair)));
+// The same as bfloat16, which is exact too.
+template <core::Element Fp8>
+RAPT_DEVICE uint32_t fp8_to_bf16(uint32_t fp8, int pair) {
+  return truncate_to_bf16(unpack_f16(fp8_to_f16<Fp8>(fp8, pair)));
 }
 
 // What truncate_to_bf16 dropped. It is 0 beside an infinity or a NaN.
@@ -78,14 +81,14 @@ RAPT_DEVICE uint32_t rest_in_bf16(float2 pair) {
   return pack<core::Element::bf16>(rest(pair.x), rest(pair.y));
 }
 
-// From sm_89 on.
+// Four float16 values as e4m3. Needs sm_89.
 RAPT_DEVICE uint32_t f16_to_e4m3(uint32_t low_pair, uint32_t high_pair) {
-  uint32_t codes;
+  uint32_t fp8;
   asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f16x2 a, %1; cvt.rn.satfinite.e4m3x2.f16x2 b, %2;"
       " mov.b32 %0, {a, b};}"
-      : "=r"(codes)
+      : "=r"(fp8)
       : "r"(low_pair), "r"(high_pair));
-  return codes;
+  return fp8;
 }
 
 }  // namespace rapt::cuda::ptx

@@ -9,7 +9,7 @@ RAPT_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 bytes, or writes zeros without reading.
+// cp.async: copies 16 bytes, or writes zeros without reading.
 RAPT_DEVICE void copy_async(uint32_t to, const void* from, bool read) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(read ? 16 : 0)
@@ -53,7 +53,7 @@ RAPT_DEVICE void store_shared(uint32_t address, uint4 chunk) {
                : "memory");
 }
 
-// 2 or 4 words, or else nothing. The load stays where it stands, and nothing waits for it there.
+// Loads 2 or 4 words if `wanted`. The load is issued here, and nothing waits for it here.
 template <int Words>
 RAPT_DEVICE void load_words_if(bool wanted, uint32_t* to, const void* from) {
   if constexpr (Words == 2)
@@ -67,7 +67,12 @@ RAPT_DEVICE void load_words_if(bool wanted, uint32_t* to, const void* from) {
         : "r"(int{wanted}), "l"(from));
 }
 
-// The same for a byte, which is otherwise 0.
+// The same for 2 words that are always wanted.
+RAPT_DEVICE void load_words(uint32_t (&to)[2], const void* from) {
+  asm volatile("ld.global.v2.b32 {%0,%1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+}
+
+// The same for a byte, which is 0 if it is not wanted.
 RAPT_DEVICE uint32_t load_byte_if(bool wanted, const void* from) {
   uint32_t byte = 0;
   asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u8 %0, [%2];}"
@@ -83,7 +88,7 @@ RAPT_DEVICE void store_if(bool wanted, void* to, const uint32_t (&words)[4]) {
       "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-// Four 8x8 matrices of 16-bit elements; each lane gives the address of one row.
+// ldmatrix: four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.
 RAPT_DEVICE void load_matrices(uint32_t* to, uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

@@ -1,18 +1,18 @@
-// Dealing with other blocks and with the kernels before and after: programmatic dependent launch.
+// Programmatic dependent launch (PDL), and other instructions that reach beyond one CTA.
 #pragma once
 
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace rapt::cuda::ptx {
 
-// Lets the next kernel start up beside this one.
+// Lets the stream's next kernel start up while this one still runs.
 RAPT_DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Until this returns, global memory may be stale and must not be written.
+// Waits for the earlier kernels. Until then, global memory may be stale and must not be written.
 RAPT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -26,10 +26,10 @@ RAPT_DEVICE void fetch_argument(const Argument& argument) {
   constexpr uint32_t kLine = 64;
   const uint32_t byte = threadIdx.x * kLine / 4 % sizeof(Argument) / kLine * kLine;
   const int word = reinterpret_cast<const int*>(&argument)[byte / 4];
-  use(word);
+  hint::keep_load(word);
 }
 
-// How a kernel starts.
+// The first line of most kernels.
 template <class... Argument>
 RAPT_DEVICE void pdl_trigger_and_wait(const Argument&... argument) {
   pdl_trigger();

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "core/formats/elements.hpp"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/hints.cuh"
 
 namespace rapt::cuda::ptx {
 
-// A matrix in shared memory: boxes whose rows are Span bytes, with the swizzle of that size.
+// The descriptor of a matrix in shared memory. The matrix is a row of TMA boxes, whose own rows are
+// Span bytes and have the swizzle of that size. Addresses and strides count in 16 bytes.
 template <int Span>
 class Descriptor {
  public:
@@ -32,19 +33,6 @@ RAPT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PendingGroups) : "memory");
 }
 
-// Keeps the compiler from moving a use of these registers across a fence or a wait.
-template <int N>
-RAPT_DEVICE void pin(float (&registers)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i]));
-}
-
-template <int N>
-RAPT_DEVICE void pin(uint32_t (&registers)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i]));
-}
-
 // An asm statement must spell out each accumulator register, so each width has its own lists.
 // clang-format off
 #define RAPT_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -56,37 +44,37 @@ RAPT_DEVICE void pin(uint32_t (&registers)[N]) {
 #define RAPT_NAMES_128 RAPT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define RAPT_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define RAPT_SUMS_32 RAPT_EIGHT(0), RAPT_EIGHT(8), RAPT_EIGHT(16), RAPT_EIGHT(24)
-#define RAPT_SUMS_40 RAPT_SUMS_32, RAPT_EIGHT(32)
-#define RAPT_SUMS_48 RAPT_SUMS_40, RAPT_EIGHT(40)
-#define RAPT_SUMS_64 RAPT_SUMS_48, RAPT_EIGHT(48), RAPT_EIGHT(56)
-#define RAPT_SUMS_88 RAPT_SUMS_64, RAPT_EIGHT(64), RAPT_EIGHT(72), RAPT_EIGHT(80)
-#define RAPT_SUMS_96 RAPT_SUMS_88, RAPT_EIGHT(88)
-#define RAPT_SUMS_128 RAPT_SUMS_96, RAPT_EIGHT(96), RAPT_EIGHT(104), RAPT_EIGHT(112), RAPT_EIGHT(120)
+#define RAPT_ACCUM_32 RAPT_EIGHT(0), RAPT_EIGHT(8), RAPT_EIGHT(16), RAPT_EIGHT(24)
+#define RAPT_ACCUM_40 RAPT_ACCUM_32, RAPT_EIGHT(32)
+#define RAPT_ACCUM_48 RAPT_ACCUM_40, RAPT_EIGHT(40)
+#define RAPT_ACCUM_64 RAPT_ACCUM_48, RAPT_EIGHT(48), RAPT_EIGHT(56)
+#define RAPT_ACCUM_88 RAPT_ACCUM_64, RAPT_EIGHT(64), RAPT_EIGHT(72), RAPT_EIGHT(80)
+#define RAPT_ACCUM_96 RAPT_ACCUM_88, RAPT_EIGHT(88)
+#define RAPT_ACCUM_128 RAPT_ACCUM_96, RAPT_EIGHT(96), RAPT_EIGHT(104), RAPT_EIGHT(112), RAPT_EIGHT(120)
 
-#define RAPT_WGMMA_OF(k, type, width, sums, operands, ...)                                     \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #sums ", 0;\n"                            \
+#define RAPT_WGMMA_OF(k, type, width, accum, operands, ...)                                     \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, %" #accum ", 0;\n"                            \
                "wgmma.mma_async.sync.aligned.m64n" #width "k" #k ".f32." type "." type         \
-               " {" RAPT_NAMES_##sums "}, " operands ";}"                                      \
-               : RAPT_SUMS_##sums : "r"(int{add}), __VA_ARGS__)
+               " {" RAPT_NAMES_##accum "}, " operands ";}"                                      \
+               : RAPT_ACCUM_##accum : "r"(int{add}), __VA_ARGS__)
 // Only 16-bit operands have flags for transposing.
-#define RAPT_WGMMA(width, sums, operands, flags, ...)                                          \
+#define RAPT_WGMMA(width, accum, operands, flags, ...)                                          \
   if constexpr (E == core::Element::bf16)                                                      \
-    RAPT_WGMMA_OF(16, "bf16", width, sums, operands flags, __VA_ARGS__);                       \
+    RAPT_WGMMA_OF(16, "bf16", width, accum, operands flags, __VA_ARGS__);                       \
   else if constexpr (E == core::Element::f16)                                                  \
-    RAPT_WGMMA_OF(16, "f16", width, sums, operands flags, __VA_ARGS__);                        \
+    RAPT_WGMMA_OF(16, "f16", width, accum, operands flags, __VA_ARGS__);                        \
   else                                                                                         \
-    RAPT_WGMMA_OF(32, "e4m3", width, sums, operands, __VA_ARGS__)
+    RAPT_WGMMA_OF(32, "e4m3", width, accum, operands, __VA_ARGS__)
 
 // d (64 x width) = a (64 rows of 32 bytes) * b, plus d if `add`. a is a descriptor or four registers.
-#define RAPT_DEFINE_WGMMA(width, sums, n1, n2, n3, n4, n5, n6)                                 \
+#define RAPT_DEFINE_WGMMA(width, accum, n1, n2, n3, n4, n5, n6)                                 \
   template <core::Element E>                                                                   \
-  RAPT_DEVICE void wgmma(float (&d)[sums], uint64_t a, uint64_t b, bool add) {                 \
-    RAPT_WGMMA(width, sums, "%" #n1 ", %" #n2 ", add, 1, 1", ", 0, 0", "l"(a), "l"(b));        \
+  RAPT_DEVICE void wgmma(float (&d)[accum], uint64_t a, uint64_t b, bool add) {                 \
+    RAPT_WGMMA(width, accum, "%" #n1 ", %" #n2 ", add, 1, 1", ", 0, 0", "l"(a), "l"(b));        \
   }                                                                                            \
   template <core::Element E, bool TransposeB = false>                                          \
-  RAPT_DEVICE void wgmma(float (&d)[sums], const uint32_t* a, uint64_t b, bool add) {          \
-    RAPT_WGMMA(width, sums,                                                                    \
+  RAPT_DEVICE void wgmma(float (&d)[accum], const uint32_t* a, uint64_t b, bool add) {          \
+    RAPT_WGMMA(width, accum,                                                                    \
                "{%" #n1 ",%" #n2 ",%" #n3 ",%" #n4 "}, %" #n5 ", add, 1, 1", ", %" #n6,        \
                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{TransposeB}));      \
   }

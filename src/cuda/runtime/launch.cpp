@@ -32,7 +32,7 @@ bool set_up(const void* kernel, KernelState& state, const Grid& grid, const core
 class LaunchConfig {
  public:
   explicit LaunchConfig(const Grid& grid) {
-    config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+    config.gridDim = dim3(static_cast<unsigned>(grid.ctas));
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.attrs = attributes_.data();
@@ -65,6 +65,9 @@ void launch_kernel(const void* kernel, KernelState& state, const Grid& grid, con
   if (set_up(kernel, state, grid, launch.device))
     settings.add(cudaLaunchAttributeProgrammaticStreamSerialization)
         .programmaticStreamSerializationAllowed = 1;
+  if (settings.config.gridDim.y != 1 || settings.config.gridDim.z != 1)
+    throw core::Error(core::Fault::device,
+                      "the kernels' compiler hints need a one-dimensional grid");
   std::array<void*, 1> arguments{const_cast<void*>(argument)};
   check(cudaLaunchKernelExC(&settings.config, kernel, arguments.data()), "launching a kernel");
 }

@@ -16,11 +16,12 @@ inline constexpr int kMostClusterBits = 2;  // larger clusters are spread uneven
 // Throws core::Error, which says that `action` failed and why.
 void check(cudaError_t status, const char* action);
 
+// Always one-dimensional, as the hidden zeros of ptx/hints.cuh assume.
 struct Grid {
-  int64_t blocks = 1;
+  int64_t ctas = 1;
   int threads = 0;
   int shared_bytes = 0;  // the same in every launch of one kernel
-  int cluster_bits = 0;  // 2^this blocks form a cluster
+  int cluster_bits = 0;  // 2^this CTAs form a cluster
 };
 
 // What is known of one kernel on each device, in the context that last ran it there.

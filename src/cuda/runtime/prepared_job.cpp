@@ -40,9 +40,9 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
   job.softcap = static_cast<float>(problem.softcap);
   job.heads_reciprocal = 65536 / tiling.heads + 1;
   job.aligned_out = has_aligned_rows(problem.out, 16);
-  job.fours_of_halves =
+  job.out_is_half4 =
       job.aligned_out && problem.v_dim % 4 == 0 && bytes_of(problem.out.element) == 2;
-  job.bare_finish = job.aligned_out && core::kNormalizeOnly.serves(problem);
+  job.normalize_only = job.aligned_out && core::kNormalizeOnly.serves(problem);
   const int32_t page = problem.pages.page_size;
   job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
   if (problem.mask) reserve_summary();
@@ -71,23 +71,24 @@ void PreparedJob::reserve_summary() {
   job.summary.head_group_stride = next_stride(summary_.head_groups);
   job.summary.sequence_stride = next_stride(summary_.sequences);
   job.summary.kinds = arena.take<uint8_t>(size);
-  const core::Element half =
-      core::has_quantized_input(problem) ? widening_for(problem).element : problem.q.element;
-  job.native_mask = mask.element == core::Element::boolean || mask.element == half;
+  const core::Element native =
+      core::has_quantized_input(problem) ? dequantization_for(problem).element : problem.q.element;
+  job.native_mask = mask.element == core::Element::boolean || mask.element == native;
   job.aligned_mask = job.native_mask && has_aligned_rows(mask, 2 * bytes_of(mask.element));
 }
 
 void PreparedJob::schedule(const core::Device& device, int workers) {
   const core::Problem& problem = job.problem;
-  // Each half of the L2 keeps its own copy of what its multiprocessors read.
+  // Each of the two L2 partitions keeps its own copy of what its multiprocessors read.
   plan_.machine = {.workers = workers, .cache_bytes = device.l2_bytes / 3, .combine_steps = 4.5F};
   if (core::kEqualLengths.serves(problem)) {
-    const auto& [head, tail] = job.schedule.uniform =
-        core::plan_with_tail(problem, job.tiling, plan_.machine);
-    const core::Counts total = job.schedule.uniform_total = tail.before + tail.counts(job.tiling);
-    most_items_ = total.work_tiles;
+    const auto& [full_waves, last_wave] = job.schedule.uniform =
+        core::plan_with_last_wave(problem, job.tiling, plan_.machine);
+    const core::Counts total = job.schedule.uniform_total =
+        last_wave.before + last_wave.counts(job.tiling);
+    most_work_tiles_ = total.work_tiles;
     most_split_rows_ = total.split_rows;
-    likely_parts_ = head.splits > 1 ? head.splits : tail.splits;
+    likely_splits_ = full_waves.splits > 1 ? full_waves.splits : last_wave.splits;
     plan_.partial_slots = total.partials;
   } else {
     job.schedule.run_count = problem.batch;
@@ -97,24 +98,24 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
     if (problem.batch > kPlanThreads) plan_.entries = arena.take<PlanEntry>(problem.batch);
     plan_.partial_slots = core::most_partials(problem, job.tiling, workers);
     most_split_rows_ = lesser(plan_.partial_slots / 2, problem.query_capacity() * problem.q_heads);
-    likely_parts_ = core::most_splits(problem, job.tiling);
+    likely_splits_ = core::most_splits(problem, job.tiling);
     const int64_t tiles = most_query_tiles(problem, job.tiling) * job.tiling.head_groups;
-    most_items_ = tiles * likely_parts_;
+    most_work_tiles_ = tiles * likely_splits_;
     if (core::splits_follow_batch(problem)) {
-      most_items_ = lesser(most_items_, tiles + int64_t{core::kMaxWaves} * workers);
-      likely_parts_ =
-          static_cast<int>(lesser<int64_t>(likely_parts_, ceil_div<int64_t>(workers, tiles)));
+      most_work_tiles_ = lesser(most_work_tiles_, tiles + int64_t{core::kMaxWaves} * workers);
+      likely_splits_ =
+          static_cast<int>(lesser<int64_t>(likely_splits_, ceil_div<int64_t>(workers, tiles)));
     }
   }
   // The order of the combine's additions follows from this number.
-  if (problem.batch_invariant) likely_parts_ = 1;
+  if (problem.batch_invariant) likely_splits_ = 1;
   reserve_partials(plan_.partial_slots);
 }
 
 void PreparedJob::reserve_partials(int64_t slots) {
   const int64_t real = job.problem.q.element == core::Element::f64 ? 8 : 4;
-  job.partials.weights = arena.take<char>(slots * 2 * real);
-  job.partials.values = arena.take<char>(slots * 4 * fours_in_row(job) * real);
+  job.partials.states = arena.take<char>(slots * 2 * real);
+  job.partials.o_accum = arena.take<char>(slots * 4 * vecs_in_row(job) * real);
 }
 
 void PreparedJob::reserve_counters(int count) {

@@ -55,24 +55,25 @@ struct PlanSettings {
 
 void launch_mask_scan(const Job& job, const SummaryShape& shape, const core::Launch& launch);
 void launch_plan(const Job& job, const PlanSettings& settings, const core::Launch& launch);
-void launch_combine(const Job& job, int64_t most_rows, int likely_parts,
+void launch_combine(const Job& job, int64_t most_rows, int likely_splits,
                     const core::Launch& launch);
 
 class PreparedJob {
  public:
   PreparedJob(const core::Problem& problem, const core::Tiling& tiling, void* workspace);
 
-  // Gives the job a schedule for `workers` blocks at a time, and room for its partial results.
+  // Gives the job a planned schedule for `workers` CTAs at a time, and room for its partial
+  // results.
   void schedule(const core::Device& device, int workers);
   void reserve_partials(int64_t slots);
   void reserve_counters(int count);
 
-  // An upper bound, if the lengths are sane.
-  [[nodiscard]] int64_t most_items() const { return most_items_; }
+  // An upper bound, if the lengths are valid.
+  [[nodiscard]] int64_t most_work_tiles() const { return most_work_tiles_; }
 
-  // A grid with a block for each item.
+  // A grid with a CTA for each work tile.
   [[nodiscard]] Grid grid(int threads, int shared_bytes) const {
-    return {core::lesser<int64_t>(most_items_, 1 << 20), threads, shared_bytes};
+    return {core::lesser<int64_t>(most_work_tiles_, 1 << 20), threads, shared_bytes};
   }
 
   template <class LaunchAttention>
@@ -80,7 +81,7 @@ class PreparedJob {
     if (summary_.tiles() > 0) launch_mask_scan(job, summary_, launch);
     if (job.schedule.runs != nullptr) launch_plan(job, plan_, launch);
     launch_attention();
-    if (most_split_rows_ > 0) launch_combine(job, most_split_rows_, likely_parts_, launch);
+    if (most_split_rows_ > 0) launch_combine(job, most_split_rows_, likely_splits_, launch);
   }
 
   Job job;
@@ -91,9 +92,9 @@ class PreparedJob {
 
   SummaryShape summary_;
   PlanSettings plan_;
-  int64_t most_items_ = 0;
+  int64_t most_work_tiles_ = 0;
   int64_t most_split_rows_ = 0;
-  int likely_parts_ = 1;
+  int likely_splits_ = 1;
 };
 
 }  // namespace rapt::cuda

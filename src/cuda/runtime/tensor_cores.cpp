@@ -33,13 +33,13 @@ Support can_load_8_bits(const core::Problem& problem) {
 }  // namespace
 
 // float16 is much the cheaper to convert to, where it will do.
-Widening widening_for(const core::Problem& problem) {
+Dequantization dequantization_for(const core::Problem& problem) {
   const bool blocks = has_blocks(problem.q) || has_blocks(problem.k) || has_blocks(problem.v);
   if (problem.q.element == Element::f16)
-    return {Element::f16, blocks ? Inputs::two_terms : Inputs::widened};
+    return {Element::f16, blocks ? InputPath::two_terms : InputPath::dequantized};
   const bool bf16 = blocks || problem.q.element == Element::bf16 ||
                     (problem.mask && problem.mask.element == Element::bf16);
-  return {bf16 ? Element::bf16 : Element::f16, Inputs::widened};
+  return {bf16 ? Element::bf16 : Element::f16, InputPath::dequantized};
 }
 
 Support tensor_cores_can_implement(const core::Problem& problem) {

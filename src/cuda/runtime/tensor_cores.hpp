@@ -15,24 +15,25 @@ inline constexpr std::array kSharedFastPaths{core::kEqualLengths, core::kUnmodif
 core::Support tensor_cores_can_implement(const core::Problem& problem);
 
 // How 8-bit inputs reach 16-bit matmuls.
-struct Widening {
+struct Dequantization {
   core::Element element;
-  Inputs inputs;
+  InputPath path;
 };
 
-Widening widening_for(const core::Problem& problem);
+Dequantization dequantization_for(const core::Problem& problem);
 
 // Calls visit(Variant<...>{}) with the head sizes that serve the problem.
-template <core::Element E, bool General, Inputs I, bool Has96 = I == Inputs::halves, class Visit>
+template <core::Element E, bool HasModifiers, InputPath I, bool Has96 = I == InputPath::native,
+          class Visit>
 auto with_head_size(const core::Problem& problem, Visit visit) {
   const int widest = core::greater(problem.qk_dim, problem.v_dim);
-  if (widest <= 64) return visit(Variant<E, General, 64, 64, I>{});
+  if (widest <= 64) return visit(Variant<E, HasModifiers, 64, 64, I>{});
   if constexpr (Has96) {
-    if (widest <= 96) return visit(Variant<E, General, 96, 96, I>{});
+    if (widest <= 96) return visit(Variant<E, HasModifiers, 96, 96, I>{});
   }
-  if (widest <= 128) return visit(Variant<E, General, 128, 128, I>{});
-  if (widest <= 192 && problem.v_dim <= 128) return visit(Variant<E, General, 192, 128, I>{});
-  return visit(Variant<E, General, 256, 256, I>{});
+  if (widest <= 128) return visit(Variant<E, HasModifiers, 128, 128, I>{});
+  if (widest <= 192 && problem.v_dim <= 128) return visit(Variant<E, HasModifiers, 192, 128, I>{});
+  return visit(Variant<E, HasModifiers, 256, 256, I>{});
 }
 
 // These two do the same with the whole variant, for 16-bit inputs and for 8-bit ones. Each kernel
@@ -49,24 +50,24 @@ struct HalfVariants {
   template <core::Element E, class Visit>
   static auto with_scores(const core::Problem& problem, Visit visit) {
     return core::kUnmodifiedScores.serves(problem)
-               ? with_head_size<E, false, Inputs::halves>(problem, visit)
-               : with_head_size<E, true, Inputs::halves>(problem, visit);
+               ? with_head_size<E, false, InputPath::native>(problem, visit)
+               : with_head_size<E, true, InputPath::native>(problem, visit);
   }
 };
 
-struct WideningVariants {
+struct QuantizedVariants {
   template <class Visit>
   static auto with(const core::Problem& problem, Visit visit) {
-    const Widening widening = widening_for(problem);
-    if (widening.inputs == Inputs::two_terms)
-      return with_head_size<core::Element::f16, true, Inputs::two_terms>(problem, visit);
-    return widening.element == core::Element::bf16
-               ? with_head_size<core::Element::bf16, true, Inputs::widened>(problem, visit)
-               : with_head_size<core::Element::f16, true, Inputs::widened>(problem, visit);
+    const Dequantization dequantization = dequantization_for(problem);
+    if (dequantization.path == InputPath::two_terms)
+      return with_head_size<core::Element::f16, true, InputPath::two_terms>(problem, visit);
+    return dequantization.element == core::Element::bf16
+               ? with_head_size<core::Element::bf16, true, InputPath::dequantized>(problem, visit)
+               : with_head_size<core::Element::f16, true, InputPath::dequantized>(problem, visit);
   }
 };
 
-// The last two fields of a table entry.
+// The last two fields of a core::Implementation.
 struct Launcher {
   size_t (*workspace_bytes)(const core::Problem&, const core::Device&);
   void (*launch)(const core::Problem&, const core::Launch&);
@@ -107,8 +108,9 @@ const Launcher& by_input_width(const core::Problem& problem) {
   return core::has_quantized_input(problem) ? For8Bits : kLauncher<Call, HalfVariants>;
 }
 
-// How many blocks share a multiprocessor, which keeps 1 KB for each.
-inline int resident_blocks(const core::Device& device, int shared_bytes, int most) {
+// How many CTAs the GPU holds at once. The 2 KB cover static shared memory and the 1 KB that a
+// multiprocessor reserves for each CTA.
+inline int resident_ctas(const core::Device& device, int shared_bytes, int most) {
   return core::clamp(device.shared_bytes_per_multiprocessor / (shared_bytes + 2048), 1, most) *
          device.multiprocessors;
 }

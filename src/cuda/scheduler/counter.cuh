@@ -1,4 +1,4 @@
-// Counting between blocks in workspace that may hold anything, with no launch to clear it.
+// Counting between CTAs in workspace that may hold anything, with no launch to clear it.
 //
 // Each call draws a random 64-bit `zero`. A word is in use while it lies in [zero, zero + limit),
 // so stale bytes pass for a count with probability limit / 2^64. The last taker spoils the word
@@ -22,13 +22,13 @@ class Counter {
     if (seen - zero_ >= limit_) atomicCAS(word_, seen, zero_);
   }
 
-  RAPT_DEVICE uint32_t take() const { return settle(atomicAdd(word_, 1)); }
+  RAPT_DEVICE uint32_t take() const { return count_of(atomicAdd(word_, 1)); }
 
-  // Also publishes what the block has written, and lets it see what earlier takers' blocks wrote.
-  RAPT_DEVICE uint32_t take_in_order() const { return settle(ptx::increment_in_order(word_)); }
+  // Also publishes what the CTA has written, and lets it see what earlier takers' CTAs wrote.
+  RAPT_DEVICE uint32_t take_in_order() const { return count_of(ptx::increment_in_order(word_)); }
 
  private:
-  RAPT_DEVICE uint32_t settle(CounterWord seen) const {
+  RAPT_DEVICE uint32_t count_of(CounterWord seen) const {
     const auto count = static_cast<uint32_t>(seen - zero_);
     if (count == limit_ - 1) *static_cast<volatile CounterWord*>(word_) = ~zero_;
     return count;

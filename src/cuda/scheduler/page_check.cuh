@@ -6,7 +6,8 @@
 
 namespace rapt::cuda {
 
-// Whether this thread finds one. `Threads` threads share part `part` of the sequence's entries.
+// Whether this thread finds one. `Threads` threads check one of `parts` parts of the sequence's
+// entries.
 template <int Threads, int InFlight>
 RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, const core::Sequence& sequence,
                                 int32_t part, int32_t parts) {

@@ -1,5 +1,6 @@
-// One block reads a ragged batch's lengths and writes its schedule: splits, order and numbering.
-// Meanwhile the other blocks check the page table, and fill the packed rows of no sequence.
+// The planning kernel. One CTA reads a ragged batch's lengths and writes its planned schedule:
+// splits, order and numbering. Meanwhile the other CTAs check the page table, and fill the packed
+// rows of no sequence.
 #include <cub/block/block_reduce.cuh>
 
 #include "cuda/collective/unowned_rows.cuh"
@@ -9,7 +10,7 @@
 namespace rapt::cuda {
 namespace {
 
-// A longer batch keeps its own order: among so many, the last items are a small share of the whole.
+// A longer batch keeps its own order: among so many sequences, the last wave hardly counts.
 constexpr int kMostSorted = 1024;
 
 constexpr int kPageParts = sizeof(*Schedule::bad_pages);
@@ -21,7 +22,7 @@ struct Arguments {
 
 // In every thread.
 template <int Threads, class T>
-RAPT_DEVICE T sum_over_block(const T& mine) {
+RAPT_DEVICE T sum_over_cta(const T& mine) {
   using Reduce = cub::BlockReduce<T, Threads>;
   __shared__ typename Reduce::TempStorage storage;
   __shared__ cub::Uninitialized<T> total;
@@ -47,13 +48,13 @@ RAPT_DEVICE int64_t read_lengths(const Job& job, core::Range mine, PlanEntry* en
     steps += entry.load.steps();
     before = core::step_past(job.problem, index, before);
   }
-  return sum_over_block<Threads>(steps);
+  return sum_over_cta<Threads>(steps);
 }
 
 template <int Threads>
 RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, core::Range mine,
                                PlanEntry* entries, int64_t steps) {
-  int64_t items = 0;
+  int64_t work_tiles = 0;
   bool may_split = false;
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index)
@@ -66,19 +67,19 @@ RAPT_DEVICE void choose_splits(const Job& job, const PlanSettings& settings, cor
     for (int index = mine.begin; index < mine.end; ++index)
       forecasts =
           forecasts + core::forecasts_of(entries[index].load, steps, settings.machine.workers);
-    items = sum_over_block<Threads>(forecasts).best_work_tiles(settings.machine.workers,
-                                                               settings.machine.combine_steps);
+    work_tiles = sum_over_cta<Threads>(forecasts).best_work_tiles(settings.machine.workers,
+                                                                  settings.machine.combine_steps);
   }
 #pragma unroll 1
   for (int index = mine.begin; index < mine.end; ++index) {
     core::Run& run = entries[index].run;
-    run = core::make_run(
-        job.problem, job.tiling, settings.machine, run.sequence, 1,
-        core::splits_of(job.problem, job.tiling, run.sequence, entries[index].load, steps, items));
+    run = core::make_run(job.problem, job.tiling, settings.machine, run.sequence, 1,
+                         core::splits_of(job.problem, job.tiling, run.sequence, entries[index].load,
+                                         steps, work_tiles));
   }
 }
 
-// Puts the sequences with the longest items first.
+// Puts the sequences with the longest work tiles first.
 RAPT_DEVICE void sort(int batch, core::Range mine, const PlanEntry* entries, uint16_t* order) {
   __shared__ int64_t keys[kMostSorted];
 #pragma unroll 1
@@ -137,7 +138,7 @@ __global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Argum
 #pragma unroll 1
   for (int place = mine.begin; place < mine.end; ++place)
     counts = counts + run_at(place).counts(job.tiling);
-  counts = scan_block<Threads>(counts, total);
+  counts = scan_cta<Threads>(counts, total);
 #pragma unroll 1
   for (int place = mine.begin; place < mine.end; ++place) {
     core::Run run = run_at(place);

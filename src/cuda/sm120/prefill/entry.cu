@@ -1,6 +1,5 @@
-// Which problems the block-scaled prefill takes, and its launch.
-#include "cuda/runtime/tensor_cores.hpp"
-#include "cuda/sm120/prefill/kernel.cuh"
+// Which problems the block-scaled prefill takes, and which variant serves each.
+#include "cuda/sm120/prefill/launch.cuh"
 
 namespace rapt::cuda {
 namespace {
@@ -16,35 +15,20 @@ bool has_whole_value_blocks(const core::Problem& problem) {
           (storage == core::Storage::paged && problem.pages.page_size % core::kScaleBlock == 0));
 }
 
-struct Shapes {
+struct Configs {
   template <class Visit>
   static auto with(const core::Problem& problem, Visit visit) {
     constexpr auto kE4m3 = core::Element::e4m3;
     const bool all_e4m3 =
         problem.q.element == kE4m3 && problem.k.element == kE4m3 && problem.v.element == kE4m3;
-    const auto visit_shape = [&]<class V>(V) {
-      return visit(sm120::Shape<V::kQkDim, V::kVDim, V::kGeneral>{});
+    const auto visit_config = [&]<class V>(V) {
+      return visit(sm120::Config<V::kQkDim, V::kVDim, V::kHasModifiers>{});
     };
     return all_e4m3 && core::kUnmodifiedScores.serves(problem) && has_whole_value_blocks(problem)
-               ? with_head_size<sm120::kHalf, false, Inputs::widened>(problem, visit_shape)
-               : with_head_size<sm120::kHalf, true, Inputs::widened>(problem, visit_shape);
-  }
-};
-
-template <class Shape>
-struct Call {
-  PreparedJob prepared;
-
-  Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, core::make_tiling(problem, sm120::kRows, Shape::kKeys), workspace) {
-    prepared.schedule(device, device.multiprocessors);
-  }
-
-  void run(const core::Launch& launch) const {
-    prepared.run(launch, [&] {
-      launch_kernel<sm120::sm120_prefill<Shape>>(
-          prepared.grid(sm120::kThreads, sizeof(typename Shape::Shared)), prepared.job, launch);
-    });
+               ? with_head_size<sm120::kMaskElement, false, InputPath::dequantized>(problem,
+                                                                                    visit_config)
+               : with_head_size<sm120::kMaskElement, true, InputPath::dequantized>(problem,
+                                                                                   visit_config);
   }
 };
 
@@ -64,7 +48,7 @@ extern constexpr core::Implementation sm120_prefill_kernel{
           return core::Support::cannot(
               "it has not run on an SM120 chip, so it runs only when it is asked for");
         },
-    .workspace_bytes = variant_workspace<Call, Shapes>,
-    .launch = launch_variant<Call, Shapes>};
+    .workspace_bytes = variant_workspace<sm120::Call, Configs>,
+    .launch = launch_variant<sm120::Call, Configs>};
 
 }  // namespace rapt::cuda

@@ -1,4 +1,4 @@
-// Where the codes and the scales of an MXFP8 row are.
+// Where the FP8 bits and the scales of an MXFP8 row are.
 #pragma once
 
 #include "core/formats/scales.hpp"
@@ -13,7 +13,7 @@ inline constexpr int kWarpLoads = 8;  // the keys of a tile that one warp loads
 
 // A row that must not be read has no addresses. It counts as zeros, under scales of 1.
 struct StoredRow {
-  const char* codes = nullptr;
+  const char* fp8 = nullptr;
   const uint8_t* scales = nullptr;
 
   static RAPT_DEVICE StoredRow at(const core::Operand& operand, const core::WorkTile& work,

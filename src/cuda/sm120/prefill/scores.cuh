@@ -20,14 +20,14 @@ struct alignas(128) BlockedRows {
   static constexpr int kWords = core::ceil_div(kSteps, 4);
   using Fetched = FetchedScales<kWords>;
 
-  char codes[Tile::kBytes];
+  char fp8[Tile::kBytes];
   uint32_t scales[Rows][kWords];
 
-  RAPT_DEVICE Tile tile() const { return {ptx::shared_address(codes)}; }
+  RAPT_DEVICE Tile tile() const { return {ptx::shared_address(fp8)}; }
 
   // The warp starts to copy 8 rows; lane i gives row i % 8.
   RAPT_DEVICE Fetched fetch(int first_row, StoredRow row, const core::Operand& operand, int dim) {
-    tile().template copy_rows<kWarpLoads>(first_row, row.codes, dim);
+    tile().template copy_rows<kWarpLoads>(first_row, row.fp8, dim);
     Fetched fetched;
 #pragma unroll
     for (int word = 0; word < kWords; ++word)
@@ -56,15 +56,16 @@ RAPT_DEVICE void add_dot_products(float (&scores)[N], const Queries& queries, in
   for (int step = 0; step < Queries::kSteps; ++step) {
     uint32_t a[4];
     ptx::load_matrices(a, queries.tile().fragment(first_row, step));
-    const ptx::ScaleByte a_scale = queries.scale(lane_row(first_row, lane_id() % 2), step);
+    const ptx::ScaleByte a_scale =
+        queries.scale(Fragment::tile_row(first_row, lane_id() % 2), step);
 #pragma unroll
     for (int key = 0; key < 2 * N; key += 16) {
       uint32_t b[4];
       ptx::load_matrices(b, keys.tile().row_fragment(first_key + key, step));
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        ptx::mma_block_scaled<Q, K>(scores + key / 2 + 4 * half, a, a_scale, b + 2 * half,
-                                    keys.scale(lane_row(first_key + key, half), step));
+      for (int r = 0; r < 2; ++r)
+        ptx::mma_block_scaled<Q, K>(scores + key / 2 + 4 * r, a, a_scale, b + 2 * r,
+                                    keys.scale(Fragment::tile_row(first_key + key, r), step));
     }
   }
 }

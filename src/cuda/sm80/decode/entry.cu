@@ -1,4 +1,4 @@
-// Which problems decode takes, and which of its bodies serves each.
+// Which problems decode takes, and which of its main loops serves each.
 #include "cuda/sm80/decode/launch.cuh"
 
 namespace rapt::cuda {
@@ -8,24 +8,24 @@ using core::Feature;
 
 constexpr int kMostQueries = 16;
 
-double most_cells(const core::Problem& problem) {
+double most_kv_blocks(const core::Problem& problem) {
   constexpr int kFewestKeys = 32;
-  const core::Tiling tiling = core::make_decode_tiling(problem, 1, decode::kMostRows, kFewestKeys);
+  const core::Tiling tiling = make_decode_tiling(problem, 1, decode::kMostRows, kFewestKeys);
   return static_cast<double>(problem.query_capacity()) * tiling.head_groups *
          static_cast<double>(problem.keys.capacity / kFewestKeys + 2);
 }
 
-// The most keys that one warp may add up. Warps share them out unless the rows need them.
+// The most keys that one warp may add up. Warps divide the keys, unless the rows need them.
 double most_keys_of_warp(const core::Problem& problem, const core::Device& device) {
   const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
-  const double row_share = rows > 32 ? 1 : rows > 16 ? 0.5 : 0.25;
-  const double lanes = static_cast<double>(problem.batch) * problem.kv_heads;
-  return static_cast<double>(problem.keys.capacity) * row_share *
-         core::lesser(lanes / device.multiprocessors, 1.0);
+  const double warp_fraction = rows > 32 ? 1 : rows > 16 ? 0.5 : 0.25;
+  const double tiles = static_cast<double>(problem.batch) * problem.kv_heads;
+  return static_cast<double>(problem.keys.capacity) * warp_fraction *
+         core::lesser(tiles / device.multiprocessors, 1.0);
 }
 
-// A block starts each lane afresh, which takes longer the more rows and columns it has.
-bool has_many_short_lanes(const core::Problem& problem, const core::Device& device) {
+// A CTA starts each output tile afresh, which takes longer the more rows and columns it has.
+bool has_many_short_tiles(const core::Problem& problem, const core::Device& device) {
   constexpr int kMostKeys = 1280;
   const bool large = problem.queries.capacity * problem.q_heads > int64_t{8} * problem.kv_heads ||
                      core::greater(problem.qk_dim, problem.v_dim) > 128;
@@ -34,7 +34,7 @@ bool has_many_short_lanes(const core::Problem& problem, const core::Device& devi
 }
 
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
-  if (most_cells(problem) >= INT32_MAX)
+  if (most_kv_blocks(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
   return tensor_cores_can_implement(problem);
 }
@@ -43,7 +43,7 @@ core::Support is_default_for(const core::Problem& problem, const core::Device& d
   const int64_t queries = decode::likely_queries(problem);
   if (queries > kMostQueries) return core::Support::cannot("a sequence may have over 16 queries");
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
-      most_keys_of_warp(problem, device) > decode::kMostKeysInPart)
+      most_keys_of_warp(problem, device) > decode::kMostKeysInSplit)
     return core::Support::cannot("over so many keys its sums might miss float16's bound");
   // With lengths on the device, the prefill must also pay for its planning launch.
   const int64_t most_rows =
@@ -52,7 +52,7 @@ core::Support is_default_for(const core::Problem& problem, const core::Device& d
       queries * problem.q_heads > most_rows * problem.kv_heads)
     return core::Support::cannot("a KV head has so many query rows that wgmma serves it faster");
   if (device.architecture == 90 && core::kEqualLengths.serves(problem) &&
-      !core::has_quantized_input(problem) && has_many_short_lanes(problem, device))
+      !core::has_quantized_input(problem) && has_many_short_tiles(problem, device))
     return core::Support::cannot("the prefill's loads run on from one short sequence to the next");
   return {};
 }
@@ -66,10 +66,10 @@ constexpr core::FastPath kDirect{
     core::kHalfTypes | core::kRaggedBatches | core::kBands |
         core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
                        Feature::sinks, Feature::lse, Feature::num_splits}};
-constexpr std::array kFastPaths{core::kEqualLengths, core::kNormalizeOnly, decode::kKeyLengthsOnly,
+constexpr std::array kFastPaths{core::kEqualLengths, core::kNormalizeOnly, core::kKeyLengthsOnly,
                                 kDirect};
 
-bool suits_direct_body(const core::Problem& problem) {
+bool suits_direct_mainloop(const core::Problem& problem) {
   const bool whole_runs =
       problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
   const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
@@ -77,9 +77,10 @@ bool suits_direct_body(const core::Problem& problem) {
       !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
-  // Widening to float16 is so cheap that deeper stages count for more.
-  const Widening widening = widening_for(problem);
-  if (widening.element == core::Element::f16 && widening.inputs == Inputs::widened) return false;
+  // Dequantising to float16 is so cheap that a deeper pipeline counts for more.
+  const Dequantization dequantization = dequantization_for(problem);
+  if (dequantization.element == core::Element::f16 && dequantization.path == InputPath::dequantized)
+    return false;
   const auto is_like_k = [&](const core::Operand& operand) {
     return operand.scaling == problem.k.scaling &&
            (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
@@ -89,7 +90,7 @@ bool suits_direct_body(const core::Problem& problem) {
 }
 
 const Launcher& launcher_for(const core::Problem& problem) {
-  if (suits_direct_body(problem)) return decode::direct;
+  if (suits_direct_mainloop(problem)) return decode::direct;
   return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
 }
 

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "cuda/scheduler/counter.cuh"
+#include "cuda/scheduler/decode_tile_scheduler.cuh"
 #include "cuda/scheduler/page_check.cuh"
-#include "cuda/sm80/decode/reduction.cuh"
+#include "cuda/sm80/decode/fixup.cuh"
 
 namespace rapt::cuda::decode {
 
-template <class Body>
-inline constexpr int kSharedBytes = core::greater<int>(Body::kStageBytes,
-                                                       sizeof(Meeting<Body::V::kVDim>));
+template <class Mainloop>
+inline constexpr int kSharedBytes = core::greater<int>(Mainloop::kStageBytes,
+                                                       sizeof(ReductionBuffer<Mainloop::V::kVDim>));
 
 RAPT_DEVICE void prefetch_queries(const Job& job, const core::WorkTile& work) {
   const core::View& q = job.problem.q;
@@ -22,68 +23,74 @@ RAPT_DEVICE void prefetch_queries(const Job& job, const core::WorkTile& work) {
       row.exists && column < job.problem.qk_dim);
 }
 
-// With no planning kernel to check the page table, the parts of a lane share out its entries, and a
-// NaN in one part reaches the whole row. Every part writes the rows of padding, so there each
-// checks all the entries.
-RAPT_DEVICE void check_pages(const Arguments& arguments, core::WorkRange& segment) {
-  const core::Problem& problem = arguments.job.problem;
-  if (problem.keys.storage != core::Storage::paged || arguments.teams.count == 0) return;
-  core::WorkTile& work = segment.work;
-  const bool shared = work.splits > 1 && work.queries.end <= work.sequence.queries;
-  const bool bad = finds_bad_page<kThreads, 4>(problem.pages, work.sequence,
-                                               shared ? segment.part : 0, shared ? work.splits : 1);
+// With no planning kernel to check the page table, the splits of an output tile divide its entries
+// among them. A NaN in one split then reaches the whole row. Rows of padding are written by every
+// split, so with those each checks all the entries.
+RAPT_DEVICE void check_pages(const DecodeJob& decode, WorkRange& range) {
+  const core::Problem& problem = decode.job.problem;
+  if (problem.keys.storage != core::Storage::paged || !decode.schedules_itself()) return;
+  core::WorkTile& work = range.work;
+  const bool divided = work.splits > 1 && work.queries.end <= work.sequence.queries;
+  const bool bad = finds_bad_page<kThreads, 4>(
+      problem.pages, work.sequence, divided ? range.split : 0, divided ? work.splits : 1);
   if (__syncthreads_or(bad) && threadIdx.x == kThreads - 1) work.sequence.poison = NAN;
 }
 
-// A Body, Direct or Staged, takes a warp through one segment's keys.
-template <class Body>
-__global__ __launch_bounds__(kThreads, Body::kResidentBlocks) void sm80_decode(
-    const __grid_constant__ Arguments arguments) {
-  constexpr int kVDim = Body::V::kVDim;
+// A Mainloop, DirectMainloop or StagedMainloop, takes each warp through one work range's keys.
+template <class Mainloop>
+__global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode(
+    const __grid_constant__ DecodeJob decode) {
+  constexpr int kVDim = Mainloop::V::kVDim;
   extern __shared__ __align__(128) char memory[];
-  const Job& job = arguments.job;
+  const Job& job = decode.job;
   ptx::pdl_trigger();
-  ptx::fetch_argument(arguments);
-  Route<Body::kKeys> route(arguments);
-  const core::WorkRange& segment = route.segment();
+  ptx::fetch_argument(decode);
+  DecodeTileScheduler<kThreads, Mainloop::kKeys> scheduler(decode);
+  const WorkRange& range = scheduler.range();
   for (;;) {
-    if (!route.advance(arguments)) {
-      if (route.guessed_wrong(route.begin_check(arguments))) continue;
+    // Find the next work range. Even a CTA with none must check its speculation.
+    if (!scheduler.advance(decode)) {
+      if (scheduler.mispredicted(scheduler.reread_length(decode))) continue;
       return;
     }
-    Body body(arguments, segment.work, memory);
-    if (route.guessing()) {
-      prefetch_queries(job, segment.work);
-      body.prefetch();
+
+    // Start the loads. A speculative range is only prefetched until the earlier kernels have ended.
+    Mainloop mainloop(decode, range.work, memory);
+    if (scheduler.speculating()) {
+      prefetch_queries(job, range.work);
+      mainloop.prefetch();
     }
-    const int32_t check = route.begin_check(arguments);
-    body.start();
-    if (route.guessed_wrong(check)) [[unlikely]] {
-      body.abandon();
+    const int32_t reread = scheduler.reread_length(decode);
+    mainloop.start();
+    if (scheduler.mispredicted(reread)) [[unlikely]] {
+      mainloop.abandon();
       continue;
     }
 
-    check_pages(arguments, route.segment());
-    const bool cut = arguments.teams.count > 0 && segment.work.splits > 1;
-    const bool reports = cut && threadIdx.x == kThreads - 1;
-    const auto finished = [&] {
-      return Counter(job.counters, segment.first_block, segment.work.splits);
-    };
+    check_pages(decode, scheduler.range());
+    const bool is_split = decode.schedules_itself() && range.work.splits > 1;
+    const bool reports = is_split && threadIdx.x == kThreads - 1;
+    const auto finished = [&] { return Counter(job.counters, range.first_cta, range.work.splits); };
+    // One thread lists a split range for the fix-up kernel, or readies its tile's counter.
     if (reports) {
-      if (arguments.lists_cuts()) arguments.cut(segment.part == 0) = segment;
-      if (arguments.cuts == nullptr) finished().join();
+      if (decode.lists_fixups()) decode.fixup_entry(range.split == 0) = range;
+      if (decode.fixup_list == nullptr) finished().join();
     }
     __syncwarp();
-    body.run();
-    meet_and_store(arguments, segment.work, body, *reinterpret_cast<Meeting<kVDim>*>(memory));
-    if (cut && arguments.cuts == nullptr) {
+
+    // The main loop, the cross-warp reduction, and the fix-up if this CTA is its tile's last.
+    mainloop.run();
+    reduce_and_store(decode, range.work, mainloop,
+                     *reinterpret_cast<ReductionBuffer<kVDim>*>(memory));
+    if (is_split && decode.fixup_list == nullptr) {
       __syncthreads();
-      if (__syncthreads_or(reports && finished().take_in_order() == segment.work.splits - 1U))
-        gather_parts<kVDim>(arguments, segment);
+      if (__syncthreads_or(reports && finished().take_in_order() == range.work.splits - 1U))
+        fix_up<kVDim>(decode, range);
     }
-    if (arguments.teams.cluster_bits > 0) ptx::await_cluster();
-    if (route.ends()) return;
-    route.go_on();
+    // The other CTAs of the cluster may still be reading this one's shared memory.
+    if (decode.groups.cluster_bits > 0) ptx::cluster_wait();
+    if (scheduler.is_last_range()) return;
+    scheduler.end_range();
   }
 }
 

@@ -1,4 +1,4 @@
-// How many blocks share a decode, and its launch.
+// The host's side of decode: how many CTAs, in which groups and clusters, and which fix-up.
 #pragma once
 
 #include <bit>
@@ -9,11 +9,11 @@
 
 namespace rapt::cuda::decode {
 
-// The most turns of the gathering loop that one block takes sooner than a second launch would end.
-inline constexpr int64_t kMostGatheringTurns = 20;
+// Up to this many steps of its loop, a fix-up by one CTA ends sooner than a second launch would.
+inline constexpr int64_t kMostFixupSteps = 20;
 
 // Tensor cores round each addition toward zero, which over more keys would show in float16.
-inline constexpr int64_t kMostKeysInPart = 1 << 19;
+inline constexpr int64_t kMostKeysInSplit = 1 << 19;
 
 // Later chips have them too, but only this one has run them.
 inline bool has_clusters(const core::Device& device) {
@@ -28,111 +28,119 @@ inline int32_t likely_queries(const core::Problem& problem) {
       core::clamp<int64_t>(problem.queries.capacity - others, 1, core::kMaxTokens));
 }
 
-template <class Body>
+inline bool has_key_lengths_only(const core::Problem& problem) {
+  return core::kKeyLengthsOnly.serves(problem) && problem.batch <= kThreads &&
+         problem.queries.capacity <= core::kMostQueriesWithKeyLength;
+}
+
+template <class Mainloop>
 struct Call {
   PreparedJob prepared;
-  core::CtaGroups teams;
-  core::FixedSplit seats;
-  core::WorkRange* cuts = nullptr;
+  CtaGroups groups;
+  FixedSplit fixed_split;
+  WorkRange* fixup_list = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem,
-                 core::make_decode_tiling(problem, likely_queries(problem), kMostRows, Body::kKeys),
+                 make_decode_tiling(problem, likely_queries(problem), kMostRows, Mainloop::kKeys),
                  workspace) {
-    const int blocks = resident_blocks(device, kSharedBytes<Body>, Body::kResidentBlocks);
+    const int ctas = resident_ctas(device, kSharedBytes<Mainloop>, Mainloop::kResidentCtas);
     if (problem.num_splits == 0) {
-      share_out(problem, device, blocks);
+      choose_groups(problem, device, ctas);
       return;
     }
-    const auto fewest_parts = core::lesser<int64_t>(
-        core::ceil_div(problem.keys.capacity, kMostKeysInPart), core::kMaxSplits);
+    const auto fewest_splits = core::lesser<int64_t>(
+        core::ceil_div(problem.keys.capacity, kMostKeysInSplit), core::kMaxSplits);
     prepared.job.problem.num_splits =
-        core::greater(problem.num_splits, static_cast<int32_t>(fewest_parts));
-    prepared.schedule(device, blocks);
+        core::greater(problem.num_splits, static_cast<int32_t>(fewest_splits));
+    prepared.schedule(device, ctas);
   }
 
-  void share_out(const core::Problem& problem, const core::Device& device, int blocks) {
+  void choose_groups(const core::Problem& problem, const core::Device& device, int ctas) {
     const core::Tiling& tiling = prepared.job.tiling;
-    const int64_t lane_cells = core::ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
+    const int64_t tile_blocks = core::ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
     const int64_t query_tiles =
         int64_t{problem.batch} * core::ceil_div(likely_queries(problem), tiling.tokens);
-    const int64_t lanes = query_tiles * tiling.head_groups;
-    teams = core::form_teams(tiling, query_tiles, lane_cells, blocks);
+    const int64_t tiles = query_tiles * tiling.head_groups;
+    groups = form_groups(tiling, query_tiles, tile_blocks, ctas);
     if (has_clusters(device) && tiling.rows() <= kMostClusterRows)
-      prefer_clusters(device, query_tiles, lane_cells);
-    if (is_usual(problem)) seats = core::make_seats(problem, tiling, teams, Body::kCutCells);
-    if (!problem.keys.lens && !seats.suit(teams, lane_cells, lane_cells * problem.batch))
-      seats = {};
-    const bool whole_lanes = core::kEqualLengths.serves(problem) && lanes % teams.workers() == 0;
-    if (lane_cells <= 1 || teams.count == 1 || whole_lanes) return;
+      prefer_clusters(device, query_tiles, tile_blocks);
+    if (has_key_lengths_only(problem))
+      fixed_split = make_fixed_split(problem, tiling, groups, Mainloop::kSplitCost);
+    if (!problem.keys.lens && !fixed_split.suits(groups, tile_blocks, tile_blocks * problem.batch))
+      fixed_split = {};
+    const bool whole_tiles = core::kEqualLengths.serves(problem) && tiles % groups.workers() == 0;
+    if (tile_blocks <= 1 || groups.count == 1 || whole_tiles) return;
 
-    prepared.reserve_partials(core::share_slots(tiling, teams));
-    // Among ragged lanes, the longest may have many more parts than the mean.
-    const int64_t likely_parts =
-        core::greater<int64_t>(core::ceil_div<int64_t>(teams.workers(), lanes),
-                               core::kEqualLengths.serves(problem) ? 1 : 8);
-    if (gathering_turns(core::lesser(likely_parts, lane_cells)) <= kMostGatheringTurns)
-      prepared.reserve_counters(teams.blocks());
+    prepared.reserve_partials(partial_slots(tiling, groups));
+    // In a ragged batch, the longest output tile may have many more splits than the mean.
+    constexpr int64_t kLikelyRaggedSplits = 8;
+    const int64_t likely_splits =
+        core::greater<int64_t>(core::ceil_div<int64_t>(groups.workers(), tiles),
+                               core::kEqualLengths.serves(problem) ? 1 : kLikelyRaggedSplits);
+    if (fixup_steps(core::lesser(likely_splits, tile_blocks)) <= kMostFixupSteps)
+      prepared.reserve_counters(groups.ctas());
     else
-      cuts = prepared.arena.take<core::WorkRange>(2 * teams.workers());
+      fixup_list = prepared.arena.take<WorkRange>(2 * groups.workers());
   }
 
-  [[nodiscard]] int64_t gathering_turns(int64_t parts) const {
-    const int rows = core::ceil_div<int>(prepared.job.tiling.rows(), teams.cluster_size());
-    return core::ceil_div(rows * kFours<Body::V::kVDim>, kThreads) *
-           (core::ceil_div<int64_t>(parts, 4) + 1);
+  [[nodiscard]] int64_t fixup_steps(int64_t splits) const {
+    const int rows = core::ceil_div<int>(prepared.job.tiling.rows(), groups.cluster_size());
+    return core::ceil_div(rows * kVecs<Mainloop::V::kVDim>, kThreads) *
+           (core::ceil_div<int64_t>(splits, 4) + 1);
   }
 
-  // A cluster adds up its parts far sooner than separate blocks do, but its size is a power of 2,
-  // so some of the GPU may idle. A lane of several clusters pays for both ways of adding up, which
-  // is worth it only where a short lane would leave the GPU nearly empty.
-  void prefer_clusters(const core::Device& device, int64_t query_tiles, int64_t lane_cells) {
-    constexpr uint32_t kMostCutLanes = 16;
-    constexpr uint32_t kMostClustersInLane = 16;
+  // A cluster merges its results far sooner than separate CTAs do, but its size is a power of 2, so
+  // some of the GPU may idle. An output tile of several clusters pays for both kinds of merge. That
+  // is worth it only where a few short tiles would leave the GPU nearly empty.
+  void prefer_clusters(const core::Device& device, int64_t query_tiles, int64_t tile_blocks) {
+    constexpr uint32_t kMostSplitTiles = 16;
+    constexpr uint32_t kMostClustersInTile = 16;
     const core::Tiling& tiling = prepared.job.tiling;
-    const int64_t cells = query_tiles * tiling.head_groups * lane_cells;
-    const int64_t affordable = cells * 8 / (7 * teams.blocks()) + Body::kCutCells;
+    const int64_t blocks = query_tiles * tiling.head_groups * tile_blocks;
+    const int64_t affordable =
+        blocks * 8 / (kLeastBusyEighths * groups.ctas()) + Mainloop::kSplitCost;
     for (uint32_t bits = kMostClusterBits; bits > 0; --bits) {
-      if (lane_cells <= 1 << (bits - 1)) continue;
-      const core::CtaGroups clusters =
-          core::form_cluster_teams(tiling, query_tiles, lane_cells, bits,
-                                   resident_clusters<sm80_decode<Body>>(grid(bits), device));
+      if (tile_blocks <= 1 << (bits - 1)) continue;
+      const CtaGroups clusters =
+          form_cluster_groups(tiling, query_tiles, tile_blocks, bits,
+                              resident_clusters<sm80_decode<Mainloop>>(grid(bits), device));
       if (clusters.count == 0) continue;
-      const bool few_lanes = clusters.lanes * clusters.members() <= kMostCutLanes &&
-                             clusters.count <= kMostClustersInLane * clusters.lanes;
-      if ((clusters.count == clusters.lanes || few_lanes) &&
-          cells <= affordable * clusters.blocks()) {
-        teams = clusters;
+      const bool few_tiles = clusters.output_tiles * clusters.members() <= kMostSplitTiles &&
+                             clusters.count <= kMostClustersInTile * clusters.output_tiles;
+      if ((clusters.count == clusters.output_tiles || few_tiles) &&
+          blocks <= affordable * clusters.ctas()) {
+        groups = clusters;
         return;
       }
     }
   }
 
   [[nodiscard]] Grid grid(uint32_t cluster_bits) const {
-    Grid grid = prepared.grid(kThreads, kSharedBytes<Body>);
-    if (teams.count > 0) grid.blocks = teams.blocks();
+    Grid grid = prepared.grid(kThreads, kSharedBytes<Mainloop>);
+    if (groups.count > 0) grid.ctas = groups.ctas();
     grid.cluster_bits = static_cast<int>(cluster_bits);
     return grid;
   }
 
   void run(const core::Launch& launch) const {
     const unsigned row_warps = core::ceil_div(prepared.job.tiling.rows(), 16);
-    const Arguments arguments{prepared.job,
-                              teams,
-                              seats,
-                              cuts,
-                              static_cast<int32_t>(std::bit_width(row_warps - 1)),
-                              is_usual(prepared.job.problem)};
+    const DecodeJob decode{prepared.job,
+                           groups,
+                           fixed_split,
+                           fixup_list,
+                           static_cast<int32_t>(std::bit_width(row_warps - 1)),
+                           has_key_lengths_only(prepared.job.problem)};
     prepared.run(launch, [&] {
-      launch_kernel<sm80_decode<Body>>(grid(teams.cluster_bits), arguments, launch);
+      launch_kernel<sm80_decode<Mainloop>>(grid(groups.cluster_bits), decode, launch);
     });
-    if (cuts != nullptr)
-      launch_kernel<combine_cuts<Body::V::kVDim>>({2 * teams.workers(), kThreads}, arguments,
-                                                  launch);
+    if (fixup_list != nullptr)
+      launch_kernel<stream_k_fixup<Mainloop::V::kVDim>>({2 * groups.workers(), kThreads}, decode,
+                                                        launch);
   }
 };
 
-// For a body that comes as a std::type_identity.
+// For a main loop that comes as a std::type_identity.
 template <class Named>
 using NamedCall = Call<typename Named::type>;
 

@@ -1,16 +1,17 @@
-// The usual decode. Each warp takes 16 keys at a time from device memory straight to the registers
-// that its matmuls read, with no shared memory and no barrier. See docs/kernels/sm80_decode.md.
+// Decode's direct main loop. In each step a warp loads 16 keys from global memory straight into the
+// registers that its matmuls read, with no shared memory and no barrier.
 //
-// A lane loads pieces of 8 columns. Of K it has piece 4 p + lane % 4 of keys lane / 4 and 8 more; a
-// dot product does not mind that order, since Q has it too. Of V it has piece 8 b + lane / 4 of the
-// four keys whose weights it holds, which leaves it the sums of 16 columns in each 64.
+// A lane loads pieces of 8 columns. Of K it has pieces lane % 4, lane % 4 + 4 and so on, of the
+// keys lane / 4 and lane / 4 + 8. A dot product does not mind that order of columns, since Q has it
+// too. Of V it has pieces lane / 4 and lane / 4 + 8 of the four keys whose P it holds. That leaves
+// it the O accumulator of 16 columns in each 64.
 #pragma once
 
 #include "cuda/collective/dequantize.cuh"
 #include "cuda/collective/head_scales.cuh"
 #include "cuda/collective/softmax.cuh"
 #include "cuda/collective/terms.cuh"
-#include "cuda/scheduler/decode_scheduler.cuh"
+#include "cuda/sm80/decode/config.cuh"
 
 namespace rapt::cuda::decode {
 
@@ -21,26 +22,24 @@ struct HeadRows {
   uint32_t token_bytes;
 
   RAPT_DEVICE const char* at(uint32_t page, uint32_t token, int byte = 0) const {
-    const char* row = first + byte + page * page_bytes;
-    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(row) : "r"(token), "r"(token_bytes));
-    return row;
+    return hint::mad_wide(first + byte + page * page_bytes, token, token_bytes);
   }
 };
 
-// With Blocks, k and v are MXFP8 blocked along their rows. 8-bit inputs are e4m3, and become
+// With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are e4m3, and become
 // bfloat16.
-template <class Variant, bool Blocks = false>
-class Direct {
+template <class Variant, bool BlockScaled = false>
+class DirectMainloop {
  public:
   using V = Variant;
   static constexpr int kKeys = 16 * kWarps;
-  // Narrow rows need a third block to keep enough bytes on their way.
-  static constexpr int kResidentBlocks = V::kVDim <= 64 && !V::kWidens ? 3 : 2;
-  static constexpr int kCutCells = 2;
+  // Narrow rows need a third CTA on the multiprocessor to keep enough bytes in flight.
+  static constexpr int kResidentCtas = V::kVDim <= 64 && !V::kDequantizes ? 3 : 2;
+  static constexpr int kSplitCost = 2;
   static constexpr int kStageBytes = 0;
 
-  RAPT_DEVICE Direct(const Arguments& arguments, const core::WorkTile& work, char*)
-      : job_(arguments.job), work_(work), readable_(work.sequence.keys) {
+  RAPT_DEVICE DirectMainloop(const DecodeJob& decode, const core::WorkTile& work, char*)
+      : job_(decode.job), work_(work), readable_(work.sequence.keys) {
     const core::Problem& problem = job_.problem;
     const uint32_t begin = work.key_tiles.begin * kKeys + 16 * warp_id();
     const uint32_t end = min(uint32_t(work.key_tiles.end) * kKeys, uint32_t(readable_.end));
@@ -49,33 +48,35 @@ class Direct {
     left_ = warp_uniform(left_);
     k_ = rows_of<kBytes>(problem.k);
     v_ = rows_of<kBytes>(problem.v);
-    if constexpr (Blocks) {
+    if constexpr (BlockScaled) {
       k_scales_ = rows_of<1>(problem.k.scales);
       v_scales_ = rows_of<1>(problem.v.scales);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row row = find_row(job_, work, lane_row(0, half));
-      q_columns_[half] = row.exists && row.query < work.sequence.queries ? problem.qk_dim : 0;
-      q_rows_[half] = core::query_offset(problem.q, work.sequence, row.head, row.query);
+    for (int r = 0; r < 2; ++r) {
+      const Row row = find_row(job_, work, Fragment::tile_row(0, r));
+      q_columns_[r] = row.exists && row.query < work.sequence.queries ? problem.qk_dim : 0;
+      q_rows_[r] = core::query_offset(problem.q, work.sequence, row.head, row.query);
     }
-    clear_ = work.sequence.seen_by_all(live_queries(work));
+    interior_ = work.sequence.seen_by_all(live_queries(work));
   }
 
-  // Starts the first keys on their way to the L2, which is safe at any time. Half the lanes have K.
+  // Prefetches the first keys to the L2, which is safe at any time. Lanes 0 to 15 take K, the rest
+  // V.
   RAPT_DEVICE void prefetch() const {
     if (paged()) return;
     const HeadRows rows = lane_id() < 16 ? k_ : v_;
     const int bytes = kBytes * (lane_id() < 16 ? job_.problem.qk_dim : job_.problem.v_dim);
 #pragma unroll 1
-    for (int turn = 0; turn < min(left_, kPrefetchedTurns); ++turn) {
-      const char* from = rows.at(0, token_of({0, 0, key_ + turn * kKeys}, lane_id() % 16));
+    for (int step = 0; step < min(left_, kPrefetchedSteps); ++step) {
+      const char* from = rows.at(0, token_of({0, 0, key_ + step * kKeys}, lane_id() % 16));
 #pragma unroll
       for (int byte = 0; byte < kBytes * V::kQkDim; byte += 128)
         ptx::prefetch_to_l2(from + byte, byte < bytes);
     }
   }
 
+  // Issues the first loads.
   RAPT_DEVICE void start() {
     pieces_ = {};
     if (left_ == 0) return;
@@ -89,15 +90,17 @@ class Direct {
   RAPT_DEVICE void abandon() {}
 
   RAPT_DEVICE void run() {
-    clear(sums_);
+    clear(o_accum_);
     if (left_ == 0) return;
     RowScales scales{{job_.scale, job_.scale}};
-    if constexpr (V::kWidens && !Blocks) scales = with_head_scales(job_.scale, job_, work_, 0);
+    if constexpr (V::kDequantizes && !BlockScaled)
+      scales = with_head_scales(job_.scale, job_, work_, 0);
     ready_queries();
 #pragma unroll 1
     for (bool first = true; left_ > 0; first = false) {
-      // A wait for any load is a wait for all, so 8-bit keys are set aside to let the next ones
-      // start.
+      // Take this step's pieces, and find the next step's. A wait for any load is a wait for all,
+      // so 8-bit pieces are set aside in a copy, which lets the next loads start before the
+      // matmuls.
       const Pieces now = pieces_;
       const int first_key = static_cast<int>(key_);
       key_ += kKeys, --left_, ++since_look_up_;
@@ -105,6 +108,8 @@ class Direct {
         look_up();
       const Place next = next_place();
       if (kSetsKeysAside && left_ > 0) load_keys(next), load_values(next);
+
+      // S = QK.
       float scores[8] = {};
       multiply_keys(now, scores);
       if (!kSetsKeysAside && left_ > 0) {
@@ -112,47 +117,52 @@ class Direct {
         if (kSetsValuesAside) load_values(next);
       }
 
+      // Scale, hide what is not visible, and take the online softmax.
 #pragma unroll
-      for (int i = 0; i < 8; ++i) scores[i] *= scales.of[i / 2 % 2];
-      const bool edge = first_key < clear_.begin || first_key > clear_.end - 16;
+      for (int i = 0; i < 8; ++i) scores[i] *= scales.of[Fragment::row(i)];
+      const bool edge = first_key < interior_.begin || first_key > interior_.end - 16;
       make_scores<false>(scores, job_, work_, 0, first_key, {edge, false},
                          TileFromWork<V::kElement>{job_, work_, first_key});
-      if (softmax_.template weigh<V::kOperand, V::kOperand == core::Element::f16>(scores, job_) &&
+      if (softmax_.template compute_p<V::kOperand, V::kOperand == core::Element::f16>(scores,
+                                                                                      job_) &&
           !first) [[unlikely]]
-        softmax_.rescale(sums_);
+        softmax_.rescale(o_accum_);
+
+      // O += PV.
       multiply_values(now, scores);
       if (!kSetsValuesAside && left_ > 0) load_values(next);
     }
-    if constexpr (V::kWidens && !Blocks) apply_value_scale(sums_, job_, work_);
+    if constexpr (V::kDequantizes && !BlockScaled) apply_value_scale(o_accum_, job_, work_);
   }
 
-  RAPT_DEVICE core::SoftmaxState<float> weight(int half) const { return softmax_.total(half); }
+  RAPT_DEVICE core::SoftmaxState<float> state(int r) const { return softmax_.state(r); }
 
-  RAPT_DEVICE void write_sums(int half, float* row) const {
+  // Writes row r to shared memory, with its columns back in order.
+  RAPT_DEVICE void write_o_accum(int r, float* row) const {
 #pragma unroll
-    for (int four = 0; four < V::kVDim / 16; ++four) {
-      const float* sums = sums_ + four / 4 * 32 + four % 2 * 16 + 2 * half + four / 2 % 2;
-      reinterpret_cast<float4*>(row)[four / 4 * 16 + lane_id() % 4 * 4 + four % 4] = {
-          sums[0], sums[4], sums[8], sums[12]};
+    for (int vec = 0; vec < V::kVDim / 16; ++vec) {
+      const float* from = o_accum_ + vec / 4 * 32 + vec % 2 * 16 + 2 * r + vec / 2 % 2;
+      reinterpret_cast<float4*>(row)[vec / 4 * 16 + lane_id() % 4 * 4 + vec % 4] = {
+          from[0], from[4], from[8], from[12]};
     }
   }
 
  private:
-  static constexpr int kBytes = V::kWidens ? 1 : 2;
+  static constexpr int kBytes = V::kDequantizes ? 1 : 2;
   static constexpr int kWords = 2 * kBytes;  // in a piece
   static constexpr int kKeyPieces = V::kQkDim / 32;
-  static constexpr int kPrefetchedTurns = 2;
+  static constexpr int kPrefetchedSteps = 2;
   static constexpr int kBoxes = V::kVDim / 64;
 
   // As far as the registers allow. Before sm_89 the conversion itself needs more of them.
-  static constexpr bool kSetsKeysAside = V::kInputs == Inputs::widened;
+  static constexpr bool kSetsKeysAside = V::kInputPath == InputPath::dequantized;
 #if __CUDA_ARCH__ >= 890
-  static constexpr bool kSetsValuesAside = V::kWidens;
+  static constexpr bool kSetsValuesAside = V::kDequantizes;
 #else
   static constexpr bool kSetsValuesAside = kSetsKeysAside;
 #endif
 
-  // The lane's share of 16 keys.
+  // The lane's pieces of 16 keys.
   struct Pieces {
     uint32_t keys[2 * kKeyPieces * kWords];
     uint32_t values[4 * kBoxes * kWords];
@@ -178,7 +188,7 @@ class Direct {
             static_cast<uint32_t>(view.token_stride * Bytes)};
   }
 
-  // Lane i finds the page of the keys that come i turns from now.
+  // Lane i finds the page of the keys that come i steps from now.
   RAPT_DEVICE void look_up() {
     since_look_up_ = pages_ = shifts_ = 0;
     if (!paged()) return;
@@ -193,7 +203,7 @@ class Direct {
             __shfl_sync(kWholeWarp, shifts_, since_look_up_), key_};
   }
 
-  // A key that must not be read gives way to its nearest neighbour, and gets no weight.
+  // A key that must not be read gives way to its nearest neighbour. Its score is then hidden.
   RAPT_DEVICE uint32_t token_of(Place place, int row) const {
     return core::clamp<uint32_t>(place.key + row, readable_.begin, readable_.end - 1) + place.shift;
   }
@@ -202,15 +212,15 @@ class Direct {
     const core::Problem& problem = job_.problem;
     const int column = lane_id() % 4 * 8;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t token = token_of(place, lane_row(0, half));
+    for (int r = 0; r < 2; ++r) {
+      const uint32_t token = token_of(place, Fragment::tile_row(0, r));
       const char* from = k_.at(place.page, token, kBytes * column);
 #pragma unroll
       for (int piece = 0; piece < kKeyPieces; ++piece) {
-        const int at = half * kKeyPieces + piece;
+        const int at = r * kKeyPieces + piece;
         const bool exists = column + 32 * piece < problem.qk_dim;
         ptx::load_words_if<kWords>(exists, pieces_.keys + kWords * at, from + 32 * kBytes * piece);
-        if constexpr (Blocks)
+        if constexpr (BlockScaled)
           pieces_.key_scales[at] =
               ptx::load_byte_if(exists, k_scales_.at(place.page, token) + piece);
       }
@@ -222,36 +232,37 @@ class Direct {
     const int column = lane_id() / 4 * 8;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
-      const uint32_t token = token_of(place, first_column() + column_of(key));
+      const uint32_t token = token_of(place, Fragment::first_column() + Fragment::column(key));
       const char* from = v_.at(place.page, token, kBytes * column);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         const int at = box * 4 + key;
         const bool exists = column + 64 * box < problem.v_dim;
         ptx::load_words_if<kWords>(exists, pieces_.values + kWords * at, from + 64 * kBytes * box);
-        if constexpr (Blocks)
+        if constexpr (BlockScaled)
           pieces_.value_scales[at] =
               ptx::load_byte_if(exists, v_scales_.at(place.page, token, column / 32) + 2 * box);
       }
     }
   }
 
-  RAPT_DEVICE bool widens_queries() const {
-    return Blocks && V::kInputs == Inputs::widened && core::is_quantized(job_.problem.q);
+  RAPT_DEVICE bool dequantizes_queries() const {
+    return BlockScaled && V::kInputPath == InputPath::dequantized &&
+           core::is_quantized(job_.problem.q);
   }
 
-  // Pair by pair: from wider loads they would be put in the matmul's order anew in every turn.
+  // Pair by pair: from wider loads they would be put in the matmul's order again in every step.
   RAPT_DEVICE void load_queries() {
     const core::View& q = job_.problem.q;
 #pragma unroll
     for (int i = 0; i < 8 * kKeyPieces; ++i) {
-      const int half = i % 2;
-      const int64_t piece = q_rows_[half] + lane_id() % 4 * 8;
+      const int r = i % 2;
+      const int64_t piece = q_rows_[r] + lane_id() % 4 * 8;
       const int column = i / 8 * 32 + i / 2 % 4 * 2;
       uint32_t& pair = queries_[i / 4].high[i % 4];
       pair = 0;
-      if (lane_id() % 4 * 8 + i / 8 * 32 >= q_columns_[half]) continue;
-      pair = widens_queries()
+      if (lane_id() % 4 * 8 + i / 8 * 32 >= q_columns_[r]) continue;
+      pair = dequantizes_queries()
                  ? reinterpret_cast<const uint16_t*>(row_address<1>(q, piece))[column / 2]
                  : reinterpret_cast<const uint32_t*>(row_address(q, piece))[column / 2];
     }
@@ -260,49 +271,49 @@ class Direct {
   RAPT_DEVICE void ready_queries() {
     const core::Operand& q = job_.problem.q;
 #pragma unroll
-    for (int step = 0; step < 2 * kKeyPieces; ++step) queries_[step].spread();
-    if (!widens_queries()) return;
+    for (int step = 0; step < 2 * kKeyPieces; ++step) queries_[step].make_terms();
+    if (!dequantizes_queries()) return;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Row row = find_row(job_, work_, lane_row(0, half));
+    for (int r = 0; r < 2; ++r) {
+      const Row row = find_row(job_, work_, Fragment::tile_row(0, r));
       const uint8_t* scales =
           scale_bytes(q) + core::query_offset(q.scales, work_.sequence, row.head, row.query);
 #pragma unroll
       for (int piece = 0; piece < kKeyPieces; ++piece) {
-        const uint32_t byte = ptx::load_byte_if(32 * piece < q_columns_[half], scales + piece);
+        const uint32_t byte = ptx::load_byte_if(32 * piece < q_columns_[r], scales + piece);
 #pragma unroll
-        for (int i = 8 * piece + half; i < 8 * piece + 8; i += 2) {
+        for (int i = 8 * piece + r; i < 8 * piece + 8; i += 2) {
           uint32_t& pair = queries_[i / 4].high[i % 4];
-          pair = widen(&pair, 0, ptx::scales_in_bf16(byte, byte));
+          pair = dequantize(&pair, 0, ptx::scales_in_bf16(byte, byte));
         }
       }
     }
   }
 
-  // Pair number `pair` of a piece of codes.
-  static RAPT_DEVICE uint32_t widen(const uint32_t* piece, int pair, uint32_t factor) {
-    return scaled(ptx::codes_to_bf16<core::Element::e4m3>(piece[pair / 2], pair % 2), factor);
+  // Pair number `pair` of an FP8 piece, as bfloat16.
+  static RAPT_DEVICE uint32_t dequantize(const uint32_t* piece, int pair, uint32_t factor) {
+    return scaled(ptx::fp8_to_bf16<core::Element::e4m3>(piece[pair / 2], pair % 2), factor);
   }
 
   static RAPT_DEVICE uint32_t scaled(uint32_t pair, uint32_t factor) {
-    return Blocks ? ptx::multiply_pairs<core::Element::bf16>(pair, factor) : pair;
+    return BlockScaled ? ptx::multiply_pairs<core::Element::bf16>(pair, factor) : pair;
   }
 
   RAPT_DEVICE void multiply_keys(const Pieces& now, float (&scores)[8]) const {
 #pragma unroll
     for (int piece = 0; piece < kKeyPieces; ++piece) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int at = half * kKeyPieces + piece;
+      for (int r = 0; r < 2; ++r) {
+        const int at = r * kKeyPieces + piece;
         const uint32_t factor =
-            Blocks ? ptx::scales_in_bf16(now.key_scales[at], now.key_scales[at]) : 0;
+            BlockScaled ? ptx::scales_in_bf16(now.key_scales[at], now.key_scales[at]) : 0;
         uint32_t b[4];
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair)
-          b[pair] = V::kWidens ? widen(now.keys + kWords * at, pair, factor)
-                               : now.keys[kWords * at + pair];
-        queries_[2 * piece].multiply(scores + 4 * half, b);
-        queries_[2 * piece + 1].multiply(scores + 4 * half, b + 2);
+          b[pair] = V::kDequantizes ? dequantize(now.keys + kWords * at, pair, factor)
+                                    : now.keys[kWords * at + pair];
+        queries_[2 * piece].multiply(scores + 4 * r, b);
+        queries_[2 * piece + 1].multiply(scores + 4 * r, b + 2);
       }
     }
   }
@@ -311,35 +322,36 @@ class Direct {
   static RAPT_DEVICE uint32_t value_pair(const Pieces& now, int at, int column) {
     const uint32_t* first = now.values + kWords * at;
     const uint32_t* second = first + kWords;
-    if constexpr (!V::kWidens)
+    if constexpr (!V::kDequantizes)
       return __byte_perm(first[column / 2], second[column / 2], column % 2 == 0 ? 0x5410 : 0x7632);
     const auto value = [column](const uint32_t* piece) {
-      const float2 pair = ptx::unpack_f16(
-          ptx::codes_to_f16<core::Element::e4m3>(piece[column / 4], column / 2 % 2));
+      const float2 pair =
+          ptx::unpack_f16(ptx::fp8_to_f16<core::Element::e4m3>(piece[column / 4], column / 2 % 2));
       return column % 2 == 0 ? pair.x : pair.y;
     };
-    return scaled(ptx::truncate_to_bf16({value(first), value(second)}),
-                  Blocks ? ptx::scales_in_bf16(now.value_scales[at], now.value_scales[at + 1]) : 0);
+    return scaled(
+        ptx::truncate_to_bf16({value(first), value(second)}),
+        BlockScaled ? ptx::scales_in_bf16(now.value_scales[at], now.value_scales[at + 1]) : 0);
   }
 
-  RAPT_DEVICE void multiply_values(const Pieces& now, const float (&weights)[8]) {
+  RAPT_DEVICE void multiply_values(const Pieces& now, const float (&p)[8]) {
     Terms<V> a;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a.set(i, {weights[2 * i], weights[2 * i + 1]});
+    for (int i = 0; i < 4; ++i) a.set(i, {p[2 * i], p[2 * i + 1]});
 #pragma unroll
     for (int tile = 0; tile < 8 * kBoxes; ++tile) {
       const uint32_t b[2] = {value_pair(now, tile / 8 * 4, tile % 8),
                              value_pair(now, tile / 8 * 4 + 2, tile % 8)};
-      a.multiply(sums_ + 4 * tile, b);
+      a.multiply(o_accum_ + 4 * tile, b);
     }
   }
 
   const Job& job_;
   const core::WorkTile& work_;
   const core::Range readable_;
-  core::Range clear_;
-  uint32_t key_;
-  int left_;
+  core::Range interior_;
+  uint32_t key_;  // the first of the next step
+  int left_;      // steps
   int since_look_up_;
   uint32_t pages_;
   int32_t shifts_;
@@ -349,7 +361,7 @@ class Direct {
   Terms<V> queries_[2 * kKeyPieces];
   Pieces pieces_;
   Softmax<true> softmax_;
-  float sums_[V::kVDim / 2];
+  float o_accum_[V::kVDim / 2];
 };
 
 }  // namespace rapt::cuda::decode

@@ -5,19 +5,23 @@
 namespace rapt::cuda::decode {
 namespace {
 
-// General scores cost a decode so little that plain ones need no variants of their own.
-struct Bodies {
+// Score modifiers cost a decode so little that there are no variants without them.
+struct Mainloops {
   template <class Visit>
   static auto with(const core::Problem& problem, Visit visit) {
-    const auto as_body = [&]<class V>(V) { return visit(std::type_identity<Staged<V>>{}); };
+    const auto as_mainloop = [&]<class V>(V) {
+      return visit(std::type_identity<StagedMainloop<V>>{});
+    };
     return problem.q.element == core::Element::bf16
-               ? with_head_size<core::Element::bf16, true, Inputs::halves, false>(problem, as_body)
-               : with_head_size<core::Element::f16, true, Inputs::halves, false>(problem, as_body);
+               ? with_head_size<core::Element::bf16, true, InputPath::native, false>(problem,
+                                                                                     as_mainloop)
+               : with_head_size<core::Element::f16, true, InputPath::native, false>(problem,
+                                                                                    as_mainloop);
   }
 };
 
 }  // namespace
 
-const Launcher staged = kLauncher<NamedCall, Bodies>;
+const Launcher staged = kLauncher<NamedCall, Mainloops>;
 
 }  // namespace rapt::cuda::decode

@@ -5,8 +5,8 @@
 namespace rapt::cuda::decode {
 
 template <class V>
-using StagedCall = Call<Staged<V>>;
+using StagedCall = Call<StagedMainloop<V>>;
 
-const Launcher staged_8_bit = kLauncher<StagedCall, WideningVariants>;
+const Launcher staged_8_bit = kLauncher<StagedCall, QuantizedVariants>;
 
 }  // namespace rapt::cuda::decode

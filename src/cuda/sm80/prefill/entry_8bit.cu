@@ -3,6 +3,6 @@
 
 namespace rapt::cuda::sm80 {
 
-const Launcher for_8_bit_inputs = kLauncher<Call, WideningVariants>;
+const Launcher for_8_bit_inputs = kLauncher<Call, QuantizedVariants>;
 
 }  // namespace rapt::cuda::sm80

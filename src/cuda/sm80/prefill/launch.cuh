@@ -8,17 +8,17 @@ namespace rapt::cuda::sm80 {
 
 template <class V>
 struct Call {
-  using Shape = sm80::Shape<V>;
+  using Config = sm80::Config<V>;
   PreparedJob prepared;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, core::make_tiling(problem, Shape::kRows, Shape::kKeys), workspace) {
-    prepared.schedule(device, resident_blocks(device, Shape::kSharedBytes, 2));
+      : prepared(problem, core::make_tiling(problem, Config::kRows, Config::kKeys), workspace) {
+    prepared.schedule(device, resident_ctas(device, Config::kSharedBytes, 2));
   }
 
   void run(const core::Launch& launch) const {
     prepared.run(launch, [&] {
-      launch_kernel<sm80_prefill<V>>(prepared.grid(kThreads, Shape::kSharedBytes), prepared.job,
+      launch_kernel<sm80_prefill<V>>(prepared.grid(kThreads, Config::kSharedBytes), prepared.job,
                                      launch);
     });
   }

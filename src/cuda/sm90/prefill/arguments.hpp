@@ -27,10 +27,10 @@ struct Arguments {
   int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
   bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
   KeyNorms key_norms{};
-  // A word for each block of a launch with FP8 scores: whether it met inputs too large for them. A
-  // levelling launch has as many again: whether it met a key that it could not level.
-  uint32_t* failed_blocks = nullptr;
-  int32_t redoes = 0;  // above 0, the launch runs only if one of so many of those words is set
+  // A word for each CTA of a launch with an FP8 QK: whether it met inputs too large for that. A
+  // requantising launch has as many again: whether the CTA met a key above its chosen scale.
+  uint32_t* failure_flags = nullptr;
+  int32_t fallback_flags = 0;  // above 0, the launch runs only if one of so many flags is set
 };
 
 // The bytes in a row of each input's boxes.

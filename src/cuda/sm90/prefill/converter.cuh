@@ -1,64 +1,65 @@
-// The Hopper prefill's converter warpgroups, which ready 8-bit tiles for the matmuls.
+// The Hopper prefill's converter warpgroups, which dequantise or requantise 8-bit tiles between the
+// producer and the consumers.
 #pragma once
 
-#include "cuda/sm90/prefill/pipeline.cuh"
 #include "cuda/sm90/prefill/requantize.cuh"
+#include "cuda/sm90/prefill/shared_storage.cuh"
 
 namespace rapt::cuda::sm90 {
 
-// Takes a work's tiles through some parts, each of which has begin(), fetch(), settle() and
-// convert(). A tile's scales are fetched while the one before is converted.
-template <class... Parts>
-RAPT_DEVICE void convert_tiles(const core::WorkTile& work, uint32_t& at, Parts... parts) {
-  const int bottom = warp_uniform(work.key_tiles.begin);
+// Takes a work tile's key tiles through some steps, each of which has begin(), fetch(),
+// await_scales() and convert(). A tile's scales are fetched while the one before is converted.
+template <class... Steps>
+RAPT_DEVICE void convert_tiles(const core::WorkTile& work, uint32_t& at, Steps... steps) {
+  const int first_tile = warp_uniform(work.key_tiles.begin);
   int tile = warp_uniform(work.key_tiles.end - 1);
-  (parts.begin(work), ...);
-  (parts.fetch(work, tile), ...);
-  for (; tile >= bottom; --tile, ++at) {
-    (parts.settle(), ...);
-    (parts.fetch(work, max(tile - 1, bottom)), ...);
-    (parts.convert(work, tile, at), ...);
+  (steps.begin(work), ...);
+  (steps.fetch(work, tile), ...);
+  for (; tile >= first_tile; --tile, ++at) {
+    (steps.await_scales(), ...);
+    (steps.fetch(work, max(tile - 1, first_tile)), ...);
+    (steps.convert(work, tile, at), ...);
   }
 }
 
-template <class Widener, class From, class To>
-struct WideningPart {
+template <class Dequantizer, class From, class To>
+struct DequantizeStep {
   const core::Problem& problem;
   From& from;
   To& to;
-  Widener widener;
+  Dequantizer dequantizer;
 
-  RAPT_DEVICE void begin(const core::WorkTile& work) { widener.begin(problem, work); }
+  RAPT_DEVICE void begin(const core::WorkTile& work) { dequantizer.begin(problem, work); }
   RAPT_DEVICE void fetch(const core::WorkTile& work, int tile) {
-    widener.fetch(problem, work, tile);
+    dequantizer.fetch(problem, work, tile);
   }
-  RAPT_DEVICE void settle() { widener.settle(); }
+  RAPT_DEVICE void await_scales() { dequantizer.await_scales(); }
   RAPT_DEVICE void convert(const core::WorkTile& work, int tile, uint32_t at) {
-    from.await_full(at);
-    to.await_free(at);
-    widener.widen(problem, work, tile, from.tile(at), to.tile(at));
-    to.publish(at);
-    from.release_by_lane(at);
+    from.consumer_wait(at);
+    to.producer_acquire(at);
+    dequantizer.dequantize(problem, work, tile, from.tile(at), to.tile(at));
+    to.producer_commit(at);
+    from.consumer_release_by_lane(at);
     __syncwarp();
   }
 };
 
 // The largest of one converter's values. Two calls in a row must not use the same `of_warps`.
-template <KernelTraits D>
-RAPT_DEVICE uint32_t top_over_warpgroup(int converter, uint32_t* of_warps, uint32_t own) {
-  of_warps[ptx::unhoisted_thread() / 32 % 4] = __reduce_max_sync(kWholeWarp, own);
-  ptx::named_sync(1 + D.groups + converter, 128);  // after the barriers of the consumers' turns
+template <KernelTraits Traits>
+RAPT_DEVICE uint32_t max_over_warpgroup(int converter, uint32_t* of_warps, uint32_t own) {
+  of_warps[hint::no_hoist_thread() / 32 % 4] = __reduce_max_sync(kWholeWarp, own);
+  ptx::named_sync(1 + Traits.consumers + converter, 128);  // after the ping-pong's barriers
   const uint4 all = *reinterpret_cast<const uint4*>(of_warps);
   return warp_uniform(max(max(all.x, all.y), max(all.z, all.w)));
 }
 
-template <KernelTraits D>
-struct LevellingPart {
-  using Scales = BlockScales<D.keys, D.qk_dim>;
+template <KernelTraits Traits>
+struct RequantizeStep {
+  using Scales = BlockScales<Traits.keys, Traits.qk_dim>;
 
   const core::Problem& problem;
-  Shared<D>& shared;
-  int level_of_keys;
+  SharedStorage<Traits>& shared;
+  int key_scale;
   bool& failed;
   ScaleRows rows;
   Scales scales;
@@ -69,143 +70,150 @@ struct LevellingPart {
   }
 
   RAPT_DEVICE const uint8_t* row_of(const core::WorkTile& work, int tile) const {
-    return rows.near(problem, problem.k, work, uint32_t(tile) * D.keys + Scales::row(), false);
+    return rows.near(problem, problem.k, work, uint32_t(tile) * Traits.keys + Scales::row(), false);
   }
 
   RAPT_DEVICE void fetch(const core::WorkTile& work, int tile) {
     scales.fetch_along_row(row_of(work, tile), problem.k, problem.qk_dim);
   }
 
-  RAPT_DEVICE void settle() {
-    failed |= static_cast<int>(scales.top()) > level_of_keys;
-    shifts = in_each_byte<typename Scales::Packed>(level_of_keys) - scales.packed();
+  RAPT_DEVICE void await_scales() {
+    failed |= static_cast<int>(scales.largest()) > key_scale;
+    shifts = in_each_byte<typename Scales::Packed>(key_scale) - scales.packed();
   }
 
   RAPT_DEVICE void convert(const core::WorkTile&, int, uint32_t at) {
-    shared.keys.await_full(at);
-    level<Scales>(shared.keys.tile(at), shifts);
-    shared.levelled_keys.publish(at);
+    shared.keys.consumer_wait(at);
+    requantize<Scales>(shared.keys.tile(at), shifts);
+    shared.requantized_keys.producer_commit(at);
   }
 };
 
-template <core::Element E, KernelTraits D>
+template <core::Element E, KernelTraits Traits>
 class Converter {
  public:
-  RAPT_DEVICE Converter(const Arguments& arguments, Shared<D>& shared)
+  RAPT_DEVICE Converter(const Arguments& arguments, SharedStorage<Traits>& shared)
       : arguments_(arguments), problem_(arguments.job.problem), shared_(shared) {}
 
   // With Values, it converts those too.
   template <bool Values>
   RAPT_DEVICE void convert_keys() {
     bool failed = false;
-    for_each_work([&](const core::WorkTile& work) {
-      const auto run = [&](auto part) {
+    for_each_attending([&](const core::WorkTile& work) {
+      const auto run = [&](auto step) {
         if constexpr (Values)
-          convert_tiles(work, at_, part, values<ValueWidener<E, D.keys, D.v_dim>>());
+          convert_tiles(work, at_, step, values<ValueDequantizer<E, Traits.keys, Traits.v_dim>>());
         else
-          convert_tiles(work, at_, part);
+          convert_tiles(work, at_, step);
       };
-      if constexpr (D.feed == Feed::levelled) {
+      if constexpr (Traits.path == InputPath::requantized_qk) {
         const uint32_t at = query_at_++;
-        if (Values) level_queries(work, at);
-        LevellingPart<D> part{problem_, shared_, 0, failed};
-        part.level_of_keys = choose_key_level(work, at, part);
-        run(part);
+        if (Values) requantize_queries(work, at);
+        RequantizeStep<Traits> step{problem_, shared_, 0, failed};
+        step.key_scale = choose_key_scale(work, at, step);
+        run(step);
       } else {
-        if (Values) widen_queries(work);
-        run(WideningPart<RowWidener<E, true, D.keys, D.qk_dim>, typename Shared<D>::KeyBytes,
-                         typename Shared<D>::Keys>{problem_, shared_.key_bytes, shared_.keys});
+        if (Values) dequantize_queries(work);
+        run(DequantizeStep<RowDequantizer<E, true, Traits.keys, Traits.qk_dim>,
+                           typename SharedStorage<Traits>::KeyBytes,
+                           typename SharedStorage<Traits>::Keys>{problem_, shared_.key_bytes,
+                                                                 shared_.keys});
       }
     });
-    if constexpr (D.feed == Feed::levelled)
-      arguments_.failed_blocks[gridDim.x + blockIdx.x] =
-          top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], failed);
+    if constexpr (Traits.path == InputPath::requantized_qk)
+      arguments_.failure_flags[gridDim.x + blockIdx.x] =
+          max_over_warpgroup<Traits>(0, shared_.requantize.maxima_for_keys[0], failed);
   }
 
   // Each kind of V has a loop of its own, since a branch costs a lone warp some 50 cycles.
   RAPT_DEVICE void convert_values() {
-    for_each_work([&](const core::WorkTile& work) {
-      if constexpr (D.feed == Feed::levelled) level_queries(work, query_at_++);
-      if constexpr (D.feed == Feed::widened) widen_queries(work);
+    for_each_attending([&](const core::WorkTile& work) {
+      if constexpr (Traits.path == InputPath::requantized_qk) requantize_queries(work, query_at_++);
+      if constexpr (Traits.path == InputPath::dequantized) dequantize_queries(work);
       if constexpr (E == core::Element::bf16) {
         if (problem_.v.scaling == core::Scaling::blocks_of_tokens) {
-          using Usual = ColumnWidener<D.keys, D.v_dim, true>;
-          return Usual::is_usual(problem_, work)
-                     ? convert_tiles(work, at_, values<Usual>())
-                     : convert_tiles(work, at_, values<ColumnWidener<D.keys, D.v_dim>>());
+          using Branchless = ColumnDequantizer<Traits.keys, Traits.v_dim, true>;
+          return Branchless::can_be_branchless(problem_, work)
+                     ? convert_tiles(work, at_, values<Branchless>())
+                     : convert_tiles(work, at_,
+                                     values<ColumnDequantizer<Traits.keys, Traits.v_dim>>());
         }
       }
-      convert_tiles(work, at_, values<RowWidener<E, false, D.keys, D.v_dim>>());
+      convert_tiles(work, at_, values<RowDequantizer<E, false, Traits.keys, Traits.v_dim>>());
     });
   }
 
  private:
   template <class Convert>
-  RAPT_DEVICE void for_each_work(Convert convert) {
-    shared_.for_each_item([&](const core::WorkTile& work, bool attends) {
+  RAPT_DEVICE void for_each_attending(Convert convert) {
+    shared_.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends) convert(work);
     });
   }
 
-  template <class Widener>
+  template <class Dequantizer>
   RAPT_DEVICE auto values() {
-    return WideningPart<Widener, typename Shared<D>::ValueBytes, typename Shared<D>::Values>{
-        problem_, shared_.value_bytes, shared_.values};
+    return DequantizeStep<Dequantizer, typename SharedStorage<Traits>::ValueBytes,
+                          typename SharedStorage<Traits>::Values>{problem_, shared_.value_bytes,
+                                                                  shared_.values};
   }
 
-  using QueryScales = BlockScales<D.rows(), D.qk_dim>;
+  using QueryScales = BlockScales<Traits.rows(), Traits.qk_dim>;
 
-  RAPT_DEVICE int choose_key_level(const core::WorkTile& work, uint32_t at,
-                                   LevellingPart<D> first_tile) {
+  RAPT_DEVICE int choose_key_scale(const core::WorkTile& work, uint32_t at,
+                                   RequantizeStep<Traits> first_tile) {
     first_tile.begin(work);
     ptx::prefetch_to_l2(first_tile.row_of(work, work.key_tiles.end - 1));
     QueryScales queries;
     queries.fetch_for_queries(arguments_.job, work, 0);
-    const uint32_t own_queries = unhoisted(queries.top());
+    const uint32_t own_queries = hint::no_hoist(queries.largest());
     first_tile.fetch(work, work.key_tiles.end - 1);
-    const uint32_t own_keys = first_tile.scales.top();
-    const int top_of_queries =
-        top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[0], own_queries);
-    const int top_of_keys = top_over_warpgroup<D>(0, shared_.levels.tops_for_keys[1], own_keys);
-    const KeyLevel keys = key_level(arguments_.job, top_of_queries, top_of_keys);
-    if (ptx::unhoisted_thread() % 128 == 0) shared_.levels.scale(at) = keys.scale;
+    const uint32_t own_keys = first_tile.scales.largest();
+    const int query_scale =
+        max_over_warpgroup<Traits>(0, shared_.requantize.maxima_for_keys[0], own_queries);
+    const int first_key_scale =
+        max_over_warpgroup<Traits>(0, shared_.requantize.maxima_for_keys[1], own_keys);
+    const KeyScale keys = key_scale_for(arguments_.job, query_scale, first_key_scale);
+    if (hint::no_hoist_thread() % 128 == 0) shared_.requantize.scale(at) = keys.scale;
     __syncwarp();
     return keys.byte;
   }
 
   // The converter of V does this, since it has less to do.
-  RAPT_DEVICE void level_queries(const core::WorkTile& work, uint32_t at) {
+  RAPT_DEVICE void requantize_queries(const core::WorkTile& work, uint32_t at) {
     QueryScales scales;
     scales.fetch_for_queries(arguments_.job, work, 0);
-    const uint32_t top = top_over_warpgroup<D>(
-        D.converters - 1, shared_.levels.tops_for_queries[at % 2], scales.top());
-    shared_.queries.await_full(at);
-    level<QueryScales>(shared_.queries.tile(at),
-                       in_each_byte<typename QueryScales::Packed>(top) - scales.packed());
-    shared_.levelled_queries.publish(at);
+    const uint32_t query_scale = max_over_warpgroup<Traits>(
+        Traits.converters - 1, shared_.requantize.maxima_for_queries[at % 2], scales.largest());
+    shared_.queries.consumer_wait(at);
+    requantize<QueryScales>(
+        shared_.queries.tile(at),
+        in_each_byte<typename QueryScales::Packed>(query_scale) - scales.packed());
+    shared_.requantized_queries.producer_commit(at);
   }
 
-  RAPT_DEVICE void widen_queries(const core::WorkTile& work) {
-    if (!shared_.widens_queries(problem_)) return;
+  RAPT_DEVICE void dequantize_queries(const core::WorkTile& work) {
+    if (!shared_.dequantizes_queries(problem_)) return;
     const uint32_t at = query_at_++;
-    shared_.queries.await_free(at);
-    cuda::widen_queries<E, D.rows(), 128>(arguments_.job, work, 0, shared_.queries.tile(at));
-    shared_.queries.publish(at);
+    shared_.queries.producer_acquire(at);
+    cuda::dequantize_queries<E, Traits.rows(), 128>(arguments_.job, work, 0,
+                                                    shared_.queries.tile(at));
+    shared_.queries.producer_commit(at);
   }
 
   const Arguments& arguments_;
   const core::Problem& problem_;
-  Shared<D>& shared_;
+  SharedStorage<Traits>& shared_;
   uint32_t at_ = 0;
   uint32_t query_at_ = 0;
 };
 
-template <core::Element E, KernelTraits D>
-RAPT_DEVICE void convert(const Arguments& arguments, Shared<D>& shared, int which) {
-  Converter<E, D> converter(arguments, shared);
-  if constexpr (D.feed == Feed::fp8)
+template <core::Element E, KernelTraits Traits>
+RAPT_DEVICE void convert(const Arguments& arguments, SharedStorage<Traits>& shared, int which) {
+  Converter<E, Traits> converter(arguments, shared);
+  if constexpr (Traits.path == InputPath::fp8_qk)
     converter.convert_values();
-  else if constexpr (D.converters == 1)
+  else if constexpr (Traits.converters == 1)
     converter.template convert_keys<true>();
   else
     which == 0 ? converter.template convert_keys<false>() : converter.convert_values();

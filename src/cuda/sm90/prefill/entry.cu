@@ -5,32 +5,8 @@
 namespace rapt::cuda {
 namespace {
 
-constexpr sm90::KernelTraits traits_for(int qk_dim, int v_dim, bool general) {
-  const bool roomy = qk_dim <= 128;
-  sm90::KernelTraits design{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
-  if (general) {
-    design.mask_stages = roomy ? 2 : 0;
-  } else if (qk_dim <= 96) {
-    // The softmax takes as long as the matmuls here, so a third warpgroup pays.
-    design.groups = 3;
-    design.producer_registers = 32;
-    design.keys = qk_dim <= 64 ? 128 : 96;
-    design.key_stages = design.value_stages = qk_dim <= 64 ? 4 : 2;
-    design.query_stages = 2;
-    design.chain = true;
-  } else {
-    design.queries_in_registers = design.chain = roomy;
-  }
-  return design;
-}
-
 template <class V>
-struct Choice : V {
-  static constexpr sm90::KernelTraits kTraits = traits_for(V::kQkDim, V::kVDim, V::kGeneral);
-};
-
-template <class V>
-using Call = sm90::Call<Choice<V>>;
+using Call = sm90::Call<sm90::Config<V>>;
 
 using core::Feature;
 
@@ -44,7 +20,8 @@ constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, co
 
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
   if (const core::Support support = tensor_cores_can_implement(problem); !support) return support;
-  if (core::has_quantized_input(problem) && widening_for(problem).inputs == Inputs::two_terms)
+  if (core::has_quantized_input(problem) &&
+      dequantization_for(problem).path == InputPath::two_terms)
     return core::Support::cannot("it takes no float16 q over MXFP8");
   if (core::has_quantized_input(problem) && !k8BitInputs.serves(problem))
     return core::Support::cannot("it takes 8-bit inputs only with unmodified scores");

@@ -1,19 +1,20 @@
-// Hopper's FP8 matmul keeps only 13 fraction bits in its sums, so a score's error grows with the
-// partial sums, even where they cancel or the whole row shares them. |q| |k| bounds those. A pass
-// before the launch finds each KV head's longest key, and a spare producer warp holds each work's
-// queries against it. If any fails, a second launch does the call again with 16-bit matmuls.
+// The FP8 guard. Hopper's FP8 matmul keeps only 13 fraction bits in its sums, so a score's error
+// grows with the partial sums, even where they cancel or are the same for the whole row. |q| |k|
+// bounds those sums. A pass before the launch finds each KV head's largest key norm, and a spare
+// producer warp checks each work tile's queries against it. If any fails, a second launch does the
+// call again with 16-bit matmuls.
 #pragma once
 
 #include "cuda/collective/head_scales.cuh"
 #include "cuda/collective/row_norm.cuh"
-#include "cuda/sm90/prefill/pipeline.cuh"
+#include "cuda/sm90/prefill/shared_storage.cuh"
 
 namespace rapt::cuda::sm90 {
 
-// The most that scale |q| |k| may be. Normal inputs have about 20.
+// The most that scale |q| |k| may be. Normally distributed inputs reach about 20.
 inline constexpr float kMostScoreBound = 64;
 
-template <KernelTraits D>
+template <KernelTraits Traits>
 RAPT_DEVICE bool is_too_large_for_fp8(const Arguments& arguments, const core::WorkTile& work) {
   const Job& job = arguments.job;
   const core::Operand& q = job.problem.q;
@@ -27,33 +28,32 @@ RAPT_DEVICE bool is_too_large_for_fp8(const Arguments& arguments, const core::Wo
 
   bool too_large = false;
 #pragma unroll 1
-  for (int tile_row = lane_id(); tile_row < D.rows(); tile_row += 32) {
+  for (int tile_row = lane_id(); tile_row < Traits.rows(); tile_row += 32) {
     const Row row = find_row(job, work, tile_row);
     if (!row.exists || row.query >= work.sequence.queries) continue;
     const uint8_t* scales = nullptr;
     float factor = of_keys;
-    if constexpr (D.feed == Feed::levelled) {
+    if constexpr (Traits.path == InputPath::requantized_qk) {
       scales = scale_bytes(q) + core::query_offset(q.scales, work.sequence, row.head, row.query);
     } else {
       const float own = head_scale(q, work, row.head);
       factor *= own * own;
     }
-    const float square =
-        squared_norm < D.feed == Feed::levelled
-            ? 1
-            : 2 > (row_address<1>(q, core::query_offset(q, work.sequence, row.head, row.query)),
-                   job.problem.qk_dim, scales, q.scales.dim_stride);
+    constexpr int kBlocksInFlight = Traits.path == InputPath::requantized_qk ? 1 : 2;
+    const float square = squared_norm<kBlocksInFlight>(
+        row_address<1>(q, core::query_offset(q, work.sequence, row.head, row.query)),
+        job.problem.qk_dim, scales, q.scales.dim_stride);
     too_large |= !(square * factor <= kMostScoreBound * kMostScoreBound);
   }
   return __any_sync(kWholeWarp, too_large);
 }
 
-template <KernelTraits D>
-RAPT_DEVICE void guard_narrow_sums(const Arguments& arguments, Shared<D>& shared) {
-  if (lane_id() == 0) arguments.failed_blocks[blockIdx.x] = 0;
-  shared.for_each_item([&](const core::WorkTile& work, bool attends) {
-    if (attends && is_too_large_for_fp8<D>(arguments, work) && lane_id() == 0)
-      arguments.failed_blocks[blockIdx.x] = 1;
+template <KernelTraits Traits>
+RAPT_DEVICE void guard_narrow_sums(const Arguments& arguments, SharedStorage<Traits>& shared) {
+  if (lane_id() == 0) arguments.failure_flags[blockIdx.x] = 0;
+  shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
+    if (attends && is_too_large_for_fp8<Traits>(arguments, work) && lane_id() == 0)
+      arguments.failure_flags[blockIdx.x] = 1;
     __syncwarp();
   });
 }

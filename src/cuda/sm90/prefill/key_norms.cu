@@ -1,4 +1,4 @@
-// The pass over an e4m3 K that finds its longest rows. See fp8_guard.cuh.
+// The key-norm pass, which finds the largest norms of the rows of an e4m3 K. See fp8_guard.cuh.
 #include "cuda/collective/row_norm.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
@@ -14,7 +14,7 @@ struct PassArguments {
   KeyNorms norms;
 };
 
-// A block takes one slice of one KV head, and a thread takes a key.
+// A CTA takes one slice of one KV head, and a thread takes a key.
 __global__ __launch_bounds__(kThreads) void find_key_norms(
     const __grid_constant__ PassArguments arguments) {
   __shared__ uint32_t of_warps[kThreads / 32];
@@ -51,9 +51,9 @@ __global__ __launch_bounds__(kThreads) void find_key_norms(
 }  // namespace
 
 int32_t key_norm_slices(const core::Problem& problem, const core::Device& device) {
-  constexpr int64_t kBlocksInMultiprocessor = 8;
+  constexpr int64_t kCtasInMultiprocessor = 8;
   constexpr int64_t kMostSlices = 128;
-  const int64_t wanted = core::ceil_div(kBlocksInMultiprocessor * device.multiprocessors,
+  const int64_t wanted = core::ceil_div(kCtasInMultiprocessor * device.multiprocessors,
                                         int64_t{problem.batch} * problem.kv_heads);
   const int64_t useful = core::ceil_div<int64_t>(problem.keys.capacity, kThreads);
   return static_cast<int32_t>(core::clamp<int64_t>(core::lesser(wanted, useful), 1, kMostSlices));

@@ -1,18 +1,17 @@
-// The Hopper prefill's producer warpgroup: a warp that takes work and loads Q, and one each for K,
-// V, and the mask or the guard of FP8 scores.
+// The Hopper prefill's producer warpgroup. Warp 0 runs the tile scheduler and loads Q, warp 1 loads
+// K, and warp 2 loads V. Warp 3 loads the mask, or runs the FP8 guard.
 #pragma once
 
-#include "cuda/scheduler/counter.cuh"
-#include "cuda/scheduler/static_scheduler.cuh"
+#include "cuda/scheduler/persistent_scheduler.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
 
 namespace rapt::cuda::sm90 {
 
-template <KernelTraits D>
-RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared, uint32_t at,
-                              const core::WorkTile& work) {
-  using Tile = typename Shared<D>::Queries::Tile;
-  shared.queries.await_free(at);
+template <KernelTraits Traits>
+RAPT_DEVICE void load_queries(const Arguments& arguments, SharedStorage<Traits>& shared,
+                              uint32_t at, const core::WorkTile& work) {
+  using Tile = typename SharedStorage<Traits>::Queries::Tile;
+  shared.queries.producer_acquire(at);
   if (lane_id() != 0) return;
   const bool packed = arguments.job.problem.queries.storage == core::Storage::packed;
   const int token = static_cast<int>(work.sequence.first_query_row) + work.queries.begin;
@@ -25,60 +24,42 @@ RAPT_DEVICE void load_queries(const Arguments& arguments, Shared<D>& shared, uin
                   packed ? 0 : work.sequence.index);
 }
 
-// Drops the hidden tiles at the top of an item's keys. Returns what kind of item is left.
-template <bool General>
-RAPT_DEVICE ItemKind trim(const Job& job, Item& item) {
-  const KeyWalk<General> walk(job, item.work);
-  const int top = walk.below(job, item.work.key_tiles.end);
+// Drops the hidden key tiles at the end of a work tile. Returns whether any are left.
+template <bool HasModifiers>
+RAPT_DEVICE WorkKind trim(const Job& job, WorkSlot& work_slot) {
+  const KeyWalk<HasModifiers> walk(job, work_slot.work);
+  const int last_shown = walk.below(job, work_slot.work.key_tiles.end);
   __syncwarp();
-  if (General && lane_id() == 0) item.work.key_tiles.end = top + 1;
-  return warp_uniform(walk.holds(top)) ? ItemKind::attends : ItemKind::sees_nothing;
+  if (HasModifiers && lane_id() == 0) work_slot.work.key_tiles.end = last_shown + 1;
+  return warp_uniform(walk.holds(last_shown)) ? WorkKind::attends : WorkKind::sees_nothing;
 }
 
-// The sequence is copied first, which keeps it out of the producer's few registers.
-RAPT_DEVICE void find_work(const Job& job, uint32_t number, core::WorkTile& work) {
-  const core::Run& run = job.schedule.run_of(&core::Counts::work_tiles, number);
-  work.sequence = run.sequence;
-  ptx::keep_order();
-  core::place_work<uint32_t>(job.problem, job.tiling, run, number, work);
-  job.schedule.poison_if_bad_pages(work.sequence);
-}
-
-// A block's first item is its own number. It draws each later one only when it is about to need it:
-// drawing early would hand long items to blocks that are still busy.
-template <bool General, KernelTraits D>
-RAPT_DEVICE void take_work(const Arguments& arguments, Shared<D>& shared) {
+// Hands the work tiles to the other warps, and loads the Q of each.
+template <bool HasModifiers, KernelTraits Traits>
+RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>& shared) {
   const Job& job = arguments.job;
-  await_plan(job);
-  const auto total = warp_uniform(static_cast<uint32_t>(job.items()));
+  const DynamicPersistentScheduler scheduler(job);
   uint32_t query_at = 0;
-  for (uint32_t at = 0, number = blockIdx.x;; ++at) {
-    shared.item_ring.await_free(at);
-    Item& item = shared.item(at);
-    ItemKind kind = ItemKind::end;
-    if (number < total) {
-      if (lane_id() == 0) find_work(job, number, item.work);
+  for (uint32_t at = 0, index = scheduler.first();; ++at) {
+    shared.work_pipeline.producer_acquire(at);
+    WorkSlot& work_slot = shared.work_slot(at);
+    WorkKind kind = WorkKind::end;
+    if (index < scheduler.end()) {
+      if (lane_id() == 0) scheduler.get_work(index, work_slot.work);
       __syncwarp();
       ptx::pdl_wait();
-      kind = trim<General>(job, item);
+      kind = trim<HasModifiers>(job, work_slot);
     }
     if (lane_id() == 0) {
-      item.kind = kind;
-      shared.item_ring.full(at).arrive();
+      work_slot.kind = kind;
+      shared.work_pipeline.full(at).arrive();
     }
     __syncwarp();
-    if (kind == ItemKind::end) return;
-    if (kind == ItemKind::attends && !shared.widens_queries(job.problem))
-      load_queries(arguments, shared, query_at++, item.work);
+    if (kind == WorkKind::end) return;
+    if (kind == WorkKind::attends && !shared.dequantizes_queries(job.problem))
+      load_queries(arguments, shared, query_at++, work_slot.work);
     __syncwarp();
-    number = total;
-    if (total <= gridDim.x) continue;
-    const Counter drawn(job.counters, 0, total);
-    if (at == 0 && lane_id() == 0) drawn.join();
-    __syncwarp();
-    shared.item_wanted.wait(at % 2);
-    if (lane_id() == 0) number = gridDim.x + drawn.take();
-    number = warp_uniform(number);
+    index = scheduler.next(at, [&shared, at] { shared.next_work_wanted.wait(at % 2); });
   }
 }
 
@@ -94,7 +75,8 @@ RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& se
          (sequence.keys.end - tile * Keys >= Keys || ends_with_tensor);
 }
 
-// `claim` waits for the buffer. The page table is read before that, off the critical path.
+// Loads a tile with TMA. `claim` waits for the stage. The page table is read before that, off the
+// critical path.
 template <int Lanes, class Tile, class Claim>
 RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
                             ptx::Barrier& landed, const core::WorkTile& work, int tile,
@@ -121,7 +103,7 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
                            const core::View& view, const core::WorkTile& work, int tile) {
   constexpr int kEach = (Keys + 31) / 32;
   const core::Range readable = work.sequence.keys;
-  const int lane = ptx::unhoisted_thread() % 32;
+  const int lane = hint::no_hoist_thread() % 32;
   const auto list = [&]<int Count>(int first_row) {
     core::KeyPlace places[Count];
 #pragma unroll
@@ -147,24 +129,26 @@ RAPT_DEVICE void list_rows(const char* (&rows)[Keys], const core::Problem& probl
   __syncwarp();
 }
 
-template <bool General, KernelTraits D>
-RAPT_DEVICE void write_note(const Job& job, Shared<D>& shared, uint32_t at,
-                            const core::WorkTile& work, const KeyWalk<General>& walk, int tile,
-                            bool last) {
-  const TileNeeds needs = walk.needs(job, shared.loading.clear, tile);
-  TileNote& note = shared.note(at);
-  note.step = Step::of(tile, Stowing::at<D.keys>(at - shared.loading.first_at, last), needs, last);
-  if (needs.edge) note.corner = work.sequence.corner(work.queries.begin, tile * D.keys);
+template <bool HasModifiers, KernelTraits Traits>
+RAPT_DEVICE void write_metadata(const Job& job, SharedStorage<Traits>& shared, uint32_t at,
+                                const core::WorkTile& work, const KeyWalk<HasModifiers>& walk,
+                                int tile, bool last) {
+  const TileNeeds needs = walk.needs(job, shared.loading.interior, tile);
+  StageMetadata& metadata = shared.metadata(at);
+  metadata.flags = StageFlags::of(
+      tile, AccumFlush::at<Traits.keys>(at - shared.loading.first_at, last), needs, last);
+  if (needs.edge) metadata.corner = work.sequence.corner(work.queries.begin, tile * Traits.keys);
 }
 
-template <bool IsKeys, bool General, KernelTraits D>
-RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
-                           const core::WorkTile& work) {
+template <bool IsKeys, bool HasModifiers, KernelTraits Traits>
+RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<Traits>& shared,
+                                     uint32_t& at, const core::WorkTile& work) {
   const Job& job = arguments.job;
-  auto& ring = shared.template landing<IsKeys>();
-  const KeyWalk<General> walk(job, work);
-  if (IsKeys && lane_id() == 0) shared.loading = {clear_tiles<D.keys>(job, work), at};
-  // Copied rows need a fence once they have landed. The next tile's rows are found meanwhile.
+  auto& pipeline = shared.template landing<IsKeys>();
+  const KeyWalk<HasModifiers> walk(job, work);
+  if (IsKeys && lane_id() == 0) shared.loading = {interior_tiles<Traits.keys>(job, work), at};
+  // Rows that came by cp.async need a fence once they have landed. The next tile's rows are found
+  // meanwhile.
   bool copying = false;
   const auto end_copying = [&] {
     if (!copying) return;
@@ -172,24 +156,27 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32
     ptx::cp_async_wait<0>();
     ptx::fence_proxy_async();
     __syncwarp();
-    if (lane_id() < Shared<D>::kLandingLanes) ring.full(at - 1).arrive();
+    if (lane_id() < SharedStorage<Traits>::kLandingLanes) pipeline.full(at - 1).arrive();
     copying = false;
   };
   for (int tile = work.key_tiles.end - 1; walk.holds(tile); ++at) {
     const int next = walk.below(job, tile);
+    // Shortly before the last tile, let the scheduler draw the next work tile.
     const bool nears_end =
         !walk.holds(next - 1) && (walk.holds(tile - 1) || tile == work.key_tiles.end - 1);
-    if (IsKeys && nears_end && lane_id() == 0) shared.item_wanted.arrive();
+    if (IsKeys && nears_end && lane_id() == 0) shared.next_work_wanted.arrive();
     const auto claim = [&] {
       end_copying();
       if (IsKeys && lane_id() == 0)
-        write_note(job, shared, at, work, walk, tile, !walk.holds(next));
-      ring.await_free(at);
+        write_metadata(job, shared, at, work, walk, tile, !walk.holds(next));
+      pipeline.producer_acquire(at);
     };
-    const auto to = ring.tile(at);
-    if (fits_boxes<IsKeys, D.keys>(arguments, work.sequence, tile)) {
-      load_boxes<Shared<D>::kLandingLanes>(arguments, IsKeys ? arguments.k : arguments.v, to,
-                                           ring.full(at), work, tile, claim);
+
+    // Load with TMA where it can serve the tile, and otherwise with cp.async.
+    const auto to = pipeline.tile(at);
+    if (fits_boxes<IsKeys, Traits.keys>(arguments, work.sequence, tile)) {
+      load_boxes<SharedStorage<Traits>::kLandingLanes>(
+          arguments, IsKeys ? arguments.k : arguments.v, to, pipeline.full(at), work, tile, claim);
     } else {
       auto& rows = shared.row_lists[IsKeys];
       list_rows<to.kElementBytes>(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work,
@@ -204,23 +191,23 @@ RAPT_DEVICE void load_work(const Arguments& arguments, Shared<D>& shared, uint32
   end_copying();
 }
 
-template <KernelTraits D>
-RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared, uint32_t& at,
+template <KernelTraits Traits>
+RAPT_DEVICE void load_mask(const Arguments& arguments, SharedStorage<Traits>& shared, uint32_t& at,
                            const core::WorkTile& work) {
-  using Tile = typename Shared<D>::Masks::Tile;
+  using Tile = typename SharedStorage<Traits>::Masks::Tile;
   const Job& job = arguments.job;
-  static_assert(D.mask_stages == 0 || D.keys <= 128, "booleans must fit one box");
+  static_assert(Traits.mask_stages == 0 || Traits.keys <= 128, "booleans must fit one box");
   const KeyWalk<true> walk(job, work);
   const int boxes = job.problem.mask.element == core::Element::boolean ? 1 : Tile::kBoxes;
   for (int tile = work.key_tiles.end - 1; walk.holds(tile); tile = walk.below(job, tile)) {
     if (!walk.needs(job, {}, tile).mask) continue;
-    shared.masks.await_free(at);
+    shared.masks.producer_acquire(at);
     if (lane_id() == 0) {
       ptx::Barrier& landed = shared.masks.full(at);
       landed.arrive_expecting(job.tiling.rows() * 128 * boxes);
       for (int box = 0; box < boxes; ++box)
         ptx::load_box(shared.masks.tile(at).address + box * Tile::kBoxBytes, arguments.mask, landed,
-                      tile * D.keys + 64 * box, work.first_head, work.queries.begin,
+                      tile * Traits.keys + 64 * box, work.first_head, work.queries.begin,
                       work.sequence.index);
     }
     __syncwarp();
@@ -228,26 +215,26 @@ RAPT_DEVICE void load_mask(const Arguments& arguments, Shared<D>& shared, uint32
   }
 }
 
-template <bool General, KernelTraits D>
-RAPT_DEVICE void produce(const Arguments& arguments, Shared<D>& shared, int warp) {
+template <bool HasModifiers, KernelTraits Traits>
+RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shared, int warp) {
   uint32_t at = 0;
   if (warp == 0) {
-    take_work<General>(arguments, shared);
+    schedule_work<HasModifiers>(arguments, shared);
   } else if (warp == 1) {
-    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
+    shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends)
-        load_work<true, General>(arguments, shared, at, work);
+        load_keys_or_values<true, HasModifiers>(arguments, shared, at, work);
       else if (lane_id() == 0)
-        shared.item_wanted.arrive();
+        shared.next_work_wanted.arrive();
     });
   } else if (warp == 2) {
-    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
-      if (attends) load_work<false, General>(arguments, shared, at, work);
+    shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
+      if (attends) load_keys_or_values<false, HasModifiers>(arguments, shared, at, work);
     });
-  } else if constexpr (D.fp8_scores()) {
+  } else if constexpr (Traits.fp8_qk()) {
     guard_narrow_sums(arguments, shared);
-  } else if (D.mask_stages > 0 && arguments.stages_mask) {
-    shared.for_each_item([&](const core::WorkTile& work, bool attends) {
+  } else if (Traits.mask_stages > 0 && arguments.stages_mask) {
+    shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends) load_mask(arguments, shared, at, work);
     });
   }

@@ -1,56 +1,28 @@
-// Attention on the ordinary cores, for any type, stride and head size.
+// Attention on the ordinary cores, for one work tile.
 //
 // A thread has 4 rows by 4 keys of a 64 x 64 tile of scores, and 4 rows by 8 columns of the output.
 // Q, K and V pass through shared memory in slices. Values wider than kColumns take several passes
 // over the keys.
+#pragma once
+
 #include <limits>
 
 #include "core/formats/scales.hpp"
 #include "cuda/collective/combine.cuh"
 #include "cuda/collective/key_walk.cuh"
-#include "cuda/runtime/tensor_cores.hpp"
-#include "cuda/scheduler/static_scheduler.cuh"
+#include "cuda/generic/config.cuh"
 
-namespace rapt::cuda {
-namespace {
+namespace rapt::cuda::generic {
 
-constexpr int kThreads = 256;
-constexpr int kTile = 64;
-constexpr int kSlice = 32;  // columns of Q and K, or keys of V, in shared memory at a time
-constexpr int kColumns = 128;
-constexpr int64_t kAbsent = INT64_MIN;
-
-template <core::Element E>
-using SumOf = std::conditional_t<E == core::Element::f64, double, float>;
-
-// Rows are padded against bank conflicts.
-template <class Real>
-struct Memory {
-  union {
-    struct {
-      Real queries[kTile][kSlice + 4];
-      Real keys[kTile][kSlice + 4];
-    } operands;
-    Real values[kSlice][kColumns];
-  };
-  Real weights[kTile][kTile + 4];
-  core::RowScorer<Real> scorers[kTile];
-  int64_t query_rows[kTile];
-  int64_t key_rows[kTile];
-  int64_t value_rows[kTile];
-  int64_t query_scales[kTile];  // these three only where some input is quantised
-  int64_t key_scales[kTile];
-  int64_t value_scales[kTile];
-};
-
-// With Scaled, some input is quantised: each has its own element type, and E sets only the sums'.
+// With Scaled, some input is quantised. Each then has its own element type, and E sets only the
+// accumulators'.
 template <core::Element E, bool Scaled>
-class Attention {
-  using Real = SumOf<E>;
+class Mainloop {
+  using Real = AccumOf<E>;
   static constexpr Real kLowest = std::numeric_limits<Real>::lowest();
 
  public:
-  RAPT_DEVICE Attention(const Job& job, const core::WorkTile& work, Memory<Real>& memory)
+  RAPT_DEVICE Mainloop(const Job& job, const core::WorkTile& work, SharedStorage<Real>& memory)
       : job_(job),
         work_(work),
         memory_(memory),
@@ -61,42 +33,45 @@ class Attention {
   RAPT_DEVICE void run() {
     if (threadIdx.x < kTile) find_query(threadIdx.x);
     const KeyWalk<true> walk(job_, work_);
-    for (int first = 0; first < 4 * fours_in_row(job_); first += kColumns) {
-      core::SoftmaxState<Real> weights[4];
-      Real sums[4][8] = {};
+    for (int first = 0; first < 4 * vecs_in_row(job_); first += kColumns) {
+      core::SoftmaxState<Real> states[4];
+      Real o_accum[4][8] = {};
       for (int tile = walk.below(job_, work_.key_tiles.end); walk.holds(tile);
            tile = walk.below(job_, tile)) {
         __syncthreads();
         if (threadIdx.x < kTile) find_key(threadIdx.x, int64_t{tile} * kTile + threadIdx.x);
+        // S = QK, and then P.
         Real dots[4][4] = {};
         multiply_keys(dots);
-        Real shrink[4];
+        Real rescale[4];
 #pragma unroll
-        for (int r = 0; r < 4; ++r) shrink[r] = weigh(dots[r], first_row_ + r, tile, weights[r]);
-        // Summed apart first, which keeps float32 accurate over millions of keys.
-        Real fresh[4][8] = {};
-        multiply_values(fresh, first);
+        for (int r = 0; r < 4; ++r)
+          rescale[r] = compute_p(dots[r], first_row_ + r, tile, states[r]);
+        // O += PV. The tile is summed apart first, which keeps float32 accurate over millions of
+        // keys.
+        Real tile_accum[4][8] = {};
+        multiply_values(tile_accum, first);
 #pragma unroll
         for (int r = 0; r < 4; ++r)
 #pragma unroll
-          for (int c = 0; c < 8; ++c) sums[r][c] = sums[r][c] * shrink[r] + fresh[r][c];
+          for (int c = 0; c < 8; ++c) o_accum[r][c] = o_accum[r][c] * rescale[r] + tile_accum[r][c];
       }
 #pragma unroll
       for (int r = 0; r < 4; ++r)
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int four = first / 4 + 16 * half + column_;
-          const Real* mine = sums[r] + 4 * half;
-          if (four < fours_in_row(job_))
-            store_piece<Real, 1>(job_, work_, first_row_ + r, four,
-                                 {weights[r], {mine[0], mine[1], mine[2], mine[3]}});
+        for (int side = 0; side < 2; ++side) {
+          const int vec = first / 4 + 16 * side + column_;
+          const Real* mine = o_accum[r] + 4 * side;
+          if (vec < vecs_in_row(job_))
+            store_row_part<Real, 1>(job_, work_, first_row_ + r, vec,
+                                    {states[r], {mine[0], mine[1], mine[2], mine[3]}});
         }
     }
   }
 
  private:
-  static RAPT_DEVICE Four<Real> four_at(const Real& first) {
-    return reinterpret_cast<const Four<Real>&>(first);
+  static RAPT_DEVICE Vec4<Real> vec_at(const Real& first) {
+    return reinterpret_cast<const Vec4<Real>&>(first);
   }
 
   RAPT_DEVICE void find_query(int tile_row) {
@@ -170,10 +145,10 @@ class Attention {
       for (int d = 0; d < (warp_has_rows_ ? kSlice : 0); d += 4)
 #pragma unroll
         for (int k = 0; k < 4; ++k) {
-          const Four<Real> key = four_at(keys[16 * k + column_][d]);
+          const Vec4<Real> key = vec_at(keys[16 * k + column_][d]);
 #pragma unroll
           for (int r = 0; r < 4; ++r) {
-            const Four<Real> query = four_at(queries[first_row_ + r][d]);
+            const Vec4<Real> query = vec_at(queries[first_row_ + r][d]);
 #pragma unroll
             for (int i = 0; i < 4; ++i) dots[r][k] += query.values[i] * key.values[i];
           }
@@ -182,48 +157,48 @@ class Attention {
     }
   }
 
-  // Leaves the row's weights in shared memory. Returns the factor for its earlier sums.
-  RAPT_DEVICE Real weigh(Real (&scores)[4], int row, int tile, core::SoftmaxState<Real>& weight) {
-    Real top = weight.empty() ? kLowest : weight.row_max;
+  // The online softmax. Leaves the row's P in shared memory, and returns its rescale factor.
+  RAPT_DEVICE Real compute_p(Real (&scores)[4], int row, int tile,
+                             core::SoftmaxState<Real>& state) {
+    Real row_max = state.empty() ? kLowest : state.row_max;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       scores[k] = memory_.scorers[row].score(job_.problem, scores[k],
                                              int64_t{tile} * kTile + 16 * k + column_);
-      top = fmax(top, scores[k]);
+      row_max = fmax(row_max, scores[k]);
     }
     for (int distance = 1; distance < 16; distance *= 2)
-      top = fmax(top, __shfl_xor_sync(kWholeWarp, top, distance));
+      row_max = fmax(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
     Real sum = 0;
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
-      sum += memory_.weights[row][16 * k + column_] = exp(scores[k] - top);
+    for (int k = 0; k < 4; ++k) sum += memory_.p[row][16 * k + column_] = exp(scores[k] - row_max);
     for (int distance = 1; distance < 16; distance *= 2)
       sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-    const Real shrink = weight.rescale_to(top);
-    weight = {top, weight.row_sum * shrink + sum};
-    return shrink;
+    const Real rescale = state.rescale_to(row_max);
+    state = {row_max, state.row_sum * rescale + sum};
+    return rescale;
   }
 
-  RAPT_DEVICE void multiply_values(Real (&sums)[4][8], int first_column) {
+  RAPT_DEVICE void multiply_values(Real (&o_accum)[4][8], int first_column) {
     for (int first = 0; first < kTile; first += kSlice) {
       if (first > 0) __syncthreads();
       load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first,
                            memory_.value_scales + first, first_column, job_.problem.v_dim);
       __syncthreads();
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!warp_has_rows_ || first_column + 64 * half >= job_.problem.v_dim) break;
+      for (int side = 0; side < 2; ++side) {
+        if (!warp_has_rows_ || first_column + 64 * side >= job_.problem.v_dim) break;
 #pragma unroll 2
         for (int key = 0; key < kSlice; key += 4)
 #pragma unroll
           for (int r = 0; r < 4; ++r) {
-            const Four<Real> weights = four_at(memory_.weights[first_row_ + r][first + key]);
+            const Vec4<Real> p = vec_at(memory_.p[first_row_ + r][first + key]);
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
-              const Four<Real> values = four_at(memory_.values[key + k][64 * half + 4 * column_]);
+              const Vec4<Real> values = vec_at(memory_.values[key + k][64 * side + 4 * column_]);
 #pragma unroll
               for (int i = 0; i < 4; ++i)
-                sums[r][4 * half + i] += weights.values[k] * values.values[i];
+                o_accum[r][4 * side + i] += p.values[k] * values.values[i];
             }
           }
       }
@@ -232,65 +207,10 @@ class Attention {
 
   const Job& job_;
   const core::WorkTile& work_;
-  Memory<Real>& memory_;
+  SharedStorage<Real>& memory_;
   const int first_row_;
   const int column_;
   const bool warp_has_rows_;
 };
 
-template <core::Element E>
-constexpr int kResident = E == core::Element::f64 ? 1 : 2;
-
-template <core::Element E, bool Scaled>
-__global__ __launch_bounds__(kThreads, kResident<E>) void general(const __grid_constant__ Job job) {
-  extern __shared__ __align__(16) char slices[];
-  for_each_work(job, [&](const core::WorkTile& work) {
-    Attention<E, Scaled>(job, work, *reinterpret_cast<Memory<SumOf<E>>*>(slices)).run();
-  });
-}
-
-PreparedJob prepare(const core::Problem& problem, const core::Device& device, void* workspace) {
-  PreparedJob prepared(problem, core::make_tiling(problem, kTile, kTile), workspace);
-  prepared.schedule(device, 2 * device.multiprocessors);
-  return prepared;
-}
-
-template <core::Element E, bool Scaled = false>
-void launch_for(const PreparedJob& prepared, const core::Launch& launch) {
-  launch_kernel<general<E, Scaled>>(prepared.grid(kThreads, sizeof(Memory<SumOf<E>>)), prepared.job,
-                                    launch);
-}
-
-void launch_general(const core::Problem& problem, const core::Launch& launch) {
-  using core::Element;
-  const DeviceGuard guard(launch.device.index);
-  const PreparedJob prepared = prepare(problem, launch.device, launch.workspace);
-  prepared.run(launch, [&] {
-    if (core::has_quantized_input(problem))
-      return problem.q.element == Element::f64 ? launch_for<Element::f64, true>(prepared, launch)
-                                               : launch_for<Element::f32, true>(prepared, launch);
-    switch (problem.q.element) {
-      case Element::f64: return launch_for<Element::f64>(prepared, launch);
-      case Element::f32: return launch_for<Element::f32>(prepared, launch);
-      case Element::f16: return launch_for<Element::f16>(prepared, launch);
-      default: return launch_for<Element::bf16>(prepared, launch);
-    }
-  });
-}
-
-}  // namespace
-
-using core::Feature;
-
-extern constexpr core::Implementation cuda_general_kernel{
-    .features =
-        core::kAnyInputTypes | core::kRaggedBatches | core::kBands | core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
-    .fast_paths = kSharedFastPaths,
-    .workspace_bytes =
-        [](const core::Problem& problem, const core::Device& device) {
-          return prepare(problem, device, nullptr).arena.used();
-        },
-    .launch = launch_general};
-
-}  // namespace rapt::cuda
+}  // namespace rapt::cuda::generic

@@ -1,0 +1,52 @@
+// The dynamic persistent tile scheduler. One CTA on each multiprocessor lives for the whole call.
+// Its first work tile of the planned schedule is its own number, and it draws each later one from
+// an atomic counter.
+#pragma once
+
+#include "cuda/scheduler/counter.cuh"
+#include "cuda/scheduler/static_scheduler.cuh"
+
+namespace rapt::cuda {
+
+// One whole warp uses it. It counts in 32 bits.
+class DynamicPersistentScheduler {
+ public:
+  RAPT_DEVICE explicit DynamicPersistentScheduler(const Job& job) : job_(job) {
+    wait_for_plan(job);
+    total_ = warp_uniform(static_cast<uint32_t>(job.work_tiles()));
+  }
+
+  static RAPT_DEVICE uint32_t first() { return blockIdx.x; }
+  // An index from this one on means that no work is left.
+  RAPT_DEVICE uint32_t end() const { return total_; }
+
+  // One lane calls this, with `work` in shared memory. The sequence is copied first, which keeps it
+  // out of a producer's few registers.
+  RAPT_DEVICE void get_work(uint32_t index, core::WorkTile& work) const {
+    const core::Run& run = job_.schedule.run_of(&core::Counts::work_tiles, index);
+    work.sequence = run.sequence;
+    hint::memory_fence();
+    core::place_work<uint32_t>(job_.problem, job_.tiling, run, index, work);
+    job_.schedule.poison_if_bad_pages(work.sequence);
+  }
+
+  // Draws the index of the next work tile once wait_until_needed() has returned. Drawing early
+  // would hand long tiles to CTAs that are still busy. `calls` counts the CTA's earlier calls.
+  template <class Wait>
+  RAPT_DEVICE uint32_t next(uint32_t calls, Wait wait_until_needed) const {
+    uint32_t index = total_;
+    if (total_ <= gridDim.x) return index;
+    const Counter drawn(job_.counters, 0, total_);
+    if (calls == 0 && lane_id() == 0) drawn.join();
+    __syncwarp();
+    wait_until_needed();
+    if (lane_id() == 0) index = gridDim.x + drawn.take();
+    return warp_uniform(index);
+  }
+
+ private:
+  const Job& job_;
+  uint32_t total_;
+};
+
+}  // namespace rapt::cuda

@@ -1,0 +1,93 @@
+// The tile sizes, pipeline depths and warp roles of each variant of the Hopper prefill.
+#pragma once
+
+#include "cuda/variant.hpp"
+
+namespace rapt::cuda::sm90 {
+
+struct KernelTraits {
+  int qk_dim;
+  int v_dim;
+  int keys;           // in a tile
+  int consumers = 2;  // warpgroups, of 64 rows each
+  int key_stages = 2;
+  int value_stages = 2;
+  int query_stages = 1;
+  bool queries_in_registers = false;
+  bool cross_tile_overlap = false;  // a work tile's first QK is issued with the last PV before it
+  int mask_stages = 0;
+  InputPath path = InputPath::native;
+  int byte_stages = 0;  // for 8-bit tiles that wait to be dequantised
+  int producer_registers = 40;
+  int converters = 0;  // warpgroups; of two, the first has K and the second V
+  int converter_registers = 0;
+
+  RAPT_SHARED constexpr bool converts() const { return path != InputPath::native; }
+  RAPT_SHARED constexpr bool fp8_qk() const {
+    return path == InputPath::fp8_qk || path == InputPath::requantized_qk;
+  }
+  // Where the softmax is the bound, waiting for the other consumer only lengthens it.
+  RAPT_SHARED constexpr bool ping_pong() const { return path != InputPath::fp8_qk; }
+  RAPT_SHARED constexpr int rows() const { return 64 * consumers; }
+  RAPT_SHARED constexpr int warpgroups() const { return consumers + 1 + converters; }
+  RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
+  RAPT_SHARED constexpr int consumer_registers() const {
+    constexpr int kRegisterFile = 65536;  // a thread gets a multiple of 8 of these
+    const int all = kRegisterFile / threads() / 8 * 8 * warpgroups();
+    return (all - producer_registers - converters * converter_registers) / consumers / 8 * 8;
+  }
+};
+
+constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifiers) {
+  const bool roomy = qk_dim <= 128;
+  KernelTraits traits{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
+  if (has_modifiers) {
+    traits.mask_stages = roomy ? 2 : 0;
+  } else if (qk_dim <= 96) {
+    // The softmax takes as long as the matmuls here, so a third warpgroup pays.
+    traits.consumers = 3;
+    traits.producer_registers = 32;
+    traits.keys = qk_dim <= 64 ? 128 : 96;
+    traits.key_stages = traits.value_stages = qk_dim <= 64 ? 4 : 2;
+    traits.query_stages = 2;
+    traits.cross_tile_overlap = true;
+  } else {
+    traits.queries_in_registers = traits.cross_tile_overlap = roomy;
+  }
+  return traits;
+}
+
+constexpr KernelTraits traits_for_8_bits(int qk_dim, int v_dim, core::Element element,
+                                         InputPath path) {
+  KernelTraits traits{
+      .qk_dim = qk_dim, .v_dim = v_dim, .keys = 128, .path = path, .byte_stages = 2};
+  traits.producer_registers = 32;
+  // One converter is too slow for two inputs that become bfloat16, but the widest O accumulator
+  // leaves registers for no more.
+  traits.converters = element == core::Element::f16 || v_dim > 128 ? 1 : 2;
+  traits.converter_registers = traits.converters == 1 ? 48 : v_dim == 64 ? 40 : 32;
+  if (path == InputPath::dequantized) {
+    traits.keys = qk_dim > 128 ? 64 : 128;
+    traits.byte_stages = qk_dim == 128 || qk_dim == 256 ? 1 : 2;
+    return traits;
+  }
+  traits.keys = v_dim > 128 ? 64 : 128;
+  traits.key_stages = 4;
+  traits.queries_in_registers = traits.cross_tile_overlap =
+      path == InputPath::fp8_qk && qk_dim <= 128;
+  return traits;
+}
+
+// What a kernel is instantiated with. The traits come as a type's member, since nvcc cannot name a
+// kernel whose template argument is a struct value.
+template <class V>
+struct Config : V {
+  static constexpr KernelTraits kTraits =
+      V::kDequantizes ? traits_for_8_bits(V::kQkDim, V::kVDim, V::kElement, V::kInputPath)
+                      : traits_for_16_bits(V::kQkDim, V::kVDim, V::kHasModifiers);
+  // What does the call again where QK in FP8 turns out not to be accurate enough.
+  using Fallback =
+      Config<Variant<V::kElement, V::kHasModifiers, V::kQkDim, V::kVDim, InputPath::dequantized>>;
+};
+
+}  // namespace rapt::cuda::sm90

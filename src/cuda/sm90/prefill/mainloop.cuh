@@ -1,0 +1,300 @@
+// The Hopper prefill's consumer warpgroups: QK, the softmax, PV and the epilogue.
+#pragma once
+
+#include "cuda/collective/epilogue.cuh"
+#include "cuda/collective/head_scales.cuh"
+#include "cuda/collective/speculative_softmax.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/prefill/shared_storage.cuh"
+
+namespace rapt::cuda::sm90 {
+
+// One warpgroup's 64 rows of each work tile.
+template <core::Element E, bool HasModifiers, KernelTraits Traits>
+class Consumer {
+ public:
+  RAPT_DEVICE Consumer(const Arguments& arguments, SharedStorage<Traits>& shared,
+                       TwoLevelAccumulator<Traits.v_dim / 2>& outer_accum, int warp)
+      : job_(arguments.job),
+        stages_mask_(arguments.stages_mask),
+        shared_(shared),
+        outer_accum_(outer_accum),
+        consumer_(warp / 4),
+        first_row_(16 * warp) {}
+
+  RAPT_DEVICE void run() {
+    if (consumer_ == Traits.consumers - 1) ping_pong_arrive();
+    for (WorkKind kind; (kind = shared_.wait_for_work(work_at_)) != WorkKind::end; ++work_at_) {
+      softmax_ = {};
+      clear(o_accum_);
+      if (kind == WorkKind::attends) attend();
+      epilogue(softmax_, work_at_);
+    }
+  }
+
+ private:
+  using Storage = SharedStorage<Traits>;
+  using QueryTile = typename Storage::Queries::Tile;
+  using KeyTile = typename Storage::Keys::Tile;
+  using ValueTile = typename Storage::Values::Tile;
+  // One instruction must fit the registers that a thread has at launch.
+  static constexpr int kValueColumns = Traits.warpgroups() > 3 ? core::lesser(Traits.v_dim, 128)
+                                                               : Traits.v_dim;
+  static constexpr core::Element kScoreElement = Traits.fp8_qk() ? core::Element::e4m3 : E;
+  static constexpr bool kRequantized = Traits.path == InputPath::requantized_qk;
+  static constexpr int kPingPongThreads = 2 * 128;
+  static constexpr int kScores = Traits.keys / 2;
+  static_assert(!Traits.converts() || !HasModifiers, "the registers would not suffice");
+
+  // What the producer has prepared for the current tile, as make_scores asks for it.
+  struct PreparedTile {
+    Consumer& consumer;
+    const core::WorkTile& work;
+    uint32_t at;
+
+    RAPT_DEVICE core::Corner corner() const {
+      core::Corner own;
+      if (lane_id() == 0) own = consumer.shared_.metadata(at).corner;
+      return {{warp_uniform(own.band.begin), warp_uniform(own.band.end)},
+              {warp_uniform(own.keys.begin), warp_uniform(own.keys.end)}};
+    }
+    template <int N>
+    RAPT_DEVICE void apply_mask(float (&)[N], int first_row) const {
+      consumer.apply_mask(work, first_row);
+    }
+  };
+
+  // Runs this work tile, and with cross-tile overlap those that follow it. The last one's epilogue
+  // is left to the caller.
+  RAPT_DEVICE void attend() {
+    // Prologue: the first key tile, which has no PV to overlap with.
+    take_queries();
+    wait_for_keys();
+    static_assert(!kRequantized || !(Traits.cross_tile_overlap || Traits.queries_in_registers));
+    if constexpr (kRequantized) scales_.of[0] = scales_.of[1] = shared_.requantize.scale(query_at_);
+    issue_qk();
+    ptx::wgmma_wait<0>();
+    prepare_scores<true>();
+    compute_p();
+    softmax_.commit_row_sum();
+    if (!flags_.last()) wait_for_keys();
+    for (;;) {
+      // The main loop.
+#pragma unroll 1
+      while (!flags_.last()) {
+        const bool needs_rescale = step<false>();
+        const bool overflowed = softmax_.overflowed();
+        if (needs_rescale | overflowed) [[unlikely]]
+          rescale_or_recompute(needs_rescale, overflowed);
+        softmax_.commit_row_sum();
+      }
+
+      // Cross-tile overlap: the next work tile's first QK is issued with this one's last PV.
+      if (!Traits.cross_tile_overlap || shared_.wait_for_work(work_at_ + 1) != WorkKind::attends)
+        break;
+      const Softmax<HasModifiers> ended = softmax_;
+      const uint32_t ended_at = work_at_;
+      softmax_ = {};
+      ++work_at_;
+      take_queries();
+      wait_for_keys();
+      step<true>();
+      softmax_.commit_row_sum();
+      epilogue(ended, ended_at);
+      clear(o_accum_);
+    }
+
+    // The last PV.
+    issue_pv();
+    ptx::wgmma_wait<0>();
+    end_pv();
+  }
+
+  // This key tile's QK and the previous one's PV are issued together. In the ping-pong, the next
+  // consumer then has the tensor cores while this one takes the softmax. Returns what
+  // prepare_scores() does.
+  template <bool First>
+  RAPT_DEVICE bool step() {
+    ping_pong_wait();
+    issue_qk();
+    issue_pv();
+    ping_pong_arrive();
+    ptx::wgmma_wait<1>();  // QK is done
+    const bool needs_rescale = prepare_scores<First>();
+    if (!flags_.last()) wait_for_keys();
+    ptx::wgmma_wait<0>();  // PV is done, so P's registers are free
+    end_pv();
+    compute_p();
+    return needs_rescale;
+  }
+
+  // The rare end of a step: a row max has moved, a flush is due, or the speculation failed.
+  RAPT_DEVICE void rescale_or_recompute(bool needs_rescale, bool overflowed) {
+    if (needs_rescale) {
+      softmax_.rescale(o_accum_);
+      outer_accum_.exchange(flags_.flush(), o_accum_, softmax_);
+    }
+    if (overflowed) {
+      softmax_.raise_overflowed(scores_, scales(), shared_.work_slot(work_at_).work.sequence);
+      softmax_.rescale(o_accum_);
+      compute_p();
+    }
+  }
+
+  RAPT_DEVICE void compute_p() { softmax_.compute_p(p_, scores_, scales(), o_accum_[0]); }
+
+  RAPT_DEVICE RowScales scales() const {
+    const float scale = Softmax<HasModifiers>::scale_for(job_);
+    return Traits.converts() ? scales_ : RowScales{{scale, scale}};
+  }
+
+  // Consumer c waits on named barrier 1 + c, on which the consumer before it arrives.
+  RAPT_DEVICE void ping_pong_wait() const {
+    if constexpr (Traits.ping_pong()) ptx::named_sync(1 + consumer_, kPingPongThreads);
+  }
+  RAPT_DEVICE void ping_pong_arrive() const {
+    if constexpr (Traits.ping_pong())
+      ptx::named_arrive(consumer_ == Traits.consumers - 1 ? 1 : 2 + consumer_, kPingPongThreads);
+  }
+
+  RAPT_DEVICE void take_queries() {
+    if constexpr (Traits.converts() && !kRequantized) take_head_scales();
+    kRequantized ? shared_.requantized_queries.consumer_wait(query_at_)
+                 : shared_.queries.consumer_wait(query_at_);
+    if constexpr (Traits.queries_in_registers) {
+      const QueryTile tile = shared_.queries.tile(query_at_);
+#pragma unroll
+      for (int step = 0; step < QueryTile::kSteps; ++step)
+        ptx::load_matrices(queries_ + 4 * step, tile.fragment(first_row_, step));
+      __syncwarp();
+      shared_.queries.consumer_release(query_at_++);
+    }
+  }
+
+  RAPT_DEVICE RowScales head_scales() const {
+    return with_head_scales(job_.scale_log2, job_, shared_.work_slot(work_at_).work,
+                            hint::no_hoist(first_row_));
+  }
+
+  RAPT_DEVICE void take_head_scales() {
+    scales_ = head_scales();
+    odd_scales_ = __ballot_sync(
+        kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
+    if (odd_scales_ != 0) scales_ = {{1, 1}};
+  }
+
+  RAPT_DEVICE void wait_for_keys() {
+    kRequantized ? shared_.requantized_keys.consumer_wait(key_at_)
+                 : shared_.keys.consumer_wait(key_at_);
+    // If all lanes loaded it, ptxas would wait for the load here.
+    if (lane_id() == 0) next_flags_ = shared_.metadata(key_at_).flags;
+  }
+
+  RAPT_DEVICE void issue_qk() {
+    using Descriptor = ptx::Descriptor<KeyTile::kSpan>;
+    const Descriptor queries(shared_.queries.tile(query_at_).from_row(64 * consumer_).address, 16);
+    const Descriptor keys(shared_.keys.tile(key_at_).address, 16);
+    if constexpr (Traits.queries_in_registers) hint::fence_operand(queries_);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < KeyTile::kSteps; ++step) {
+      const uint64_t b = keys.at(KeyTile::step_offset(step));
+      if constexpr (Traits.queries_in_registers)
+        ptx::wgmma<kScoreElement>(scores_, queries_ + 4 * step, b, step > 0);
+      else
+        ptx::wgmma<kScoreElement>(scores_, queries.at(QueryTile::step_offset(step)), b, step > 0);
+    }
+    ptx::wgmma_commit();
+    flags_ = {warp_uniform(next_flags_.bits)};
+  }
+
+  // Readies this tile's dot products for compute_p(). An interior tile takes one branch past it
+  // all. Returns whether the O accumulator must be rescaled or flushed.
+  template <bool First>
+  RAPT_DEVICE bool prepare_scores() {
+    hint::fence_operand(scores_);
+    const core::WorkTile& work = shared_.work_slot(work_at_).work;
+    const PreparedTile tile{*this, work, key_at_};
+    shared_.keys.consumer_release(key_at_++);
+    if (!Traits.queries_in_registers && flags_.last())
+      shared_.queries.consumer_release(query_at_++);
+    if (!HasModifiers && !First && softmax_.has_row_max() & (flags_.extras() | odd_scales_) == 0)
+      return false;
+    if (odd_scales_ != 0) {
+      const RowScales scales = head_scales();
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores_[i] *= scales.of[Fragment::row(i)];
+    }
+    make_scores<HasModifiers>(scores_, job_, work, first_row_, flags_.tile() * Traits.keys,
+                              flags_.needs(), tile);
+    if (!First && softmax_.has_row_max() & !flags_.flush().any()) return false;
+    softmax_.find_row_max(scores_, scales(), work.sequence);
+    return true;
+  }
+
+  RAPT_DEVICE void apply_mask(const core::WorkTile& work, int first_row) {
+    if constexpr (Traits.mask_stages > 0) {
+      if (stages_mask_) {
+        shared_.masks.consumer_wait(mask_at_);
+        add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
+        shared_.masks.consumer_release_by_lane(mask_at_++);
+        return;
+      }
+    }
+    add_mask<E, Traits.mask_stages == 0>(scores_, job_, work, first_row,
+                                         flags_.tile() * Traits.keys);
+  }
+
+  RAPT_DEVICE void issue_pv() {
+    const ptx::Descriptor<128> values(shared_.values.tile(value_at_).address, ValueTile::kBoxBytes);
+    shared_.values.consumer_wait(value_at_);
+    hint::fence_operand(o_accum_);
+    hint::fence_operand(p_);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Traits.keys / 16; ++step) {
+#pragma unroll
+      for (int column = 0; column < Traits.v_dim; column += kValueColumns)
+        ptx::wgmma<E, true>(reinterpret_cast<float(&)[kValueColumns / 2]>(o_accum_[column / 2]),
+                            p_ + 4 * step,
+                            values.at(ValueTile::step_offset(column / 16) + step * 16 * 128), true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  RAPT_DEVICE void end_pv() {
+    hint::fence_operand(o_accum_);
+    hint::fence_operand(p_);
+    shared_.values.consumer_release(value_at_++);
+  }
+
+  RAPT_DEVICE void epilogue(const Softmax<HasModifiers>& softmax, uint32_t at) {
+    const core::WorkTile& work = shared_.work_slot(at).work;
+    if constexpr (Traits.converts()) apply_value_scale(o_accum_, job_, work);
+    store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
+    shared_.release_work(at);
+  }
+
+  const Job& job_;
+  const bool stages_mask_;
+  Storage& shared_;
+  TwoLevelAccumulator<Traits.v_dim / 2>& outer_accum_;
+  const int consumer_;
+  const int first_row_;
+  uint32_t work_at_ = 0;
+  uint32_t query_at_ = 0;
+  uint32_t key_at_ = 0;
+  uint32_t value_at_ = 0;
+  uint32_t mask_at_ = 0;
+  StageFlags flags_;
+  StageFlags next_flags_{};
+  SpeculativeSoftmax<E, HasModifiers> softmax_;
+  RowScales scales_;
+  uint32_t odd_scales_ = 0;  // the lanes whose head scales cannot fold into exp2
+  uint32_t queries_[4 * QueryTile::kSteps];
+  float scores_[kScores];
+  uint32_t p_[Traits.keys / 4];
+  float o_accum_[Traits.v_dim / 2];
+};
+
+}  // namespace rapt::cuda::sm90

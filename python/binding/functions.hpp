@@ -22,13 +22,13 @@ Handles unpack(const nb::tuple& values) {
 }
 
 // The LSE that goes with an output, or nothing where the output does not fit the layout.
-inline rapt_tensor outline_lse(Tensors& tensors, const rapt_tensor& out, rapt_layout layout,
-                               rapt_dtype dtype) {
+inline rapt_tensor describe_lse(Tensors& tensors, const rapt_tensor& out, rapt_layout layout,
+                                rapt_dtype dtype) {
   if (out.ndim != (layout == RAPT_THD ? 3 : 4)) return {};
   const int64_t* shape = out.shape;
-  if (layout == RAPT_THD) return tensors.outline(std::array{shape[1], shape[0]}, dtype);
-  if (layout == RAPT_BSHD) return tensors.outline(std::array{shape[0], shape[2], shape[1]}, dtype);
-  return tensors.outline({shape, 3}, dtype);
+  if (layout == RAPT_THD) return tensors.describe(std::array{shape[1], shape[0]}, dtype);
+  if (layout == RAPT_BSHD) return tensors.describe(std::array{shape[0], shape[2], shape[1]}, dtype);
+  return tensors.describe({shape, 3}, dtype);
 }
 
 inline bool is_float(rapt_dtype dtype) {

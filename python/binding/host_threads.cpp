@@ -7,17 +7,33 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 #include <optional>
+#include <sstream>
+#include <string>
 #include <thread>
 
 namespace rapt::python {
 namespace {
 
+// The kernel's record of a fork with no exec, which is the only one of a fork from before rapt was
+// loaded. It is the ninth field in proc_pid_stat(5). True if it cannot be read.
+bool started_as_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
+  std::string line;
+  std::getline(std::ifstream("/proc/self/stat"), line);
+  std::istringstream fields(line.substr(line.rfind(')') + 1));  // which ends the second field
+  for (int field = 3; field < 9; ++field) fields >> line;
+  unsigned flags = 0;
+  return !(fields >> flags) || (flags & kForkedWithoutExec) != 0;
+}
+
 // Both are guarded by the GIL.
 std::optional<bool> has_own_setting;
-bool forked = false;  // In a forked child, GCC's runtime waits for ever for its parent's threads.
+// In a forked child, GCC's runtime waits for ever for its parent's threads.
+bool forked = started_as_fork();
 
-const int fork_handler_error = pthread_atfork(nullptr, nullptr, note_fork);
+const int fork_handler_error = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 bool environment_sets_threads() {
   const char* text = std::getenv("RAPT_NUM_THREADS");  // NOLINT(concurrency-mt-unsafe)
@@ -85,14 +101,12 @@ void set_num_threads(int32_t count) {
   has_own_setting = count > 0 ? std::optional(true) : std::nullopt;
 }
 
-void note_fork() { forked = true; }
-
 void follow_host_threads(rapt_context& context, const Kind& kind) {
   if (!kind.num_threads) return;
   if (!has_own_setting) has_own_setting = environment_sets_threads();
   context.threads = rapt_num_threads();
   // Asked in any case, since PyTorch sizes a new thread's team only when it is first asked.
-  const auto limit = nb::cast<int32_t>((*kind.num_threads)());
+  const auto limit = static_cast<int32_t>(as_size((*kind.num_threads)()));
   if (!*has_own_setting) context.threads = std::min(context.threads, limit);
 
   static OpenMp openmp;

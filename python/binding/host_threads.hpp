@@ -8,9 +8,6 @@ namespace rapt::python {
 // rapt's own setting, which a framework's limit does not override. 0 restores the default.
 void set_num_threads(int32_t count);
 
-// Keeps calls off the framework's pool, in a process that was forked before rapt was loaded.
-void note_fork();
-
 // Limits `context` to the framework's thread count, and lends it the framework's OpenMP team if
 // that has the right size. The team spins after each operator, on the cores that a second pool
 // needs.

@@ -30,12 +30,6 @@ const Autograd* read_autograd(nb::handle given) {
                       keep(given.attr("bump_versions"))};
 }
 
-const Storages* read_storages(nb::handle given) {
-  if (given.is_none()) return nullptr;
-  return new Storages{Query(given.attr("of")), Query(given.attr("address")),
-                      Query(given.attr("bytes"))};
-}
-
 Kind study(nb::handle type) {
   Kind kind;
   kind.framework = keep(helpers.framework_of(type));
@@ -54,7 +48,8 @@ Kind study(nb::handle type) {
   if (!kind.framework.attr("num_threads").is_none())
     kind.num_threads.emplace(kind.framework.attr("num_threads"));
   kind.autograd = read_autograd(kind.framework.attr("autograd"));
-  kind.storages = read_storages(kind.framework.attr("storages"));
+  if (!kind.framework.attr("storages").is_none())
+    kind.storages = new Storages(kind.framework.attr("storages"));
   kind.exchange = kind.is_numpy ? nullptr : find_exchange_api(type);
   kind.has_stream = kind.exchange != nullptr || nb::cast<bool>(kind.framework.attr("has_stream"));
   return kind;

@@ -8,6 +8,7 @@
 #include "dlpack.hpp"
 #include "errors.hpp"
 #include "query.hpp"
+#include "storages.hpp"
 
 namespace rapt::python {
 
@@ -22,13 +23,6 @@ struct Autograd {
   nb::handle forward_mode;
   nb::handle dual_level;
   nb::handle bump_versions;
-};
-
-// A rapt._frameworks.Storages.
-struct Storages {
-  Query of;
-  Query address;
-  Query bytes;
 };
 
 struct Kind {

@@ -40,7 +40,6 @@ NB_MODULE(_native, module) {
   module.def("is_watched",
              [](nb::handle given) { return WatcherSearch(true).finds_watcher(given); });
   module.def("redirect", redirect_builtin, nb::arg(), nb::arg().none());
-  module.def("note_fork", note_fork);
   module.def("kernels", kernels);
   module.def("cuda_architectures", [] { return RAPT_CUDA_ARCHITECTURES; });
   module.def("cudnn_plans_built", rapt_cudnn_plans_built);

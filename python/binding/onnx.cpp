@@ -62,7 +62,7 @@ rapt_onnx_attention_args read_args(Tensors& tensors, const Given& given) {
   for (int64_t index = 0; index < count; ++index) {
     const rapt_onnx_shape& output = shapes.outputs[index];
     args.*kOutputs[index].second =
-        tensors.outline({output.shape, static_cast<size_t>(output.ndim)}, output.dtype);
+        tensors.describe({output.shape, static_cast<size_t>(output.ndim)}, output.dtype);
   }
   return args;
 }

@@ -10,7 +10,6 @@
 namespace rapt::python {
 namespace {
 
-constexpr int32_t kMaxRank = 4;
 constexpr int64_t kScaleBlock = 32;
 
 // A Quantized is frozen, so its fields live as long as it does.
@@ -44,26 +43,27 @@ void require_few_axes(const char* name, const rapt_tensor& tensor) {
     raise(PyExc_ValueError, "%s has %d axes; it needs at most 4", name, tensor.ndim);
 }
 
-rapt_tensor outline_like(Tensors& tensors, const rapt_tensor& like, rapt_dtype dtype) {
-  return tensors.outline({like.shape, static_cast<size_t>(like.ndim)}, dtype);
+rapt_tensor describe_like(Tensors& tensors, const rapt_tensor& like, rapt_dtype dtype) {
+  return tensors.describe({like.shape, static_cast<size_t>(like.ndim)}, dtype);
 }
 
-rapt_scales outline_block_scales(Tensors& tensors, const rapt_tensor& data, nb::handle block_axis) {
+rapt_scales describe_block_scales(Tensors& tensors, const rapt_tensor& data,
+                                  nb::handle block_axis) {
   const int32_t after = axes_after(block_axis, data.ndim);
   std::array<int64_t, kMaxRank> shape{};
   std::copy_n(data.shape, data.ndim, shape.begin());
   int64_t& blocked = shape[data.ndim - 1 - after];
   blocked = (blocked + kScaleBlock - 1) / kScaleBlock;
-  return {tensors.outline({shape.data(), static_cast<size_t>(data.ndim)}, RAPT_UINT8), RAPT_MXFP8,
+  return {tensors.describe({shape.data(), static_cast<size_t>(data.ndim)}, RAPT_UINT8), RAPT_MXFP8,
           after};
 }
 
 // The scale has `rank` axes: (), (H,) or (B, H).
-rapt_scales outline_head_scales(Tensors& tensors, const rapt_tensor& data, rapt_layout layout,
-                                int32_t rank) {
+rapt_scales describe_head_scales(Tensors& tensors, const rapt_tensor& data, rapt_layout layout,
+                                 int32_t rank) {
   std::array<int64_t, 2> shape{1, 1};  // the library refuses data that does not fit the layout
   if (data.ndim >= 3) shape = {data.shape[0], data.shape[layout == RAPT_BSHD ? 2 : 1]};
-  return {tensors.outline(std::span(shape).last(rank), RAPT_FLOAT32), RAPT_FP8, 0};
+  return {tensors.describe(std::span(shape).last(rank), RAPT_FLOAT32), RAPT_FP8, 0};
 }
 
 nb::tuple quantize(const nb::tuple& values) {
@@ -86,9 +86,9 @@ nb::tuple quantize(const nb::tuple& values) {
   if (blocked && scale_rank > 0)
     raise(PyExc_ValueError, "per is %R; it needs to be left out for 'mxfp8'", given.per.ptr());
 
-  args.data = outline_like(tensors, args.values, e4m3 ? RAPT_FLOAT8_E4M3 : RAPT_FLOAT8_E5M2);
-  args.scales = blocked ? outline_block_scales(tensors, args.values, given.block_axis)
-                        : outline_head_scales(tensors, args.values, args.layout, scale_rank);
+  args.data = describe_like(tensors, args.values, e4m3 ? RAPT_FLOAT8_E4M3 : RAPT_FLOAT8_E5M2);
+  args.scales = blocked ? describe_block_scales(tensors, args.values, given.block_axis)
+                        : describe_head_scales(tensors, args.values, args.layout, scale_rank);
   const nb::handle data = tensors.allocate("data", args.data);
   const nb::handle scale = tensors.allocate("scale", args.scales.tensor);
   Runner(tensors).run(rapt_quantize, args);
@@ -103,7 +103,7 @@ nb::object dequantize(nb::handle quantized, nb::handle layout) {
   require_few_axes("data", args.data);
   args.scales = scales_of(tensors, "scale", quantized, args.data);
   args.layout = read_layout(layout);
-  args.values = outline_like(tensors, args.data, RAPT_FLOAT32);
+  args.values = describe_like(tensors, args.data, RAPT_FLOAT32);
   const nb::handle values = tensors.allocate("the result", args.values);
   Runner(tensors).run(rapt_dequantize, args);
   return nb::borrow(values);
@@ -117,7 +117,7 @@ nb::object export_scales(nb::handle quantized, nb::handle layout) {
   args.layout = read_layout(layout);
   size_t bytes = 0;
   check(rapt_tiled_scales_bytes(&args, &bytes));
-  args.tiled = tensors.outline(std::array{static_cast<int64_t>(bytes)}, RAPT_UINT8);
+  args.tiled = tensors.describe(std::array{static_cast<int64_t>(bytes)}, RAPT_UINT8);
   const nb::handle tiled = tensors.allocate("the result", args.tiled);
   Runner(tensors).run(rapt_export_scales, args);
   return nb::borrow(tiled);
@@ -134,17 +134,13 @@ nb::object import_scales(const nb::tuple& values) {
   args.size = sizeof args;
   args.tiled = tensors.read("tiled", given.tiled);
   args.layout = read_layout(given.layout);
-  args.scales = outline_block_scales(tensors, tensors.leader(), given.block_axis);
+  args.scales = describe_block_scales(tensors, tensors.leader(), given.block_axis);
   const nb::handle scale = tensors.allocate("scale", args.scales.tensor);
   Runner(tensors).run(rapt_import_scales, args);
   return nb::borrow(scale);
 }
 
 }  // namespace
-
-nb::handle data_of(nb::handle object) {
-  return kind_of(object).is_quantized ? field(object, "data") : object;
-}
 
 rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
                       const rapt_tensor& data, bool appending) {
@@ -156,9 +152,9 @@ rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
           axes_after(field(object, "block_axis"), data.ndim)};
 }
 
-void check_axes(const char* name, nb::handle object, nb::handle layout, bool paged) {
+void check_axes(const char* name, nb::handle object, rapt_layout layout, bool paged) {
   if (kind_of(object).is_quantized && !field(object, "layout").is_none())
-    object.attr("check_axes")(name, layout, paged);
+    object.attr("check_axes")(name, layout_name(layout), paged);
 }
 
 int32_t must_fit(nb::handle object) {

@@ -6,14 +6,16 @@
 namespace rapt::python {
 
 // The tensor that holds the elements: the object itself, unless it is a Quantized.
-nb::handle data_of(nb::handle object);
+inline nb::handle data_of(nb::handle object) {
+  return kind_of(object).is_quantized ? nb::getattr(object, "data").ptr() : object;
+}
 
 // Nothing, unless the object is a Quantized. Appending to one writes the scales of its blocks.
 rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
                       const rapt_tensor& data, bool appending = false);
 
 // Raises if a Quantized's scales follow other axes than a call in `layout` would apply them to.
-void check_axes(const char* name, nb::handle object, nb::handle layout, bool paged);
+void check_axes(const char* name, nb::handle object, rapt_layout layout, bool paged);
 
 // 1 for a Quantized whose "fp8" scales rapt chose, which an append must not clip to; else 0.
 int32_t must_fit(nb::handle object);

@@ -29,4 +29,11 @@ class Query {
   const PyGetSetDef* getter_ = nullptr;
 };
 
+// An answer that is a count or an address.
+inline size_t as_size(const nb::object& number) {
+  const size_t size = PyLong_AsSize_t(number.ptr());
+  if (size == SIZE_MAX && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return size;
+}
+
 }  // namespace rapt::python

@@ -56,7 +56,7 @@ void* Runner::allocate_in_python(int64_t bytes) {
   take_gil();
   rapt_tensor workspace{};
   try {
-    workspace = tensors_.outline({&bytes, 1}, kBytes);
+    workspace = tensors_.describe({&bytes, 1}, kBytes);
     tensors_.allocate("the workspace", workspace);
   } catch (const std::exception&) {
     allocation_error_ = std::current_exception();

@@ -39,11 +39,15 @@ const char* read_text(const char* name, nb::handle value) {
   return text;
 }
 
+const char* layout_name(rapt_layout layout) {
+  return layout == RAPT_BHSD ? "bhsd" : layout == RAPT_BSHD ? "bshd" : "thd";
+}
+
 rapt_layout read_layout(nb::handle value) {
   const std::string_view text = read_text("layout", value);
-  if (text == "bhsd") return RAPT_BHSD;
-  if (text == "bshd") return RAPT_BSHD;
-  if (text == "thd") return RAPT_THD;
+  for (const rapt_layout layout : {RAPT_BHSD, RAPT_BSHD, RAPT_THD}) {
+    if (text == layout_name(layout)) return layout;
+  }
   raise(PyExc_ValueError, "layout is %.80R; it needs 'bhsd', 'bshd' or 'thd'", value.ptr());
 }
 

@@ -12,5 +12,6 @@ int64_t read_integer(const char* name, nb::handle value);
 // The result lives as long as `value`.
 const char* read_text(const char* name, nb::handle value);
 rapt_layout read_layout(nb::handle value);
+const char* layout_name(rapt_layout layout);
 
 }  // namespace rapt::python

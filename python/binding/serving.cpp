@@ -29,11 +29,11 @@ nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout, n
   // Where the first part cannot shape the results, the library says what is wrong with it.
   const rapt_tensor& first = tensors.leader();
   if (is_float(first.dtype) && is_float(lse_parts[0].dtype))
-    args.lse = outline_lse(tensors, first, order, lse_parts[0].dtype);
+    args.lse = describe_lse(tensors, first, order, lse_parts[0].dtype);
   nb::handle lse;
   if (args.lse.dtype != RAPT_ABSENT) {
     if (out.is_none()) {
-      args.out = tensors.outline({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
+      args.out = tensors.describe({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
       out = tensors.allocate("out", args.out);
     } else {
       args.out = tensors.write("out", out);
@@ -61,8 +61,8 @@ rapt_append_args read_append(Tensors& tensors, const GivenAppend& given) {
   args.cu_seqlens = tensors.read_optional("cu_seqlens", given.cu_seqlens, Lists::integers);
   args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
   args.layout = read_layout(given.layout);
-  check_axes("k_cache", given.k_cache, given.layout, !given.page_table.is_none());
-  check_axes("v_cache", given.v_cache, given.layout, !given.page_table.is_none());
+  check_axes("k_cache", given.k_cache, args.layout, !given.page_table.is_none());
+  check_axes("v_cache", given.v_cache, args.layout, !given.page_table.is_none());
   args.k_must_fit = must_fit(given.k_cache);
   args.v_must_fit = must_fit(given.v_cache);
   return args;
@@ -95,12 +95,12 @@ nb::tuple step_cache(const nb::tuple& values) {
   nb::handle lens = nb::none();
   nb::handle rotated = nb::none();
   if (args.kv_lens.ndim == 1) {
-    args.new_kv_lens = tensors.outline({args.kv_lens.shape, 1}, RAPT_INT32);
+    args.new_kv_lens = tensors.describe({args.kv_lens.shape, 1}, RAPT_INT32);
     lens = tensors.allocate("new_kv_lens", args.new_kv_lens);
   }
   if (is_float(args.q.dtype) && args.q.ndim <= 4) {
     args.rotated_q =
-        tensors.outline({args.q.shape, static_cast<size_t>(args.q.ndim)}, args.q.dtype);
+        tensors.describe({args.q.shape, static_cast<size_t>(args.q.ndim)}, args.q.dtype);
     rotated = tensors.allocate("rotated_q", args.rotated_q);
   }
   Runner(tensors).run(rapt_append, args);

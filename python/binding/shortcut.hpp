@@ -5,8 +5,9 @@
 
 namespace rapt::python {
 
-// A compact tensor of the outline's shape, type and device. Invalid where `kind` has no shortcut.
-nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& outline);
+// A compact tensor of the descriptor's shape, type and device. Invalid where `kind` has no
+// shortcut.
+nb::object allocate_by_shortcut(const Kind& kind, const rapt_tensor& descriptor);
 
 nb::object as_tuple(const int64_t* values, int32_t count);
 

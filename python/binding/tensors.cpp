@@ -54,16 +54,6 @@ size_t bytes_spanned(const rapt_tensor& tensor) {
   return (last + 1) * ((tensor.dtype & 0xFF) / 8);
 }
 
-size_t as_size(const nb::object& number) {
-  const size_t size = PyLong_AsSize_t(number.ptr());
-  if (size == SIZE_MAX && PyErr_Occurred() != nullptr) throw nb::python_error();
-  return size;
-}
-
-uintptr_t address_of(const Storages& storages, nb::handle storage) {
-  return as_size(storages.address(storage));
-}
-
 const Kind& tensor_kind(const char* name, nb::handle object) {
   const Kind& kind = kind_of(object);
   if (!kind.is_tensor())
@@ -102,7 +92,7 @@ Tensors::Tensors(const char* name, nb::handle leader)
   }
 }
 
-rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
+nb::handle Tensors::as_plain_tensor(const char* name, nb::handle object, Lists lists) {
   if (lists != Lists::refused && !kind_of(object).is_tensor()) {
     const char* meaning = lists == Lists::integers               ? "integers"
                           : lists == Lists::floats               ? "floats"
@@ -110,8 +100,13 @@ rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
                                                                  : "mask";
     object = keep(helpers.from_list(name, object, meaning, stream_ ? leader_ : nb::none()));
   }
-  object = unwrap(name, object);
-  const Seen seen = see_given(name, object);
+  return unwrap(name, object);
+}
+
+rapt_tensor Tensors::read(const char* name, nb::handle object, Lists lists) {
+  if (&kind_of(object) != &kind_) object = as_plain_tensor(name, object, lists);
+  Seen seen;
+  see_given(seen, name, object);
   return seen.needs_copy ? see_copy(name, object) : seen.tensor;
 }
 
@@ -122,25 +117,30 @@ rapt_tensor Tensors::write(const char* name, nb::handle object) {
     holds_.front().is_written = true;
   }
   object = unwrap(name, object);
-  const Seen seen = see_given(name, object);
+  Seen seen;
+  see_given(seen, name, object);
   if (seen.read_only || !kind.is_mutable)
     raise(PyExc_ValueError, "%s is read-only; it needs to be writable", name);
   return seen.needs_copy ? see_copy(name, object, object) : seen.tensor;
 }
 
-rapt_tensor Tensors::outline(std::span<const int64_t> shape, rapt_dtype dtype) {
-  Hold& hold = holds_.emplace_front();
-  std::ranges::copy(shape, hold.shape.begin());
+rapt_tensor Tensors::describe(std::span<const int64_t> shape, rapt_dtype dtype) {
   const auto rank = static_cast<int32_t>(shape.size());
-  return {nullptr, dtype, rank, hold.shape.data(), nullptr, leader_tensor_.device};
+  return {nullptr, dtype, rank, copy_axes(shape.data(), rank), nullptr, leader_tensor_.device};
 }
 
 nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
   nb::object fresh = allocate_by_shortcut(kind_, tensor);
+  // What a shortcut gives is compact, so its address is all that is unknown.
+  const bool is_as_described = fresh.is_valid() && kind_.storages != nullptr;
   if (!fresh.is_valid())
     fresh = kind_.empty(leader_, as_tuple(tensor.shape, tensor.ndim), tensor.dtype);
   const nb::handle object = keep(std::move(fresh));
-  tensor = see(name, object, tensor_kind(name, object)).tensor;
+  if (is_as_described) {
+    tensor.data = kind_.storages->data(object);
+  } else {
+    tensor = see_fresh(name, object);
+  }
   if (tensor.device.kind == RAPT_CPU) ask_for_huge_pages(tensor);
   return object;
 }
@@ -152,7 +152,9 @@ void Tensors::finish() const {
   }
   if (leader_tensor_.device.kind == RAPT_CPU) {
     for (const HeldStorage& storage : storages_) {
-      if (address_of(storage.functions, storage.object) != storage.address)
+      // A tensor that has moved may only have been pointed at another storage.
+      if (storage.functions.data(storage.tensor) != storage.data &&
+          storage.functions.address(storage.object) != storage.address)
         raise(PyExc_RuntimeError, "another thread resized the storage of %s during the call",
               storage.name);
     }
@@ -170,11 +172,10 @@ nb::handle Tensors::unwrap(const char* name, nb::handle object) {
   return kind.is_wrapper ? keep(kind.framework.attr("unwrap")(name, object)) : object;
 }
 
-Tensors::Seen Tensors::see_given(const char* name, nb::handle object) {
+void Tensors::see_given(Seen& seen, const char* name, nb::handle object) {
   const Kind& kind = kind_of(object);
-  const Seen seen = see(name, object, kind);
+  see(seen, name, object, kind);
   if (kind.storages != nullptr) hold_storage(name, object, *kind.storages, seen.tensor);
-  return seen;
 }
 
 // DLPack describes a tensor whether or not its storage backs it. Holding the storage also keeps the
@@ -183,36 +184,36 @@ void Tensors::hold_storage(const char* name, nb::handle object, const Storages& 
                            const rapt_tensor& tensor) {
   const size_t needed = bytes_spanned(tensor);
   if (needed == 0) return;
-  size_t bytes = 0;
+  nb::object storage;
   try {
-    nb::object storage = storages.of(object);
-    const uintptr_t address = address_of(storages, storage);
-    if (address != 0) bytes = as_size(storages.bytes(storage));
-    storages_.push_front({name, storages, std::move(storage), address});
+    storage = storages.of(object);
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     nb::raise_from(error, PyExc_TypeError, "%s has no memory of its own; it needs a plain tensor",
                    name);
   }
-  const size_t offset = reinterpret_cast<uintptr_t>(tensor.data) - storages_.front().address;
-  if (offset > bytes || needed > bytes - offset)
+  const size_t offset = storages.offset(object) * ((tensor.dtype & 0xFF) / 8);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) - offset;
+  const bool is_backed = tensor.data != nullptr && address != 0;
+  const size_t bytes = is_backed ? storages.bytes(object) : 0;
+  storages_.push_front({name, storages, object, tensor.data, std::move(storage), address});
+  if (offset > bytes || needed > bytes - offset || storages.data(object) != tensor.data)
     raise(PyExc_ValueError,
           "%s lies outside its storage, which has %zu bytes; it needs memory that has not been "
           "freed, shrunk or replaced",
           name, bytes);
 }
 
-Tensors::Seen Tensors::see(const char* name, nb::handle object, const Kind& kind) {
-  if (kind.is_numpy) return see_numpy(name, object);
-  Seen seen;
+void Tensors::see(Seen& seen, const char* name, nb::handle object, const Kind& kind) {
+  if (kind.is_numpy) return see_numpy(seen, name, object);
   try {
     // Another framework's GPU tensor takes the long way, which orders its stream before ours.
     if (kind.exchange != nullptr && (kind.exchange == kind_.exchange || !stream_)) {
       dlpack::Tensor tensor;
       if (kind.exchange->view(object.ptr(), &tensor) != 0) throw nb::python_error();
-      seen = see_dlpack(tensor);
+      see_dlpack(seen, tensor);
     } else {
-      seen = see_exported(object, kind);
+      see_exported(seen, object, kind);
     }
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
@@ -228,14 +229,12 @@ Tensors::Seen Tensors::see(const char* name, nb::handle object, const Kind& kind
   if (kind.is_negated.is_valid() && seen.tensor.strides != nullptr && seen.tensor.ndim > 0 &&
       seen.tensor.strides[seen.tensor.ndim - 1] != 1)
     seen.needs_copy = seen.needs_copy || nb::cast<bool>(kind.is_negated(object));
-  return seen;
 }
 
 // The buffer protocol is the one public way to any dtype's memory: DLPack refuses bfloat16 arrays.
-Tensors::Seen Tensors::see_numpy(const char* name, nb::handle object) {
+void Tensors::see_numpy(Seen& seen, const char* name, nb::handle object) {
   static PyObject* const kDtype = PyUnicode_InternFromString("dtype");
   const nb::object dtype = nb::getattr(object, kDtype);
-  Seen seen;
   seen.tensor.dtype = numpy_type_code(dtype);
   if (seen.tensor.dtype == RAPT_ABSENT)
     raise(PyExc_TypeError, "%s has type %S; it needs a float, integer or boolean type", name,
@@ -248,61 +247,69 @@ Tensors::Seen Tensors::see_numpy(const char* name, nb::handle object) {
   seen.tensor.ndim = buffer.ndim;
   seen.tensor.shape = buffer.shape;
   seen.read_only = buffer.readonly != 0;
-  if (buffer.ndim > kMaxRank) return seen;  // the library refuses it by its shape
+  if (buffer.ndim > kMaxRank) return;  // the library refuses it by its shape
 
-  seen.tensor.strides = hold.strides.data();
+  int64_t* strides = copy_axes(buffer.strides, buffer.ndim);
+  seen.tensor.strides = strides;
   seen.needs_copy = seen.tensor.dtype == kByteSwapped || misaligned(buffer.buf, buffer.itemsize);
   for (int32_t axis = 0; axis < buffer.ndim; ++axis) {
-    hold.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    strides[axis] /= buffer.itemsize;
     if (buffer.shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0)
       seen.needs_copy = true;
   }
-  return seen;
 }
 
 // The capsule is kept rather than consumed, so that it frees the tensor itself.
-Tensors::Seen Tensors::see_exported(nb::handle object, const Kind& kind) {
+void Tensors::see_exported(Seen& seen, nb::handle object, const Kind& kind) {
   const nb::object stream = stream_ ? nb::steal(PyLong_FromVoidPtr(*stream_)) : nb::none();
   PyObject* capsule = keep(kind.framework.attr("export")(object, stream)).ptr();
   if (PyCapsule_IsValid(capsule, "dltensor") != 0)
-    return see_dlpack(*static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
+    return see_dlpack(seen,
+                      *static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, "dltensor")));
 
   const auto* managed =
       static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor_versioned"));
   if (managed == nullptr) throw nb::python_error();
   if (managed->major != dlpack::kMajorVersion)
     raise(PyExc_BufferError, "got DLPack version %u", managed->major);
-  Seen seen = see_dlpack(managed->tensor);
+  see_dlpack(seen, managed->tensor);
   seen.read_only = (managed->flags & dlpack::kReadOnly) != 0;
-  return seen;
 }
 
-Tensors::Seen Tensors::see_dlpack(const dlpack::Tensor& tensor) {
+void Tensors::see_dlpack(Seen& seen, const dlpack::Tensor& tensor) {
   if (tensor.dtype.lanes != 1) raise(PyExc_BufferError, "its elements are vectors");
   const int32_t kind = device_kind(tensor.device);
-  Seen seen{{static_cast<char*>(tensor.data) + tensor.byte_offset,
-             tensor.dtype.code << 8 | tensor.dtype.bits,
-             tensor.ndim,
-             tensor.shape,
-             nullptr,
-             {kind, kind == kOtherDevice ? tensor.device.device_type : tensor.device.device_id}}};
-  if (tensor.ndim > kMaxRank) return seen;  // the library refuses it by its shape
+  seen.tensor.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  seen.tensor.dtype = tensor.dtype.code << 8 | tensor.dtype.bits;
+  seen.tensor.ndim = tensor.ndim;
+  seen.tensor.shape = tensor.shape;
+  seen.tensor.device = {kind,
+                        kind == kOtherDevice ? tensor.device.device_type : tensor.device.device_id};
+  if (tensor.ndim > kMaxRank) return;  // the library refuses it by its shape
 
   // Copied, since another thread may reshape the tensor in place while the GIL is released.
-  Hold& hold = holds_.emplace_front();
-  for (int32_t axis = 0; axis < tensor.ndim; ++axis) {
-    hold.shape[axis] = tensor.shape[axis];
-    if (tensor.strides != nullptr) hold.strides[axis] = tensor.strides[axis];
-  }
-  seen.tensor.shape = hold.shape.data();
-  if (tensor.strides != nullptr) seen.tensor.strides = hold.strides.data();
+  seen.tensor.shape = copy_axes(tensor.shape, tensor.ndim);
+  if (tensor.strides != nullptr) seen.tensor.strides = copy_axes(tensor.strides, tensor.ndim);
   seen.needs_copy = misaligned(seen.tensor.data, tensor.dtype.bits / 8);
-  return seen;
+}
+
+rapt_tensor Tensors::see_fresh(const char* name, nb::handle object) {
+  Seen seen;
+  see(seen, name, object, tensor_kind(name, object));
+  return seen.tensor;
 }
 
 rapt_tensor Tensors::see_copy(const char* name, nb::handle object, nb::handle original) {
   const nb::handle copy = keep(kind_of(object).framework.attr("plain_copy")(object), original);
-  return see(name, copy, tensor_kind(name, copy)).tensor;
+  return see_fresh(name, copy);
+}
+
+int64_t* Tensors::copy_axes(const int64_t* values, int32_t count) {
+  using Axes = std::array<int64_t, kMaxRank>;
+  Axes& copy = *new (arena_.allocate(sizeof(Axes), alignof(Axes))) Axes;
+  // A loop of fixed length is unrolled, where one of `count` steps would be a call of memmove.
+  for (int32_t axis = 0; axis < kMaxRank; ++axis) copy[axis] = axis < count ? values[axis] : 0;
+  return copy.data();
 }
 
 nb::handle Tensors::keep(nb::object object, nb::handle original) {

@@ -31,8 +31,8 @@ class Tensors {
   rapt_tensor write(const char* name, nb::handle object);
 
   // A compact tensor on the leader's device, with no memory yet.
-  rapt_tensor outline(std::span<const int64_t> shape, rapt_dtype dtype);
-  // Gives an outline its memory, and returns the object that owns it.
+  rapt_tensor describe(std::span<const int64_t> shape, rapt_dtype dtype);
+  // Gives a described tensor its memory, and returns the object that owns it.
   nb::handle allocate(const char* name, rapt_tensor& tensor);
 
   // Ends a call that succeeded. Updates what had to be written through a copy, tells autograd of
@@ -49,8 +49,6 @@ class Tensors {
       if (buffer.obj != nullptr) PyBuffer_Release(&buffer);
     }
 
-    std::array<int64_t, kMaxRank> shape;
-    std::array<int64_t, kMaxRank> strides;
     Py_buffer buffer;
     nb::object owner;
     nb::handle original;      // what `owner` is a copy of, if that must be updated
@@ -61,6 +59,8 @@ class Tensors {
   struct HeldStorage {
     const char* name;
     const Storages& functions;
+    nb::handle tensor;
+    const void* data;  // of the tensor
     nb::object object;
     uintptr_t address;
   };
@@ -71,19 +71,23 @@ class Tensors {
     bool needs_copy = false;  // misaligned, byte-swapped or lazily negated
   };
 
+  nb::handle as_plain_tensor(const char* name, nb::handle object, Lists lists);
   nb::handle unwrap(const char* name, nb::handle object);
-  Seen see_given(const char* name, nb::handle object);
+  // Each fills in a fresh `seen`. Returning one would stall on the stores that had just made it.
+  void see_given(Seen& seen, const char* name, nb::handle object);
+  void see(Seen& seen, const char* name, nb::handle object, const Kind& kind);
+  void see_numpy(Seen& seen, const char* name, nb::handle object);
+  void see_exported(Seen& seen, nb::handle object, const Kind& kind);
+  void see_dlpack(Seen& seen, const dlpack::Tensor& tensor);
   void hold_storage(const char* name, nb::handle object, const Storages& storages,
                     const rapt_tensor& tensor);
-  Seen see(const char* name, nb::handle object, const Kind& kind);
-  Seen see_numpy(const char* name, nb::handle object);
-  Seen see_exported(nb::handle object, const Kind& kind);
-  Seen see_dlpack(const dlpack::Tensor& tensor);
+  rapt_tensor see_fresh(const char* name, nb::handle object);
   rapt_tensor see_copy(const char* name, nb::handle object, nb::handle original = {});
+  int64_t* copy_axes(const int64_t* values, int32_t count);
   nb::handle keep(nb::object object, nb::handle original = {});
 
   // Enough for any attention call to need no heap.
-  alignas(Hold) std::array<std::byte, 32 * sizeof(Hold)> buffer_;
+  alignas(Hold) std::array<std::byte, 48 * sizeof(Hold)> buffer_;
   std::pmr::monotonic_buffer_resource arena_{buffer_.data(), buffer_.size()};
   std::pmr::forward_list<Hold> holds_{&arena_};
   std::pmr::forward_list<HeldStorage> storages_{&arena_};

@@ -37,22 +37,31 @@ bool WatcherSearch::is_intercepted(const Autograd& autograd) {
   return nb::cast<int>(nb::handle(level != nullptr ? level : Py_None)) >= 0;
 }
 
+bool WatcherSearch::is_watched(nb::handle tensor, const Autograd& autograd) {
+  if (!asked_ && is_intercepted(autograd)) return true;
+  return records_gradients_ && is_true(autograd.requires_grad(tensor));
+}
+
 bool WatcherSearch::finds_watcher(nb::handle argument) {
-  if (argument.is_none()) return false;
+  if (Py_TYPE(argument.ptr()) == latest_kind.first && latest_kind.second->autograd != nullptr)
+    return is_watched(argument, *latest_kind.second->autograd);
+  return !argument.is_none() && looks_inside(argument);
+}
+
+bool WatcherSearch::looks_inside(nb::handle argument) {
   const PyTypeObject* type = Py_TYPE(argument.ptr());
   if (type == &PyBool_Type || type == &PyLong_Type || type == &PyFloat_Type ||
       type == &PyUnicode_Type)
     return false;
   if (type == &PyTuple_Type) return among(argument, PyTuple_Size, PyTuple_GetItem);
   if (type == &PyList_Type) return among(argument, PyList_Size, PyList_GetItem);
+  if (type == &PyDict_Type) return finds_watcher(nb::borrow<nb::dict>(argument).values());
 
   const Kind& kind = kind_of(argument);
   if (kind.is_quantized)
     return finds_watcher(nb::getattr(argument, "data")) ||
            finds_watcher(nb::getattr(argument, "scale"));
-  if (kind.autograd == nullptr) return false;
-  if (!asked_ && is_intercepted(*kind.autograd)) return true;
-  return records_gradients_ && is_true(kind.autograd->requires_grad(argument));
+  return kind.autograd != nullptr && is_watched(argument, *kind.autograd);
 }
 
 }  // namespace rapt::python

@@ -11,12 +11,16 @@ class WatcherSearch {
   // Without `thorough` it may miss a transform of torch.func, whose tensors cannot be read anyway.
   explicit WatcherSearch(bool thorough) : thorough_(thorough) {}
 
-  // Looks into lists, tuples and a Quantized too.
+  // Looks into lists, tuples, dicts and a Quantized too.
   bool finds_watcher(nb::handle argument);
+  // Once it has, only a tensor that needs a gradient can change the answer.
+  [[nodiscard]] bool has_asked() const { return asked_; }
 
  private:
   template <class Size, class Item>
   bool among(nb::handle items, Size size, Item item);
+  bool is_watched(nb::handle tensor, const Autograd& autograd);
+  bool looks_inside(nb::handle argument);
   bool is_intercepted(const Autograd& autograd);
 
   bool thorough_;

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 from rapt import _native
 from rapt._calls import call
@@ -14,14 +14,24 @@ Tensor: TypeAlias = Any
 """A NumPy array, a PyTorch tensor or any other object that speaks DLPack."""
 
 
+# An option's annotation gives its type in the traced operator, and says what a list stands for.
+Integers: TypeAlias = Annotated[Tensor | None, "integers"]
+Floats: TypeAlias = Annotated[Tensor | None, "floats"]
+Mask: TypeAlias = Annotated[Tensor | None, "mask"]
+DType: TypeAlias = Annotated[Any, "dtype"]
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _trying_the_binding_first(function: Function) -> Function:
-    """Filling in so many defaults takes Python a tenth of a short call's time."""
+def _run_by_the_binding(declaration: Function) -> Function:
+    """Implements a function of which only the signature and the docstring are written.
 
-    @functools.wraps(function)
-    def attention(*operands: Any, **options: Any) -> Any:
+    The binding gets just the options that a call names: filling in every default would take Python
+    a tenth of a short call's time.
+    """
+
+    @functools.wraps(declaration)
+    def attention(*operands: Tensor, **options: Any) -> Any:
         compiler = sys.modules.get("torch.compiler")
         if compiler is None or not compiler.is_dynamo_compiling():
             try:
@@ -30,12 +40,14 @@ def _trying_the_binding_first(function: Function) -> Function:
                     return result
             except (TypeError, ValueError):
                 pass  # Nothing was written. The full way serves `vmap`, or raises this again.
-        return function(*operands, **options)
+        declaration(*operands, **options)  # refuses what the signature does not take
+        by_name = [options.pop(name) for name in ("q", "k", "v")[len(operands) :]]
+        return call("attention", *operands, *by_name, options)
 
     return cast(Function, attention)
 
 
-@_trying_the_binding_first
+@_run_by_the_binding
 def attention(
     q: Tensor,
     k: Tensor,
@@ -47,21 +59,21 @@ def attention(
     window: Sequence[int] = (-1, -1),
     q_offset: int | Tensor | None = None,
     softcap: float = 0.0,
-    mask: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    q_lens: Tensor | None = None,
-    kv_lens: Tensor | None = None,
-    kv_starts: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_kv: Tensor | None = None,
-    page_table: Tensor | None = None,
+    mask: Mask = None,
+    alibi_slopes: Floats = None,
+    sinks: Floats = None,
+    q_lens: Integers = None,
+    kv_lens: Integers = None,
+    kv_starts: Integers = None,
+    cu_seqlens_q: Integers = None,
+    cu_seqlens_kv: Integers = None,
+    page_table: Integers = None,
     num_splits: int | None = None,
     batch_invariant: bool = False,
     kernel: str | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-    out_dtype: Any = None,
+    out_dtype: DType = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v. Every option combines with every other.
 
@@ -98,22 +110,13 @@ def attention(
         TypeError: For a bad type, likewise.
         NotImplementedError: If the forced kernel cannot serve the call, and in a backward pass.
     """
-    arguments = (
-        q, k, v, layout, scale, causal, window, q_offset, softcap, mask, alibi_slopes, sinks,
-        q_lens, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_kv, page_table,
-        num_splits, batch_invariant, kernel, return_lse, out, out_dtype,
-    )  # fmt: skip
-    return call("attention", arguments)
 
 
-_SIGNATURE = inspect.signature(attention)
-DEFAULTS = {name: each.default for name, each in list(_SIGNATURE.parameters.items())[3:]}
-_native.set_attention_defaults(DEFAULTS)
-
-
-def arguments_of(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Any, ...]:
-    """A call of `attention`, as the binding takes it."""
-    return (q, k, v, *(DEFAULTS | options).values())
+OPTIONS = {
+    name: each
+    for name, each in inspect.signature(attention).parameters.items()
+    if each.kind is each.KEYWORD_ONLY
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,9 +135,7 @@ class Explanation:
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     """Says what `attention` would do with the same arguments, and runs nothing."""
-    bound = _SIGNATURE.bind(q, k, v, **options)
-    bound.apply_defaults()
-    return explanation_of(*_native.explain(tuple(bound.arguments.values())))
+    return explanation_of(*_native.explain(q, k, v, options))
 
 
 def explanation_of(kernel: str, workspace_bytes: int, declined: str) -> Explanation:

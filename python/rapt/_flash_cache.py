@@ -9,7 +9,6 @@ from torch import Tensor
 
 import rapt
 from rapt import _native
-from rapt._attention import arguments_of
 from rapt._calls import call
 from rapt._flash import FLOAT8, Descales, Names, Options, attend, operands, reword
 from rapt._inference_only import forward_only
@@ -147,7 +146,7 @@ def _append_and_attend(
 ) -> Any:
     queries, keys, values = operands(q, k_cache, v_cache, descales)
     if not is_traced():
-        _native.explain(arguments_of(queries, keys, values, options))  # fails before any write
+        _native.explain(queries, keys, values, options)  # fails before any write
         _check_leftpad(as_tensor(options["kv_starts"], q))
     moved: Sequence[Any] = (k_cache, v_cache, new.k, new.v)
     if k_cache.dtype in FLOAT8:

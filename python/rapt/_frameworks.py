@@ -44,8 +44,12 @@ class Storages(NamedTuple):
     """For a framework whose tensors lie in storages that can be shrunk or replaced."""
 
     of: Callable[[Any], Any]  # a tensor
-    address: Callable[[Any], int]
-    bytes: Callable[[Any], int]
+    address: Callable[[Any], int]  # of a storage
+    handle_offset: int  # from a tensor object's address to the handle that the C functions take
+    # The addresses of C functions: `int32_t get(handle, value*)`.
+    get_data: int  # the tensor's first element
+    get_offset: int  # of that in its storage, in elements
+    get_bytes: int  # of its whole storage
 
 
 class Framework:
@@ -135,8 +139,12 @@ class PyTorch(Framework):
             private.DUAL_LEVEL,
             private.bump_versions,
         )
-        storage = torch.UntypedStorage
-        self.storages = Storages(torch.Tensor.untyped_storage, storage.data_ptr, storage.nbytes)
+        self.storages = Storages(
+            torch.Tensor.untyped_storage,
+            torch.UntypedStorage.data_ptr,
+            private.find_handle_offset(),
+            *map(private.c_getter, ("data_ptr", "storage_offset", "storage_size")),
+        )
 
     def unwrap(self, name: str, tensor: Any) -> Any:
         plain = self._private.wait_for_collective(tensor)
@@ -166,7 +174,8 @@ class PyTorch(Framework):
         if self._is_subclass:
             return None
         function, current_device = self._private.allocator(on_gpu)
-        return Shortcut(function, getattr(self._torch, type_name(code)), True, current_device)
+        dtype = getattr(self._torch, type_name(code))
+        return Shortcut(function, dtype, True, current_device)
 
     def to_gpu(self, like: Any, array: np.ndarray) -> Any:
         return self._torch.tensor(array, device=like.device)

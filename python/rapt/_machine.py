@@ -1,13 +1,6 @@
 """What this machine offers."""
 
-import sys
-
 from rapt import _native
-
-# The binding sees every later fork itself.
-_processes = sys.modules.get("multiprocessing")
-if _processes and _processes.parent_process() and _processes.get_start_method(True) != "spawn":
-    _native.note_fork()
 
 
 def kernels() -> list[str]:

@@ -18,12 +18,13 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "append": trace_append,
     "step_cache": trace_step_cache,
 }
-_OUT_OF_ATTENTION, _OUT_OF_MERGE = -2, -1  # their places among the arguments
 
 
 def _leaves(given: Any) -> list[Any]:
     if isinstance(given, Quantized):
         return [given.data, given.scale]
+    if isinstance(given, dict):
+        return _leaves(list(given.values()))
     if isinstance(given, (list, tuple)):
         return [leaf for each in given for leaf in _leaves(each)]
     return [given]
@@ -35,9 +36,9 @@ def _written(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return {"k_cache": arguments[0][0], "v_cache": arguments[0][1]}
     out = None
     if name == "attention":
-        out = arguments[0][_OUT_OF_ATTENTION]
+        out = arguments[-1].get("out")
     elif name == "merge":
-        out = arguments[_OUT_OF_MERGE]
+        out = arguments[-1]
     return {} if out is None else {"out": out}
 
 

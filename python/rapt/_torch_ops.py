@@ -8,26 +8,16 @@ from typing import Any
 import torch
 
 from rapt import _native
-from rapt._attention import DEFAULTS, arguments_of
 from rapt._inference_only import refuse_gradients
 from rapt._quantized import Quantized
 from rapt._torch_library import define, library
+from rapt._torch_options import operator_options
 from rapt._torch_private import tree_map
-from rapt._torch_tensors import as_tensor, dtype_spelling, require_tensor, result_type, sum_type
+from rapt._torch_tensors import as_tensor, require_tensor, result_type, sum_type
 
-_INTEGER_TENSORS = (
-    "q_lens", "kv_lens", "kv_starts", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "q_offsets",
-)  # fmt: skip
-_FLOAT_TENSORS = ("alibi_slopes", "sinks")
-_OPTIONS = {
-    "layout": "str", "scale": "float?", "causal": "bool", "window": "SymInt[]?",
-    "q_offset": "SymInt?", "softcap": "float?", "num_splits": "int?", "batch_invariant": "bool",
-    "kernel": "str?", "return_lse": "bool", "out_dtype": "str?",
-} | dict.fromkeys(("mask", *_FLOAT_TENSORS, *_INTEGER_TENSORS), "Tensor?")  # fmt: skip
-_PARAMETERS = "Tensor[] operands, Tensor?[] scales, str formats, int[] block_axes, " + ", ".join(
-    f"{kind} {name}" for name, kind in _OPTIONS.items()
+_PARAMETERS = (
+    f"Tensor[] operands, Tensor?[] scales, str formats, int[] block_axes, {operator_options.schema}"
 )
-_OPTION_NAMES = tuple(DEFAULTS)
 _UNSCALED = "unscaled"
 _CHOSEN_FP8 = "fp8-chosen"  # with scales that rapt chose, which an append must not clip to
 
@@ -112,10 +102,8 @@ def _attend(
     *values: Any,
 ) -> Pair:
     q, k, v = _put_together(operands, scales, formats, block_axes)
-    options = dict(zip(_OPTIONS, values, strict=True), out=out)
-    if (offsets := options.pop("q_offsets")) is not None:
-        options["q_offset"] = offsets
-    result = _native.attention(arguments_of(q, k, v, options))
+    options = operator_options.from_arguments(values)
+    result = _native.attention(q, k, v, options | {"out": out})
     return result if options["return_lse"] else (result, result.new_empty(0))
 
 
@@ -123,7 +111,7 @@ def _outline_attention(
     operands: list[torch.Tensor], scales: list[Any], _formats: str, _axes: list[int], *values: Any
 ) -> Pair:
     q, _, v = operands
-    options = dict(zip(_OPTIONS, values, strict=True))
+    options = operator_options.from_arguments(values)
     dtype = result_type(q, scales[0] is not None, options["out_dtype"])
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     if not options["return_lse"]:
@@ -145,42 +133,22 @@ _attention_into = _define_write(
 )
 
 
-def _as_mask(given: Any, q: torch.Tensor) -> Any:
-    """A list's floats are narrowed no further than the sums are."""
-    mask = as_tensor(given, q)
-    if isinstance(given, (list, tuple)) and mask.is_floating_point():
-        return as_tensor(given, q, sum_type(q))
-    return mask
-
-
-def trace_attention(arguments: tuple[Any, ...]) -> Any:
+def trace_attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     """What `rapt.attention` is while PyTorch traces it."""
-    operands, scales, formats, block_axes = _take_apart(arguments[:3])
+    layout = options.get("layout", "bhsd")
+    _check_axes(layout, False, q=q)
+    _check_axes(layout, options.get("page_table") is not None, k=k, v=v)
+    operands, scales, formats, block_axes = _take_apart((q, k, v))
     q = operands[0]
     operands = [q, *_beside(q, k=operands[1], v=operands[2])]
-    options = dict(zip(_OPTION_NAMES, arguments[3:], strict=True))
-    _check_axes(options["layout"], False, q=arguments[0])
-    _check_axes(
-        options["layout"], options["page_table"] is not None, k=arguments[1], v=arguments[2]
-    )
-    options["q_offsets"] = None
-    if not isinstance(options["q_offset"], (int, torch.SymInt)):
-        options["q_offsets"], options["q_offset"] = options["q_offset"], None
-    for name in _INTEGER_TENSORS:
-        options[name] = as_tensor(options[name], q)
-    for name in _FLOAT_TENSORS:
-        options[name] = as_tensor(options[name], q, torch.float32)
-    options["mask"] = _as_mask(options["mask"], q)
-    if (dtype := options["out_dtype"]) is not None:
-        options["out_dtype"] = dtype_spelling(dtype)
 
-    values = (operands, scales, formats, block_axes, *[options[key] for key in _OPTIONS])
-    if (out := options["out"]) is None:
+    values = (operands, scales, formats, block_axes, *operator_options.to_arguments(options, q))
+    if (out := options.get("out")) is None:
         out, lse = _attention(*values)
     else:
         require_tensor("out", out)
         lse = _attention_into(out, *values)
-    return (out, lse) if options["return_lse"] else out
+    return (out, lse) if options.get("return_lse") else out
 
 
 _merge = define_function(

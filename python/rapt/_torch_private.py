@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402 (the version is checked before any private import can fail)
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -81,6 +82,25 @@ def allocator(on_gpu: bool) -> tuple[Callable[..., torch.Tensor], Callable[[], i
     if on_gpu:
         return guards._empty_strided_cuda, _native._cuda_getDevice
     return guards._empty_strided_cpu, None
+
+
+def c_getter(name: str) -> int:
+    """The address of a function of libtorch's stable C ABI that reads a property of a tensor."""
+    function = getattr(ctypes.CDLL(_native.__file__), f"aoti_torch_get_{name}")
+    return ctypes.c_size_t.from_buffer(function).value
+
+
+def find_handle_offset() -> int:
+    """Where a tensor object holds its `at::Tensor`, whose address is a handle in that ABI.
+
+    An `at::Tensor` is one pointer, the one that `_cdata` shows. The ABI's own way to a handle needs
+    PyTorch 2.14, and allocates.
+    """
+    tensor = allocator(on_gpu=False)[0]((), (), torch.float32)
+    word = ctypes.sizeof(ctypes.c_size_t)
+    words = ctypes.c_size_t * (_native.TensorBase.__basicsize__ // word)
+    with _native.DisableTorchFunction():
+        return word * list(words.from_address(id(tensor))).index(tensor._cdata)
 
 
 def run_below_autograd(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:

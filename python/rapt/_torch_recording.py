@@ -26,6 +26,8 @@ def _encode(given: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(given, (list, tuple)):
         kind = "list" if isinstance(given, list) else "tuple"
         return {kind: [_encode(each, tensors) for each in given]}
+    if isinstance(given, dict):
+        return {"dict": {name: _encode(each, tensors) for name, each in given.items()}}
     if isinstance(given, Quantized):
         names = [field.name for field in dataclasses.fields(given)]
         return {"quantized": {name: _encode(getattr(given, name), tensors) for name in names}}
@@ -41,8 +43,9 @@ def _decode(encoded: Any, tensors: list[torch.Tensor]) -> Any:
     ((kind, value),) = encoded.items()
     if kind == "tensor":
         return tensors[value]
-    if kind == "quantized":
-        return Quantized(**{name: _decode(each, tensors) for name, each in value.items()})
+    if kind in ("dict", "quantized"):
+        named = {name: _decode(each, tensors) for name, each in value.items()}
+        return named if kind == "dict" else Quantized(**named)
     members = [_decode(each, tensors) for each in value]
     return members if kind == "list" else tuple(members)
 

@@ -145,21 +145,19 @@ def test_pytorchs_limit_holds_unless_rapt_has_a_setting(setting, is_limited):
     assert printed.split() == [str(not is_limited)] * 2
 
 
-def test_a_worker_that_first_imports_rapt_after_its_fork():
+def test_a_child_that_first_imports_rapt_after_its_fork():
     program = """if True:
-        import multiprocessing, torch
+        import os, signal, torch
         torch.set_num_threads(2)
         q = torch.randn(1, 8, 512, 64).exp().log()  # starts OpenMP's threads, which a fork loses
 
-        def call():
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
             import rapt
             rapt.set_num_threads(2)
             rapt.attention(q, q, q)
-
-        worker = multiprocessing.get_context("fork").Process(target=call, daemon=True)
-        worker.start()
-        worker.join(60)
-        print(worker.exitcode)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
     """
     printed = run_python(f"""
         import subprocess

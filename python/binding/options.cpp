@@ -1,0 +1,137 @@
+#include "options.hpp"
+
+#include "scalars.hpp"
+
+namespace rapt::python {
+namespace {
+
+using Args = rapt_attention_args;
+
+template <rapt_tensor Args::*kField, Lists kLists>
+constexpr Option tensor(const char* name) {
+  const auto read = [](AttentionCall& call, const char* own, nb::handle value) {
+    call.args.*kField = call.tensors.read_optional(own, value, kLists);
+  };
+  return {name, read, kLists != Lists::integers};
+}
+
+template <auto kField>
+void flag(AttentionCall& call, const char* name, nb::handle value) {
+  call.args.*kField = read_flag(name, value) ? 1 : 0;
+}
+
+template <auto kField>
+void real(AttentionCall& call, const char* name, nb::handle value) {
+  if (!value.is_none()) call.args.*kField = read_real(name, value);
+}
+
+void layout(AttentionCall& call, const char* /*name*/, nb::handle value) {
+  call.args.layout = read_layout(value);
+}
+
+void scale(AttentionCall& call, const char* name, nb::handle value) {
+  call.args.has_scale = value.is_none() ? 0 : 1;
+  real<&Args::scale>(call, name, value);
+}
+
+void window(AttentionCall& call, const char* /*name*/, nb::handle value) {
+  if (value.is_none()) return;
+  const Py_ssize_t sides = PySequence_Size(value.ptr());
+  if (sides != 2) {
+    PyErr_Clear();
+    raise(sides < 0 ? PyExc_TypeError : PyExc_ValueError,
+          "window is %.80R; it needs two integers, (left, right)", value.ptr());
+  }
+  call.args.has_window = 1;
+  call.args.window_left = read_integer("window's left side", nb::object(value[nb::int_(0)]));
+  call.args.window_right = read_integer("window's right side", nb::object(value[nb::int_(1)]));
+}
+
+void q_offset(AttentionCall& call, const char* name, nb::handle value) {
+  if (value.is_none()) return;
+  if (!PyLong_CheckExact(value.ptr()) &&
+      (kind_of(value).is_tensor() || PySequence_Check(value.ptr()) != 0)) {
+    call.args.q_offsets = call.tensors.read(name, value, Lists::integers);
+  } else {
+    call.args.has_q_offset = 1;
+    call.args.q_offset = read_integer(name, value);
+  }
+}
+
+void num_splits(AttentionCall& call, const char* name, nb::handle value) {
+  if (value.is_none()) return;
+  call.args.num_splits = read_integer(name, value);
+  if (call.args.num_splits < 1)
+    raise(PyExc_ValueError, "%s is %R; it needs 1 or more, or None to choose", name, value.ptr());
+}
+
+void kernel(AttentionCall& call, const char* name, nb::handle value) {
+  if (!value.is_none()) call.args.kernel = read_text(name, value);
+}
+
+void return_lse(AttentionCall& call, const char* name, nb::handle value) {
+  call.return_lse = read_flag(name, value);
+}
+
+template <nb::handle AttentionCall::*kField>
+void kept(AttentionCall& call, const char* /*name*/, nb::handle value) {
+  call.*kField = value;
+}
+
+constexpr std::array kOptions{
+    Option{"layout", layout},
+    Option{"scale", scale, true},
+    Option{"causal", flag<&Args::causal>},
+    Option{"window", window},
+    Option{"q_offset", q_offset},
+    Option{"softcap", real<&Args::softcap>, true},
+    tensor<&Args::mask, Lists::mask>("mask"),
+    tensor<&Args::alibi_slopes, Lists::floats>("alibi_slopes"),
+    tensor<&Args::sinks, Lists::floats>("sinks"),
+    tensor<&Args::q_lens, Lists::integers>("q_lens"),
+    tensor<&Args::kv_lens, Lists::integers>("kv_lens"),
+    tensor<&Args::kv_starts, Lists::integers>("kv_starts"),
+    tensor<&Args::cu_seqlens_q, Lists::integers>("cu_seqlens_q"),
+    tensor<&Args::cu_seqlens_kv, Lists::integers>("cu_seqlens_kv"),
+    tensor<&Args::page_table, Lists::integers>("page_table"),
+    Option{"num_splits", num_splits},
+    Option{"batch_invariant", flag<&Args::batch_invariant>},
+    Option{"kernel", kernel},
+    Option{"return_lse", return_lse},
+    Option{"out", kept<&AttentionCall::out>, true},
+    Option{"out_dtype", kept<&AttentionCall::out_dtype>},
+};
+static_assert(kOptions.size() <= GivenOptions::kCapacity);
+
+const Option& option_named(PyObject* name) {
+  // Names that are written in a program are interned, so their addresses mostly tell them apart.
+  static const auto kInterned = [] {
+    std::array<PyObject*, kOptions.size()> names{};
+    for (size_t index = 0; index < names.size(); ++index)
+      names[index] = PyUnicode_InternFromString(kOptions[index].name);
+    return names;
+  }();
+  for (size_t index = 0; index < kOptions.size(); ++index) {
+    if (kInterned[index] == name) return kOptions[index];
+  }
+  for (const Option& option : kOptions) {
+    if (PyUnicode_Check(name) && PyUnicode_CompareWithASCIIString(name, option.name) == 0)
+      return option;
+  }
+  raise(PyExc_TypeError, "attention() got an unexpected keyword argument %R", name);
+}
+
+}  // namespace
+
+GivenOptions::GivenOptions(nb::handle dict) {  // NOLINT(*-member-init): only `count_` are read
+  const Py_ssize_t size = PyDict_Size(dict.ptr());
+  if (size < 0) throw nb::python_error();
+  if (size > std::ssize(given_)) raise(PyExc_TypeError, "attention() got too many options");
+  PyObject* name = nullptr;
+  for (Py_ssize_t position = 0; count_ < static_cast<size_t>(size); ++count_) {
+    PyDict_Next(dict.ptr(), &position, &name, &given_[count_].value);
+    given_[count_].option = &option_named(name);
+  }
+}
+
+}  // namespace rapt::python

@@ -11,14 +11,14 @@ namespace rapt::core {
 namespace {
 
 using Values = std::vector<int64_t>;
-constexpr int32_t kLanes = 3;
+constexpr int32_t kThreads = 3;
 
 Integers integers(const Values& values) { return {values.data(), 1, true}; }
 
 template <class Check>
-bool on_every_lane(const Check& check) {
+bool on_every_thread(const Check& check) {
   bool all = true;
-  for (int32_t lane = 0; lane < kLanes; ++lane) all &= check(Lane{lane, kLanes});
+  for (int32_t thread = 0; thread < kThreads; ++thread) all &= check(ThreadSlice{thread, kThreads});
   return all;
 }
 
@@ -26,7 +26,8 @@ bool on_every_lane(const Check& check) {
 Values owners(const Values& sums, int64_t rows) {
   const Tokens tokens{Storage::packed, rows, {}, integers(sums)};
   const auto batch = static_cast<int32_t>(sums.size() - 1);
-  const bool sorted = on_every_lane([&](Lane lane) { return sums_are_sound(tokens, batch, lane); });
+  const bool sorted =
+      on_every_thread([&](ThreadSlice thread) { return sums_are_sound(tokens, batch, thread); });
   Values found;
   for (int64_t row = 0; row < rows; ++row) {
     const FreshToken token = find_fresh(tokens, batch, row, sorted);
@@ -65,10 +66,12 @@ struct PagedStep {
     append.fresh = {Storage::packed, 6, {}, integers(sums)};
     append.held = {Storage::paged, 6, integers(held), {}};
     append.pages = {integers(table), 3, 2, 6};
-    const bool sorted = on_every_lane([&](Lane lane) { return sums_are_sound(step, lane); });
+    const bool sorted =
+        on_every_thread([&](ThreadSlice thread) { return sums_are_sound(step, thread); });
     for (int32_t index = 0; index < 2; ++index)
-      state(step, index, sorted,
-            on_every_lane([&](Lane lane) { return is_legal(step, index, sorted, lane); }));
+      state(step, index, sorted, on_every_thread([&](ThreadSlice thread) {
+              return is_legal(step, index, sorted, thread);
+            }));
     return lens;
   }
 };

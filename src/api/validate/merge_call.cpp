@@ -29,7 +29,7 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   if (first_lse.dtype() != RAPT_FLOAT64) first_lse.require_type(RAPT_FLOAT32, " or float64");
   const Extents extents = layout.extents_of(first_out);
 
-  const auto partial_of = [&](const Tensor& out, const Tensor& lse) -> core::Part {
+  const auto partial_of = [&](const Tensor& out, const Tensor& lse) -> core::Partial {
     out.require_given();
     lse.require_given();
     out.require_type_of(first_out);
@@ -37,7 +37,7 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
     layout.require(out, extents);
     return {layout.view_of(out), layout.lse_view_of(lse, extents)};
   };
-  std::vector<core::Part> parts;
+  std::vector<core::Partial> parts;
   std::vector<const Tensor*> read;
   for (size_t index = 0; index < inputs.size(); index += 2) {
     parts.push_back(partial_of(inputs[index], inputs[index + 1]));

@@ -65,8 +65,8 @@ RAPT_SHARED Move find_move(const Append& append, int64_t row, bool sorted = true
   return find_move(append, find_fresh(append.fresh, append.batch, row, sorted));
 }
 
-// Whether this lane finds a place for each of a sequence's new tokens.
-RAPT_SHARED bool has_room(const Append& append, int32_t sequence, bool sorted, Lane lane) {
+// Whether this thread finds a place for each of a sequence's new tokens.
+RAPT_SHARED bool has_room(const Append& append, int32_t sequence, bool sorted, ThreadSlice thread) {
   if (!has_sound_rows(append.fresh, sequence, sorted)) return false;
   const int64_t held = append.held.lens[sequence];
   const int64_t count = count_fresh(append.fresh, sequence);
@@ -75,7 +75,7 @@ RAPT_SHARED bool has_room(const Append& append, int32_t sequence, bool sorted, L
 
   const int64_t page_size = append.pages.page_size;
   bool room = true;
-  for (int64_t index = lane.index * page_size; index < count; index += lane.count * page_size)
+  for (int64_t index = thread.index * page_size; index < count; index += thread.count * page_size)
     room &= move_to_key(append, {}, sequence, held + index).valid;
   return room && (count == 0 || move_to_key(append, {}, sequence, held + count - 1).valid);
 }

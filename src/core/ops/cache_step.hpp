@@ -22,9 +22,9 @@ struct CacheStep : MovedHeads {
   RAPT_SHARED int32_t stated() const { return append.batch; }
 };
 
-RAPT_SHARED bool sums_are_sound(const CacheStep& step, Lane lane) {
-  return sums_are_sound(step.append.fresh, step.append.batch, lane) &&
-         sums_are_sound(step.queries, step.append.batch, lane);
+RAPT_SHARED bool sums_are_sound(const CacheStep& step, ThreadSlice thread) {
+  return sums_are_sound(step.append.fresh, step.append.batch, thread) &&
+         sums_are_sound(step.queries, step.append.batch, thread);
 }
 
 // That of a sequence's first new token, which the tables may lack.
@@ -40,14 +40,15 @@ RAPT_SHARED int64_t count_positions(const CacheStep& step, int32_t sequence) {
                  step.queries_at_first_position ? lesser<int64_t>(queries, 1) : queries);
 }
 
-// Whether this lane finds nothing in a sequence that the host would refuse.
-RAPT_SHARED bool is_legal(const CacheStep& step, int32_t sequence, bool sorted, Lane lane) {
-  return has_room(step.append, sequence, sorted, lane) &&
+// Whether this thread finds nothing in a sequence that the host would refuse.
+RAPT_SHARED bool is_legal(const CacheStep& step, int32_t sequence, bool sorted,
+                          ThreadSlice thread) {
+  return has_room(step.append, sequence, sorted, thread) &&
          has_sound_rows(step.queries, sequence, sorted) &&
          step.rotary.covers(first_position(step, sequence), count_positions(step, sequence));
 }
 
-// Called for each index below stated(). `legal` is what is_legal gave on every lane.
+// Called for each index below stated(). `legal` is what is_legal gave on every thread.
 RAPT_SHARED void state(const CacheStep& step, int32_t sequence, bool sorted, bool legal) {
   const Append& append = step.append;
   if (!legal) mark_lost_tokens(append, sequence, sorted);

@@ -5,8 +5,8 @@
 
 namespace rapt::core {
 
-// One of `count` threads that share a check, each taking every count-th item.
-struct Lane {
+// One of `count` threads that share a check, each taking every count-th element.
+struct ThreadSlice {
   int32_t index = 0;
   int32_t count = 1;
 };
@@ -15,10 +15,10 @@ RAPT_SHARED int64_t rows_of(const Tokens& tokens, int32_t batch) {
   return tokens.storage == Storage::packed ? tokens.capacity : tokens.capacity * batch;
 }
 
-// Whether this lane's prefix sums lie inside the tensor and never fall.
-RAPT_SHARED bool sums_are_sound(const Tokens& tokens, int32_t batch, Lane lane) {
+// Whether this thread's prefix sums lie inside the tensor and never fall.
+RAPT_SHARED bool sums_are_sound(const Tokens& tokens, int32_t batch, ThreadSlice thread) {
   bool sound = true;
-  for (int64_t index = lane.index; tokens.offsets && index < batch; index += lane.count) {
+  for (int64_t index = thread.index; tokens.offsets && index < batch; index += thread.count) {
     const int64_t begin = tokens.offsets[index];
     const int64_t end = tokens.offsets[index + 1];
     sound &= begin >= 0 && begin <= end && end <= tokens.capacity;
@@ -38,7 +38,7 @@ struct SumsWalk {
   }
 };
 
-// `sorted`, here and below, is what sums_are_sound gave on every lane. Without it, work is slow.
+// `sorted`, here and below, is what sums_are_sound gave on every thread. Without it, work is slow.
 RAPT_SHARED bool has_sound_rows(const Tokens& tokens, int32_t sequence, bool sorted) {
   if (sorted || !tokens.offsets) return true;
   SumsWalk walk;

@@ -5,7 +5,8 @@
 
 namespace rapt::core {
 
-struct Part {
+// A result over some of the keys.
+struct Partial {
   View out;
   View lse;
 };
@@ -25,39 +26,39 @@ struct Merge {
   int64_t tokens = 0;
   int32_t dim = 0;
   int64_t count = 0;
-  const Part* parts = nullptr;
-  Part result;
+  const Partial* parts = nullptr;
+  Partial result;
 
   RAPT_SHARED int64_t rows() const { return outer * heads * tokens; }
   RAPT_SHARED RowPlace place_of(int64_t row) const {
-    const int64_t lane = row / tokens;
-    return {lane / heads, lane % heads, row % tokens};
+    const int64_t batch_head = row / tokens;
+    return {batch_head / heads, batch_head % heads, row % tokens};
   }
   RAPT_SHARED bool needs_double() const {
     return result.out.element == Element::f64 || result.lse.element == Element::f64;
   }
 };
 
-// An empty part's output means nothing, and must not be read into a result. Its LSE is -inf, or
+// An empty partial's output means nothing, and must not be read into a result. Its LSE is -inf, or
 // FlashAttention 2's +inf.
 template <class Real>
-RAPT_SHARED SoftmaxState<Real> weight_of(const Part& part, RowPlace place) {
-  const Real lse = load_real<Real>(part.lse.data, part.lse.element, place.in(part.lse));
+RAPT_SHARED SoftmaxState<Real> state_of(const Partial& partial, RowPlace place) {
+  const Real lse = load_real<Real>(partial.lse.data, partial.lse.element, place.in(partial.lse));
   return {lse, lse == -INFINITY || lse == INFINITY ? Real{0} : Real{1}};
 }
 
 template <class Real>
-RAPT_SHARED SoftmaxState<Real> total_weight(const Part* parts, int64_t count, RowPlace place) {
+RAPT_SHARED SoftmaxState<Real> total_state(const Partial* parts, int64_t count, RowPlace place) {
   SoftmaxState<Real> total;
   for (int64_t index = 0; index < count; ++index)
-    total = total + weight_of<Real>(parts[index], place);
+    total = total + state_of<Real>(parts[index], place);
   return total;
 }
 
-// What to multiply a part's output by.
+// What to multiply a partial's output by.
 template <class Real>
-RAPT_SHARED Real share_of(SoftmaxState<Real> part, SoftmaxState<Real> total) {
-  return part.rescale_to(total.row_max) / total.row_sum;
+RAPT_SHARED Real merge_factor(SoftmaxState<Real> partial, SoftmaxState<Real> total) {
+  return partial.rescale_to(total.row_max) / total.row_sum;
 }
 
 template <class Real>

@@ -112,21 +112,21 @@ RAPT_SHARED void rotate_pairs(const Rotary& rotary, const HeadMove& move, int32_
   const Elements cos = Elements::load(rotary.cos, move.position * rotary.cos.token_stride, pair);
   const Elements sin = Elements::load(rotary.sin, move.position * rotary.sin.token_stride, pair);
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): device code indexes it
-  Elements parts[2] = {Elements::load(move.transfer->from, move.from, low),
-                       Elements::load(move.transfer->from, move.from, high)};
+  Elements runs[2] = {Elements::load(move.transfer->from, move.from, low),
+                      Elements::load(move.transfer->from, move.from, high)};
 #ifdef __CUDA_ARCH__
 #pragma unroll
 #endif
   for (int index = 0; index < kWidth; ++index) {
     const int first = kInterleaved ? 2 * index : index;
     const int second = first + (kInterleaved ? 1 : kWidth);
-    const auto x = move.in_tables ? parts[first / kWidth].get(first % kWidth) : NAN;
-    const auto y = parts[second / kWidth].get(second % kWidth);
-    parts[first / kWidth].set(first % kWidth, x * cos.get(index) - y * sin.get(index));
-    parts[second / kWidth].set(second % kWidth, y * cos.get(index) + x * sin.get(index));
+    const auto x = move.in_tables ? runs[first / kWidth].get(first % kWidth) : NAN;
+    const auto y = runs[second / kWidth].get(second % kWidth);
+    runs[first / kWidth].set(first % kWidth, x * cos.get(index) - y * sin.get(index));
+    runs[second / kWidth].set(second % kWidth, y * cos.get(index) + x * sin.get(index));
   }
-  parts[0].store(move.transfer->to, move.to, low);
-  parts[1].store(move.transfer->to, move.to, high);
+  runs[0].store(move.transfer->to, move.to, low);
+  runs[1].store(move.transfer->to, move.to, high);
 }
 
 // Called for each multiple of kWidth below the head's size, in any order. Both that size and the

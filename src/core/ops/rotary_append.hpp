@@ -61,10 +61,13 @@ RAPT_SHARED int64_t find_position(const Rotary& rotary, int32_t sequence, int32_
   return rotary.ids[sequence * rotary.ids_sequence_stride + token * rotary.ids_token_stride];
 }
 
-RAPT_SHARED bool sums_are_sound(const RotaryAppend& /*step*/, Lane /*lane*/) { return true; }
+RAPT_SHARED bool sums_are_sound(const RotaryAppend& /*step*/, ThreadSlice /*thread*/) {
+  return true;
+}
 
-// Whether this lane finds nothing in a sequence that the host would refuse.
-RAPT_SHARED bool is_legal(const RotaryAppend& step, int32_t sequence, bool /*sorted*/, Lane lane) {
+// Whether this thread finds nothing in a sequence that the host would refuse.
+RAPT_SHARED bool is_legal(const RotaryAppend& step, int32_t sequence, bool /*sorted*/,
+                          ThreadSlice thread) {
   if (sequence >= step.batch) return true;
   const auto [keys, fault] = find_new_keys(step, sequence);
   if (fault != LengthFault::none) return false;
@@ -72,13 +75,13 @@ RAPT_SHARED bool is_legal(const RotaryAppend& step, int32_t sequence, bool /*sor
   if (!rotary.ids || rotary.ids_give_start)
     return rotary.covers(find_position(rotary, sequence, 0, keys.begin), keys.size());
   bool covered = true;
-  for (int64_t token = lane.index; token < keys.size(); token += lane.count)
+  for (int64_t token = thread.index; token < keys.size(); token += thread.count)
     covered &= rotary.covers(find_position(rotary, sequence, static_cast<int32_t>(token), 0));
   return covered;
 }
 
 // Writes the lengths and sinks. Called for each index below stated(), with what is_legal gave on
-// every lane.
+// every thread.
 RAPT_SHARED void state(const RotaryAppend& step, int32_t index, bool /*sorted*/, bool legal) {
   if (index < step.batch) {
     const Range keys = find_new_keys(step, index).keys;

@@ -8,7 +8,7 @@ namespace rapt::core {
 struct ScoreMatrix {
   Problem problem;
   View to;               // indexed by (sequence, query head, query, key)
-  bool softmax = false;  // whether to store each row's weights in place of its scores
+  bool softmax = false;  // whether to store each row's probabilities in place of its scores
   Integers lens;         // optional: the call's key lengths, even where the problem leaves them out
 
   RAPT_SHARED bool has_bad_length(int32_t sequence) const {
@@ -17,16 +17,16 @@ struct ScoreMatrix {
 };
 
 template <class Real>
-RAPT_SHARED SoftmaxState<Real> with_score(SoftmaxState<Real> weight, Real score) {
-  return score == -INFINITY ? weight : weight + SoftmaxState<Real>{score, 1};
+RAPT_SHARED SoftmaxState<Real> with_score(SoftmaxState<Real> state, Real score) {
+  return score == -INFINITY ? state : state + SoftmaxState<Real>{score, 1};
 }
 
-// `row` is an element offset into the matrix; `weight`, the whole row's, counts only for a softmax.
+// `row` is an element offset into the matrix; `state`, the whole row's, counts only for a softmax.
 template <class Real>
 RAPT_SHARED void store_score(const ScoreMatrix& matrix, int64_t row, int64_t key, Real score,
-                             SoftmaxState<Real> weight) {
+                             SoftmaxState<Real> state) {
   if (matrix.softmax)
-    score = score == -INFINITY ? 0 : std::exp(score - weight.row_max) / weight.row_sum;
+    score = score == -INFINITY ? 0 : std::exp(score - state.row_max) / state.row_sum;
   store_real(matrix.to.data, matrix.to.element, row + key * matrix.to.dim_stride, score);
 }
 

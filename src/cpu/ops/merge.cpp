@@ -22,7 +22,7 @@ void for_each_element(int32_t count, int64_t first, int64_t stride, const Body& 
 
 template <core::Element E, class Real>
 void merge_row(const core::Merge& merge, core::RowPlace place) {
-  const auto total = core::total_weight<Real>(merge.parts, merge.count, place);
+  const auto total = core::total_state<Real>(merge.parts, merge.count, place);
   core::store_merged_lse(merge.result.lse, place, total);
 
   std::array<Real, kBlock> o_accum;
@@ -30,9 +30,9 @@ void merge_row(const core::Merge& merge, core::RowPlace place) {
     const int32_t count = std::min(kBlock, merge.dim - begin);
     std::fill_n(o_accum.begin(), count, Real{0});
     for (int64_t partial = 0; partial < merge.count; ++partial) {
-      const auto state = core::weight_of<Real>(merge.parts[partial], place);
+      const auto state = core::state_of<Real>(merge.parts[partial], place);
       if (state.empty()) continue;
-      const Real factor = core::share_of(state, total);
+      const Real factor = core::merge_factor(state, total);
       const core::View from = merge.parts[partial].out;
       for_each_element(count, place.in(from) + begin * from.dim_stride, from.dim_stride,
                        [&](int32_t index, int64_t offset) {

@@ -14,13 +14,13 @@ constexpr int64_t kMostCtas = 1 << 16;
 
 struct Arguments {
   core::Merge merge;  // its list is on the device, or is null for `parts`
-  core::Part parts[kInlineParts];
+  core::Partial parts[kInlineParts];
 };
 
 struct ListPiece {
-  core::Part* to;
+  core::Partial* to;
   int64_t count;
-  core::Part parts[kInlineParts];
+  core::Partial parts[kInlineParts];
 };
 
 // A graph keeps a kernel's arguments, whereas a captured copy would keep only a host address.
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     merge_kernel(const __grid_constant__ Arguments arguments) {
   using Packet = Elements<E, kWidth>;
   const core::Merge& merge = arguments.merge;
-  const core::Part* parts = merge.parts != nullptr ? merge.parts : arguments.parts;
+  const core::Partial* parts = merge.parts != nullptr ? merge.parts : arguments.parts;
   const int32_t row_threads = threads_per_row(merge.dim, kWidth);
   ptx::pdl_trigger_and_wait();
 
@@ -61,16 +61,16 @@ __global__ void __launch_bounds__(kThreads, 4)
        unit < merge.rows() * row_threads; unit += int64_t{gridDim.x} * kThreads) {
     const core::RowPlace place = merge.place_of(unit / row_threads);
     const int64_t column = unit % row_threads * kWidth;
-    const auto total = core::total_weight<Real>(parts, merge.count, place);
+    const auto total = core::total_state<Real>(parts, merge.count, place);
     if (column == 0) core::store_merged_lse(merge.result.lse, place, total);
     if (merge.dim == 0) continue;
 
     Real o_accum[kWidth] = {};
     for (int64_t part = 0; part < merge.count; ++part) {
       const Packet packet = Packet::at(parts[part].out, place, column);
-      const auto state = core::weight_of<Real>(parts[part], place);
+      const auto state = core::state_of<Real>(parts[part], place);
       if (state.empty()) continue;
-      const Real factor = core::share_of(state, total);
+      const Real factor = core::merge_factor(state, total);
 #pragma unroll
       for (int index = 0; index < kWidth; ++index)
         o_accum[index] += factor * core::load_real<Real>(packet.values, E, index);
@@ -91,7 +91,7 @@ Arguments arguments_for(const core::Merge& merge, const core::Launch& launch) {
     arguments.merge.parts = nullptr;
     return arguments;
   }
-  auto* list = static_cast<core::Part*>(launch.workspace);
+  auto* list = static_cast<core::Partial*>(launch.workspace);
   for (int64_t first = 0; first < merge.count; first += kPiece) {
     ListPiece piece{list + first, std::min(kPiece, merge.count - first), {}};
     std::copy_n(merge.parts + first, piece.count, piece.parts);
@@ -112,7 +112,7 @@ void launch_merge(const Arguments& arguments, const core::Launch& launch) {
 
 void merge(const core::Merge& merge, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
-  const auto in_packets = [&](const core::Part& part) {
+  const auto in_packets = [&](const core::Partial& part) {
     return has_whole_packets(part.out, merge.dim);
   };
   const bool all_in_packets =

@@ -9,7 +9,7 @@ namespace rapt::cuda {
 inline constexpr size_t kInlineParts = 16;
 
 constexpr size_t merge_workspace_bytes(size_t parts) {
-  return parts > kInlineParts ? parts * sizeof(core::Part) : 0;
+  return parts > kInlineParts ? parts * sizeof(core::Partial) : 0;
 }
 
 // There is at least one row. The list of parts is in host memory.

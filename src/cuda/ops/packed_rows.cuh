@@ -14,7 +14,7 @@ inline int64_t most_append_ctas(int32_t batch_of_sums) {
   return core::clamp(kMostReads / core::greater(batch_of_sums, 1), kFewestCtas, kMostCtas);
 }
 
-RAPT_DEVICE core::Lane thread_in_cta() {
+RAPT_DEVICE core::ThreadSlice thread_in_cta() {
   return {static_cast<int32_t>(threadIdx.x), static_cast<int32_t>(blockDim.x)};
 }
 

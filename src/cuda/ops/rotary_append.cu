@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads, 10)
     if (column < move.dim()) core::move_run<kElement, kWidth>(step.rotary, move, column);
   }
   // From the far end of the grid, which has a warp to spare for each sequence.
-  const core::Lane lane{static_cast<int32_t>(lane_id()), 32};
+  const core::ThreadSlice lane{static_cast<int32_t>(lane_id()), 32};
   for (int64_t warp = (threads - 1 - first) / 32; warp < step.stated(); warp += threads / 32) {
     const auto index = static_cast<int32_t>(warp);
     const bool legal = __all_sync(kWholeWarp, core::is_legal(step, index, sorted, lane)) != 0;

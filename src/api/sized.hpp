@@ -46,6 +46,7 @@ void require_sized(const Struct* given, const char* name) {
 template <class Struct>
 Struct read_sized(const Struct* given, const char* name) {
   require_sized(given, name);
+  if (given->size == sizeof(Struct)) return *given;
   const size_t known = std::min(given->size, sizeof(Struct));
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
   if (std::any_of(bytes + known, bytes + given->size, [](unsigned char byte) { return byte != 0; }))

@@ -29,8 +29,8 @@ constexpr double kWorkPerWorker = 70'000;
 
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
-void for_each_shape(const Problem& problem, core::Features features, Visit visit) {
-  if (core::kEqualLengths.features.includes(features)) {
+void for_each_shape(const Problem& problem, bool equal_lengths, Visit visit) {
+  if (equal_lengths) {
     if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
     return;
   }
@@ -78,9 +78,9 @@ struct Batch {
   Longest longest;
 };
 
-Batch find_batch(const Problem& problem, core::Features features) {
+Batch find_batch(const Problem& problem, bool equal_lengths) {
   Batch batch;
-  for_each_shape(problem, features, [&](const Sequence& sequence, int32_t copies) {
+  for_each_shape(problem, equal_lengths, [&](const Sequence& sequence, int32_t copies) {
     if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
     batch.longest.include(sequence);
   });
@@ -344,14 +344,16 @@ core::SplitRow Plan::split_row(int64_t row) const {
 
 bool suits_decode(const Problem& problem, const Routines& routines) {
   Longest longest;
-  for_each_shape(problem, core::features_of(problem),
+  // Finding the features takes longer than reading one sequence.
+  const bool equal_lengths = problem.batch > 1 && core::kEqualLengths.serves(problem);
+  for_each_shape(problem, equal_lengths,
                  [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
   return longest.queries <= decode_queries(problem, routines, longest);
 }
 
 Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
   const core::Features features = core::features_of(problem);
-  Batch batch = find_batch(problem, features);
+  Batch batch = find_batch(problem, core::kEqualLengths.features.includes(features));
   Plan plan;
   plan.workers = count_workers(problem, routines, batch, threads);
   Job& job = plan.job;

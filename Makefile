@@ -27,7 +27,7 @@ CONFIGURE_SANITIZED := $(CONFIGURE) -DCMAKE_C_COMPILER=clang -DCMAKE_CXX_COMPILE
   -DRAPT_CUDA_ARCHITECTURES= -DRAPT_BUILD_TESTS=ON -DRAPT_BUILD_PYTHON=OFF -DRAPT_BUILD_ORT_PLUGIN=OFF
 # The sanitizers of Clang 17 and earlier crash at the address randomisation of newer kernels.
 FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-NATIVE_SOURCES = $(shell find bench examples include integrations python src tests tools -type f \
+NATIVE_SOURCES = $(shell find examples include integrations python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: build plugin demo test test-floors test-aarch64 bench lint format cuda support-table check-support-table \
@@ -57,8 +57,9 @@ test: .venv/has-build .venv/has-cudnn .venv/has-test
 FLOORS := $(abspath $(BUILD))/floors
 FLOORS_PYTEST := PYTHONPATH=$(abspath $(BUILD))/python $(FLOORS)/bin/pytest $(PYTEST_FLAGS) -m "not gpu"
 test-floors: plugin $(FLOORS)/has-floors
-	$(FLOORS_PYTEST) $(addprefix tests/python/test_,autograd.py route.py storages.py tracers.py)
-	$(FLOORS_PYTEST) tests/python/test_transformers.py \
+	$(FLOORS_PYTEST) tests/python/api/test_options.py tests/python/robustness/test_storages.py \
+	  $(addprefix tests/python/integrations/test_,autograd.py route.py tracers.py)
+	$(FLOORS_PYTEST) tests/python/integrations/test_transformers.py \
 	  -k "padded_forward or test_generation or decoders or bert"
 
 $(FLOORS)/has-floors: pyproject.toml .venv/has-pip
@@ -103,7 +104,7 @@ clang:
 	  { $(APT) update && $(APT) install --no-install-recommends clang llvm libclang-rt-dev; }
 
 bench: plugin .venv/has-bench
-	$(RUN) -m bench $(BENCH_FLAGS)
+	$(RUN) -m rapt bench $(BENCH_FLAGS)
 
 # clang-tidy cannot parse this CUDA, so it sees a build that has none.
 lint: .venv/has-build .venv/has-ort .venv/has-lint

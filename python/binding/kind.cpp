@@ -34,9 +34,7 @@ Kind study(nb::handle type) {
   Kind kind;
   kind.framework = keep(helpers.framework_of(type));
   if (!kind.is_tensor()) {
-    // Not among the helpers, because its module needs this one to have loaded.
-    const nb::object quantized = nb::module_::import_("rapt._quantized").attr("Quantized");
-    kind.is_quantized = PyObject_IsSubclass(type.ptr(), quantized.ptr()) == 1;
+    kind.is_quantized = PyObject_IsSubclass(type.ptr(), helpers.scaled.ptr()) == 1;
     return kind;
   }
   kind.empty = keep(kind.framework.attr("empty"));
@@ -70,11 +68,14 @@ const Kind& look_up_kind(nb::handle object) {
 }
 
 void load_helpers() {
-  const nb::module_ frameworks = nb::module_::import_("rapt._frameworks");
-  const nb::module_ dtypes = nb::module_::import_("rapt._dtypes");
-  helpers = {keep(frameworks.attr("framework_of")), keep(frameworks.attr("from_list")),
-             keep(dtypes.attr("numpy_type_code")), keep(dtypes.attr("float_type_code")),
-             keep(dtypes.attr("type_name"))};
+  const nb::module_ adapters = nb::module_::import_("rapt._api.adapters");
+  const nb::module_ dtypes = nb::module_::import_("rapt._core.dtypes");
+  helpers = {keep(adapters.attr("framework_of")),
+             keep(adapters.attr("from_list")),
+             keep(dtypes.attr("numpy_type_code")),
+             keep(dtypes.attr("float_type_code")),
+             keep(dtypes.attr("type_name")),
+             keep(nb::module_::import_("rapt._core.scaled").attr("Scaled"))};
 }
 
 }  // namespace rapt::python

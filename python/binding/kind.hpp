@@ -14,7 +14,7 @@ namespace rapt::python {
 
 inline constexpr int32_t kMaxRank = 4;
 
-// A rapt._frameworks.Autograd.
+// A rapt._core.frameworks.Autograd.
 struct Autograd {
   std::vector<Query> probes;
   Query is_transformed;
@@ -26,7 +26,7 @@ struct Autograd {
 };
 
 struct Kind {
-  nb::handle framework;   // a rapt._frameworks.Framework, or None for a type that is no tensor
+  nb::handle framework;   // a rapt._core.frameworks.Framework, or None for a type that is no tensor
   nb::handle empty;       // its method of that name
   nb::handle is_negated;  // optional: whether a tensor's memory holds the negatives of its values
   std::optional<Query> num_threads;  // the framework's limit on the threads of a CPU operator
@@ -51,13 +51,14 @@ inline const Kind& kind_of(nb::handle object) {
   return Py_TYPE(object.ptr()) == latest_kind.first ? *latest_kind.second : look_up_kind(object);
 }
 
-// Functions of the Python package, found as the module loads and never released.
+// Names of the Python package, found as the module loads and never released.
 struct Helpers {
   nb::handle framework_of;
   nb::handle from_list;
   nb::handle numpy_type_code;
   nb::handle float_type_code;
   nb::handle type_name;
+  nb::handle scaled;  // the base class of rapt.Quantized
 };
 inline Helpers helpers;
 

@@ -10,7 +10,7 @@
 namespace rapt::python {
 namespace {
 
-// A rapt._frameworks.Shortcut, which is never released.
+// A rapt._core.frameworks.Shortcut, which is never released.
 struct Shortcut {
   nb::handle function;
   nb::handle dtype;

@@ -5,8 +5,8 @@
 
 namespace rapt::python {
 
-// A rapt._frameworks.Storages. It asks through PyTorch's stable C ABI, at a tenth of the cost of
-// the same questions in Python. A tensor must be one that DLPack has described.
+// A rapt._core.frameworks.Storages. It asks through PyTorch's stable C ABI, at a tenth of the cost
+// of the same questions in Python. A tensor must be one that DLPack has described.
 class Storages {
  public:
   explicit Storages(nb::handle given);

@@ -4,11 +4,11 @@ import importlib
 from types import ModuleType
 
 from rapt import _native, ort
-from rapt._attention import Explanation, attention, explain
-from rapt._machine import cudnn_plans_built, kernels, num_threads, set_num_threads
-from rapt._onnx import explain_onnx_attention, onnx_attention
+from rapt._api.attention import Explanation, attention, explain
+from rapt._api.machine import cudnn_plans_built, kernels, num_threads, set_num_threads
+from rapt._api.onnx import explain_onnx_attention, onnx_attention
+from rapt._api.serving import append, merge
 from rapt._quantized import Quantized, quantize
-from rapt._serving import append, merge
 
 __all__ = [
     "Explanation",

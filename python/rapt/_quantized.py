@@ -1,23 +1,15 @@
-"""8-bit tensors with their scales."""
+"""8-bit tensors with their scales. Pickles name this module, so it cannot move."""
 
 import dataclasses
 from typing import Any, Self
 
-from rapt._attention import Tensor
-from rapt._calls import call
-
-_HEAD_AXES = {"bhsd": -3, "bshd": -2, "thd": -2}
-
-
-def _has_several_heads(scale: Any) -> bool:
-    if isinstance(scale, (list, tuple)):
-        return len(scale) > 1 or any(_has_several_heads(row) for row in scale)
-    shape: tuple[int, ...] = getattr(scale, "shape", ())
-    return len(shape) > 0 and shape[-1] > 1
+from rapt._api.calls import call
+from rapt._core.scaled import Scaled
+from rapt._core.signature import Tensor
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantized:
+class Quantized(Scaled):
     """A tensor whose values are data * scale. Shapes and types are checked where it is used.
 
     Attributes:
@@ -30,45 +22,6 @@ class Quantized:
         per: What `quantize` chose "fp8" scales for, or None if they are the caller's. `append`
             saturates at the caller's scales, and refuses to at those that rapt chose.
     """
-
-    data: Tensor
-    scale: Tensor
-    format: str
-    block_axis: int = dataclasses.field(default=-1, kw_only=True)
-    layout: str | None = dataclasses.field(default=None, kw_only=True)
-    per: str | None = dataclasses.field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.format not in ("fp8", "mxfp8"):
-            raise ValueError(f"format is {self.format!r:.80}; it needs 'fp8' or 'mxfp8'")
-        if self.layout not in (None, *_HEAD_AXES):
-            raise ValueError(f"layout is {self.layout!r:.80}; it needs 'bhsd', 'bshd' or 'thd'")
-        if self.per not in (None, "tensor", "head", "sequence_head"):
-            raise ValueError(
-                f"per is {self.per!r:.80}; it needs 'tensor', 'head' or 'sequence_head'"
-            )
-
-    def check_axes(self, name: str, layout: str, paged: bool) -> None:
-        """Raises if a call in `layout` would apply "fp8" scales along axes that are not theirs."""
-        if self.format != "fp8" or self.per == "tensor" or self.layout is None:
-            return
-        if paged and self.per == "sequence_head":
-            raise ValueError(
-                f"{name} is a pool with a scale for each page and head; it needs per='head' or "
-                "'tensor', since a pool does not tell its sequences apart"
-            )
-        if layout != self.layout and _has_several_heads(self.scale):
-            self._check_layout(name, layout)
-
-    def _check_layout(self, name: str, layout: str) -> None:
-        # The call itself names a layout that does not exist.
-        if self.layout is None or layout not in tuple(_HEAD_AXES):
-            return
-        if _HEAD_AXES[layout] != _HEAD_AXES[self.layout]:
-            raise ValueError(
-                f"{name} has scales for layout {self.layout!r}, and layout is {layout!r}; "
-                "it needs to be quantised with the layout that it is used in"
-            )
 
     def _layout_or_own(self, layout: str | None) -> str:
         return (self.layout or "bhsd") if layout is None else layout

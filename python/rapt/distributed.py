@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import rapt
-from rapt._inference_only import forward_only
-from rapt._torch_tensors import as_tensor, require_tensor, result_type, sum_type
+from rapt._torch.inference_only import forward_only
+from rapt._torch.tensors import accumulator_type, as_tensor, require_tensor, result_type
 
 __all__ = ["attention"]
 
@@ -49,7 +49,7 @@ def attention(
         raise ValueError("this process is not a member of group; only its members may call")
     dtype = result_type(queries, queries is not q, out_dtype)
     # Parts stay wide, so that the result is rounded once.
-    wide = sum_type(queries)
+    wide = accumulator_type(queries)
     options |= {"layout": layout, "causal": causal, "window": window, "out_dtype": wide}
     # Bad arguments fail on every rank that has them, and before anything is sent.
     rapt.explain(q, k, v, q_offset=q_offset, sinks=sinks, **options)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rapt import _flash
-from rapt._flash_cache import NewTokens, attend_cache, cache_names, cache_options
-from rapt._inference_only import refuse_dropout
-from rapt._torch_tensors import as_tensor, require_tensors
+from rapt._integrations import flash
+from rapt._integrations.flash_cache import NewTokens, attend_cache, cache_names, cache_options
+from rapt._torch.inference_only import refuse_dropout
+from rapt._torch.tensors import as_tensor, require_tensors
 
 __all__ = [
     "flash_attn_func",
@@ -33,10 +33,10 @@ def _with_empty_rows_positive(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]
     return out, torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, options: _flash.Options) -> Any:
+def _attend(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, options: flash.Options) -> Any:
     if dropout_p:
         refuse_dropout("dropout_p", dropout_p)
-    result = _flash.attend(q, k, v, options, names=_NAMES)
+    result = flash.attend(q, k, v, options, names=_NAMES)
     if not options["return_lse"]:
         return result
     # Without dropout, FlashAttention's probabilities are empty too.
@@ -61,7 +61,7 @@ def flash_attn_func(
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (batch, heads, seqlen), empty).
     """
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
     options["alibi_slopes"] = alibi_slopes
     return _attend(q, k, v, dropout_p, options)
 
@@ -79,7 +79,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, with kv of (batch, seqlen, 2, heads, dim)."""
-    k, v = _flash.unstack("kv", kv, 2, rank=5)
+    k, v = flash.unstack("kv", kv, 2, rank=5)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
@@ -98,7 +98,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func`, with qkv of (batch, seqlen, 3, heads, dim)."""
-    q, k, v = _flash.unstack("qkv", qkv, 3, rank=5)
+    q, k, v = flash.unstack("qkv", qkv, 3, rank=5)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
         deterministic, return_attn_probs,
@@ -128,7 +128,7 @@ def flash_attn_varlen_func(
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (heads, total), empty).
     """
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
     options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q, "alibi_slopes": alibi_slopes}
     if block_table is None:
         options["cu_seqlens_kv"] = cu_seqlens_k
@@ -156,7 +156,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func`, with kv of (total, 2, heads, dim)."""
-    k, v = _flash.unstack("kv", kv, 2, rank=4)
+    k, v = flash.unstack("kv", kv, 2, rank=4)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -178,7 +178,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_varlen_func`, with qkv of (total, 3, heads, dim)."""
-    q, k, v = _flash.unstack("qkv", qkv, 3, rank=4)
+    q, k, v = flash.unstack("qkv", qkv, 3, rank=4)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
@@ -216,7 +216,7 @@ def flash_attn_with_kvcache(
     Returns:
         The output; or with `return_softmax_lse`, (output, LSE of (batch, heads, seqlen)).
     """
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     if cache_batch_idx is None and block_table is None and k_cache.shape[0] > q.shape[0]:
         k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]

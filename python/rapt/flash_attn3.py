@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import rapt
-from rapt import _flash
-from rapt._flash_cache import NewTokens, attend_cache, cache_names, cache_options
-from rapt._torch_tensors import require_tensors
+from rapt._integrations import flash
+from rapt._integrations.flash_cache import NewTokens, attend_cache, cache_names, cache_options
+from rapt._torch.tensors import require_tensors
 
 __all__ = [
     "flash_attn_combine",
@@ -59,9 +59,9 @@ def flash_attn_func(
         The output; or with `return_attn_probs`, (output, LSE of (batch, heads, seqlen)).
     """
     _refuse_unserved(qv, attention_chunk)
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
     options["num_splits"] = num_splits if num_splits > 1 else None
-    return _flash.attend(q, k, v, options, (q_descale, k_descale, v_descale))
+    return flash.attend(q, k, v, options, (q_descale, k_descale, v_descale))
 
 
 def flash_attn_qkvpacked_func(
@@ -93,7 +93,7 @@ def flash_attn_qkvpacked_func(
             )
         q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], 2)
     else:
-        q, k, v = _flash.unstack("qkv", qkv, 3, rank=5)
+        q, k, v = flash.unstack("qkv", qkv, 3, rank=5)
         if num_heads_q not in (None, q.shape[2]):
             raise ValueError(f"num_heads_q is {num_heads_q}; qkv has {q.shape[2]} heads of q")
     return flash_attn_func(
@@ -135,7 +135,7 @@ def flash_attn_varlen_func(
         The output; or with `return_attn_probs`, (output, LSE of (heads, total)).
     """
     _refuse_unserved(qv, attention_chunk)
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
     options["num_splits"] = num_splits if num_splits > 1 else None
     require_tensors(q=q, k=k)
     options |= {"q_lens": seqused_q, "kv_lens": seqused_k, "cu_seqlens_kv": cu_seqlens_k}
@@ -146,18 +146,18 @@ def flash_attn_varlen_func(
             options |= cache_options(k, k.shape[0], seqused_k, None, None, packed=True)
     elif cu_seqlens_k is not None:
         return _attend_dense_to_packed(q, k, v, options, descales)
-    return _flash.attend(q, k, v, options, descales)
+    return flash.attend(q, k, v, options, descales)
 
 
 def _attend_dense_to_packed(
-    q: Tensor, k: Tensor, v: Tensor, options: _flash.Options, descales: _flash.Descales
+    q: Tensor, k: Tensor, v: Tensor, options: flash.Options, descales: flash.Descales
 ) -> Any:
     if q.dim() != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; without cu_seqlens_q it needs four axes")
     rows = q.shape[:2]
     starts = torch.arange(rows[0] + 1, device=q.device) * rows[1]
     options |= {"layout": "thd", "cu_seqlens_q": starts}
-    result = _flash.attend(q.flatten(0, 1), k, v, options, descales)
+    result = flash.attend(q.flatten(0, 1), k, v, options, descales)
     out, lse = result if options["return_lse"] else (result, None)
     out = out.unflatten(0, rows)
     if lse is not None:
@@ -244,7 +244,7 @@ def flash_attn_with_kvcache(
         its scratch memory in the last two.
     """
     _refuse_unserved(qv, attention_chunk)
-    options = _flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
     require_tensors(q=q, k_cache=k_cache)
     batch, packed = q.shape[0], False
     if cu_seqlens_q is not None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 import rapt
-from rapt._inference_only import refuse_dropout
-from rapt._torch_tensors import autocast, require_tensor
-from rapt._transformers_masks import LazyMask, Options, make_mask
-from rapt._transformers_private import defaults_to_eager, register, unserved_argument
+from rapt._integrations.transformers_masks import LazyMask, Options, make_mask
+from rapt._integrations.transformers_private import defaults_to_eager, register, unserved_argument
+from rapt._torch.inference_only import refuse_dropout
+from rapt._torch.tensors import autocast, require_tensor
 
 Window = int | tuple[int, int]
 

@@ -11,8 +11,8 @@ import time
 
 import pytest
 import torch
-from harness.crosses import DEFAULT, check_cross, draw_cross, reproducer
 from harness.kernels import CUDNN, kernel_named
+from harness.randomised import DEFAULT, check_random_case, draw_random_case, reproducer
 
 import rapt
 
@@ -25,19 +25,19 @@ def kernels_of(device):
     return [name for name in rapt.kernels() if kernel_named(name).device == device]
 
 
-def lane_of(seed, options):
+def kernel_of(seed, options):
     if options.kernel:
         return options.kernel
     if CUDNN.name in options.kernels and seed % CUDNN_ONE_IN == 0:
         return CUDNN.name
-    lanes = [*(name for name in options.kernels if name != CUDNN.name), DEFAULT]
-    return lanes[seed % len(lanes)]
+    choices = [*(name for name in options.kernels if name != CUDNN.name), DEFAULT]
+    return choices[seed % len(choices)]
 
 
 def outcome_of(seed, options):
     """What became of a case, and whether it had 8-bit inputs."""
     try:
-        result = check_cross(options.device, lane_of(seed, options), seed, options.size)
+        result = check_random_case(options.device, kernel_of(seed, options), seed, options.size)
     except pytest.fail.Exception as failure:
         print(f"FAILED {failure}", flush=True)
         return FAILED, False
@@ -82,9 +82,9 @@ def outcomes(options):
             try:
                 yield worker.recv()
             except (EOFError, ConnectionError):
-                cross = (options.device, lane_of(seed, options), seed, options.size)
-                case = draw_cross(*cross)[1]
-                print(f"FAILED the process died || {case} || {reproducer(*cross)}", flush=True)
+                drawn = (options.device, kernel_of(seed, options), seed, options.size)
+                case = draw_random_case(*drawn)[1]
+                print(f"FAILED the process died || {case} || {reproducer(*drawn)}", flush=True)
                 yield FAILED, False
                 worker = None
             employ(worker)

@@ -13,7 +13,8 @@ import ml_dtypes
 import numpy as np
 
 import rapt
-from rapt import _native, _nvidia
+from rapt import _native
+from rapt._core import nvidia
 from rapt._selftest.cases import DECODE, FEW_QUERIES, Case
 from rapt._selftest.check import check
 from rapt._selftest.gpu_array import GpuArray
@@ -73,7 +74,7 @@ class Array(GpuArray):
         return Array
 
 
-class Gpu(_nvidia.Gpu):
+class Gpu(nvidia.Gpu):
     """Fills the last `counter_bytes` of each allocation, and leaves the rest uninitialised."""
 
     counter_bytes = 0
@@ -185,7 +186,7 @@ def helper_calls():
 def main(device, family, shard, shards):
     gpu = None
     if device == "cuda":
-        gpu = Gpu(_nvidia.find_gpus()[0].index)
+        gpu = Gpu(nvidia.find_gpus()[0].index)
         gpu.counter_bytes = COUNTER_BYTES.get(family, 0)
     calls = helper_calls() if family == HELPERS else attention_calls(family)
     for name, call in calls[int(shard) :: int(shards)]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rapt._cli import terminal
-from rapt._words import parse_count, parse_name
+from rapt._core.parsing import parse_count, parse_name
 from rapt.bench import report
 from rapt.bench.results import Record, select
 

@@ -7,7 +7,7 @@ import torch
 
 import rapt
 from rapt._cli import info, terminal
-from rapt._words import parse_list
+from rapt._core.parsing import parse_list
 from rapt.bench import ceilings, report, sweep
 from rapt.bench.footprint import require_room
 from rapt.bench.measure import PEERS, first_line, measure

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import rapt
-from rapt import _native, _nvidia
-from rapt._cudnn import load_cudnn
+from rapt import _native
+from rapt._core import nvidia
+from rapt._core.cudnn import load_cudnn
 from rapt.ort import _plugin
 
 PACKAGE = Path(_native.__file__).parent
@@ -29,8 +30,8 @@ def describe_cpu(threads: int) -> str:
 
 def describe_gpus() -> dict[str, str]:
     try:
-        gpus = {f"GPU {gpu.index}": str(gpu) for gpu in _nvidia.find_gpus()}
-        return gpus | {"Driver": f"serves CUDA {_nvidia.driver_version()}"}
+        gpus = {f"GPU {gpu.index}": str(gpu) for gpu in nvidia.find_gpus()}
+        return gpus | {"Driver": f"serves CUDA {nvidia.driver_version()}"}
     except OSError as error:
         return {"GPU": f"not found: {error}"}
 

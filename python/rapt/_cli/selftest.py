@@ -4,11 +4,11 @@ import argparse
 import contextlib
 
 import rapt
-from rapt import _nvidia
 from rapt._cli import info, terminal
-from rapt._cudnn import load_cudnn
+from rapt._core import nvidia
+from rapt._core.cudnn import load_cudnn
+from rapt._core.parsing import parse_list, parse_name
 from rapt._selftest.runner import Report, run_isolated
-from rapt._words import parse_list, parse_name
 
 SHOWN_FAULTS = 10
 
@@ -26,7 +26,7 @@ def find_devices(wanted: str | None) -> dict[str, str]:
     if wanted == "cpu":
         return devices
     with contextlib.suppress(OSError):
-        devices |= {f"cuda:{gpu.index}": str(gpu) for gpu in _nvidia.find_gpus()}
+        devices |= {f"cuda:{gpu.index}": str(gpu) for gpu in nvidia.find_gpus()}
         load_cudnn()
     chosen = {
         name: text for name, text in devices.items() if wanted in (None, name, name.split(":")[0])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import rapt
-from rapt import _nvidia
-from rapt._cudnn import load_cudnn
-from rapt._reference import BOUNDS
+from rapt._core import nvidia
+from rapt._core.cudnn import load_cudnn
+from rapt._core.reference import BOUNDS
 from rapt._selftest.cases import Case, all_cases
 from rapt._selftest.gpu_array import GpuArray
 from rapt._selftest.inputs import Inputs
@@ -20,14 +20,14 @@ from rapt._selftest.inputs import Inputs
 ROW_ALLOWANCE = 3
 
 
-def to_gpu(value: Any, gpu: _nvidia.Gpu) -> Any:
+def to_gpu(value: Any, gpu: nvidia.Gpu) -> Any:
     if isinstance(value, rapt.Quantized):
         data, scale = to_gpu(value.data, gpu), to_gpu(value.scale, gpu)
         return dataclasses.replace(value, data=data, scale=scale)
     return GpuArray.asarray(value, device=gpu) if isinstance(value, np.ndarray) else value
 
 
-def attend(inputs: Inputs, kernel: str, gpu: _nvidia.Gpu | None) -> tuple[Any, Any]:
+def attend(inputs: Inputs, kernel: str, gpu: nvidia.Gpu | None) -> tuple[Any, Any]:
     arguments: dict[str, Any] = {**inputs.arguments(), "kernel": kernel}
     if gpu is None:
         return rapt.attention(**arguments)
@@ -48,7 +48,7 @@ def errors(got: tuple[Any, Any], want: tuple[Any, Any]) -> tuple[float, float, f
     )
 
 
-def check(case: Case, kernel: str, gpu: _nvidia.Gpu | None) -> dict[str, Any]:
+def check(case: Case, kernel: str, gpu: nvidia.Gpu | None) -> dict[str, Any]:
     """The largest error as a "share" of its bound, a "fault", or the kernel's "refusal"."""
     inputs = Inputs(case)
     try:
@@ -64,7 +64,7 @@ def check(case: Case, kernel: str, gpu: _nvidia.Gpu | None) -> dict[str, Any]:
 
 
 def main(device: str, kernel: str) -> None:
-    gpu = None if device == "cpu" else _nvidia.find_gpus()[int(device.removeprefix("cuda:"))]
+    gpu = None if device == "cpu" else nvidia.find_gpus()[int(device.removeprefix("cuda:"))]
     if kernel == "cudnn":
         with contextlib.suppress(OSError):  # the kernel then declines, and says why
             load_cudnn()

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rapt._dtypes import numpy_type_code
-from rapt._nvidia import Gpu
+from rapt._core.dtypes import numpy_type_code
+from rapt._core.nvidia import Gpu
 
 DLPACK_CUDA = 2
 CAPSULE_NAME = b"dltensor"

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import rapt
-from rapt._reference import exact_attention, values_of
+from rapt._core.reference import exact_attention, values_of
 from rapt._selftest.cases import Case
 
 SPARE_TOKENS = 5

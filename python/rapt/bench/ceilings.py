@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rapt._torch_private import scaled_mm
+from rapt._torch.private import scaled_mm
 from rapt.bench.results import Ceilings
 from rapt.bench.timing import graph_timer, race
 

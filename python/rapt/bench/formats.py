@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import rapt
-from rapt._reference import MXFP8_BLOCK
+from rapt._core.reference import MXFP8_BLOCK
 
 FORMATS = ("fp8", "mxfp8")
 

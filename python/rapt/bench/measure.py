@@ -44,6 +44,14 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
+def ceiling_seconds(work: Workload, ceilings: Ceilings) -> float:
+    """Whichever of arithmetic and reading takes longer."""
+    row = work.row
+    fp8 = ceilings.fp8_flops if row.formats.q and row.formats.kv else 0
+    dots = ceilings.bf16_dot_flops if row.dtype_name == "bfloat16" else 0
+    return max(work.flops / (fp8 or dots or ceilings.flops), work.bytes / ceilings.read_bytes)
+
+
 def checked_timer(
     work: Workload, contender: Contender, entry: Entry, rounds: int = 1
 ) -> timing.Timer:
@@ -104,7 +112,7 @@ def measure(
         work.flops,
         work.bytes,
         row.host_time,
-        ceiling_seconds=ceilings.seconds(work) if ceilings and not row.host_time else None,
+        ceiling_seconds=ceiling_seconds(work, ceilings) if ceilings and not row.host_time else None,
         target_us=row.target_us,
         cpu_target=(row.cpu_target_with_bf16_dot if has_dots else None) or row.cpu_target,
         work=title_of(row),

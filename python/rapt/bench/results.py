@@ -4,12 +4,9 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from rapt._words import parse_list
-
-if TYPE_CHECKING:
-    from rapt.bench.workload import Workload
+from rapt._core.parsing import parse_list
 
 Item = TypeVar("Item")
 
@@ -35,13 +32,6 @@ class Ceilings:
     read_bytes: float
     bf16_dot_flops: float = 0  # on a CPU that has the instruction
     fp8_flops: float = 0  # cuBLAS, on a GPU that has FP8 tensor cores
-
-    def seconds(self, work: "Workload") -> float:
-        """Whichever of arithmetic and reading takes longer."""
-        row = work.row
-        fp8 = self.fp8_flops if row.formats.q and row.formats.kv else 0
-        dots = self.bf16_dot_flops if row.dtype_name == "bfloat16" else 0
-        return max(work.flops / (fp8 or dots or self.flops), work.bytes / self.read_bytes)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from rapt._words import parse_count, parse_flag, parse_pairs
+from rapt._core.parsing import parse_count, parse_flag, parse_pairs
 from rapt.bench.formats import FORMATS, Formats
 from rapt.bench.results import CpuTarget
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rapt._torch_private import spin_gpu
+from rapt._torch.private import spin_gpu
 
 Call = Callable[[], Any]
 Timer = Callable[[], float]

@@ -2,7 +2,7 @@
 
 from rapt.bench.rows import Row
 
-USUAL = Row("", [], [])
+DEFAULT_ROW = Row("", [], [])
 MASKS = {"documents": "document mask", "bias": "bias"}
 
 
@@ -20,13 +20,13 @@ def lengths_of(row: Row) -> str:
 
 
 def title_of(row: Row) -> str:
-    """The lengths, and whatever else differs from the usual row."""
+    """The lengths, and whatever else differs from the default row."""
     words = [lengths_of(row)]
-    if (row.heads, row.kv_heads) != (USUAL.heads, USUAL.kv_heads):
+    if (row.heads, row.kv_heads) != (DEFAULT_ROW.heads, DEFAULT_ROW.kv_heads):
         words.append(f"{row.heads}/{row.kv_heads} heads")
-    if (row.dim, row.v_dim) != (USUAL.dim, USUAL.v_dim):
+    if (row.dim, row.v_dim) != (DEFAULT_ROW.dim, DEFAULT_ROW.v_dim):
         words.append(f"D={row.dim}" if row.dim == row.v_dim else f"D={row.dim}/{row.v_dim}")
-    if row.dtype != USUAL.dtype:
+    if row.dtype != DEFAULT_ROW.dtype:
         words.append(row.dtype_name)
     if row.formats.kv:
         words.append(row.formats.kv.upper() + ("" if row.formats.q else " cache"))

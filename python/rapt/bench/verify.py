@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from rapt._reference import BOUNDS, exact_attention
+from rapt._core.reference import BOUNDS, exact_attention
 from rapt.bench.footprint import CHECKED_QUERIES
 from rapt.bench.rows import Row
 from rapt.bench.workload import Workload

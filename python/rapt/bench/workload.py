@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rapt._reference import values_of
+from rapt._core.reference import values_of
 from rapt.bench.footprint import caches_overlap, count_sets, moved_bytes
 from rapt.bench.rows import Options, Row
 

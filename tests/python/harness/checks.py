@@ -26,13 +26,13 @@ def data_of(operand):
     return operand.data if isinstance(operand, rapt.Quantized) else operand
 
 
-def usual_out_dtype(q):
+def default_out_dtype(q):
     return torch.bfloat16 if isinstance(q, rapt.Quantized) else q.dtype
 
 
 def guarded_out(q, v, dtype=None, style="compact"):
     shape = (*data_of(q).shape[:-1], data_of(v).shape[-1])
-    return Guarded(shape, dtype or usual_out_dtype(q), data_of(q).device, style)
+    return Guarded(shape, dtype or default_out_dtype(q), data_of(q).device, style)
 
 
 def assert_guards_whole(**buffers):

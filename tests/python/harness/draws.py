@@ -216,7 +216,7 @@ def draw_budget(rng, kernel, case, size):
         return usual * rng.choice([1] * 12 + [3] * 3 + [12])
     if kernel.device == "cpu":
         return 2e8
-    # The 8-bit codes are made on the CPU.
+    # The 8-bit elements are made on the CPU.
     return 2e9 if any(case.forms) else 3e10 if kernel.tensor_cores else 4e9
 
 

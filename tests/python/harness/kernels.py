@@ -69,8 +69,9 @@ def kernel_params(kernels):
     return [pytest.param(each, id=each.name, marks=marks_of(each)) for each in kernels]
 
 
-def on_kernels(device=None, *, tensor_cores=False, **needs):
+def on_kernels(device=None, *, tensor_cores=False, eight_bits=False, **needs):
     """Runs a test's `kernel` over all that take a problem with these needs."""
     chosen = [each for each in KERNELS if each.takes(**needs) and device in (None, each.device)]
     chosen = [each for each in chosen if each.tensor_cores or not tensor_cores]
+    chosen = [each for each in chosen if each.eight_bits or not eight_bits]
     return pytest.mark.parametrize("kernel", kernel_params(chosen))

@@ -1,4 +1,4 @@
-"""ONNX's Attention and GroupQueryAttention in float64, on CPU tensors, and crosses over kernels."""
+"""ONNX's Attention and GroupQueryAttention in float64, on CPU tensors, and random cases."""
 
 import math
 import random
@@ -13,7 +13,7 @@ CROSSES_ON_A_DEVICE = 520
 
 
 def draws_for(kernel):
-    """A kernel's share of its device's crosses, as (seed, generator), with PyTorch seeded too."""
+    """A kernel's share of its device's random cases, as (seed, generator). It seeds PyTorch too."""
     peers = sum(each.device == kernel.device for each in KERNELS)
     for seed in range(-(-CROSSES_ON_A_DEVICE // peers)):
         draw = random.Random(f"{kernel.name} {seed}")

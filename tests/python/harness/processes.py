@@ -10,14 +10,18 @@ from pathlib import Path
 import rapt
 
 
+def python_path():
+    """A PYTHONPATH under which another process finds this rapt and this harness."""
+    folders = (str(Path(file).parents[1]) for file in (rapt.__file__, __file__))
+    return os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])
+
+
 def run_python(*parts):
     """What a program of these parts prints, once it has exited cleanly."""
-    folders = (str(Path(file).parents[1]) for file in (rapt.__file__, __file__))
-    path = os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])
     prelude = "import sys, threading\nimport numpy as np\nimport rapt\n"
     done = subprocess.run(
         [sys.executable, "-c", prelude + "".join(map(textwrap.dedent, parts))],
-        env=os.environ | {"PYTHONPATH": path},
+        env=os.environ | {"PYTHONPATH": python_path()},
         capture_output=True,
         text=True,
         timeout=120,

@@ -8,7 +8,7 @@ import torch
 
 import rapt
 from harness.cases import BY_HEAD
-from harness.checks import assert_right, attend, usual_out_dtype
+from harness.checks import assert_right, attend, default_out_dtype
 from harness.kernels import KERNELS
 from harness.memory import restrided
 from harness.reference import heads_first, locate
@@ -20,7 +20,7 @@ TOKEN_AXES = {"bhsd": -2, "bshd": -3, "thd": -3}
 QUANTIZED_KERNELS = [each for each in KERNELS if each.eight_bits]
 
 
-def codes_of(quantized):
+def fp8_bits_of(quantized):
     return quantized.data.view(torch.uint8)
 
 
@@ -59,17 +59,17 @@ def block_scales(x, element, axis, rounding="up"):
     return (power + 127).clamp(min=0).to(x.device, torch.uint8)
 
 
-def to_codes(x, factors, element):
+def to_fp8_bits(x, factors, element):
     """Finite values saturate."""
     x, largest = x.float().cpu(), LARGEST[element]
     scaled = torch.where(x.isfinite(), (x / factors.cpu()).clamp(-largest, largest), x)
     with np.errstate(invalid="ignore"):
-        codes = scaled.contiguous().numpy().astype(NUMPY_ELEMENTS[element]).view(np.uint8)
-    return torch.from_numpy(codes).to(factors.device)
+        bits = scaled.contiguous().numpy().astype(NUMPY_ELEMENTS[element]).view(np.uint8)
+    return torch.from_numpy(bits).to(factors.device)
 
 
-def stored(codes, element, style):
-    return restrided(codes, style).view(ELEMENTS[element])
+def stored(bits, element, style):
+    return restrided(bits, style).view(ELEMENTS[element])
 
 
 def owners_of_rows(name, arguments):
@@ -101,7 +101,7 @@ def by_head(name, arguments, element, rank, style, generator):
     if rank == 2:
         used = heads_first(x, layout).isfinite().any(-1, keepdim=True).any(1, keepdim=True)
         scale[~torch.isin(torch.arange(batch, device=x.device), owners[used])] = math.nan
-    data = stored(to_codes(x, factors, element), element, style)
+    data = stored(to_fp8_bits(x, factors, element), element, style)
     scale = restrided(scale, style) if rank else restrided(scale[None], "compact")[0]
     return rapt.Quantized(data, scale, "fp8"), data.float() * factors
 
@@ -110,7 +110,9 @@ def by_block(x, element, axis, style, generator, first_block_shift=0):
     """x as "mxfp8", and its values. Neighbouring scales differ, and unused ones are NaN."""
     scale = block_scales(x, element, axis)
     scale += torch.randint(3, scale.shape, generator=generator, dtype=torch.uint8).to(x.device)
-    data = stored(to_codes(x, block_factors(scale, axis, x.shape[axis]), element), element, style)
+    data = stored(
+        to_fp8_bits(x, block_factors(scale, axis, x.shape[axis]), element), element, style
+    )
     scale[..., :1] = (scale[..., :1].int() + first_block_shift).clamp(min=0)
     scale[block_tops(x, axis) < 0] = 255
     quantized = rapt.Quantized(data, restrided(scale, style), "mxfp8", block_axis=axis)
@@ -135,7 +137,7 @@ def quantized_operands(case, arguments):
 
 def precision_of(kernel, q):
     """Where weights keep 16 bits or more, an 8-bit q is held to far less than the promised 4e-2."""
-    return usual_out_dtype(q) if kernel.tensor_cores else None
+    return default_out_dtype(q) if kernel.tensor_cores else None
 
 
 def check_quantized(kernel, inputs, values, *, out_style="compact", precision=None, **options):

@@ -45,7 +45,7 @@ class Forced(Route):
         try:
             yield
         except NotImplementedError as refusal:
-            if self.kernel != CUDNN and "8-bit inputs with no mask" not in str(refusal):
+            if self.kernel != CUDNN and "only with unmodified scores" not in str(refusal):
                 raise
             pytest.skip(str(refusal))
 
@@ -80,8 +80,8 @@ class Narrowed(Forced):
             return rapt.quantize(x, "mxfp8", block_axis=axis)
         largest = x.nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
         scale = 2.0 ** math.ceil(math.log2(max(largest / 448, 1)))
-        codes = (x / scale).to(torch.float8_e4m3fn)
-        return rapt.Quantized(codes, torch.tensor(scale, device=x.device), "fp8")
+        bits = (x / scale).to(torch.float8_e4m3fn)
+        return rapt.Quantized(bits, torch.tensor(scale, device=x.device), "fp8")
 
     def narrow_values(self, v, options):
         return self.narrow(

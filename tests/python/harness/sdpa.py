@@ -16,15 +16,15 @@ from harness.checks import BOUNDS
 from harness.simple import normal
 
 
-def widened(given):
+def upcast(given):
     return given.double() if torch.is_tensor(given) and given.is_floating_point() else given
 
 
 def assert_as_math(got, *arguments, **options):
     """Against PyTorch's math backend in float64."""
     with sdpa_kernel(SDPBackend.MATH):
-        wide = {name: widened(given) for name, given in options.items()}
-        want = pytorch_attention(*map(widened, arguments), **wide)
+        wide = {name: upcast(given) for name, given in options.items()}
+        want = pytorch_attention(*map(upcast, arguments), **wide)
     assert got.shape == want.shape
     assert (got - want).norm() <= BOUNDS[got.dtype] * want.norm()
 

@@ -1,0 +1,1 @@
+"""The functions of the package itself, and their way to the binding."""

@@ -1,0 +1,69 @@
+"""What a server needs beside attention: filling a cache, and combining partial results."""
+
+from collections.abc import Iterable
+
+from rapt._api.calls import call
+from rapt._core.signature import Tensor
+
+
+def merge(
+    outs: Iterable[Tensor],
+    lses: Iterable[Tensor],
+    *,
+    layout: str = "bhsd",
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Combines results over disjoint keys into the (out, lse) of one call over all of them.
+
+    Args:
+        outs, lses: What `attention(..., return_lse=True)` gave for each part, as lists or stacked
+            along a first axis. Where an LSE is infinite, that part's output is ignored. Give
+            `sinks` to exactly one part.
+        layout: That of the outputs.
+        out: Where to write the output. It has the parts' shape and type, and overlaps none.
+    """
+    out_parts, lse_parts = _parts("outs", outs), _parts("lses", lses)
+    if len(lse_parts) != len(out_parts):
+        raise ValueError(f"lses has {len(lse_parts)} parts; it needs the {len(out_parts)} of outs")
+    return call("merge", out_parts, lse_parts, layout, out)
+
+
+def _parts(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    try:
+        iterator = iter(tensors)
+    except TypeError:
+        raise TypeError(f"{name} is {tensors!r:.80}; it needs a list of tensors") from None
+    parts = list(iterator)
+    if not parts:
+        raise ValueError(f"{name} has 0 parts; it needs 1 or more")
+    return parts
+
+
+def append(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    kv_lens: Tensor,
+    layout: str = "bhsd",
+    cu_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+) -> None:
+    """Writes new tokens in place, after the first `kv_lens` of each sequence.
+
+    Args:
+        k_cache, v_cache: (B, H, capacity, D) for "bhsd", otherwise (B, capacity, H, D). With a
+            page table they are pools, as `attention` takes them. A `Quantized` cache gets the
+            tokens quantised: by its scales for "fp8", and with new ones for "mxfp8".
+        k, v: The new tokens, in `layout` and of the type of any cache that is not `Quantized`.
+        kv_lens: (B,): the tokens that each sequence has already. It is left as it is.
+        layout: "bhsd", "bshd" or "thd".
+        cu_seqlens: (B + 1,) prefix sums of the new tokens, which are then packed, (T, H, D).
+        page_table: (B, max_pages).
+
+    Raises:
+        ValueError: On the CPU, if a token has no place in the cache, or is too large for a scale
+            that `quantize` chose. On a GPU the next attention gives NaN.
+    """
+    call("append", (k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table))

@@ -1,0 +1,1 @@
+"""The parts of the front ends that stand in for other libraries' attention."""

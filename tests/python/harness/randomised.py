@@ -1,0 +1,117 @@
+"""Holds a generated problem to float64, with guard bytes round every buffer."""
+
+import contextlib
+import dataclasses
+
+import torch
+
+import rapt
+from harness import c_abi
+from harness.checks import assert_right, attend, reported_in_one_line
+from harness.draws import draw_case
+from harness.inputs import build
+from harness.kernels import CUDNN, KERNELS, SM120, kernel_named
+from harness.memory import copy_with_surroundings, same_bits, storage_of
+from harness.quantized import precision_of, quantized_operands
+
+DEFAULT = "default"  # in place of a kernel's name: the call forces none
+
+
+def rounds_weights_to_8_bits(kernel, case):
+    plain = not (case.mask or case.softcap or case.alibi) and (case.scale is None or case.scale > 0)
+    whole_blocks = case.page_size % 32 == 0 if case.page_size else case.layout != "thd"
+    along_tokens = case.forms[2] == "tokens" and set(case.elements) == {"e4m3"}
+    return kernel == SM120 and plain and whole_blocks and along_tokens
+
+
+def precision_for(kernel, case, q):
+    """The type whose bound holds, or None for that of q's values."""
+    return (
+        torch.float8_e4m3fn if rounds_weights_to_8_bits(kernel, case) else precision_of(kernel, q)
+    )
+
+
+def copy_to(device, value):
+    if isinstance(value, rapt.Quantized):
+        data, scale = copy_to(device, value.data), copy_to(device, value.scale)
+        return dataclasses.replace(value, data=data, scale=scale)
+    return copy_with_surroundings(value, device) if torch.is_tensor(value) else value
+
+
+def is_unchanged(sent, original):
+    if isinstance(sent, rapt.Quantized):
+        return is_unchanged(sent.data, original.data) and is_unchanged(sent.scale, original.scale)
+    if not torch.is_tensor(sent):
+        return True
+    return same_bits(storage_of(sent).to(original.device), storage_of(original))
+
+
+@contextlib.contextmanager
+def cpu_threads(count):
+    rapt.set_num_threads(count)
+    try:
+        yield
+    finally:
+        rapt.set_num_threads(0)
+
+
+def check_case(kernel, case, device, home=None):
+    """Runs a case on `kernel`, or by default dispatch if that is None, and gives the one that ran.
+
+    Only the C ABI lets guards lie round the LSE and the workspace, so it makes the call that is
+    checked, and `rapt.attention` must give the same bits. `home` is where the checking is done.
+    """
+    home = home or device
+    options = build(case, home)
+    inputs, values = quantized_operands(case, options)
+    originals = options | dict(zip("qkv", inputs, strict=True))
+    call = {name: copy_to(device, value) for name, value in originals.items()}
+
+    styles, forced = (case.out_style, case.lse_style), kernel and kernel.name
+    name, (out, lse) = c_abi.attend(**call, kernel=forced, styles=styles, home=home)
+    assert forced in (None, name), f"{name} ran in place of {forced}"
+    ran = kernel_named(name)
+    options |= dict(zip("qkv", values, strict=True))
+    assert_right(out, lse, **options, precision=precision_for(ran, case, inputs[0]))
+
+    again, lse_again = (each.to(home) for each in attend(ran, **call, out_style=case.out_style))
+    written = ~lse.isnan()
+    same = same_bits(again, out) and same_bits(lse_again[written], lse[written])
+    assert same, f"rapt.attention on {name} gives other bits than the C ABI"
+    changed = [name for name in call if not is_unchanged(call[name], originals[name])]
+    assert not changed, f"wrote to or beside {changed}"
+    return ran
+
+
+def draw_random_case(device, choice, seed, size):
+    """The kernel for which a case is drawn, and the case. `choice` names a kernel or is DEFAULT."""
+    if choice != DEFAULT:
+        return kernel_named(choice), draw_case(kernel_named(choice), seed, size)
+    kernels = [kernel for kernel in KERNELS if kernel.device == device]
+    kernel = kernels[seed % len(kernels)]
+    return kernel, draw_case(kernel, -1 - seed, size)
+
+
+def reproducer(device, choice, seed, size):
+    flags = f"--device {device} --kernel {choice} --size {size} --first {seed} --count 1"
+    return f"python tests/python/long_crosses.py {flags}"
+
+
+def check_random_case(device, choice, seed, size="full"):
+    """The kernel that ran and the case, or None if cuDNN declined. A failure is one line."""
+    kernel, case = draw_random_case(device, choice, seed, size)
+    # Small problems are checked on the CPU, since many processes would queue for one GPU.
+    home = "cpu" if size == "light" else device
+    report = reported_in_one_line(f"{case} || {reproducer(device, choice, seed, size)}")
+    with report, cpu_threads(case.threads):
+        try:
+            ran = check_case(None if choice == DEFAULT else kernel, case, device, home)
+        except NotImplementedError:
+            if kernel != CUDNN:
+                raise
+            return None
+        tuned = [each for each in KERNELS if each.tensor_cores and each.device == device]
+        suits = not any(case.forms) and any(each.takes(**case.needs) for each in tuned)
+        if choice == DEFAULT and (suits or kernel.tensor_cores):
+            assert ran.tensor_cores, f"{ran.name} ran, but a tuned kernel takes this"
+        return ran, case

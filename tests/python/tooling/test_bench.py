@@ -1,0 +1,264 @@
+"""The benchmark runs, counts work rightly, and refuses to time a wrong result."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import rapt
+from rapt._cli import main
+from rapt.bench import report, sweep, timing
+from rapt.bench.footprint import needed_bytes
+from rapt.bench.measure import PEERS, measure
+from rapt.bench.results import Ceilings, Entry, Record, Result
+from rapt.bench.rows import Row, parse_shape
+from rapt.bench.workload import Workload
+
+SHAPE = "batch=2,sq=3,skv=600,page_size=16,dtype=float16"
+
+
+def test_own_shape_is_checked_timed_and_written_as_json(device, tmp_path):
+    path = tmp_path / "results.json"
+    options = ["--device", device, "--quick", "--shape", SHAPE, "--json", path]
+    subprocess.run([sys.executable, "-m", "rapt", "bench", *options], check=True)
+    (row,) = json.loads(path.read_text())["rows"]
+    entry = row["entries"]["rapt"]
+    assert entry["kernel"] in rapt.kernels() and entry["error"] <= 1e-3 and entry["seconds"] > 0
+    assert row["flops"] == 2 * (598 + 599 + 600) * 32 * 4 * 128
+
+
+@pytest.mark.parametrize(
+    ("formats", "bound", "q_bytes", "kv_bytes"),
+    [
+        ("q=fp8,kv=fp8", 4e-2, 192, 320),
+        ("q=mxfp8,kv=mxfp8,v_blocks=tokens,page_size=48", 4e-2, 198, 330),
+        ("kv=mxfp8,element=e5m2", 5e-3, 384, 330),
+    ],
+)
+def test_8_bit_shapes_are_checked_and_counted(device, formats, bound, q_bytes, kv_bytes):
+    row = parse_shape(f"batch=2,sq=20,skv=300,heads=4,kv_heads=2,d=192,dv=128,{formats}")
+    result = measure(row, device, list(PEERS[device]), 1, None)
+    entry = result.entries["rapt"]
+    assert not result.failed and entry.error <= bound and entry.seconds > 0, result
+    assert result.bytes == 2 * (20 * 4 * (q_bytes + 256) + 300 * 2 * kv_bytes)
+
+
+def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
+    attention = rapt.attention
+    monkeypatch.setattr(rapt, "attention", lambda *qkv, **options: attention(*qkv, **options) * 1.1)
+    result = measure(parse_shape("sq=40,dtype=float32"), "cpu", ["torch"], 1, None)
+    assert result.failed and result.entries["rapt"].seconds is None
+    assert result.entries["torch"].seconds > 0
+
+
+def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin():
+    row = parse_shape("sq=1,skv=2000,capacity=2500,dtype=float32")
+    result = measure(row, "cpu", ["ort", "ort-cache"], 1, None)
+    plugin, without = result.entries["plugin"], result.entries["ort-cache"]
+    assert plugin.error <= 1e-5 and not plugin.peer and without.peer
+    speedup = f"{without.seconds / plugin.seconds:.2f}x the speed without it"
+    assert speedup in report.describe(result, "cpu")
+
+
+def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead():
+    for device, most_keys in (("cpu", 32768), ("cuda", 131072)):
+        drawn = sweep.sample_rows(device, 100, 1)
+        assert drawn == sweep.sample_rows(device, 100, 1) != sweep.sample_rows(device, 100, 2)
+        assert all(row == parse_shape(row.name) for row in drawn)
+        assert all(64 <= row.kv_lens[0] <= most_keys for row in drawn)
+
+    def result(name, peer_seconds):
+        own, peer = Entry(False, seconds=1), Entry(True, seconds=peer_seconds)
+        return Result(name, {"rapt": own, "peer": peer})
+
+    results = [result("sq=1", 2), result("sq=2", 0.97), result("sq=3", 0.5)]
+    on_cpu, on_gpu = (sweep.summarise(results, device) for device in ("cpu", "cuda"))
+    assert "sq=1" not in on_cpu and on_cpu.index("sq=3") < on_cpu.index("sq=2")
+    assert "sq=2" not in on_gpu and "sq=3" in on_gpu
+
+
+@pytest.mark.parametrize(
+    ("leads", "rounds"), [([2], [3]), ([1.2, 0.9], [3, 21]), ([0.9, 1.2], [3, 21])]
+)
+def test_a_close_race_of_a_cpu_sweep_is_decided_by_a_longer_one(leads, rounds):
+    asked = []
+
+    def race(count):
+        peer = Entry(True, seconds=leads[len(asked)])
+        asked.append(count)
+        return Result("sq=1", {"rapt": Entry(False, seconds=1), "peer": peer})
+
+    assert sweep.measure_shape(race, "cpu").lead == leads[-1]
+    assert asked == rounds
+
+
+@pytest.mark.parametrize(
+    ("turns", "seconds"),
+    [
+        ([(0.05, 0)], 0.05),
+        ([(0.04, 1), (0.06, 0)], 0.06),
+        ([(0.08, 4), (0.1, 1), (0.09, 2)], 0.1),
+    ],
+)
+def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, tmp_path, turns, seconds):
+    left, clocks, statistics = list(turns), {"wall": 0.0, "ticks": 7}, tmp_path / "stat"
+
+    def advance(wall, stolen_ticks=0):
+        clocks["wall"] += wall
+        clocks["ticks"] += stolen_ticks
+        stolen = {"": clocks["ticks"], **dict.fromkeys(range(63), 0), 63: clocks["ticks"]}
+        lines = [f"cpu{cpu} 1 2 3 4 5 6 7 {ticks} 0 0" for cpu, ticks in stolen.items()]
+        statistics.write_text("\n".join([*lines, "ctxt 99"]))
+
+    advance(0)
+    fake_time = SimpleNamespace(perf_counter=lambda: clocks["wall"], sleep=advance)
+    monkeypatch.setattr(timing, "time", fake_time)
+    monkeypatch.setattr(timing, "CPU_STATISTICS", statistics)
+    timer = timing.cpu_timer([lambda: advance(*left.pop(0))], rounds=4)
+    assert timer() == pytest.approx(seconds) and not left
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        " batch=2, sq=4, skv=4096, kv_heads=4, dtype=float16, causal=0,\n",
+        "Batch = 2; SQ = 4; SKV = 4K; KV-heads = 4; dtype = FP16; causal = False",
+        "'batch=2 sq=4\tskv=4_096\u00a0kv_heads=4 dtype=torch.float16 causal=no'",
+        '{"batch": 2, "sq": 4, "skv": 4,096, "kv_heads": 4, "dtype": "half", "causal": false}',
+    ],
+)
+def test_a_shape_as_people_type_it(typed):
+    want = Row("", [4, 4], [4096, 4096], kv_heads=4, dtype=torch.float16, causal=False)
+    assert dataclasses.replace(parse_shape(typed), name="") == want
+
+
+def test_a_shape_that_the_shell_cut_is_saved_and_found_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    words = ["--shape", "batch=2,", "sq=20", "--shape", "batch=2, sq=17", "--json=~/a.json"]
+    assert main(["bench", "--device", "cpu", "--quick", *words]) == 0
+    names = [result.row for result in Record.load(tmp_path / "a.json").rows]
+    assert names == ["batch=2,sq=20", "batch=2,sq=17"]
+    capsys.readouterr()
+    assert main(["bench", "--load=~/a.json", "--rows", "batch=2, sq=17"]) == 0
+    printed = capsys.readouterr().out
+    assert names[1] in printed and names[0] not in printed
+
+
+@pytest.mark.parametrize("typed", [["p1, h,"], ["P1,", "H1"], ["P1", "--rows", "'H1'"]])
+def test_rows_as_people_type_them(saved, capsys, typed):
+    assert main(["bench", "--load", str(saved), "--rows", *typed]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-2:]] == ["P1", "H1"]
+
+
+def test_the_memory_that_a_shape_needs_covers_its_inputs():
+    row = parse_shape("batch=3,sq=20,skv=300,capacity=1000")
+    tensors = [each for inputs in Workload(row, "cpu").sets for each in vars(inputs).values()]
+    held = sum(each.nbytes for each in tensors)
+    assert held < needed_bytes(row, "cpu") < 2 * held
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def entries(own, peer):
+        return {"rapt": Entry(False, "sm90_prefill", seconds=own), "fa3": Entry(True, seconds=peer)}
+
+    rows = [
+        Result("P1", entries(2e-3, 4e-3), flops=10**12, bytes=10**6, ceiling_seconds=1e-3),
+        Result("H1", entries(1e-5, None), host_time=True),
+    ]
+    Record("A GPU", Ceilings(1e15, 3e12), rows).save(tmp_path / "saved.json")
+    return tmp_path / "saved.json"
+
+
+def test_the_plot_has_a_bar_for_each_time_and_a_line_for_each_ceiling(saved):
+    from rapt.bench import plot  # here, since a GPU machine may have no matplotlib
+
+    (axes,) = plot.draw(Record.load(saved)).axes
+    assert [bar.get_width() for bar in axes.patches] == [0.5, 0.25, 1]
+    assert [label.get_text() for label in axes.texts] == ["2000 us", "4000 us", "10.0 us"]
+    assert [list(line.get_xdata()) for line in axes.lines] == [[1, 1]]
+
+
+def test_saved_results_are_shown_and_drawn_without_pytorch(saved, tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from rapt._cli import main; main()"
+    words = ["bench", "--load", saved, "--rows", "p", "--plot", tmp_path / "plot.png"]
+    printed = subprocess.check_output([sys.executable, "-c", program, *words], text=True)
+    last_line = " ".join(printed.splitlines()[-1].split())
+    assert last_line == "P1 sm90_prefill 2000 4000 500 TFLOP/s 50% 2.00x"
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_saved_shape_is_chosen_by_its_first_letters(tmp_path, capsys):
+    rows = [Result(name, {"rapt": Entry(False, seconds=1)}) for name in ("sq=40", "batch=2")]
+    Record("A CPU", None, rows).save(tmp_path / "saved.json")
+    assert main(["bench", "--load", str(tmp_path / "saved.json"), "--rows", "sq"]) == 0
+    printed = capsys.readouterr().out
+    assert "sq=40" in printed and "batch=2" not in printed
+
+
+@pytest.mark.parametrize(
+    "rows", [[], [{"row": "P1", "entries": []}], [{"row": "P1", "entries": {}}]], ids=str
+)
+def test_a_saved_run_with_no_result_of_rapt_is_refused(tmp_path, rows):
+    path = tmp_path / "saved.json"
+    path.write_text(json.dumps({"machine": "A CPU", "ceilings": None, "rows": rows}))
+    with pytest.raises(ValueError, match="is not a file that --json wrote"):
+        Record.load(path)
+
+
+@pytest.mark.parametrize("has_rich", [True, False])
+def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
+    if not has_rich:
+        monkeypatch.setitem(sys.modules, "rich", None)
+    monkeypatch.setenv("TERM", "xterm")
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    assert main(["bench", "--device", "cpu", "--quick", "--shape", "sq=40"]) == 0
+    printed = capsys.readouterr()
+    assert ("0/1" if has_rich else "[1/1] sq=40") in printed.err
+    assert "Of ceiling" in printed.out and ("─" in printed.out) == has_rich
+
+
+@pytest.mark.parametrize(
+    ("words", "absent", "message"),
+    [
+        (["--plot", "a.png"], "matplotlib", "needs matplotlib; rapt-attention[bench]"),
+        ([], "torch", "needs torch; rapt-attention[bench]"),
+        (["--plot", "a.txt"], None, "needs to end in .png"),
+        (["--json", "nowhere/a.json"], None, "there is no folder nowhere"),
+        (["--json", "."], None, "cannot be written"),
+        (["--load", "absent.json"], None, "No such file"),
+        (["--load", __file__], None, "is not a file that --json wrote"),
+        (["--load", "saved.json", "--quick"], None, "takes no --quick"),
+        (["--load", "saved.json", "--rows", "D"], None, "there are P1, H1"),
+        (["--load", "saved.json", "--rows", ","], None, "no row ''"),
+        (["--device", "cpu", "--kernel", "fastest"], None, "--kernel is 'fastest'; it needs one"),
+        (["--device", "cpu", "--peers", "fa3"], None, "no peer fa3 on cpu"),
+        (["--device", " CPU", "--peers", "Torch,", "FA3"], None, "no peer fa3 on cpu"),
+        (["--shape", "batch=200000000"], None, "batch=200000000 is too large for memory"),
+        (["--shape", "batch=1m,", "skv=1m"], None, "GiB of memory"),
+        (["--shape", "sq=2000m"], None, "GiB of memory"),
+        (["--shape", "capacity=2000m"], None, "GiB of memory"),
+        (["--shape", "page_size=2000m,kv=fp8"], None, "GiB of memory"),
+        (["--shape", "heads=1024m,kv_heads=1024m,d=1k"], None, "GiB of memory"),
+        (["--shape", "skv=" + "9" * 400], None, "too large"),
+        (["--shape", "sq=1, SQ=2"], None, "sq is given twice"),
+        (["--shape", "sq=1.5"], None, "sq must be a whole number"),
+        (["--shape", "sq=,skv=4"], None, "name=value pairs"),
+        (["--shape", "heads=12"], None, "multiple of kv_heads"),
+        (["--shape", "causal=maybe"], None, "causal must be 1 or 0"),
+        (["--sweep", "200000000"], None, "at most 100000 shapes"),
+    ],
+)
+def test_bad_words_are_refused_before_the_run(saved, monkeypatch, capsys, words, absent, message):
+    monkeypatch.chdir(saved.parent)
+    if absent:
+        monkeypatch.setitem(sys.modules, absent, None)
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *words])
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out

@@ -58,7 +58,7 @@ FLOORS := $(abspath $(BUILD))/floors
 FLOORS_PYTEST := PYTHONPATH=$(abspath $(BUILD))/python $(FLOORS)/bin/pytest $(PYTEST_FLAGS) -m "not gpu"
 test-floors: plugin $(FLOORS)/has-floors
 	$(FLOORS_PYTEST) tests/python/api/test_options.py tests/python/robustness/test_storages.py \
-	  $(addprefix tests/python/integrations/test_,autograd.py route.py tracers.py)
+	  $(addprefix tests/python/integrations/test_,autograd.py route.py stored.py tracers.py)
 	$(FLOORS_PYTEST) tests/python/integrations/test_transformers.py \
 	  -k "padded_forward or test_generation or decoders or bert"
 

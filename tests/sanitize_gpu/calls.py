@@ -15,9 +15,11 @@ import numpy as np
 import rapt
 from rapt import _native
 from rapt._core import nvidia
+from rapt._core.reference import BOUNDS
 from rapt._selftest.cases import DECODE, FEW_QUERIES, Case
-from rapt._selftest.check import check
+from rapt._selftest.check import check, errors
 from rapt._selftest.gpu_array import GpuArray
+from rapt._selftest.inputs import Inputs
 
 HELPERS = "helpers"  # the family of everything but attention
 BFLOAT16 = ml_dtypes.bfloat16
@@ -51,8 +53,8 @@ EIGHT_BITS = (
     MXFP8 | {"v_blocked_along_tokens": True, "storage": "paged", "page_size": 32, "num_splits": 2},
     MXFP8 | {"storage": "packed", "softcap": 3.0},
 )
-# Parts that meet in a cluster, through a counter, and in a second launch.
-DECODE_MEETINGS = (
+# Splits that are combined in a cluster, through a counter, and in a second launch.
+DECODE_REDUCTIONS = (
     {"lengths": ((1, 3000),)},
     {"lengths": ((1, 3000),), "heads": 12},
     {"lengths": ((1, 3000),), "heads": 64},
@@ -92,6 +94,67 @@ def attend(case, kernel, gpu):
     return "declined" if "refusal" in result else "right"
 
 
+def run_changed(inputs, kernel, gpu, **changes):
+    """The (out, lse) of a call with other arguments, in memory that rapt allocates."""
+    arguments = inputs.arguments() | {"kernel": kernel, "out": None} | changes
+    if gpu is None:
+        return rapt.attention(**arguments)
+
+    def upload(value):
+        return Array.asarray(value, device=gpu) if isinstance(value, np.ndarray) else value
+
+    arguments = {name: convert(value, upload) for name, value in arguments.items()}
+    return [each.to_numpy() for each in rapt.attention(**arguments)]
+
+
+def assert_right(case, got, want):
+    assert max(errors(got, want)) <= BOUNDS["8-bit" if case.quantized_q else case.dtype]
+
+
+def attend_to_a_bad_page(case, entry, kernel, gpu):
+    """The first sequence gets NaN, and the others stay right. A CPU refuses the call."""
+    inputs = Inputs(case)
+    table = inputs.keys.options["page_table"].copy()
+    table[0, 1] = entry
+    try:
+        result = run_changed(inputs, kernel, gpu, page_table=table)
+    except ValueError as error:
+        assert gpu is None and "page_table" in str(error)
+        return "right"
+    assert gpu is not None
+    first, *others = zip(inputs.sequences_of(*result), inputs.expected(), strict=True)
+    assert all(np.isnan(each).all() for each in first[0])
+    for got, want in others:
+        assert_right(case, got, want)
+    return "right"
+
+
+def attend_with_rows_of_no_sequence(case, kernel, gpu):
+    """Those before the first sequence and after the last get zeros, and an LSE of -inf."""
+    inputs, spare = Inputs(case), 3
+
+    def padded(x):
+        return np.concatenate([x[:1].repeat(spare, 0), x, x[:1].repeat(spare, 0)])
+
+    offsets = inputs.queries.offsets + spare
+    out, lse = run_changed(inputs, kernel, gpu, q=convert(inputs.q, padded), cu_seqlens_q=offsets)
+    for rows in (slice(spare), slice(-spare, None)):
+        assert (out[rows] == 0).all() and np.isneginf(lse[:, rows]).all()
+    got = inputs.sequences_of(out[spare:-spare], lse[:, spare:-spare])
+    for pair in zip(got, inputs.expected(), strict=True):
+        assert_right(case, *pair)
+    return "right"
+
+
+def edge_calls(base, kernel):
+    base = replace(base, **MXFP8) if kernel == "sm120_prefill" else base
+    paged, packed = replace(base, storage="paged"), replace(base, storage="packed")
+    for entry, case in ((-1, paged), (1 << 30, replace(paged, page_size=3, num_splits=2))):
+        yield f"page {entry} in {case}", partial(attend_to_a_bad_page, case, entry, kernel)
+    for case in (packed, replace(packed, num_splits=2)):
+        yield f"spare rows in {case}", partial(attend_with_rows_of_no_sequence, case, kernel)
+
+
 def attention_calls(kernel):
     decodes = kernel.endswith("_decode")
     base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
@@ -100,9 +163,10 @@ def attention_calls(kernel):
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE]
     else:
-        changes = [*HALVES, *EIGHT_BITS, *DECODE_MEETINGS * decodes]
+        changes = [*HALVES, *EIGHT_BITS, *DECODE_REDUCTIONS * decodes]
     cases = [replace(base, **each) for each in changes]
-    return [(str(case), partial(attend, case, kernel)) for case in cases]
+    calls = [(str(case), partial(attend, case, kernel)) for case in cases]
+    return [*calls, *edge_calls(base, kernel)]
 
 
 def convert(value, change):

@@ -32,6 +32,7 @@ class Case:
     mask: Literal["boolean", "bias"] | None = None
     alibi: bool = False
     sinks: bool = False
+    option_dtype: str | None = None  # of a bias, slopes and sinks, in place of their default types
     num_splits: int | None = None
     batch_invariant: bool = False
     format: Literal["fp8", "mxfp8"] | None = None  # of k and v
@@ -41,17 +42,17 @@ class Case:
 
     def __str__(self) -> str:
         queries, keys = self.lengths[0]
-        unusual = [
+        changed = [
             f"{field.name}={getattr(self, field.name)}"
             for field in fields(self)
             if field.name not in ("lengths", "dtype") and getattr(self, field.name) != field.default
         ]
-        return " ".join([f"{queries} queries over {keys} keys in {self.dtype}", *unusual])
+        return " ".join([f"{queries} queries over {keys} keys in {self.dtype}", *changed])
 
 
 HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 # Tensor-core kernels have separate code for calls with any of these.
-GENERAL_SCORES: tuple[dict[str, Any], ...] = (
+SCORE_MODIFIERS: tuple[dict[str, Any], ...] = (
     {"softcap": 3.0},
     {"mask": "boolean", "causal": False},
     {"alibi": True},
@@ -64,16 +65,19 @@ OPTIONS: tuple[dict[str, Any], ...] = (
     {"causal": False, "heads": 2},
     {"window": (100, 0), "sinks": True, "storage": "packed"},
     {"mask": "bias", "storage": "padded"},
+    {"mask": "bias", "sinks": True, "option_dtype": "float16"},
+    {"mask": "bias", "alibi": True, "option_dtype": "float64", "storage": "padded"},
     {"num_splits": 3, "sinks": True},
+    {"num_splits": 3, "sinks": True, "alibi": True, "option_dtype": "bfloat16"},
     {"batch_invariant": True, "storage": "padded"},
     {"dim": 40, "v_dim": 72},
 )
 
 
 def variants(base: Case) -> Iterator[Case]:
-    general = cycle(GENERAL_SCORES)
+    modifiers = cycle(SCORE_MODIFIERS)
     for dim, v_dim in HEAD_SIZES:
-        for scores in ({}, next(general)):
+        for scores in ({}, next(modifiers)):
             yield replace(base, dim=dim, v_dim=v_dim, **scores)
 
 
@@ -95,7 +99,8 @@ def all_cases() -> Iterator[Case]:
         for dtype in ("bfloat16", "float16"):
             yield from variants(Case(lengths, dtype))
         yield from (Case(lengths, **options) for options in OPTIONS)
-        for dtype, scores in product(("float32", "float64"), ({}, GENERAL_SCORES[0])):
+        yield Case(lengths, "float16", mask="bias", sinks=True, option_dtype="bfloat16")
+        for dtype, scores in product(("float32", "float64"), ({}, SCORE_MODIFIERS[0])):
             yield Case(lengths, dtype, dim=37, v_dim=64, storage="padded", **scores)
         yield Case(lengths, "float32", dim=320, v_dim=288, heads=2, kv_heads=1)
         yield from eight_bit_cases(lengths)

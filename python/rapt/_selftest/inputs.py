@@ -26,6 +26,10 @@ class Storage:
     options: dict[str, Any] = field(default_factory=dict)
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
 def store(lens: list[int], kind: str, page_size: int, rng: np.random.Generator) -> Storage:
     if kind == "packed":
         offsets = np.cumsum([0, *lens], dtype=np.int32)
@@ -60,7 +64,7 @@ class Inputs:
         self.queries = store(q_lens, q_kind, case.page_size, self.rng)
         self.keys = store(kv_lens, case.storage, case.page_size, self.rng)
         self.layout = "thd" if case.storage == "packed" else "bshd"
-        self.dtype = np.dtype(getattr(ml_dtypes, case.dtype, case.dtype))
+        self.dtype = dtype_named(case.dtype)
 
         self.q = self.draw(self.queries, case.heads, case.dim, case.quantized_q)
         self.k = self.draw(self.keys, case.kv_heads, case.dim, bool(case.format))
@@ -71,8 +75,8 @@ class Inputs:
             "causal": case.causal,
             "window": case.window,
             "softcap": case.softcap,
-            "alibi_slopes": self.rng.random(case.heads, np.float32) / 16 if case.alibi else None,
-            "sinks": self.rng.random(case.heads, np.float32) * 5 if case.sinks else None,
+            "alibi_slopes": self.draw_for_heads(1 / 16) if case.alibi else None,
+            "sinks": self.draw_for_heads(5) if case.sinks else None,
         }
 
     def draw(
@@ -88,11 +92,16 @@ class Inputs:
             return rapt.quantize(values, "fp8", element=element, per="head", layout=self.layout)
         return rapt.quantize(values, "mxfp8", element=element, block_axis=block_axis)
 
+    def draw_for_heads(self, most: float) -> np.ndarray:
+        values = self.rng.random(self.case.heads, np.float32) * most
+        return values.astype(dtype_named(self.case.option_dtype or "float32"))
+
     def draw_mask(self) -> np.ndarray | None:
         if self.case.mask is None:
             return None
         bias = self.rng.standard_normal((self.queries.shape[1], self.keys.shape[1]))
-        return bias > 0 if self.case.mask == "boolean" else bias.astype(self.dtype)
+        dtype = dtype_named(self.case.option_dtype or self.case.dtype)
+        return bias > 0 if self.case.mask == "boolean" else bias.astype(dtype)
 
     def arguments(self) -> dict[str, Any]:
         """Those of `rapt.attention`, with an `out` that is full of NaN."""

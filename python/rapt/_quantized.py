@@ -14,7 +14,7 @@ class Quantized(Scaled):
 
     Attributes:
         data: Of type float8_e4m3fn or float8_e5m2.
-        scale: For "fp8", float32 of shape (), (H,) or (B, H), where B counts a call's sequences.
+        scale: For "fp8", floats that broadcast to (B, H), where B counts a call's sequences.
             For "mxfp8", a uint8 e, meaning 2^(e - 127), for each 32 elements along `block_axis`.
         format: "fp8" or "mxfp8".
         block_axis: The last for q and k. For v, the last or that of its tokens.

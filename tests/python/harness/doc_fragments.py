@@ -22,7 +22,7 @@ NATIVE = {
         """#include <rapt/rapt.hpp>
         int main() {
           constexpr int64_t batch = 1, heads = 1, tokens = 1;
-          uint8_t codes[128], scales[4];
+          uint8_t bits[128], scales[4];
           float ones[128], result[128];
           std::fill_n(ones, 128, 1.0F);
           const rapt::Tensor q(ones, {1, 1, 1, 128}), k = q, v = q, out(result, {1, 1, 1, 128});

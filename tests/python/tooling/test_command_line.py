@@ -115,7 +115,7 @@ def test_selftest_sees_one_wrong_row(monkeypatch, result, change, message):
     assert message in check.check(cases.Case(), FASTEST_ON_CPU, None)["fault"]
 
 
-@pytest.mark.parametrize("options", cases.GENERAL_SCORES + cases.OPTIONS, ids=str)
+@pytest.mark.parametrize("options", cases.SCORE_MODIFIERS + cases.OPTIONS, ids=str)
 def test_the_selftest_reference_agrees_with_that_of_the_tests(options):
     drawn = inputs.Inputs(cases.Case(((5, 150), *cases.FEW_QUERIES), "float64", **options))
     arguments = {

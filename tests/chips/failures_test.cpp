@@ -1,7 +1,7 @@
 // A launch or a plan that fails is an error, and leaves nothing behind for the next call.
 #include "api/dispatch/kernel_table.hpp"
 #include "chips.hpp"
-#include "cuda/cudnn/entry.hpp"
+#include "cuda/cudnn/plans_built.hpp"
 #include "stand_ins.hpp"
 
 namespace rapt::chips {
@@ -70,9 +70,9 @@ TEST_P(Failures, APlanThatLackedMemoryIsBuiltByTheNextCall) {
   EXPECT_NE(preferred(call), "cudnn");
   faults() = {};
   EXPECT_EQ(preferred(call), "cudnn");
-  const size_t built = cuda::cudnn::plans_built();
+  const size_t built = cuda::cudnn::plans_built;
   EXPECT_EQ(preferred(call), "cudnn");
-  EXPECT_EQ(cuda::cudnn::plans_built(), built);
+  EXPECT_EQ(cuda::cudnn::plans_built.load(), built);
 }
 
 INSTANTIATE_TEST_SUITE_P(Chips, Failures, testing::ValuesIn(kChips), OnEachChip::name);

@@ -111,6 +111,7 @@ RAPT_SHARED Features features_of(const Problem& problem) {
                                 least_q_offset, most_q_offset, bottom_right, scale, softcap, mask,
                                 alibi_slopes, sinks, num_splits, batch_invariant, fills_out,
                                 fills_lse, has_made_up_feature] = problem;
+  static_assert(kFormatCount == 8, "a new format needs a feature below");
   Features features;
   const Operand* first_float = nullptr;
   for (const Operand* input : {&q, &k, &v}) {

@@ -171,8 +171,8 @@ RAPT_SHARED int32_t read_key_length(const Problem& problem, uint32_t index) {
   int64_t length = keys.capacity;
   if (keys.lens && index < static_cast<uint32_t>(problem.batch))
     length = keys.lens.load_volatile(index);
-  const int64_t most = lesser<int64_t>(keys.capacity, kMaxTokens);
-  return lies_in(length, 0, most) ? static_cast<int32_t>(length) : -1;
+  const Tokens as_read{Storage::dense, keys.capacity, {&length, 0, true}, {}};
+  return find_span(as_read, 0, true, 0).valid ? static_cast<int32_t>(length) : -1;
 }
 
 inline constexpr int64_t kMostQueriesWithKeyLength = UINT16_MAX;

@@ -1,9 +1,20 @@
 // What a tensor-core kernel is compiled for.
 #pragma once
 
-#include "core/formats/elements.hpp"
+#include "core/formats/float8.hpp"
 
 namespace rapt::cuda {
+
+// The quantised formats that the tensor-core kernels read; their features decline any other. Loops
+// are unrolled for the common one. Code that needs one format's own instruction names that format.
+inline constexpr core::Element kCommonFp8 = core::Element::e4m3;
+inline constexpr core::Element kRareFp8 = core::Element::e5m2;
+
+template <class Format>
+inline constexpr bool kFitsByteTiles =
+    Format::kBits == 8 &&
+    Format::kBlock == core::kScaleBlock&& Format::Scale::kElement == core::Element::e8m0;
+static_assert(kFitsByteTiles<core::Format<kCommonFp8>> && kFitsByteTiles<core::Format<kRareFp8>>);
 
 // How stored inputs reach the matmuls. The host chooses it from the inputs' formats, which say only
 // how the tensors are stored.

@@ -60,7 +60,7 @@ TEST(Scores, EveryOptionGivesTheSoftmaxOfTheContract) {
   }
 }
 
-TEST(Scores, PartsBesideTheLowestBiasKeepTheirSums) {
+TEST(Scores, SplitsBesideTheLowestBiasKeepTheirRowSums) {
   const SoftmaxState<float> split{std::numeric_limits<float>::lowest(), 3};
   const SoftmaxState<float> empty{NAN, 0};
   EXPECT_EQ((empty + split + empty + split).row_sum, 6);

@@ -9,11 +9,24 @@
 
 namespace rapt::cuda {
 
+template <class Real>
+struct alignas(16) Vec4 {
+  Real values[4];
+};
+
 // A softmax state and some vectors of its O accumulator, which are zeros if the state is empty.
 template <class Real, int Vecs = 1>
 struct Partial {
   core::SoftmaxState<Real> state;
   alignas(16) Real values[4 * Vecs] = {};
+
+  // From a stored state and vector. Where `counts` is false it is empty, and its values only have
+  // to be finite. So a short list can be padded with copies, which takes no branch.
+  RAPT_DEVICE void load(float2 stored, const Vec4<Real>& vec, bool counts) {
+    static_assert(Vecs == 1);
+    state = {stored.x, counts ? stored.y : 0};
+    reinterpret_cast<Vec4<Real>&>(values) = vec;
+  }
 
   template <int Count>
   static RAPT_DEVICE Partial merge(const Partial (&partials)[Count]) {
@@ -54,11 +67,6 @@ struct Partial {
     }
     return total;
   }
-};
-
-template <class Real>
-struct alignas(16) Vec4 {
-  Real values[4];
 };
 
 // A thread with several vectors of a row has them this far apart, so a warp's accesses coalesce.

@@ -7,6 +7,7 @@
 #include "cuda/variant.hpp"
 
 namespace rapt::cuda {
+
 namespace detail {
 
 template <core::Element E, core::Element Fp8>
@@ -17,6 +18,13 @@ RAPT_DEVICE uint4 dequantize_eight(uint32_t low, uint32_t high, uint4 factors) {
   };
   return {dequantize(low, 0, factors.x), dequantize(low, 1, factors.y),
           dequantize(high, 0, factors.z), dequantize(high, 1, factors.w)};
+}
+
+// The same for a format that is known only at run time.
+template <core::Element E>
+RAPT_DEVICE uint4 dequantize_eight(core::Element element, uint2 fp8, uint4 factors) {
+  return element == kCommonFp8 ? dequantize_eight<E, kCommonFp8>(fp8.x, fp8.y, factors)
+                               : dequantize_eight<E, kRareFp8>(fp8.x, fp8.y, factors);
 }
 
 // Dequantises the thread's blocks of one row. load(row, first, n) gives its 16-byte chunk first +
@@ -33,9 +41,9 @@ RAPT_DEVICE void dequantize_row_of(typename Scales::Packed bytes, Tile to, LoadC
     const auto byte = static_cast<uint8_t>(bytes >> 8 * block);
     const uint32_t factor = E == core::Element::bf16 ? ptx::scales_in_bf16(byte, byte) : 0;
 #pragma unroll
-    for (int n_chunk = 0; n_chunk < 2; ++n_chunk) {
+    for (int n_in_block = 0; n_in_block < 2; ++n_in_block) {
       const uint4 chunk = next;
-      const int index = 2 * block + n_chunk;
+      const int index = 2 * block + n_in_block;
       if (index + 1 < 2 * Scales::kBlocks) next = load(row, 2 * first_block, index + 1);
       const auto store = [&](int n, uint32_t low, uint32_t high) {
         ptx::store_shared(to.template chunk_in_run<4 * Scales::kBlocks>(row, 4 * first_block, n),
@@ -47,14 +55,14 @@ RAPT_DEVICE void dequantize_row_of(typename Scales::Packed bytes, Tile to, LoadC
   }
 }
 
-// Only a Hot loop over e4m3 is unrolled, which spares it the address arithmetic.
+// Only a Hot loop over kCommonFp8 is unrolled, which spares it the address arithmetic.
 template <core::Element E, class Scales, bool Hot, class Tile, class LoadChunk>
 RAPT_DEVICE void dequantize_row(core::Element element, typename Scales::Packed bytes, Tile to,
                                 LoadChunk load) {
-  if (element == core::Element::e4m3)
-    dequantize_row_of<E, core::Element::e4m3, Hot, Scales>(bytes, to, load);
+  if (element == kCommonFp8)
+    dequantize_row_of<E, kCommonFp8, Hot, Scales>(bytes, to, load);
   else
-    dequantize_row_of<E, core::Element::e5m2, false, Scales>(bytes, to, load);
+    dequantize_row_of<E, kRareFp8, false, Scales>(bytes, to, load);
 }
 
 }  // namespace detail
@@ -111,13 +119,13 @@ class ColumnDequantizer {
   static constexpr core::Element kBf16 = core::Element::bf16;
   static constexpr int kWarpEights = Dim * Rows / (8 * 128);
   static constexpr int kRowsAtOnce = 32 / kWarpEights;
+  static_assert(core::kScaleBlock == 32, "a warp's rows must lie in two blocks at most");
 
  public:
-  // The Branchless form needs e4m3, no pages, and keys that start on a block.
+  // The Branchless form needs kCommonFp8, no pages, and keys that start on a block.
   static RAPT_DEVICE bool can_be_branchless(const core::Problem& problem,
                                             const core::WorkTile& work) {
-    return problem.v.element == core::Element::e4m3 &&
-           problem.keys.storage != core::Storage::paged &&
+    return problem.v.element == kCommonFp8 && problem.keys.storage != core::Storage::paged &&
            __all_sync(kWholeWarp, (work.sequence.first_key_row & (core::kScaleBlock - 1)) == 0);
   }
 
@@ -139,18 +147,18 @@ class ColumnDequantizer {
     const int own_row = hint::no_hoist_thread() % 32 / kWarpEights;
     const int column = eight();
     const uint32_t fp8 = from.chunk(first_row() + own_row, column / 2) + column % 2 * 8;
-    const uint32_t halves = to.chunk(first_row() + own_row, column);
-    const int second_block = Branchless ? 32 : warp_uniform(rows_.second_block(problem));
-    if (Branchless || (problem.v.element == core::Element::e4m3 && second_block == 32)) {
+    const uint32_t target = to.chunk(first_row() + own_row, column);
+    const int second_block =
+        Branchless ? core::kScaleBlock : warp_uniform(rows_.second_block(problem));
+    if (Branchless || (problem.v.element == kCommonFp8 && second_block == core::kScaleBlock)) {
       uint2 next = ptx::load_shared_64(fp8);
 #pragma unroll
       for (int rows = 0; rows < 32; rows += kRowsAtOnce) {
         const uint2 now = next;
         if (rows + kRowsAtOnce < 32)
           next = ptx::load_shared_64(from.below(fp8, rows + kRowsAtOnce));
-        ptx::store_shared(
-            to.below(halves, rows),
-            detail::dequantize_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_));
+        ptx::store_shared(to.below(target, rows),
+                          detail::dequantize_eight<kBf16, kCommonFp8>(now.x, now.y, factors_));
       }
       return;
     }
@@ -160,11 +168,8 @@ class ColumnDequantizer {
     for (int rows = 0; rows < 32; rows += kRowsAtOnce) {
       const uint2 now = ptx::load_shared_64(from.below(fp8, rows));
       if (own_row + rows >= second_block) factors_ = factors_of(later);
-      ptx::store_shared(
-          to.below(halves, rows),
-          problem.v.element == core::Element::e4m3
-              ? detail::dequantize_eight<kBf16, core::Element::e4m3>(now.x, now.y, factors_)
-              : detail::dequantize_eight<kBf16, core::Element::e5m2>(now.x, now.y, factors_));
+      ptx::store_shared(to.below(target, rows),
+                        detail::dequantize_eight<kBf16>(problem.v.element, now, factors_));
     }
     __syncwarp();
   }

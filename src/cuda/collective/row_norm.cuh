@@ -11,7 +11,8 @@ namespace rapt::cuda {
 template <int BlocksInFlight>
 RAPT_DEVICE float squared_norm(const char* row, int dim, const uint8_t* block_scales,
                                uint32_t apart) {
-  constexpr uint32_t kMagnitudes = 0x3F803F80;  // in float16's fields, 256 times too small
+  constexpr auto kFloat16Factor = int(core::Format<core::Element::e4m3>::kFloat16Factor);
+  constexpr uint32_t kMagnitudes = 0x3F803F80;  // in float16's fields, that many times too small
   constexpr float kUnderflow = 0x1p-20F;        // what a block's squares may lose there
   float total = 0;
 #pragma unroll 1
@@ -34,7 +35,7 @@ RAPT_DEVICE float squared_norm(const char* row, int dim, const uint8_t* block_sc
         for (const uint32_t word : {chunk.x, chunk.y, chunk.z, chunk.w})
           add(word << 7), add(word >> 1);
       const int index = first / core::kScaleBlock + block;
-      float scale = index * core::kScaleBlock < dim ? 256 : 0;
+      float scale = index * core::kScaleBlock < dim ? kFloat16Factor : 0;
       if (block_scales != nullptr && scale != 0)
         scale *= core::widen_e8m0(block_scales[uint64_t{apart} * index]);
       total += (__low2float(squares) + __high2float(squares) + kUnderflow) * scale * scale;

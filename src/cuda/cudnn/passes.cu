@@ -114,7 +114,7 @@ class Row {
 
   // Stores cuDNN's e4m3 result, unless it has clipped or is so small that subnormals coarsen it.
   RAPT_DEVICE bool dequantize(const uint8_t* fp8) const {
-    constexpr float kClipped = 448;
+    constexpr float kClipped = core::Format<core::Element::e4m3>::kLargest;
     constexpr float kLeastMagnitude = 0x1p-3F;
     const uint64_t packet = out_ != nullptr ? *reinterpret_cast<const uint64_t*>(fp8 + column_) : 0;
     float values[kLaneColumns];

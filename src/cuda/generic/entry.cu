@@ -19,7 +19,7 @@ void launch_for(const PreparedJob& prepared, const core::Launch& launch) {
                                          prepared.job, launch);
 }
 
-void launch_general(const core::Problem& problem, const core::Launch& launch) {
+void launch_attention(const core::Problem& problem, const core::Launch& launch) {
   using core::Element;
   const DeviceGuard guard(launch.device.index);
   const PreparedJob prepared = prepare(problem, launch.device, launch.workspace);
@@ -49,6 +49,6 @@ extern constexpr core::Implementation cuda_general_kernel{
         [](const core::Problem& problem, const core::Device& device) {
           return prepare(problem, device, nullptr).arena.used();
         },
-    .launch = launch_general};
+    .launch = launch_attention};
 
 }  // namespace rapt::cuda

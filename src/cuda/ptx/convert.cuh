@@ -38,6 +38,7 @@ static_assert(e4m3_in_f16_fields(0x81007F00) == 0x80807F80);  // -2^-9, NaN
 // Pair 0 or 1 of four FP8 values, as float16, which holds each exactly.
 template <core::Element Fp8>
 RAPT_DEVICE uint32_t fp8_to_f16(uint32_t fp8, int pair) {
+  static_assert(Fp8 == core::Element::e4m3 || Fp8 == core::Element::e5m2, "no conversion yet");
   const uint32_t in_high_bytes = __byte_perm(fp8, 0, pair == 0 ? 0x1404 : 0x3424);
   if constexpr (Fp8 == core::Element::e5m2) return in_high_bytes;
 #if __CUDA_ARCH__ >= 890

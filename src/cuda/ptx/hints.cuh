@@ -1,8 +1,9 @@
 // Compiler hints: everything whose only purpose is to steer nvcc or ptxas. None changes a result,
-// except that wgmma needs fence_operand.
+// except that wgmma needs fence_operand. warp_uniform (warp.cuh) also steers, but is a real
+// broadcast.
 //
-// They were tuned with nvcc 13.0 for sm_90a. No hint was timed alone, so each states what it
-// prevents, and no figure. With another compiler, build with RAPT_FAIL_ON_SPILL and compare times.
+// They were tuned with nvcc 13.0 for sm_90a. No time is on record for any hint alone, so each
+// states what it prevents. With another compiler, build with RAPT_FAIL_ON_SPILL and compare times.
 //
 // Some hints need a zero that the compiler cannot see, and read it from blockIdx.y or blockIdx.z.
 // That assumes a one-dimensional grid, which launch_kernel checks (runtime/launch.cpp).

@@ -223,9 +223,7 @@ class DequantizedValues {
       return ptx::scales_in_bf16(scales[i * step], scales[(i + 1) * step]);
     };
     const uint4 factors{pair(0), pair(2), pair(4), pair(6)};
-    return v.element == core::Element::e4m3
-               ? detail::dequantize_eight<kBf16, core::Element::e4m3>(fp8.x, fp8.y, factors)
-               : detail::dequantize_eight<kBf16, core::Element::e5m2>(fp8.x, fp8.y, factors);
+    return detail::dequantize_eight<kBf16>(v.element, fp8, factors);
   }
 };
 

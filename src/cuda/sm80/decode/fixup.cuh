@@ -31,10 +31,11 @@ RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
   const uint32_t split_slots = job.tiling.rows();
   const uint32_t vecs = vecs_in_row(job);
   const auto* states = static_cast<const float2*>(job.partials.states) + range.first_slot;
-  const auto* values = static_cast<const float4*>(job.partials.o_accum) + range.first_slot * vecs;
+  const auto* values =
+      static_cast<const Vec4<float>*>(job.partials.o_accum) + range.first_slot * vecs;
   const uint32_t slots = splits * split_slots;
   const uint32_t junk = __float_as_uint(states[min(4 * threadIdx.x, slots - 1)].x);
-  hint::keep_load(junk ^ touch(values, slots * vecs * sizeof(float4)));
+  hint::keep_load(junk ^ touch(values, slots * vecs * sizeof(*values)));
 
   core::Range rows = rows_of_cta(decode, work);
   rows.end = min(rows.end, live_queries(work).size() * job.tiling.heads);
@@ -45,9 +46,7 @@ RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
 #pragma unroll
       for (uint32_t i = 0; i < 4; ++i) {
         const uint32_t slot = min(first + i, splits - 1) * split_slots + tile_row;
-        const float2 state = states[slot];
-        partials[i + 1].state = {state.x, first + i < splits ? state.y : 0};
-        reinterpret_cast<float4&>(partials[i + 1].values) = values[slot * vecs + vec];
+        partials[i + 1].load(states[slot], values[slot * vecs + vec], first + i < splits);
       }
       partials[0] = Partial<float>::merge(partials);
     }

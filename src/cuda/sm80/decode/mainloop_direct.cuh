@@ -26,8 +26,8 @@ struct HeadRows {
   }
 };
 
-// With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are e4m3, and become
-// bfloat16.
+// With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are kCommonFp8, and
+// become bfloat16.
 template <class Variant, bool BlockScaled = false>
 class DirectMainloop {
  public:
@@ -151,6 +151,7 @@ class DirectMainloop {
   static constexpr int kBytes = V::kDequantizes ? 1 : 2;
   static constexpr int kWords = 2 * kBytes;  // in a piece
   static constexpr int kKeyPieces = V::kQkDim / 32;
+  static_assert(!BlockScaled || core::kScaleBlock == 32, "a quad's pieces must be one block");
   static constexpr int kPrefetchedSteps = 2;
   static constexpr int kBoxes = V::kVDim / 64;
 
@@ -292,7 +293,7 @@ class DirectMainloop {
 
   // Pair number `pair` of an FP8 piece, as bfloat16.
   static RAPT_DEVICE uint32_t dequantize(const uint32_t* piece, int pair, uint32_t factor) {
-    return scaled(ptx::fp8_to_bf16<core::Element::e4m3>(piece[pair / 2], pair % 2), factor);
+    return scaled(ptx::fp8_to_bf16<kCommonFp8>(piece[pair / 2], pair % 2), factor);
   }
 
   static RAPT_DEVICE uint32_t scaled(uint32_t pair, uint32_t factor) {
@@ -326,7 +327,7 @@ class DirectMainloop {
       return __byte_perm(first[column / 2], second[column / 2], column % 2 == 0 ? 0x5410 : 0x7632);
     const auto value = [column](const uint32_t* piece) {
       const float2 pair =
-          ptx::unpack_f16(ptx::fp8_to_f16<core::Element::e4m3>(piece[column / 4], column / 2 % 2));
+          ptx::unpack_f16(ptx::fp8_to_f16<kCommonFp8>(piece[column / 4], column / 2 % 2));
       return column % 2 == 0 ? pair.x : pair.y;
     };
     return scaled(

@@ -45,10 +45,8 @@ struct ReductionBuffer {
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {
       const Row& row = copy(i < count ? i : 0);
-      const auto state = reinterpret_cast<const float2&>(row.state);
-      partials[i].state = {state.x, i < count ? state.y : 0};
-      reinterpret_cast<Vec4<float>&>(partials[i].values) =
-          reinterpret_cast<const Vec4<float>*>(row.values)[vec];
+      partials[i].load(reinterpret_cast<const float2&>(row.state),
+                       reinterpret_cast<const Vec4<float>*>(row.values)[vec], i < count);
     }
     return Partial<float>::merge(partials);
   }

@@ -13,14 +13,8 @@ namespace rapt::cuda::sm90 {
 
 // What the producer works out for each tile of K, so that consumers need no KeyWalk of their own.
 struct StageFlags {
-  enum Bit {
-    kLast,
-    kMask,
-    kEdge,
-    kFlushes,
-    kAddsOuter,
-    kTile
-  };  // the tile's number fills the rest
+  // The tile's number fills the bits from kTile up.
+  enum Bit { kLast, kMask, kEdge, kFlushes, kAddsOuter, kTile };
 
   uint32_t bits;
 

@@ -115,11 +115,16 @@ def test_selftest_sees_one_wrong_row(monkeypatch, result, change, message):
     assert message in check.check(cases.Case(), FASTEST_ON_CPU, None)["fault"]
 
 
+def as_tensor(array):
+    """PyTorch takes no bfloat16 array, and float32 holds its values exactly."""
+    return torch.from_numpy(array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+
+
 @pytest.mark.parametrize("options", cases.SCORE_MODIFIERS + cases.OPTIONS, ids=str)
 def test_the_selftest_reference_agrees_with_that_of_the_tests(options):
     drawn = inputs.Inputs(cases.Case(((5, 150), *cases.FEW_QUERIES), "float64", **options))
     arguments = {
-        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        name: as_tensor(value) if isinstance(value, np.ndarray) else value
         for name, value in drawn.arguments().items()
         if name not in ("out", "return_lse")
     }

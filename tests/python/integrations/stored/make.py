@@ -37,7 +37,8 @@ class Step(torch.nn.Module):
 def write_program():
     shapes = [(2, 2, 4, 8), (2, 2, 2, 8), (2, 2, 2, 8), (2, 9, 2, 8), (2, 9, 2, 8)]
     inputs = (*map(torch.zeros, shapes), torch.zeros(2, dtype=torch.int32), torch.zeros(4))
-    program = torch.export.export(Step(), inputs)
+    with torch.no_grad():  # without it, PyTorch 2.10 cannot load what it has saved
+        program = torch.export.export(Step(), inputs)
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # which holds paths

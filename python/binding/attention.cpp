@@ -1,13 +1,17 @@
 #include <algorithm>
+#include <utility>
 
 #include "functions.hpp"
 #include "options.hpp"
 #include "quantized.hpp"
+#include "redirect.hpp"
 #include "runner.hpp"
 #include "watchers.hpp"
 
 namespace rapt::python {
 namespace {
+
+constexpr Py_ssize_t kOperands = 3;
 
 struct Operands {
   nb::handle q, k, v;
@@ -98,19 +102,56 @@ nb::object attention(nb::handle q, nb::handle k, nb::handle v, nb::handle option
   return attend({q, k, v}, GivenOptions(options));
 }
 
-// None where Python must bind the operands, or PyTorch must see the call.
-nb::object try_attention(nb::handle operands, nb::handle dict) {
-  if (PyTuple_Size(operands.ptr()) != 3) return nb::none();
-  const auto [q, k, v] = unpack<Operands>(nb::borrow<nb::tuple>(operands));
-  const GivenOptions options(dict);
+// None where PyTorch must see the call.
+nb::object attend_unless_watched(const Operands& given, const GivenOptions& options) {
   WatcherSearch search(false);
-  if (search.finds_watcher(q) || search.finds_watcher(k) || search.finds_watcher(v))
-    return nb::none();
+  for (const nb::handle operand : {given.q, given.k, given.v}) {
+    if (search.finds_watcher(operand)) return nb::none();
+  }
   for (const auto [option, value] : options.all()) {
     if ((option->is_differentiable || !search.has_asked()) && search.finds_watcher(value))
       return nb::none();
   }
-  return attend({q, k, v}, options);
+  return attend(given, options);
+}
+
+// None also where Python must bind the operands.
+nb::object try_attention(nb::handle operands, nb::handle dict) {
+  if (PyTuple_Size(operands.ptr()) != kOperands) return nb::none();
+  const auto given = unpack<Operands>(nb::borrow<nb::tuple>(operands));
+  return attend_unless_watched(given, GivenOptions(dict));
+}
+
+vectorcallfunc run_python_body = nullptr;
+
+// Does what rapt.attention's body begins with, without a frame or a dict of options, and leaves
+// every other case to that body.
+PyObject* enter_attention(PyObject* function, PyObject* const* arguments, size_t flagged_count,
+                          PyObject* names) {
+  if (PyVectorcall_NARGS(flagged_count) == kOperands) {
+    try {
+      nb::object result = attend_unless_watched({arguments[0], arguments[1], arguments[2]},
+                                                GivenOptions(names, arguments + kOperands));
+      if (!result.is_none()) return result.release().ptr();
+    } catch (nb::python_error& error) {
+      if (!error.matches(PyExc_TypeError) && !error.matches(PyExc_ValueError)) {
+        error.restore();
+        return nullptr;
+      }
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+    }
+  }
+  return run_python_body(function, arguments, flagged_count, names);
+}
+
+// The function stays a Python function, which torch.compile can read. Where an interpreter runs its
+// body without asking the slot, as 3.11 does for a plain call, only the saving is lost.
+void enter_directly(nb::handle function) {
+  vectorcallfunc& slot = vectorcall_slot(function.ptr());
+  if (slot != enter_attention) run_python_body = std::exchange(slot, enter_attention);
 }
 
 nb::tuple explain(nb::handle q, nb::handle k, nb::handle v, nb::handle dict) {
@@ -128,6 +169,7 @@ void define_attention(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("attention", attention, any, any, any, nb::arg());
   module.def("try_attention", try_attention);
+  module.def("enter_directly", enter_directly);
   module.def("explain", explain, any, any, any, nb::arg());
 }
 

@@ -121,17 +121,32 @@ const Option& option_named(PyObject* name) {
   raise(PyExc_TypeError, "attention() got an unexpected keyword argument %R", name);
 }
 
+size_t checked_count(Py_ssize_t count) {
+  if (count < 0) throw nb::python_error();
+  if (static_cast<size_t>(count) > GivenOptions::kCapacity)
+    raise(PyExc_TypeError, "attention() got too many options");
+  return count;
+}
+
 }  // namespace
 
-GivenOptions::GivenOptions(nb::handle dict) {  // NOLINT(*-member-init): only `count_` are read
-  const Py_ssize_t size = PyDict_Size(dict.ptr());
-  if (size < 0) throw nb::python_error();
-  if (size > std::ssize(given_)) raise(PyExc_TypeError, "attention() got too many options");
+// NOLINTBEGIN(*-member-init): only the first `count_` of `given_` are read
+GivenOptions::GivenOptions(nb::handle dict) : count_(checked_count(PyDict_Size(dict.ptr()))) {
   PyObject* name = nullptr;
-  for (Py_ssize_t position = 0; count_ < static_cast<size_t>(size); ++count_) {
-    PyDict_Next(dict.ptr(), &position, &name, &given_[count_].value);
-    given_[count_].option = &option_named(name);
+  Py_ssize_t position = 0;
+  for (size_t index = 0; index < count_; ++index) {
+    PyDict_Next(dict.ptr(), &position, &name, &given_[index].value);
+    given_[index].option = &option_named(name);
   }
 }
+
+GivenOptions::GivenOptions(PyObject* names, PyObject* const* values)
+    : count_(names != nullptr ? checked_count(PyTuple_Size(names)) : 0) {
+  for (size_t index = 0; index < count_; ++index) {
+    PyObject* name = PyTuple_GetItem(names, static_cast<Py_ssize_t>(index));
+    given_[index] = {&option_named(name), values[index]};
+  }
+}
+// NOLINTEND(*-member-init)
 
 }  // namespace rapt::python

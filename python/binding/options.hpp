@@ -22,7 +22,7 @@ struct Option {
   bool is_differentiable = false;  // it may be a tensor that needs a gradient
 };
 
-// The options that one call names, with their values. The dict must outlive this, unchanged.
+// The options that one call names, with their values. Their source must outlive this, unchanged.
 class GivenOptions {
  public:
   struct Given {
@@ -31,6 +31,8 @@ class GivenOptions {
   };
 
   explicit GivenOptions(nb::handle dict);
+  // As a vectorcall has them: a tuple of names, or null for none.
+  GivenOptions(PyObject* names, PyObject* const* values);
 
   [[nodiscard]] std::span<const Given> all() const { return {given_.data(), count_}; }
 
@@ -38,7 +40,7 @@ class GivenOptions {
 
  private:
   std::array<Given, kCapacity> given_;
-  size_t count_ = 0;
+  size_t count_;
 };
 
 }  // namespace rapt::python

@@ -23,17 +23,20 @@ PyObject* call_target(PyObject* /*builtin*/, PyObject* const* arguments, size_t 
 
 }  // namespace
 
+vectorcallfunc& vectorcall_slot(PyObject* function) {
+  return *reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(function) +
+                                            Py_TYPE(function)->tp_vectorcall_offset);
+}
+
 bool redirect(PyObject* builtin, PyObject* target) {
   if (PyCFunction_CheckExact(builtin) == 0 || (PyCFunction_GetFlags(builtin) & METH_VARARGS) == 0) {
     PyErr_Format(PyExc_TypeError, "%R cannot be redirected; it needs to be a built-in", builtin);
     return false;
   }
-  auto* slot = reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(builtin) +
-                                                 Py_TYPE(builtin)->tp_vectorcall_offset);
   PyObject* previous = current_target;
   current_target = target == Py_None ? nullptr : target;
   Py_IncRef(current_target);
-  *slot = current_target != nullptr ? call_target : nullptr;
+  vectorcall_slot(builtin) = current_target != nullptr ? call_target : nullptr;
   Py_DecRef(previous);
   return true;
 }

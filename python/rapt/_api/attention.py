@@ -36,6 +36,7 @@ def _run_by_the_binding(declaration: Function) -> Function:
         return call("attention", *operands, *by_name, options)
 
     attention.__module__ = __name__  # where pickle finds it
+    _native.enter_directly(attention)
     return cast(Function, attention)
 
 

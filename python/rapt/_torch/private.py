@@ -37,6 +37,7 @@ spin_gpu = torch.cuda._sleep
 TRACING_PROBES = (
     _native._len_torch_dispatch_stack,
     _native._is_tracing,
+    _native._dynamo.eval_frame.get_eval_frame_callback,
     _native._is_torch_function_mode_enabled,
 )
 STAND_IN_TYPES = (FakeTensor, FunctionalTensor)  # for plain tensors, while they are compiled

@@ -57,6 +57,14 @@ def test_arguments_are_bound_as_python_binds_them(wrap):
     assert_as_math(rapt.attention(q, k, v, **{made_at_run_time: True}), q, k, v, is_causal=True)
 
 
+def test_the_function_itself_can_be_compiled():
+    graphs, (q, k, v) = [], qkv("cpu", 7, 7, torch.float32)
+    torch.compiler.reset()
+    run = torch.compile(rapt.attention, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_as_math(run(q, k, v, causal=True), q, k, v, is_causal=True)
+    assert "rapt.attention" in graphs[0].code
+
+
 @pytest.mark.parametrize("function", [rapt.attention, rapt.explain])
 def test_what_the_signature_lacks_is_refused(function):
     q, k, v = qkv("cpu")

@@ -4,7 +4,6 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from harness.checks import assert_right
 from harness.simple import normal

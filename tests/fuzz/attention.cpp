@@ -130,6 +130,10 @@ class AttentionMaker {
     if (trial_.one_in(5))
       args.alibi_slopes = memory_.input(trial_.float_type(),
                                         trial_.one_of({Numbers{heads_}, Numbers{batch_, heads_}}));
+    // With ALiBi, an LSE limits the offset.
+    const bool is_far = args.q_offset > int64_t{1} << 60 || args.q_offset < -(int64_t{1} << 60);
+    if (args.alibi_slopes.dtype != RAPT_ABSENT && (is_far || args.q_offsets.dtype == RAPT_INT64))
+      trial_.doubt();
     if (trial_.one_in(5)) args.sinks = memory_.input(trial_.float_type(), {heads_});
     if (!trial_.one_in(3)) return;
     Numbers shape{batch_, heads_, queries_, far_ ? 1 : keys_};

@@ -55,6 +55,7 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
   read_results();
   read_positions();
   read_scores();
+  window_.apply_to(problem_);
   read_mask();
 
   if (args.num_splits < 0)
@@ -156,7 +157,6 @@ void AttentionCall::read_positions() {
     if (q_offsets_.rank() != 0) q_offsets_.require_shape({1, {problem_.batch}}, "(B,)");
     problem_.q_offsets = q_offsets_.integers();
   }
-  window_.apply_to(problem_);
   problem_.bottom_right = args_.has_q_offset == 0 && !q_offsets_;
 }
 

@@ -18,18 +18,24 @@ struct Window {
   int64_t left = -1;  // -1 is open
   int64_t right = -1;
 
-  // Call it once the problem has its q_offset.
+  // Call it once the problem has its q_offset, slopes and LSE.
   void apply_to(core::Problem& problem) const {
     problem.left = reach(left, past_clamp(problem.q_offset, 1));
     problem.right = reach(right, past_clamp(problem.q_offset, -1));
     if (reaches_back(right)) problem.least_q_offset = -farthest_offset(right);
     if (reaches_back(left)) problem.most_q_offset = farthest_offset(left);
+    if (!problem.alibi_slopes.data || !problem.lse.data) return;
+    // With ALiBi, the LSE holds the whole distance.
+    problem.least_q_offset = -kClamp, problem.most_q_offset = kClamp;
+    check_offset(problem, {"q_offset"}, problem.q_offset);
   }
 
   void check_offset(const core::Problem& problem, Name name, int64_t offset) const {
-    if (!core::lies_in(offset, problem.least_q_offset, problem.most_q_offset))
-      bad_value(name, " is ", offset, "; in a tensor, and with a window's side of ",
-                offset < 0 ? right : left, ", it needs to be from -2^60 to 2^60");
+    if (core::lies_in(offset, problem.least_q_offset, problem.most_q_offset)) return;
+    if (problem.alibi_slopes.data && problem.lse.data)
+      bad_value(name, " is ", offset, "; with ALiBi and an LSE, it needs to be from -2^60 to 2^60");
+    bad_value(name, " is ", offset, "; in a tensor, and with a window's side of ",
+              offset < 0 ? right : left, ", it needs to be from -2^60 to 2^60");
   }
 
  private:

@@ -89,3 +89,12 @@ def test_the_lowest_float64_bias_hides_nothing(kernel):
     mask = torch.full((40,), torch.finfo(torch.float64).min, dtype=torch.float64, device=q.device)
     out, _ = attend(kernel, q, k, v, mask=mask)
     torch.testing.assert_close(out, check(kernel, 0 * q, k, v)[0])
+
+
+@pytest.mark.parametrize("offset", [2**62, -(2**62), torch.tensor([2**62])], ids=str)
+def test_an_lse_that_cannot_hold_its_alibi_distance_is_refused(offset):
+    q = normal("cpu", 1, 1, 2, 8)
+    options = {"alibi_slopes": torch.ones(1), "q_offset": offset}
+    assert rapt.attention(q, q, q, **options).isfinite().all()
+    with pytest.raises(ValueError, match="with ALiBi and an LSE"):
+        rapt.attention(q, q, q, **options, return_lse=True)

@@ -175,6 +175,7 @@ def test_a_mask_that_is_too_short_and_an_offset_that_is_too_far(kernel):
         {"mask": torch.ones(20, 19, dtype=torch.bool, device="cuda")},
         {"mask": torch.ones(19, 20, dtype=torch.bool, device="cuda")},
         {"q_offset": far, "window": (2**62 - 5, -1)},
+        {"q_offset": far, "alibi_slopes": torch.ones(2, device="cuda")},
     ):
         options |= {"layout": "thd", "cu_seqlens_q": sums, "cu_seqlens_kv": sums}
         out, lse = attend(kernel, q, k, v, **options)

@@ -159,4 +159,14 @@ struct Problem {
   }
 };
 
+// Whether v is a view of k's first columns, as in latent attention, so that one read serves both.
+RAPT_SHARED bool has_v_inside_k(const Problem& problem) {
+  const Operand& k = problem.k;
+  const Operand& v = problem.v;
+  return v.data == k.data && v.element == k.element && problem.v_dim <= problem.qk_dim &&
+         v.outer_stride == k.outer_stride && v.head_stride == k.head_stride &&
+         v.token_stride == k.token_stride && v.dim_stride == k.dim_stride &&
+         k.scaling == Scaling::none && v.scaling == Scaling::none;
+}
+
 }  // namespace rapt::core

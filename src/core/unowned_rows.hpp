@@ -29,6 +29,7 @@ RAPT_SHARED RowGap gap_after(const Problem& problem, int32_t index, TokensBefore
 RAPT_SHARED void fill_row(const Problem& problem, int64_t row, int32_t thread, int32_t threads) {
   const View& out = problem.out;
   const View& lse = problem.lse;
+  RAPT_NO_UNROLL
   for (int32_t head = 0; problem.fills_out && head < problem.q_heads; ++head) {
     const int64_t first = out.offset(0, head, row);
     RAPT_NO_UNROLL

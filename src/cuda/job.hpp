@@ -44,8 +44,8 @@ struct Schedule {
   // entries, and the planning kernel sets it if one of those is bad.
   uint64_t* bad_pages = nullptr;
 
-  RAPT_SHARED void poison_if_bad_pages(core::Sequence& sequence) const {
-    if (bad_pages != nullptr && bad_pages[sequence.index] != 0) sequence.poison = NAN;
+  RAPT_SHARED uint64_t bad_pages_of(const core::Sequence& sequence) const {
+    return bad_pages != nullptr ? bad_pages[sequence.index] : 0;
   }
   RAPT_SHARED int64_t total(int64_t core::Counts::*counter) const {
     return runs != nullptr ? runs[run_count].before.*counter : uniform_total.*counter;
@@ -78,9 +78,10 @@ struct Job {
 
   template <class Index = int64_t>
   RAPT_SHARED core::WorkTile work_tile(int64_t index) const {
-    core::WorkTile found = core::find_work<Index>(
-        problem, tiling, schedule.run_of(&core::Counts::work_tiles, index), index);
-    schedule.poison_if_bad_pages(found.sequence);
+    const core::Run& run = schedule.run_of(&core::Counts::work_tiles, index);
+    const uint64_t bad_pages = schedule.bad_pages_of(run.sequence);
+    core::WorkTile found = core::find_work<Index>(problem, tiling, run, index);
+    if (bad_pages != 0) found.sequence.poison = NAN;
     return found;
   }
 };

@@ -39,7 +39,7 @@ __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Argu
                                      ? core::find_split_row<uint32_t>(job.tiling, run, row)
                                      : core::find_split_row(job.tiling, run, row);
     ptx::pdl_wait();
-    combine_vecs<Real, Vecs == 1 ? kSplitsAtOnce : 4, Vecs>(
+    combine_vecs<Real, Vecs == 1 ? kSplitsAtOnce : 4, Vecs, true>(
         job, split.sequence, split.head, split.query,
         {split.first_partial, split.split_stride, split.splits}, vec, 1 << way_bits);
   }

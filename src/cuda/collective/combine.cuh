@@ -118,18 +118,19 @@ RAPT_DEVICE void store_halves(const Job& job, int64_t row, int vec,
       to[n * kVecStride] = {pair(partial.values + 4 * n), pair(partial.values + 4 * n + 2)};
 }
 
-template <class Real, int Vecs>
+// RoundedP says that the matmul had P rounded, and the row sum did not. See float16_mean.cuh.
+template <bool RoundedP = false, class Real, int Vecs>
 RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
                                 int vec, const Partial<Real, Vecs>& partial) {
   const core::View& out = job.problem.out;
   const int64_t row = core::query_offset(out, sequence, head, query);
   Real factor = partial.state.empty() ? 0 : core::normalize(partial.state).factor;
-  if (!job.normalize_only | (job.problem.lse.data != nullptr)) {
+  if (!job.normalize_only | (job.problem.lse.data != nullptr)) [[unlikely]] {
     const auto result = core::finish_row(job.problem, sequence, head, query, partial.state);
     if (vec == 0) core::store_lse(job.problem, sequence, head, query, result.lse);
     factor = result.factor;
   }
-  if (out.element == core::Element::f16) {
+  if (RoundedP && out.element == core::Element::f16) {
     float largest = 0;
 #pragma unroll
     for (const Real value : partial.values) largest = fmaxf(largest, fabsf(value));
@@ -177,7 +178,7 @@ struct Slots {
 
 // Merges some vectors of a row from the workspace, and stores them. `ways` neighbouring lanes call
 // this together. The order of the additions is fixed.
-template <class Real, int AtOnce, int Vecs = 1>
+template <class Real, int AtOnce, int Vecs = 1, bool RoundedP = false>
 RAPT_DEVICE void combine_vecs(const Job& job, const core::Sequence& sequence, int head, int query,
                               const Slots& slots, int vec, int ways) {
   const int way = lane_id() & (ways - 1);
@@ -210,7 +211,7 @@ RAPT_DEVICE void combine_vecs(const Job& job, const core::Sequence& sequence, in
       add.template operator()<AtOnce>(left);
   }
   total = total.merge_over_lanes(((1U << ways) - 1) << (lane_id() - way), ways);
-  if (way == 0) store_finished(job, sequence, head, query, vec, total);
+  if (way == 0) store_finished<RoundedP>(job, sequence, head, query, vec, total);
 }
 
 }  // namespace rapt::cuda

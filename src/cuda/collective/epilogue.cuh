@@ -70,6 +70,16 @@ RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&o_accum)[N], int r, Sc
   for (int i = 0; i < N / 16; ++i) ptx::store_if(32 * i < columns, to + 32 * i, pieces[i]);
 }
 
+// With so large an accumulator, too few registers are left to pack it all at once.
+template <int N, class Scale, class Pack>
+requires(N > 128) RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&o_accum)[N], int r,
+                                                Scale scale, Pack pack, int columns) {
+#pragma unroll
+  for (int i = 0; i < N; i += 32)
+    store_16_bit(to + 2 * i, reinterpret_cast<const float(&)[32]>(o_accum[i]), r, scale, pack,
+                 columns - 2 * i);
+}
+
 template <int N, class Scale>
 RAPT_DEVICE void store_floats(float* to, const float (&o_accum)[N], int r, Scale scale,
                               int columns) {
@@ -85,7 +95,7 @@ template <int N>
 RAPT_DEVICE void store_any(const core::View& out, int64_t row, const float (&o_accum)[N], int r,
                            RowScale scale, int columns) {
 #pragma unroll 1
-  for (int n = 0; n < columns / 4; ++n) {
+  for (int n = 0; n < min(columns / 4, N / 2); ++n) {
     float value = 0;
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) value = i == n ? o_accum[Fragment::index(r, i)] : value;
@@ -96,7 +106,7 @@ RAPT_DEVICE void store_any(const core::View& out, int64_t row, const float (&o_a
 }
 
 // The fast path for rows that are unsplit and not empty, under job.normalize_only.
-template <int N, class Pack>
+template <int FirstColumn, int N, class Pack>
 RAPT_DEVICE void store_normalized(const float (&o_accum)[N],
                                   const core::SoftmaxState<float> (&states)[2],
                                   const Row (&rows)[2], const Job& job, const core::WorkTile& work,
@@ -105,48 +115,57 @@ RAPT_DEVICE void store_normalized(const float (&o_accum)[N],
   uint16_t* to[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r)
-    to[r] = static_cast<uint16_t*>(problem.out.data) +
+    to[r] = static_cast<uint16_t*>(problem.out.data) + FirstColumn +
             core::query_offset(problem.out, work.sequence, rows[r].head, rows[r].query);
+  float factors[2] = {core::normalize(states[0]).factor, core::normalize(states[1]).factor};
+  if (pack.element() == core::Element::f16) {  // one branch, so that both rows' stores overlap
+#pragma unroll
+    for (int r = 0; r < 2; ++r) factors[r] = factor_for(core::Element::f16, factors[r], o_accum, r);
+  }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float factor = factor_for(pack.element(), core::normalize(states[r]).factor, o_accum, r);
+    const float factor = factors[r];
     store_16_bit(
         to[r], o_accum, r, [factor](float value) { return value * factor; }, pack,
-        rows[r].exists ? problem.v_dim : 0);
+        rows[r].exists ? problem.v_dim - FirstColumn : 0);
   }
   if (problem.lse.data == nullptr) return;
 #pragma unroll
   for (int r = 0; r < 2; ++r)
-    if (rows[r].exists && lane_id() % 4 == 0)
+    if (FirstColumn == 0 && rows[r].exists && lane_id() % 4 == 0)
       core::store_lse(problem, work.sequence, rows[r].head, rows[r].query,
                       core::normalize(states[r]).lse);
 }
 
 // Stores a partial's softmax state. Returns where its O accumulator goes.
+template <int FirstColumn>
 RAPT_DEVICE float* begin_partial(const Job& job, int64_t slot, core::SoftmaxState<float> state,
                                  bool leads) {
-  if (leads) static_cast<core::SoftmaxState<float>*>(job.partials.states)[slot] = state;
-  return static_cast<float*>(job.partials.o_accum) + slot * job.problem.v_dim;
+  if (FirstColumn == 0 && leads)
+    static_cast<core::SoftmaxState<float>*>(job.partials.states)[slot] = state;
+  return static_cast<float*>(job.partials.o_accum) + slot * job.problem.v_dim + FirstColumn;
 }
 
 // The fast path for a split, none of whose rows is empty.
-template <int N>
+template <int FirstColumn, int N>
 RAPT_DEVICE void store_full_partial(const float (&o_accum)[N],
                                     const core::SoftmaxState<float> (&states)[2],
                                     const Row (&rows)[2], const Job& job, int64_t first_slot) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    float* to = begin_partial(job, first_slot + Fragment::tile_row(0, r), states[r],
-                              rows[r].exists && lane_id() % 4 == 0);
+    float* to = begin_partial<FirstColumn>(job, first_slot + Fragment::tile_row(0, r), states[r],
+                                           rows[r].exists && lane_id() % 4 == 0);
     store_floats(
-        to, o_accum, r, [](float value) { return value; }, rows[r].exists ? job.problem.v_dim : 0);
+        to, o_accum, r, [](float value) { return value; },
+        rows[r].exists ? job.problem.v_dim - FirstColumn : 0);
   }
 }
 
 }  // namespace detail
 
-// An output of type E is the quickest. With Either, both 16-bit types are.
-template <core::Element E, bool Either = false, bool HasModifiers, int N>
+// An output of type E is the quickest. With Either, both 16-bit types are. Where warps
+// divide the columns, the one that has the first also stores the LSE or the softmax state.
+template <core::Element E, bool Either = false, int FirstColumn = 0, bool HasModifiers, int N>
 RAPT_DEVICE void store_rows(const float (&o_accum)[N], const Softmax<HasModifiers>& softmax,
                             const Job& job, const core::WorkTile& work, int first_row) {
   const core::Problem& problem = job.problem;
@@ -168,8 +187,9 @@ RAPT_DEVICE void store_rows(const float (&o_accum)[N], const Softmax<HasModifier
   // The straight-line paths, where every row of the warp allows one.
   if (__all_sync(kWholeWarp, straight)) {
     if (warp_uniform(work.splits > 1))
-      return detail::store_full_partial(o_accum, states, rows, job, work.first_partial + first_row);
-    return detail::store_normalized(o_accum, states, rows, job, work, pack);
+      return detail::store_full_partial<FirstColumn>(o_accum, states, rows, job,
+                                                     work.first_partial + first_row);
+    return detail::store_normalized<FirstColumn>(o_accum, states, rows, job, work, pack);
   }
 
   // Otherwise row by row: empty rows, sinks, ALiBi, and any type or stride of the output.
@@ -180,18 +200,20 @@ RAPT_DEVICE void store_rows(const float (&o_accum)[N], const Softmax<HasModifier
     const core::SoftmaxState<float> state = states[r];
     const bool leads = row.exists && lane_id() % 4 == 0;
     const bool partial = core::is_partial(work, row.query);
-    const int64_t offset = core::query_offset(out, work.sequence, row.head, row.query);
+    const int64_t offset =
+        core::query_offset(out, work.sequence, row.head, row.query) + FirstColumn * out.dim_stride;
     float* floats = static_cast<float*>(out.data) + offset;
     detail::RowScale scale{1, state.empty()};
     if (partial) {
-      floats = detail::begin_partial(job, work.first_partial + tile_row, state, leads);
+      floats = detail::begin_partial<FirstColumn>(job, work.first_partial + tile_row, state, leads);
     } else {
       const auto result = core::finish_row(problem, work.sequence, row.head, row.query, state);
-      if (leads) core::store_lse(problem, work.sequence, row.head, row.query, result.lse);
+      if (FirstColumn == 0 && leads)
+        core::store_lse(problem, work.sequence, row.head, row.query, result.lse);
       scale.factor = detail::factor_for(out.element, result.factor, o_accum, r);
     }
 
-    const int columns = row.exists ? problem.v_dim : 0;
+    const int columns = row.exists ? problem.v_dim - FirstColumn : 0;
     const bool as_floats = partial || (job.aligned_out && out.element == core::Element::f32);
     if (as_floats) detail::store_floats(floats, o_accum, r, scale, columns);
     if (!__any_sync(kWholeWarp, row.exists && !as_floats)) continue;

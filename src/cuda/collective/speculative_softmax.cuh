@@ -7,7 +7,8 @@
 
 namespace rapt::cuda {
 
-template <core::Element E, bool HasModifiers>
+// Lift is float16's for a sequence of ordinary length.
+template <core::Element E, bool HasModifiers, int Lift>
 class SpeculativeSoftmax : public Softmax<HasModifiers> {
   using Base = Softmax<HasModifiers>;
 
@@ -70,7 +71,7 @@ class SpeculativeSoftmax : public Softmax<HasModifiers> {
   static RAPT_DEVICE PRange range_for(const core::Sequence& sequence) {
     if (E != core::Element::f16) return {0, 7};
     constexpr int kManyKeys = 1 << 14;
-    const float lift = sequence.keys.end - sequence.keys.begin > kManyKeys ? 10 : 8;
+    const float lift = sequence.keys.end - sequence.keys.begin > kManyKeys ? 10 : Lift;
     return {lift, lift + 0.5F};
   }
 

@@ -17,9 +17,9 @@ RAPT_DEVICE float tensor_scale(const core::Operand& operand) {
   return core::load_real<float>(operand.scales.data, operand.scales.element, 0);
 }
 
-// An 8-bit result is in units of v's scale over this, which takes up the headroom that `quantize`
-// leaves. A row that clips is recomputed.
-constexpr float kOutGain = core::kHeadroom;
+// An 8-bit result is in units of v's scale over this, which takes up half the bits of headroom that
+// `quantize` leaves. A row that clips, under a scale with no headroom, is recomputed.
+constexpr float kOutGain = 4;
 
 RAPT_DEVICE void write_scalars(const core::Problem& problem, const Scratch& scratch) {
   constexpr float kPGain = 256;

@@ -18,6 +18,30 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  RAPT_DEVICE void arrive_if(bool wanted) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            address()),
+        "r"(int{wanted})
+        : "memory");
+  }
+
+  // On this barrier's counterpart in CTA `rank` of the cluster.
+  RAPT_DEVICE void arrive_in_cta(uint32_t rank, bool wanted) {
+    asm volatile(
+        "{.reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0;\n"
+        "@p mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address()),
+        "r"(rank), "r"(int{wanted})
+        : "memory");
+  }
+
+  // Arrives once this thread's cp.async copies so far have landed.
+  RAPT_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   RAPT_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -44,6 +68,11 @@ RAPT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Makes barriers that this thread has initialised ready for the rest of the cluster.
+RAPT_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 RAPT_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -62,6 +91,17 @@ RAPT_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Barrier& landed, 
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
       "l"(&map), "r"(landed.address()), "r"(column), "r"(head), "r"(token), "r"(outer)
+      : "memory");
+}
+
+// load_box to the same place in both CTAs of a cluster of two, and on both their barriers.
+RAPT_DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap& map, Barrier& landed, int column,
+                                   int head, int token, int outer) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+      "l"(&map), "r"(landed.address()), "r"(column), "r"(head), "r"(token), "r"(outer),
+      "h"(uint16_t{3})
       : "memory");
 }
 

@@ -11,9 +11,10 @@ namespace rapt::cuda::ptx {
 template <int Span>
 class Descriptor {
  public:
-  // `box_bytes` steps from box to box, and matters only to a transposed operand.
-  RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes)
-      : low_(warp_uniform(address >> 4 | box_bytes >> 4 << 16)) {}
+  // `box_bytes` steps from box to box, and matters only to a transposed operand. The address is
+  // the one that `lane` has.
+  RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes, int lane = 0)
+      : low_(__shfl_sync(kWholeWarp, address >> 4 | box_bytes >> 4 << 16, lane)) {}
 
   RAPT_DEVICE uint64_t at(uint32_t byte) const {
     constexpr uint64_t kEightRowsApart = uint64_t{8 * Span >> 4} << 32;

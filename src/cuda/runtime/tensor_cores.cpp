@@ -42,11 +42,10 @@ Dequantization dequantization_for(const core::Problem& problem) {
   return {bf16 ? Element::bf16 : Element::f16, InputPath::dequantized};
 }
 
-Support tensor_cores_can_implement(const core::Problem& problem) {
+Support tensor_cores_can_implement(const core::Problem& problem, HeadSizeLimit limit) {
   if (const Support support = can_load_8_bits(problem); !support) return support;
   for (const int32_t dim : {problem.qk_dim, problem.v_dim})
-    if (dim % 8 != 0 || dim < 8 || dim > 256)
-      return Support::cannot("it needs head sizes that are multiples of 8, up to 256");
+    if (dim % 8 != 0 || dim < 8 || dim > limit.most) return Support::cannot(limit.refusal);
   if (problem.query_capacity() == 0) return {};
   if (!has_aligned_rows(problem.q, 16) ||
       (problem.keys.capacity > 0 &&

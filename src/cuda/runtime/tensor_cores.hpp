@@ -11,8 +11,25 @@ namespace rapt::cuda {
 inline constexpr std::array kSharedFastPaths{core::kEqualLengths, core::kUnmodifiedScores,
                                              core::kNormalizeOnly};
 
+struct HeadSizeLimit {
+  int32_t most;
+  const char* refusal;
+};
+
+inline constexpr HeadSizeLimit kUpTo256{256,
+                                        "it needs head sizes that are multiples of 8, up to 256"};
+
 // Whether 16-byte loads can serve a problem's head sizes and strides.
-core::Support tensor_cores_can_implement(const core::Problem& problem);
+core::Support tensor_cores_can_implement(const core::Problem& problem,
+                                         HeadSizeLimit limit = kUpTo256);
+
+// The longest that a sequence's queries are likely to be. A packed batch can be longer only if some
+// of its sequences are empty, and then takes more tiles.
+inline int32_t likely_queries(const core::Problem& problem) {
+  const int64_t others = problem.queries.storage == core::Storage::packed ? problem.batch - 1 : 0;
+  return static_cast<int32_t>(
+      core::clamp<int64_t>(problem.queries.capacity - others, 1, core::kMaxTokens));
+}
 
 // How 8-bit inputs reach 16-bit matmuls.
 struct Dequantization {
@@ -39,19 +56,19 @@ auto with_head_size(const core::Problem& problem, Visit visit) {
 // These two do the same with the whole variant, for 16-bit inputs and for 8-bit ones. Each kernel
 // compiles them in separate files, which build side by side.
 struct HalfVariants {
-  template <class Visit>
+  template <bool Has96 = true, class Visit>
   static auto with(const core::Problem& problem, Visit visit) {
     return problem.q.element == core::Element::bf16
-               ? with_scores<core::Element::bf16>(problem, visit)
-               : with_scores<core::Element::f16>(problem, visit);
+               ? with_scores<core::Element::bf16, Has96>(problem, visit)
+               : with_scores<core::Element::f16, Has96>(problem, visit);
   }
 
  private:
-  template <core::Element E, class Visit>
+  template <core::Element E, bool Has96, class Visit>
   static auto with_scores(const core::Problem& problem, Visit visit) {
     return core::kUnmodifiedScores.serves(problem)
-               ? with_head_size<E, false, InputPath::native>(problem, visit)
-               : with_head_size<E, true, InputPath::native>(problem, visit);
+               ? with_head_size<E, false, InputPath::native, Has96>(problem, visit)
+               : with_head_size<E, true, InputPath::native, Has96>(problem, visit);
   }
 };
 

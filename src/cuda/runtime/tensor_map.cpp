@@ -1,8 +1,8 @@
 #include "cuda/runtime/tensor_map.hpp"
 
 #include <array>
+#include <numeric>
 
-#include "core/kernel.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace rapt::cuda {
@@ -39,6 +39,36 @@ CUtensorMap make_tensor_map(const core::View& view, const MapExtents& extents, i
     throw core::Error(core::Fault::device, "describing a tensor to TMA failed with CUDA error " +
                                                std::to_string(status));
   return map;
+}
+
+core::Support has_32_bit_coordinates(const core::Problem& problem) {
+  if (problem.query_capacity() * problem.q_heads > (1 << 30) ||
+      problem.keys.capacity > INT32_MAX - 256)
+    return core::Support::cannot("it counts rows and tokens in 32 bits");
+  return {};
+}
+
+int64_t outer_extent(const core::Problem& problem, const core::Tokens& tokens) {
+  if (tokens.storage == core::Storage::paged) return problem.pages.pool_pages;
+  return tokens.storage == core::Storage::dense ? problem.batch : 1;
+}
+
+int32_t keys_in_box(const core::Problem& problem, int32_t tile_keys) {
+  if (problem.keys.capacity == 0 || !has_mappable_strides(problem.k) ||
+      !has_mappable_strides(problem.v))
+    return 0;
+  if (problem.keys.storage != core::Storage::paged) return tile_keys;
+  // A box is whole swizzle periods of 8 rows, from one page.
+  const int32_t common = std::gcd(problem.pages.page_size, tile_keys);
+  return common % 8 == 0 ? common : 0;
+}
+
+CUtensorMap make_key_map(const core::Problem& problem, const core::View& view, int32_t dim,
+                         int box_keys, int span) {
+  const bool paged = problem.keys.storage == core::Storage::paged;
+  const int64_t tokens = paged ? problem.pages.page_size : problem.keys.capacity;
+  return make_tensor_map(view, {dim, problem.kv_heads, tokens, outer_extent(problem, problem.keys)},
+                         1, box_keys, span);
 }
 
 }  // namespace rapt::cuda

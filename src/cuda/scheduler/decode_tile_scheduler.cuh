@@ -24,9 +24,10 @@ class DecodeTileScheduler {
  public:
   RAPT_DEVICE explicit DecodeTileScheduler(const DecodeJob& decode)
       : speculating_(decode.key_lengths_only) {
-    if (speculating_) return;
+    if (speculating_) [[likely]]
+      return;
     wait_for_earlier_kernels(decode);
-    if (decode.job.problem.fills_unowned_rows() && decode.schedules_itself())
+    if (decode.job.problem.fills_unowned_rows() && decode.schedules_itself()) [[unlikely]]
       fill_unowned_rows<Threads>(decode.job.problem, blockIdx.x, gridDim.x);
   }
 

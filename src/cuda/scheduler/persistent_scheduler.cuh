@@ -20,16 +20,6 @@ class DynamicPersistentScheduler {
   // An index from this one on means that no work is left.
   RAPT_DEVICE uint32_t end() const { return total_; }
 
-  // One lane calls this, with `work` in shared memory. The sequence is copied first, which keeps it
-  // out of a producer's few registers.
-  RAPT_DEVICE void get_work(uint32_t index, core::WorkTile& work) const {
-    const core::Run& run = job_.schedule.run_of(&core::Counts::work_tiles, index);
-    work.sequence = run.sequence;
-    hint::memory_fence();
-    core::place_work<uint32_t>(job_.problem, job_.tiling, run, index, work);
-    job_.schedule.poison_if_bad_pages(work.sequence);
-  }
-
   // Draws the index of the next work tile once wait_until_needed() has returned. Drawing early
   // would hand long tiles to CTAs that are still busy. `calls` counts the CTA's earlier calls.
   template <class Wait>

@@ -18,6 +18,7 @@ constexpr int kPageParts = sizeof(*Schedule::bad_pages);
 struct Arguments {
   Job job;
   PlanSettings settings;
+  uint32_t page_ctas;  // after the planning CTA come so many that check pages, then those that fill
 };
 
 // In every thread.
@@ -113,17 +114,18 @@ template <int Threads>
 __global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Arguments arguments) {
   __shared__ cub::Uninitialized<PlanEntry[Threads]> nearby;
   __shared__ uint16_t order[kMostSorted];
-  const auto& [job, settings] = arguments;
+  const auto& [job, settings, page_ctas] = arguments;
   const int batch = job.problem.batch;
   PlanEntry* entries = settings.entries != nullptr ? settings.entries : nearby.Alias();
   const core::Range mine = sequences_of_thread<Threads>(batch);
   ptx::pdl_trigger_and_wait(arguments);
-  if (blockIdx.x > 0) {
+  if (blockIdx.x > 0) [[unlikely]] {
     constexpr int kWarps = Threads / 32;
-    if (job.schedule.bad_pages != nullptr)
-      check_pages(job, (blockIdx.x - 1) * kWarps + threadIdx.x / 32, (gridDim.x - 1) * kWarps);
-    if (job.problem.fills_unowned_rows())
-      fill_unowned_rows<Threads>(job.problem, blockIdx.x - 1, gridDim.x - 1);
+    const uint32_t cta = blockIdx.x - 1;
+    if (cta < page_ctas)
+      check_pages(job, cta * kWarps + threadIdx.x / 32, page_ctas * kWarps);
+    else
+      fill_unowned_rows<Threads>(job.problem, cta - page_ctas, gridDim.x - 1 - page_ctas);
     return;
   }
 
@@ -154,18 +156,22 @@ __global__ __launch_bounds__(Threads, 1) void plan(const __grid_constant__ Argum
 void launch_plan(const Job& job, const PlanSettings& settings, const core::Launch& launch) {
   // One warp sums and scans in half the instructions.
   const int threads = job.problem.batch <= 32 ? 32 : kPlanThreads;
-  int64_t others = 0;
-  if (job.schedule.bad_pages != nullptr)
-    others = core::ceil_div<int64_t>(int64_t{job.problem.batch} * kPageParts, threads / 32);
-  if (job.problem.fills_unowned_rows())
-    others = core::greater(others, job.problem.queries.capacity);
-  const Grid grid{
-      1 + core::lesser<int64_t>(others, core::greater(launch.device.multiprocessors - 1, 1)),
-      threads};
+  // The rest of the GPU is left to the attention kernel, which starts up meanwhile.
+  const auto at_most = [&](int64_t wanted) {
+    return static_cast<uint32_t>(
+        core::lesser<int64_t>(wanted, core::greater(launch.device.multiprocessors / 4, 1)));
+  };
+  const int64_t page_warps =
+      job.schedule.bad_pages != nullptr ? int64_t{job.problem.batch} * kPageParts : 0;
+  const uint32_t page_ctas = at_most(core::ceil_div<int64_t>(page_warps, threads / 32));
+  const uint32_t fill_ctas =
+      job.problem.fills_unowned_rows() ? at_most(job.problem.queries.capacity) : 0;
+  const Grid grid{1 + page_ctas + fill_ctas, threads};
+  const Arguments arguments{job, settings, page_ctas};
   if (threads == 32)
-    launch_kernel<plan<32>>(grid, Arguments{job, settings}, launch);
+    launch_kernel<plan<32>>(grid, arguments, launch);
   else
-    launch_kernel<plan<kPlanThreads>>(grid, Arguments{job, settings}, launch);
+    launch_kernel<plan<kPlanThreads>>(grid, arguments, launch);
 }
 
 }  // namespace rapt::cuda

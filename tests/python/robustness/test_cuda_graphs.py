@@ -10,7 +10,7 @@ from harness.front_ends import FRONT_ENDS
 from harness.graphs import capture, capture_any
 from harness.inputs import integers
 from harness.kernels import on_kernels
-from harness.memory import same_bits
+from harness.memory import poison, same_bits
 from harness.simple import EMPTY, assert_rows, normal, ramp
 
 import rapt
@@ -76,7 +76,7 @@ def test_replay_with_other_lengths_and_pages(kernel, page_size, num_splits):
         out, lse = replay()
         unowned = slice(int(batch["cu_seqlens_q"][-1]), None)
         assert not out[unowned].any() and lse[:, unowned].isneginf().all()
-        out[unowned], lse[:, unowned] = torch.nan, torch.nan  # as assert_right expects them
+        poison(out[unowned]), poison(lse[:, unowned])  # as assert_right expects them
         assert_right(out, lse, **batch)
 
 

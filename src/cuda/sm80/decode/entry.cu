@@ -1,4 +1,5 @@
 // Which problems decode takes, and which of its main loops serves each.
+#include "cuda/collective/head_scales.cuh"
 #include "cuda/sm80/decode/launch.cuh"
 
 namespace rapt::cuda {
@@ -16,9 +17,11 @@ double most_kv_blocks(const core::Problem& problem) {
 }
 
 // The most keys that one warp may add up. Warps divide the keys, unless the rows need them.
+// The widest variant has keys for only two.
 double most_keys_of_warp(const core::Problem& problem, const core::Device& device) {
-  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
-  const double warp_fraction = rows > 32 ? 1 : rows > 16 ? 0.5 : 0.25;
+  const int64_t rows = int64_t{likely_queries(problem)} * problem.group();
+  const bool two_warps = rows > 16 || problem.v_dim > 128 || problem.qk_dim > 192;
+  const double warp_fraction = rows > 32 ? 1 : two_warps ? 0.5 : 0.25;
   const double tiles = static_cast<double>(problem.batch) * problem.kv_heads;
   return static_cast<double>(problem.keys.capacity) * warp_fraction *
          core::lesser(tiles / device.multiprocessors, 1.0);
@@ -40,7 +43,7 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
 }
 
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
-  const int64_t queries = decode::likely_queries(problem);
+  const int64_t queries = likely_queries(problem);
   if (queries > kMostQueries) return core::Support::cannot("a sequence may have over 16 queries");
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
       most_keys_of_warp(problem, device) > decode::kMostKeysInSplit)
@@ -66,17 +69,20 @@ constexpr core::FastPath kDirect{
     core::kHalfTypes | core::kRaggedBatches | core::kBands |
         core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
                        Feature::sinks, Feature::lse, Feature::num_splits}};
-constexpr std::array kFastPaths{core::kEqualLengths, core::kNormalizeOnly, core::kKeyLengthsOnly,
-                                kDirect};
+constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
+                                core::kKeyLengthsOnly, kDirect};
 
 bool suits_direct_mainloop(const core::Problem& problem) {
   const bool whole_runs =
       problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
-  const int64_t rows = int64_t{decode::likely_queries(problem)} * problem.group();
+  const int64_t rows = int64_t{likely_queries(problem)} * problem.group();
   if (!kDirect.serves(problem) || !whole_runs || !has_near_rows(problem.k) ||
       !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
+  if (!has_float32_scales(problem.q) || !has_float32_scales(problem.k) ||
+      !has_float32_scales(problem.v))
+    return false;
   // Dequantising to float16 is so cheap that a deeper pipeline counts for more.
   const Dequantization dequantization = dequantization_for(problem);
   if (dequantization.element == core::Element::f16 && dequantization.path == InputPath::dequantized)

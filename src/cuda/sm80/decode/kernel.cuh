@@ -28,12 +28,14 @@ RAPT_DEVICE void prefetch_queries(const Job& job, const core::WorkTile& work) {
 // split, so with those each checks all the entries.
 RAPT_DEVICE void check_pages(const DecodeJob& decode, WorkRange& range) {
   const core::Problem& problem = decode.job.problem;
-  if (problem.keys.storage != core::Storage::paged || !decode.schedules_itself()) return;
+  if (problem.keys.storage != core::Storage::paged || !decode.schedules_itself()) [[likely]]
+    return;
   core::WorkTile& work = range.work;
   const bool divided = work.splits > 1 && work.queries.end <= work.sequence.queries;
   const bool bad = finds_bad_page<kThreads, 4>(
       problem.pages, work.sequence, divided ? range.split : 0, divided ? work.splits : 1);
-  if (__syncthreads_or(bad) && threadIdx.x == kThreads - 1) work.sequence.poison = NAN;
+  if (bad) [[unlikely]]
+    atomicExch(&work.sequence.poison, NAN);
 }
 
 // A Mainloop, DirectMainloop or StagedMainloop, takes each warp through one work range's keys.
@@ -67,7 +69,6 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
       continue;
     }
 
-    check_pages(decode, scheduler.range());
     const bool is_split = decode.schedules_itself() && range.work.splits > 1;
     const bool reports = is_split && threadIdx.x == kThreads - 1;
     const auto finished = [&] { return Counter(job.counters, range.first_cta, range.work.splits); };
@@ -76,6 +77,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
       if (decode.lists_fixups()) decode.fixup_entry(range.split == 0) = range;
       if (decode.fixup_list == nullptr) finished().join();
     }
+    check_pages(decode, scheduler.range());
     __syncwarp();
 
     // The main loop, the cross-warp reduction, and the fix-up if this CTA is its tile's last.

@@ -20,14 +20,6 @@ inline bool has_clusters(const core::Device& device) {
   return device.architecture == 90 && has_machine_code_for(90);
 }
 
-// The longest that a sequence's queries are likely to be. A packed batch can be longer only if some
-// of its sequences are empty, and then takes more tiles.
-inline int32_t likely_queries(const core::Problem& problem) {
-  const int64_t others = problem.queries.storage == core::Storage::packed ? problem.batch - 1 : 0;
-  return static_cast<int32_t>(
-      core::clamp<int64_t>(problem.queries.capacity - others, 1, core::kMaxTokens));
-}
-
 inline bool has_key_lengths_only(const core::Problem& problem) {
   return core::kKeyLengthsOnly.serves(problem) && problem.batch <= kThreads &&
          problem.queries.capacity <= core::kMostQueriesWithKeyLength;

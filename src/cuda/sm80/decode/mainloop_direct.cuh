@@ -94,7 +94,7 @@ class DirectMainloop {
     if (left_ == 0) return;
     RowScales scales{{job_.scale, job_.scale}};
     if constexpr (V::kDequantizes && !BlockScaled)
-      scales = with_head_scales(job_.scale, job_, work_, 0);
+      scales = with_head_scales<true>(job_.scale, job_, work_, 0);
     ready_queries();
 #pragma unroll 1
     for (bool first = true; left_ > 0; first = false) {
@@ -132,7 +132,7 @@ class DirectMainloop {
       multiply_values(now, scores);
       if (!kSetsValuesAside && left_ > 0) load_values(next);
     }
-    if constexpr (V::kDequantizes && !BlockScaled) apply_value_scale(o_accum_, job_, work_);
+    if constexpr (V::kDequantizes && !BlockScaled) apply_value_scale<true>(o_accum_, job_, work_);
   }
 
   RAPT_DEVICE core::SoftmaxState<float> state(int r) const { return softmax_.state(r); }

@@ -2,6 +2,7 @@
 // producer and the consumers.
 #pragma once
 
+#include "cuda/sm90/prefill/fp8_guard.cuh"
 #include "cuda/sm90/prefill/requantize.cuh"
 #include "cuda/sm90/prefill/shared_storage.cuh"
 
@@ -121,7 +122,7 @@ class Converter {
       }
     });
     if constexpr (Traits.path == InputPath::requantized_qk)
-      arguments_.failure_flags[gridDim.x + blockIdx.x] =
+      failure_flag(arguments_, Failure::key_above_scale) =
           max_over_warpgroup<Traits>(0, shared_.requantize.maxima_for_keys[0], failed);
   }
 

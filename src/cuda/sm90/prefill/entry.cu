@@ -28,10 +28,7 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
   if (!has_mappable_strides(problem.q) || !has_mappable_strides(problem.k) ||
       !has_mappable_strides(problem.v))
     return core::Support::cannot("TMA needs strides from 0 to 2^40 bytes");
-  if (problem.query_capacity() * problem.q_heads > (1 << 30) ||
-      problem.keys.capacity > INT32_MAX - 256)
-    return core::Support::cannot("it counts rows and tokens in 32 bits");
-  return {};
+  return has_32_bit_coordinates(problem);
 }
 
 constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;

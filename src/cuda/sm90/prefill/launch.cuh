@@ -23,26 +23,21 @@ void launch_config(int64_t ctas, const Arguments& arguments, const core::Launch&
       {ctas, Config::kTraits.threads(), sizeof(SharedStorage<Config::kTraits>)}, arguments, launch);
 }
 
-// With an FP8 QK, a call is three launches: the key-norm pass, the attention, and the fallback.
+// With an FP8 QK, a call is two launches: the attention, and the fallback.
 template <class Config>
 struct Call {
   static constexpr KernelTraits kTraits = Config::kTraits;
   static constexpr bool kMayFail = kTraits.fp8_qk();
   static constexpr int kFailureWords =
-      kTraits.path == InputPath::requantized_qk ? 2 : 1;  // for each CTA
+      kTraits.path == InputPath::requantized_qk ? 3 : 2;  // for each CTA
   PreparedJob prepared;
   uint32_t* failure_flags = nullptr;
-  KeyNorms key_norms;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem, core::make_tiling(problem, kTraits.rows(), kTraits.keys), workspace) {
     prepared.schedule(device, device.multiprocessors);
-    if (kMayFail) {
+    if (kMayFail)
       failure_flags = prepared.arena.take<uint32_t>(kFailureWords * device.multiprocessors);
-      key_norms.slices = key_norm_slices(problem, device);
-      key_norms.words = prepared.arena.take<uint32_t>(int64_t{problem.batch} * problem.kv_heads *
-                                                      key_norms.slices);
-    }
     if (!core::kEqualLengths.serves(problem) || prepared.most_work_tiles() > device.multiprocessors)
       prepared.reserve_counters(1 + kMayFail);
   }
@@ -52,9 +47,7 @@ struct Call {
         core::lesser<int64_t>(prepared.most_work_tiles(), launch.device.multiprocessors);
     Arguments arguments = arguments_for<Config>(prepared.job);
     arguments.failure_flags = failure_flags;
-    arguments.key_norms = key_norms;
     prepared.run(launch, [&] {
-      if (kMayFail) launch_key_norms(prepared.job, key_norms, launch);
       launch_config<Config>(ctas, arguments, launch);
       if constexpr (kMayFail) launch_fallback<typename Config::Fallback>(ctas, launch);
     });

@@ -5,7 +5,7 @@
 #include "cuda/collective/head_scales.cuh"
 #include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/prefill/shared_storage.cuh"
+#include "cuda/sm90/prefill/fp8_guard.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -15,7 +15,8 @@ class Consumer {
  public:
   RAPT_DEVICE Consumer(const Arguments& arguments, SharedStorage<Traits>& shared,
                        TwoLevelAccumulator<Traits.v_dim / 2>& outer_accum, int warp)
-      : job_(arguments.job),
+      : arguments_(arguments),
+        job_(arguments.job),
         stages_mask_(arguments.stages_mask),
         shared_(shared),
         outer_accum_(outer_accum),
@@ -145,6 +146,7 @@ class Consumer {
 
   RAPT_DEVICE RowScales scales() const {
     const float scale = Softmax<HasModifiers>::scale_for(job_);
+    if (odd_scales_ != 0) return {{1, 1}};
     return Traits.converts() ? scales_ : RowScales{{scale, scale}};
   }
 
@@ -171,16 +173,11 @@ class Consumer {
     }
   }
 
-  RAPT_DEVICE RowScales head_scales() const {
-    return with_head_scales(job_.scale_log2, job_, shared_.work_slot(work_at_).work,
-                            hint::no_hoist(first_row_));
-  }
-
   RAPT_DEVICE void take_head_scales() {
-    scales_ = head_scales();
+    scales_ = with_head_scales<Traits.fp8_qk()>(
+        job_.scale_log2, job_, shared_.work_slot(work_at_).work, hint::no_hoist(first_row_));
     odd_scales_ = __ballot_sync(
         kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
-    if (odd_scales_ != 0) scales_ = {{1, 1}};
   }
 
   RAPT_DEVICE void wait_for_keys() {
@@ -221,9 +218,8 @@ class Consumer {
     if (!HasModifiers && !First && softmax_.has_row_max() & (flags_.extras() | odd_scales_) == 0)
       return false;
     if (odd_scales_ != 0) {
-      const RowScales scales = head_scales();
 #pragma unroll
-      for (int i = 0; i < kScores; ++i) scores_[i] *= scales.of[Fragment::row(i)];
+      for (int i = 0; i < kScores; ++i) scores_[i] *= scales_.of[Fragment::row(i)];
     }
     make_scores<HasModifiers>(scores_, job_, work, first_row_, flags_.tile() * Traits.keys,
                               flags_.needs(), tile);
@@ -270,11 +266,14 @@ class Consumer {
 
   RAPT_DEVICE void epilogue(const Softmax<HasModifiers>& softmax, uint32_t at) {
     const core::WorkTile& work = shared_.work_slot(at).work;
-    if constexpr (Traits.converts()) apply_value_scale(o_accum_, job_, work);
+    if constexpr (Traits.converts())
+      apply_value_scale<Traits.path == InputPath::fp8_qk>(o_accum_, job_, work);
     store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
+    if constexpr (Traits.fp8_qk()) check_row_max(arguments_, softmax);
     shared_.release_work(at);
   }
 
+  const Arguments& arguments_;
   const Job& job_;
   const bool stages_mask_;
   Storage& shared_;
@@ -288,7 +287,8 @@ class Consumer {
   uint32_t mask_at_ = 0;
   StageFlags flags_;
   StageFlags next_flags_{};
-  SpeculativeSoftmax<E, HasModifiers> softmax_;
+  // 8-bit inputs need less of a faint tail, and a step that is done again costs them more.
+  SpeculativeSoftmax<E, HasModifiers, Traits.fp8_qk() ? 4 : 8> softmax_;
   RowScales scales_;
   uint32_t odd_scales_ = 0;  // the lanes whose head scales cannot fold into exp2
   uint32_t queries_[4 * QueryTile::kSteps];

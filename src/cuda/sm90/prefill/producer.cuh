@@ -2,6 +2,7 @@
 // K, and warp 2 loads V. Warp 3 loads the mask, or runs the FP8 guard.
 #pragma once
 
+#include "cuda/runtime/tensor_map.hpp"
 #include "cuda/scheduler/persistent_scheduler.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
 
@@ -45,7 +46,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     WorkSlot& work_slot = shared.work_slot(at);
     WorkKind kind = WorkKind::end;
     if (index < scheduler.end()) {
-      if (lane_id() == 0) scheduler.get_work(index, work_slot.work);
+      if (lane_id() == 0) get_work(job, index, work_slot.work);
       __syncwarp();
       ptx::pdl_wait();
       kind = trim<HasModifiers>(job, work_slot);
@@ -63,16 +64,12 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
   }
 }
 
-// TMA cannot leave rows out. That is harmless where they are only hidden scores, or lie past the
-// tensor; but 0 times a stray NaN in V is NaN, and a page out of reach must not be read.
+// Stray rows of K give only hidden scores, so without pages they are harmless.
 template <bool IsKeys, int Keys>
 RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& sequence, int tile) {
   const core::Tokens& keys = arguments.job.problem.keys;
   if (IsKeys && keys.storage != core::Storage::paged) return true;
-  const bool ends_with_tensor =
-      keys.storage == core::Storage::dense && sequence.keys.end == keys.capacity;
-  return arguments.box_keys > 0 && tile * Keys >= sequence.keys.begin &&
-         (sequence.keys.end - tile * Keys >= Keys || ends_with_tensor);
+  return arguments.box_keys > 0 && is_whole_tile<Keys>(keys, sequence, tile);
 }
 
 // Loads a tile with TMA. `claim` waits for the stage. The page table is read before that, off the
@@ -221,6 +218,7 @@ RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shar
   if (warp == 0) {
     schedule_work<HasModifiers>(arguments, shared);
   } else if (warp == 1) {
+    if constexpr (Traits.fp8_qk()) failure_flag(arguments, Failure::large_scores) = 0;
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends)
         load_keys_or_values<true, HasModifiers>(arguments, shared, at, work);
@@ -232,7 +230,7 @@ RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shar
       if (attends) load_keys_or_values<false, HasModifiers>(arguments, shared, at, work);
     });
   } else if constexpr (Traits.fp8_qk()) {
-    guard_narrow_sums(arguments, shared);
+    sample_products(arguments, shared);
   } else if (Traits.mask_stages > 0 && arguments.stages_mask) {
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends) load_mask(arguments, shared, at, work);

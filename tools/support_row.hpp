@@ -15,6 +15,15 @@ inline constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
 
 // The hardware that the tests have run on. Nothing in the code can know this.
 inline constexpr int kTestedArchitecture = 90;
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kTestedGpuKernels{{
+    {"sm80_decode", "H100"},
+    {"sm90_prefill", "H100"},
+    {"sm90_latent", "H200"},
+    {"sm120_prefill", "H100"},
+    {"sm80_prefill", "H100"},
+    {"cudnn", "H100"},
+    {"cuda_general", "H100"},
+}};
 inline constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kTestedCpus{{
     {"portable", "Any CPU: tested on x86-64"},
     {"avx2", "avx2: tested"},
@@ -120,13 +129,17 @@ class Row {
   void describe_gpus() {
     Words states;
     Words untested;
+    std::string card;
+    for (const auto& [tested, on] : kTestedGpuKernels) {
+      if (tested == kernel_.name) card = on;
+    }
     for (const int architecture : kArchitectures) {
       const core::Device gpu{.kind = core::DeviceKind::cuda, .architecture = architecture};
       if (!kernel_.runs_on(gpu)) continue;
       const std::string name = "sm_" + std::to_string(architecture);
       if (device_.architecture != kTestedArchitecture) device_ = gpu;
-      if (architecture == kTestedArchitecture) {
-        states.push_back(name + ": tested on an H100");
+      if (architecture == kTestedArchitecture && !card.empty()) {
+        states.push_back(joined({name, card}, ": tested on an "));
       } else {
         untested.push_back(name);
       }

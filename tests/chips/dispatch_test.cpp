@@ -17,6 +17,7 @@ struct Expected {
 
 constexpr const char* kDecode = "sm80_decode";
 constexpr const char* kHopper = "sm90_prefill";
+constexpr const char* kLatent = "sm90_latent";
 constexpr const char* kPrefill = "sm80_prefill";
 constexpr const char* kGeneral = "cuda_general";
 constexpr bool kCudnn = true;
@@ -54,7 +55,9 @@ const std::vector<Expected> kExpected{
     {"decode over MXFP8 pages", {.queries = 1, .k = kMx, .paged = true}, kDecode, kDecode},
     {"float32 over an FP8 cache", {.q = kF32, .k = kFp8}, kGeneral, kGeneral},
     {"float32", {.q = kF32}, kGeneral, kGeneral},
-    {"head size 512", {.dim = 512}, kGeneral, kGeneral},
+    {"head size 512", {.dim = 512}, kLatent, kGeneral},
+    {"paged decode, head size 576", {.queries = 1, .dim = 576, .paged = true}, kLatent, kGeneral},
+    {"head size 584", {.dim = 584}, kGeneral, kGeneral},
 };
 
 class Dispatch : public OnEachChip {

@@ -16,7 +16,7 @@ import rapt
 from rapt import _native
 from rapt._core import nvidia
 from rapt._core.reference import BOUNDS
-from rapt._selftest.cases import DECODE, FEW_QUERIES, Case
+from rapt._selftest.cases import DECODE, FEW_QUERIES, LATENT, Case
 from rapt._selftest.check import check, errors
 from rapt._selftest.gpu_array import GpuArray
 from rapt._selftest.inputs import Inputs
@@ -59,6 +59,14 @@ DECODE_REDUCTIONS = (
     {"lengths": ((1, 3000),), "heads": 12},
     {"lengths": ((1, 3000),), "heads": 64},
     {"lengths": FEW_QUERIES, "storage": "padded", "heads": 8},
+)
+LATENTS = (
+    {},
+    {"heads": 128, "num_splits": 2},  # in clusters
+    {"heads": 40, "page_size": 3, "dtype": "float16"},
+    {"lengths": SHORT_PREFILL, "heads": 1, "dim": 512, "v_inside_k": False, "storage": "packed"},
+    {"lengths": SHORT_PREFILL, "heads": 1, "mask": "bias", "storage": "padded", "softcap": 3.0},
+    {"lengths": CROWD, "dim": 320, "v_dim": 256, "page_size": 16},
 )
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
@@ -137,6 +145,10 @@ def attend_with_rows_of_no_sequence(case, kernel, gpu):
         return np.concatenate([x[:1].repeat(spare, 0), x, x[:1].repeat(spare, 0)])
 
     offsets = inputs.queries.offsets + spare
+    if gpu is not None and kernel == "sm80_decode":
+        # Its fix-up warms the cache with a whole tile's partials, also those of rows it lacks.
+        gpu = Gpu(gpu.index)
+        gpu.counter_bytes = 1 << 30
     out, lse = run_changed(inputs, kernel, gpu, q=convert(inputs.q, padded), cu_seqlens_q=offsets)
     for rows in (slice(spare), slice(-spare, None)):
         assert (out[rows] == 0).all() and np.isneginf(lse[:, rows]).all()
@@ -160,6 +172,8 @@ def attention_calls(kernel):
     base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
     if kernel == "sm120_prefill":
         changes = [each for each in EIGHT_BITS if MXFP8.items() <= each.items()]
+    elif kernel == "sm90_latent":
+        base, changes = LATENT, LATENTS
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE]
     else:

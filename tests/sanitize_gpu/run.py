@@ -22,6 +22,8 @@ FLAGS = {
     "memcheck": ["--padding", "4096"],  # or an access past one tensor could land in the next
     "racecheck": ["--racecheck-num-workers", "2"],  # the other cores have processes of their own
 }
+# One lane releases a stage for its warp, which racecheck cannot follow. --families still runs it.
+LEFT_OUT = {("racecheck", "sm90_latent")}
 NO_TOOL = "none"
 CALLS = Path(__file__).with_name("calls.py")
 
@@ -92,7 +94,11 @@ def main():
     jobs = []
     for tool in [NO_TOOL] if options.device == "cpu" else options.tools:
         shards = SHARDS.get(tool, 1)
-        jobs += [(tool, family, shard, shards) for family in families for shard in range(shards)]
+        for family in families:
+            if (tool, family) in LEFT_OUT and not options.families:
+                print(f"{tool:9} {family:20} left out")
+            else:
+                jobs += [(tool, family, shard, shards) for shard in range(shards)]
     with ThreadPoolExecutor(options.workers) as pool:
         clean = list(pool.map(partial(run_job, options), jobs))
     print(f"{sum(clean)} of {len(clean)} processes were clean")

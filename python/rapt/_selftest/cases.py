@@ -20,6 +20,7 @@ class Case:
     dtype: str = "bfloat16"
     dim: int = 128
     v_dim: int = 128
+    v_inside_k: bool = False  # v is a view of k's first columns
     heads: int = 4
     kv_heads: int = 2
     # "dense" has no length tensors: its sequences all have the first one's lengths.
@@ -51,6 +52,10 @@ class Case:
 
 
 HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+WIDE_HEAD_SIZES = ((320, 256), (384, 384), (512, 512), (576, 576))
+LATENT = Case(
+    DECODE, dim=576, v_dim=512, v_inside_k=True, kv_heads=1, storage="paged", page_size=64
+)
 # Tensor-core kernels have separate code for calls with any of these.
 SCORE_MODIFIERS: tuple[dict[str, Any], ...] = (
     {"softcap": 3.0},
@@ -94,6 +99,12 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
                 yield replace(form, dim=192, storage="padded")
 
 
+def wide_cases(lengths: Lengths) -> Iterator[Case]:
+    for dim, v_dim in WIDE_HEAD_SIZES:
+        yield Case(lengths, dim=dim, v_dim=v_dim, heads=2, kv_heads=1)
+    yield Case(lengths, "float16", dim=512, v_dim=512, heads=1, kv_heads=1, softcap=3.0)
+
+
 def all_cases() -> Iterator[Case]:
     for lengths in (PREFILL, DECODE):
         for dtype in ("bfloat16", "float16"):
@@ -103,7 +114,9 @@ def all_cases() -> Iterator[Case]:
         for dtype, scores in product(("float32", "float64"), ({}, SCORE_MODIFIERS[0])):
             yield Case(lengths, dtype, dim=37, v_dim=64, storage="padded", **scores)
         yield Case(lengths, "float32", dim=320, v_dim=288, heads=2, kv_heads=1)
+        yield from wide_cases(lengths)
         yield from eight_bit_cases(lengths)
+    yield from (replace(LATENT, heads=heads) for heads in (16, 128))
     yield Case(FEW_QUERIES, storage="padded", heads=16)
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

@@ -31,7 +31,10 @@ def attend(inputs: Inputs, kernel: str, gpu: nvidia.Gpu | None) -> tuple[Any, An
     arguments: dict[str, Any] = {**inputs.arguments(), "kernel": kernel}
     if gpu is None:
         return rapt.attention(**arguments)
-    out, lse = rapt.attention(**{name: to_gpu(value, gpu) for name, value in arguments.items()})
+    arguments = {name: to_gpu(value, gpu) for name, value in arguments.items()}
+    if inputs.case.v_inside_k:
+        arguments["v"] = arguments["k"].first_columns(inputs.case.v_dim)
+    out, lse = rapt.attention(**arguments)
     return out.to_numpy(), lse.to_numpy()
 
 

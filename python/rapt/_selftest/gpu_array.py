@@ -1,5 +1,6 @@
 """An array in GPU memory, with just enough of DLPack and the array API for `rapt.attention`."""
 
+import copy
 import ctypes
 import math
 import weakref
@@ -56,9 +57,19 @@ class GpuArray:
 
     @classmethod
     def asarray(cls, array: np.ndarray, *, device: Gpu) -> "GpuArray":
-        copy = cls(array.shape, array.dtype, device)
-        device.upload(copy._address, np.ascontiguousarray(array))
-        return copy
+        made = cls(array.shape, array.dtype, device)
+        device.upload(made._address, np.ascontiguousarray(array))
+        return made
+
+    def first_columns(self, count: int) -> "GpuArray":
+        """A view for `rapt.attention` to read. It lasts only as long as this array."""
+        view, extents = copy.copy(self), ctypes.c_int64 * len(self.shape)
+        view.shape = (*self.shape[:-1], count)
+        view._tensor = ManagedTensor.from_buffer_copy(self._tensor)
+        view._tensor.shape = extents(*view.shape)
+        strides = (math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        view._tensor.strides = extents(*strides)
+        return view
 
     def to_numpy(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)

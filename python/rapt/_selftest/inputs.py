@@ -70,6 +70,8 @@ class Inputs:
         self.k = self.draw(self.keys, case.kv_heads, case.dim, bool(case.format))
         v_block_axis = -3 if case.v_blocked_along_tokens else -1
         self.v = self.draw(self.keys, case.kv_heads, case.v_dim, bool(case.format), v_block_axis)
+        if case.v_inside_k:
+            self.v = self.k[..., : case.v_dim]
         self.mask = self.draw_mask()
         self.scores: dict[str, Any] = {
             "causal": case.causal,

@@ -106,6 +106,8 @@ def fa3_contender(work: Workload) -> Contender:
     fa3, row, options = import_fa3(), work.row, work.options
     if row.mask:
         raise DeclinedError("takes no mask")
+    if row.dim > 256:
+        raise DeclinedError("takes a q and k of head sizes up to 256")
     if row.quantized and row.formats != FP8:
         raise DeclinedError("takes 8 bits only as FP8 e4m3 in all of q, k and v")
     packed_queries = {"cu_seqlens_q": options.get("cu_seqlens_q"), "max_seqlen_q": max(row.q_lens)}

@@ -29,9 +29,8 @@ def query_bytes(row: Row) -> int:
 
 def key_bytes(row: Row) -> int:
     """Of one token's k and v."""
-    return row.kv_heads * sum(
-        row_bytes(row.formats.kv, dim, row.dtype) for dim in (row.dim, row.v_dim)
-    )
+    dims = (row.dim,) if row.v_inside_k else (row.dim, row.v_dim)
+    return row.kv_heads * sum(row_bytes(row.formats.kv, dim, row.dtype) for dim in dims)
 
 
 def moved_bytes(row: Row) -> int:

@@ -22,6 +22,7 @@ class Row:
     kv_heads: int = 8
     dim: int = 128
     v_dim: int = 128
+    v_inside_k: bool = False  # v is a view of k's first columns
     dtype: torch.dtype = torch.bfloat16
     formats: Formats = field(default_factory=Formats)
     causal: bool = True
@@ -76,6 +77,8 @@ INVARIANT: tuple[Options, ...] = ({"batch_invariant": True},)
 UNSPLIT: tuple[Options, ...] = ({"num_splits": 1},)
 FP8 = Formats("fp8", "fp8")
 MXFP8 = Formats("mxfp8", "mxfp8", v_along_tokens=True)
+LATENT: Options = {"kv_heads": 1, "dim": 576, "v_dim": 512, "v_inside_k": True, "page_size": 64}
+WIDE: Options = {"dim": 512, "v_dim": 512}
 RAGGED_PROMPTS = geometric(32, 32, 4096)
 SHORT_DECODE = decode("D7", [256], capacity=32768, target_us=4.0)
 
@@ -106,6 +109,13 @@ GPU_ROWS = [
     decode("Q3", [4096] * 32, formats=FP8, target_us=91),
     prefill("X1", 1, 4096, heads=128, kv_heads=128, dim=192, formats=MXFP8, target_us=900),
     decode("X2", [4096] * 32, formats=Formats(kv="mxfp8"), target_us=96),
+    decode("L1", [4096] * 128, heads=128, **LATENT, target_us=255),
+    decode("L2", [4096] * 128, heads=16, **LATENT, target_us=208),
+    decode("L3", geometric(64, 256, 32768), queries=2, heads=128, **LATENT, target_us=410),
+    decode("L4", [32768], heads=128, **LATENT, target_us=32),
+    prefill("W1", 1, 8192, heads=16, kv_heads=2, **WIDE, target_us=1900),
+    decode("W2", [8192] * 16, heads=16, kv_heads=2, **WIDE, target_us=185),
+    prefill("W3", 1, 16384, heads=1, kv_heads=1, causal=False, **WIDE, target_us=1000),
     replace(SHORT_DECODE, name="H1", host_time=True, target_us=12),
 ]  # fmt: skip
 

@@ -42,7 +42,10 @@ class Workload:
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
         keys = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
-        values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim)]
+        if row.v_inside_k:
+            values = [cache[..., : row.v_dim] for cache in keys]
+        else:
+            values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim)]
         self.sets = [Inputs(*tensors) for tensors in zip(queries, keys, values, strict=True)]
         self.options = self.make_options()
 

@@ -21,6 +21,7 @@ class Case:
     group: int = 1
     dim: int = 64
     v_dim: int = 64
+    v_inside_k: bool = False  # v is a view of k's first columns
     layout: str = "bhsd"
     # How lengths are given: "full" (by a dense shape), "lens", "cu" or "cu+lens".
     q_form: str = "lens"

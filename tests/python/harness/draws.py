@@ -11,11 +11,14 @@ from harness.memory import ALIGNED_STYLES, UNALIGNED_STYLES
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
 TILE_EDGES = [1, 2, 8, 16, 32, 64, 80, 96, 128, 176, 192, 256, 384, 512, 1024, 2048]
+WIDE_DIMS = [(576, 512), (576, 512), (512, 512), (320, 256), (384, 384), (576, 576)]
 PAGE_SIZES = [1, 2, 3, 7, 8, 16, 16, 16, 24, 32, 48, 64, 100, 128, 256, 512]
 
 
-def draw_dims(rng, tensor_cores):
-    kind = rng.random()
+def draw_dims(rng, kernel):
+    kind, tensor_cores = rng.random(), kernel.tensor_cores
+    if kernel.most_dim > 256:
+        return rng.choice(WIDE_DIMS) if kind < 0.7 else [8 * rng.randint(1, 72) for _ in "kv"]
     if kind < (0.65 if tensor_cores else 0.3):
         return rng.choice(BUCKET_DIMS)
     if tensor_cores or kind < 0.5:
@@ -227,9 +230,11 @@ def draw_case(kernel, seed, size="full"):
     """
     rng = random.Random(f"{kernel.name}/{seed}")
     case = Case(*draw_lengths(rng, kernel.decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
-    case.dim, case.v_dim = draw_dims(rng, kernel.tensor_cores)
+    case.dim, case.v_dim = draw_dims(rng, kernel)
     case.kv_heads = rng.choice([1, 1, 2, 2, 3, 4, 8])
     case.group = rng.choice([1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 16, 24, rng.randint(1, 24)])
+    if kernel.most_dim > 256 and rng.random() < 0.4:
+        case.kv_heads, case.group = 1, rng.choice([16, 20, 32, 40, 64, 96, 128])
     if kernel == SM120 or (kernel.eight_bits and rng.random() < 0.45):
         draw_formats(rng, case, kernel)
     draw_storage(rng, case)
@@ -254,6 +259,8 @@ def draw_case(kernel, seed, size="full"):
     case.head_dtype = rng.choice([torch.float32, *FLOATS])
     if case.mask == "float32":
         case.mask = rng.choice(["float32", "float32", "float16", "bfloat16", "float64"])
+    if case.v_dim <= case.dim and not any(case.forms) and not case.trend:
+        case.v_inside_k = rng.random() < (0.6 if kernel.most_dim > 256 else 0.1)
     if kernel == CUDNN:
         fit_to_cudnn(case)
     elif kernel.tensor_cores and any(case.forms):

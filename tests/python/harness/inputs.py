@@ -116,6 +116,7 @@ class Builder:
             kv_lens = self.lengths(case.kv_lens)
         else:
             (k, v), kv_lens, cu_kv = self.side(case.kv_lens, case.kv_form, case.kv_spare, operands)
+        v = k[..., : case.v_dim] if case.v_inside_k else v
         offset = self.lengths(case.q_offset) if isinstance(case.q_offset, list) else case.q_offset
         return {
             "q": q, "k": k, "v": v, "layout": case.layout, "scale": case.scale,

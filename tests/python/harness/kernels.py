@@ -16,16 +16,17 @@ class Kernel:
     name: str
     device: str
     dtypes: tuple = FLOATS
-    tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to 256
+    tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to `most_dim`
     batch_invariant: bool = True
     eight_bits: bool = True
+    most_dim: int = 256
 
     @property
     def decodes(self):
         return self.name.endswith("_decode")
 
     def takes(self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False):
-        fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= 256 for dim in dims)
+        fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= self.most_dim for dim in dims)
         return (
             dtype in self.dtypes
             and (fits_tensor_cores or not self.tensor_cores)
@@ -43,6 +44,7 @@ KERNELS = [
     *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
     Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False),
     Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True),
+    Kernel("sm90_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
     Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True),
     Kernel("cuda_general", "cuda"),
 ]

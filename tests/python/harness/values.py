@@ -37,6 +37,8 @@ class Values:
         q = draw(case.heads, case.q_lens, case.dim)
         k = draw(case.kv_heads, case.kv_lens, case.dim)
         v = draw(case.kv_heads, case.kv_lens, case.v_dim)
+        if case.v_inside_k:
+            v = [keys[..., : case.v_dim] for keys in k]
         if case.trend:
             edge = case.trend / 2 / (8 * (case.scale or case.dim**-0.5))
             for queries, keys in zip(q, k, strict=True):

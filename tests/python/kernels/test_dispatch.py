@@ -74,7 +74,7 @@ UNTUNED = [
     {"dtype": torch.float32},
     {"dtype": torch.float64},
     {"dim": 46},
-    {"v_dim": 264},
+    {"v_dim": 584},
     {"k_style": "shifted"},
     {"v_style": "every_second"},
 ]

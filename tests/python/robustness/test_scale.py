@@ -48,6 +48,7 @@ on_gpu_feeds = pytest.mark.parametrize(
         pytest.param(each, narrow, id=each.name + "-mxfp8" * narrow, marks=marks_of(each))
         for narrow, kernels in ((False, GPU_KERNELS), (True, [*GPU_KERNELS, SM120]))
         for each in kernels
+        if each.eight_bits or not narrow
     ],
 )
 

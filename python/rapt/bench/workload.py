@@ -41,7 +41,7 @@ class Workload:
         count = count_sets(row, device)
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
-        keys = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
+        keys: list[Any] = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
         if row.v_inside_k:
             values = [cache[..., : row.v_dim] for cache in keys]
         else:

@@ -119,5 +119,6 @@ def test_a_tensor_keeps_the_memory_that_it_had_when_the_call_began():
 
 def test_a_storage_that_moves_during_a_call_is_reported():
     q, k, v = qkv("cpu")
+    out = torch.empty_like(q)  # a new one could get k's old memory, and be refused as an overlap
     with pytest.raises(RuntimeError, match="resized the storage of k during"):
-        rapt.attention(q, k, v, num_splits=Meddling(lambda: k.resize_(2 * k.numel())))
+        rapt.attention(q, k, v, out=out, num_splits=Meddling(lambda: k.resize_(2 * k.numel())))

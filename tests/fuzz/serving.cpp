@@ -72,6 +72,10 @@ class AppendMaker {
     };
     args.k_cache = cache(dim_, args.k_scales);
     args.v_cache = cache(v_dim_, args.v_scales);
+    // A value may then be too large for the cache's scale.
+    if ((args.k_must_fit != 0 && args.k_scales.format != RAPT_UNSCALED) ||
+        (args.v_must_fit != 0 && args.v_scales.format != RAPT_UNSCALED))
+      trial_.doubt();
   }
 
   Trial& trial_;

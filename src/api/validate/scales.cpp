@@ -69,7 +69,8 @@ core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t 
   if (!blocked()) {
     const int64_t heads = data.extent(layout.head_axis);
     const int32_t rank = tensor_.rank();
-    if (kv_heads > 1 && heads > kv_heads && rank > 0 && tensor_.extent(rank - 1) == kv_heads)
+    if (kv_heads > 1 && (heads > kv_heads || heads == 0) && rank > 0 &&
+        tensor_.extent(rank - 1) == kv_heads)
       return {view, view_by_head(batch, kv_heads), core::Scaling::per_head,
               static_cast<int32_t>(heads / kv_heads)};
     return {view, view_by_head(batch, heads), core::Scaling::per_head};

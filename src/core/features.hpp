@@ -19,6 +19,7 @@ namespace rapt::core {
   FEATURE(bfloat16, "bfloat16")                                        \
   FEATURE(mixed_floats, "inputs of different float types")             \
   FEATURE(fp8, "FP8")                                                  \
+  FEATURE(fp8_blocks, "FP8 with scales for blocks of a row")           \
   FEATURE(mxfp8, "MXFP8")                                              \
   FEATURE(blocks_of_tokens, "a v blocked along tokens")                \
   FEATURE(e5m2, "e5m2")                                                \
@@ -38,6 +39,9 @@ namespace rapt::core {
   FEATURE(softcap, "softcap")                                          \
   FEATURE(mask, "mask")                                                \
   FEATURE(alibi, "alibi_slopes")                                       \
+  FEATURE(qv, "qv")                                                    \
+  FEATURE(indices, "indices")                                          \
+  FEATURE(key_ranges, "key_ranges")                                    \
   FEATURE(sinks, "sinks")                                              \
   FEATURE(lse, "return_lse")                                           \
   FEATURE(fill, "filling the rows of no sequence")                     \
@@ -110,24 +114,27 @@ RAPT_SHARED Features features_of(const Problem& problem) {
                                 keys, kv_starts, pages, left, right, q_offsets, q_offset,
                                 least_q_offset, most_q_offset, bottom_right, scale, softcap, mask,
                                 alibi_slopes, sinks, num_splits, batch_invariant, fills_out,
-                                fills_lse, has_made_up_feature] = problem;
+                                fills_lse, ranges, lists, qv, has_made_up_feature] = problem;
   static_assert(kFormatCount == 8, "a new format needs a feature below");
   Features features;
   const Operand* first_float = nullptr;
-  for (const Operand* input : {&q, &k, &v}) {
+  for (const Operand* input : {&q, &k, &v, &qv}) {
+    if (input == &qv && !problem.has_qv()) continue;
     features.add(Feature::float64, input->element == Element::f64);
     features.add(Feature::float32, input->element == Element::f32);
     features.add(Feature::float16, input->element == Element::f16);
     features.add(Feature::bfloat16, input->element == Element::bf16);
     features.add(Feature::e5m2, input->element == Element::e5m2);
     features.add(Feature::fp8, input->scaling == Scaling::per_head);
-    features.add(Feature::mxfp8, is_quantized(*input) && input->scaling != Scaling::per_head);
+    features.add(Feature::fp8_blocks, input->scaling == Scaling::fp8_blocks);
+    features.add(Feature::mxfp8, input->scaling == Scaling::blocks_of_dims);
+    features.add(Feature::mxfp8, input->scaling == Scaling::blocks_of_tokens);
     features.add(Feature::blocks_of_tokens, input->scaling == Scaling::blocks_of_tokens);
     if (is_quantized(*input)) continue;
     if (first_float == nullptr) first_float = input;
     features.add(Feature::mixed_floats, input->element != first_float->element);
   }
-  features.add(Feature::quantized_q, is_quantized(q));
+  features.add(Feature::quantized_q, is_quantized(q) || is_quantized(qv));
   features.add(Feature::partly_quantized,
                has_quantized_input(problem) && !(is_quantized(k) && is_quantized(v)));
   features.add(Feature::packed_queries, queries.storage == Storage::packed);
@@ -144,6 +151,9 @@ RAPT_SHARED Features features_of(const Problem& problem) {
   features.add(Feature::softcap, softcap != 0);
   features.add(Feature::mask, bool{mask});
   features.add(Feature::alibi, bool{alibi_slopes});
+  features.add(Feature::qv, problem.has_qv());
+  features.add(Feature::indices, bool{lists});
+  features.add(Feature::key_ranges, bool{ranges});
   features.add(Feature::sinks, bool{sinks});
   features.add(Feature::lse, lse.data != nullptr);
   features.add(Feature::fill, fills_out || fills_lse);
@@ -168,7 +178,8 @@ struct FastPath {
 inline constexpr FastPath kEqualLengths{
     "equal lengths",
     kAnyInputTypes | kBands | kScoreModifiers |
-        Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant}};
+        Features{Feature::fp8_blocks, Feature::qv, Feature::indices, Feature::key_ranges,
+                 Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant}};
 
 // Nothing but its key length tells one sequence from another: see `with_key_length`.
 inline constexpr FastPath kKeyLengthsOnly{
@@ -179,14 +190,16 @@ inline constexpr FastPath kKeyLengthsOnly{
 
 // A score is just a positive multiple of q.k, so the scale can fold into exp2.
 inline constexpr FastPath kUnmodifiedScores{
-    "unmodified scores",
-    kAnyInputTypes | kRaggedBatches | kBands |
-        Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant}};
+    "unmodified scores", kAnyInputTypes | kRaggedBatches | kBands |
+                             Features{Feature::fp8_blocks, Feature::qv, Feature::sinks,
+                                      Feature::lse, Feature::num_splits, Feature::batch_invariant}};
 
 // A row that sees a key is finished by `normalize`, with no need of `finish_row`.
 inline constexpr FastPath kNormalizeOnly{
-    "normalize only", kAnyInputTypes | kRaggedBatches | kBands |
-                          Features{Feature::odd_scale, Feature::softcap, Feature::mask,
-                                   Feature::lse, Feature::num_splits, Feature::batch_invariant}};
+    "normalize only",
+    kAnyInputTypes | kRaggedBatches | kBands |
+        Features{Feature::fp8_blocks, Feature::odd_scale, Feature::softcap, Feature::mask,
+                 Feature::qv, Feature::indices, Feature::key_ranges, Feature::lse,
+                 Feature::num_splits, Feature::batch_invariant}};
 
 }  // namespace rapt::core

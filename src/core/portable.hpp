@@ -68,4 +68,8 @@ struct Range {
   RAPT_SHARED constexpr bool contains(int64_t index) const { return begin <= index && index < end; }
 };
 
+RAPT_SHARED constexpr Range intersect(Range a, Range b) {
+  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
+}
+
 }  // namespace rapt::core

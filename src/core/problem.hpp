@@ -26,11 +26,13 @@ enum class Scaling : uint8_t {
   per_head,          // float factors at (sequence, head); strides of 0 share one
   blocks_of_dims,    // an E8M0 byte for each 32 elements of a row
   blocks_of_tokens,  // an E8M0 byte for each 32 stored tokens of a column
+  fp8_blocks,        // a float factor, or an E8M0 byte, for each `block` elements of a row
 };
 
 struct Operand : View {
   View scales;
   Scaling scaling = Scaling::none;
+  uint16_t block = 0;           // for fp8_blocks: from 1 to kMaxHeadSize
   int32_t heads_per_scale = 1;  // above 1 for a q that has a factor for each KV head
 };
 
@@ -41,9 +43,10 @@ struct Integers {
   bool wide = false;
 
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
-  RAPT_SHARED int64_t operator[](int64_t index) const {
-    return wide ? static_cast<const int64_t*>(data)[index * stride]
-                : static_cast<const int32_t*>(data)[index * stride];
+  RAPT_SHARED int64_t operator[](int64_t index) const { return at_offset(index * stride); }
+  RAPT_SHARED int64_t at_offset(int64_t offset) const {
+    return wide ? static_cast<const int64_t*>(data)[offset]
+                : static_cast<const int32_t*>(data)[offset];
   }
 
   // On a GPU this reads past the L1, which could hold a value from before the earlier kernels
@@ -98,6 +101,31 @@ struct Mask : View {
   RAPT_SHARED explicit operator bool() const { return data != nullptr; }
 };
 
+// Optional lists of the keys that queries see. One list serves `rows` queries of a sequence, and
+// entry e names keys e * keys up to (e + 1) * keys. Broadcast axes have stride 0.
+struct KeyLists {
+  Integers entries;  // steps along one list
+  int64_t sequence_stride = 0;
+  int64_t head_stride = 0;  // from one KV head to the next
+  int64_t list_stride = 0;
+  int32_t length = 0;  // of each list. Times `keys`, it is at most kMostListedKeys.
+  int32_t rows = 1;    // 1 for packed queries, whose lists lie by row
+  int32_t keys = 1;
+
+  RAPT_SHARED explicit operator bool() const { return bool{entries}; }
+};
+
+inline constexpr int32_t kMostListedKeys = 1 << 30;
+
+// An optional range of keys for each query. Broadcast axes have stride 0.
+struct KeyRanges {
+  Integers bounds;  // steps from a range's begin to its end
+  int64_t sequence_stride = 0;
+  int64_t query_stride = 0;
+
+  RAPT_SHARED explicit operator bool() const { return bool{bounds}; }
+};
+
 // Offsets are clamped to half of this, so that no sum of positions overflows.
 inline constexpr int64_t kOpenWindow = int64_t{1} << 61;
 
@@ -145,11 +173,18 @@ struct Problem {
   bool fills_out = false;
   bool fills_lse = false;
 
+  // Latent and sparse attention, last so that other calls touch fewer cache lines.
+  KeyRanges ranges;
+  KeyLists lists;
+  Operand qv;  // optional, with v's head size: qv.v is added to each dot product
+
   // No caller can set this. Tests do, to see each kernel decline a feature that it has not
   // declared.
   bool has_made_up_feature = false;
 
   RAPT_SHARED int32_t group() const { return q_heads / kv_heads; }
+
+  RAPT_SHARED bool has_qv() const { return qv.data != nullptr; }
 
   RAPT_SHARED bool fills_unowned_rows() const { return fills_out || fills_lse; }
 
@@ -159,14 +194,18 @@ struct Problem {
   }
 };
 
+RAPT_SHARED bool starts_alike(const View& a, const View& b) {
+  return a.data == b.data && a.element == b.element && a.outer_stride == b.outer_stride &&
+         a.head_stride == b.head_stride && a.token_stride == b.token_stride &&
+         a.dim_stride == b.dim_stride;
+}
+
 // Whether v is a view of k's first columns, as in latent attention, so that one read serves both.
 RAPT_SHARED bool has_v_inside_k(const Problem& problem) {
   const Operand& k = problem.k;
   const Operand& v = problem.v;
-  return v.data == k.data && v.element == k.element && problem.v_dim <= problem.qk_dim &&
-         v.outer_stride == k.outer_stride && v.head_stride == k.head_stride &&
-         v.token_stride == k.token_stride && v.dim_stride == k.dim_stride &&
-         k.scaling == Scaling::none && v.scaling == Scaling::none;
+  return problem.v_dim <= problem.qk_dim && starts_alike(k, v) && k.scaling == v.scaling &&
+         k.block == v.block && starts_alike(k.scales, v.scales);
 }
 
 }  // namespace rapt::core

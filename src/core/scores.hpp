@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "core/sequence.hpp"
 #include "core/softmax.hpp"
+#include "core/sparse.hpp"
 
 namespace rapt::core {
 
@@ -42,7 +42,7 @@ struct RowScorer {
   RowScorer() = default;
   RAPT_SHARED RowScorer(const Problem& problem, const Sequence& sequence, int32_t head,
                         int32_t query)
-      : seen(sequence.seen_by(query)),
+      : seen(seen_by(problem, sequence, query)),
         mask_row(problem.mask.offset(sequence.index, head, query)),
         anchor(alibi_anchor(sequence, query)),
         slope(problem.alibi_slopes ? problem.alibi_slopes.at<Real>(sequence.index, head) : 0) {}

@@ -197,8 +197,7 @@ RAPT_SHARED int64_t query_offset(const View& view, const Sequence& sequence, int
 
 // The raw table entry for a sequence's page number `page`.
 RAPT_SHARED int64_t page_entry(const PageTable& pages, int32_t sequence, int32_t page) {
-  const Integers flat{pages.entries.data, 1, pages.entries.wide};
-  return flat[sequence * pages.sequence_stride + page * pages.entries.stride];
+  return pages.entries.at_offset(sequence * pages.sequence_stride + page * pages.entries.stride);
 }
 
 // The pages that hold some of a sequence's keys. The entries of no others matter.

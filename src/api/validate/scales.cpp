@@ -71,7 +71,7 @@ core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t 
     const int32_t rank = tensor_.rank();
     if (kv_heads > 1 && (heads > kv_heads || heads == 0) && rank > 0 &&
         tensor_.extent(rank - 1) == kv_heads)
-      return {view, view_by_head(batch, kv_heads), core::Scaling::per_head,
+      return {view, view_by_head(batch, kv_heads), core::Scaling::per_head, 0,
               static_cast<int32_t>(heads / kv_heads)};
     return {view, view_by_head(batch, heads), core::Scaling::per_head};
   }

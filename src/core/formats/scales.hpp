@@ -9,7 +9,8 @@ namespace rapt::core {
 RAPT_SHARED bool is_quantized(const Operand& operand) { return operand.scaling != Scaling::none; }
 
 RAPT_SHARED bool has_quantized_input(const Problem& problem) {
-  return is_quantized(problem.q) || is_quantized(problem.k) || is_quantized(problem.v);
+  return is_quantized(problem.q) || is_quantized(problem.k) || is_quantized(problem.v) ||
+         is_quantized(problem.qv);
 }
 
 // The element offset in `scales` for the row at (outer, head, token), which `sequence` owns.
@@ -31,6 +32,11 @@ RAPT_SHARED float load_scale(const Operand& operand, int64_t row, int64_t column
   const View& scales = operand.scales;
   if (operand.scaling == Scaling::per_head)
     return load_real<float>(scales.data, scales.element, row);
+  if (operand.scaling == Scaling::fp8_blocks) {
+    const int64_t at = row + static_cast<uint32_t>(column) / operand.block * scales.dim_stride;
+    if (scales.element != Element::e8m0) return load_real<float>(scales.data, scales.element, at);
+    return Format<Element::e8m0>::widen(static_cast<const uint8_t*>(scales.data)[at]);
+  }
   const int64_t step =
       operand.scaling == Scaling::blocks_of_dims ? column / block_of(operand.element) : column;
   const uint8_t bits = static_cast<const uint8_t*>(scales.data)[row + step * scales.dim_stride];

@@ -24,7 +24,7 @@ RAPT_SHARED Load load_of(const Sequence& sequence, const Tiling& tiling) {
   for (int32_t sample = 0; sample < 3 && tiles > 0; ++sample) {
     const int32_t tile = sample == 0 ? 0 : (tiles - 1) / sample;
     const Range keys = sequence.seen_by_any(tiling.queries_of(sequence, tile));
-    const int32_t steps = tiling.tiles_touching(keys).size();
+    const int32_t steps = tiling.tiles_walked(keys).size();
     total += steps;
     most = greater(most, steps);
   }
@@ -101,14 +101,18 @@ RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
                               const Sequence& sequence, const Load& load, int64_t batch_steps,
                               int64_t work_tiles) {
   if (problem.num_splits > 0)
-    return forced_splits(problem, tiling.tiles_touching(sequence.keys).size());
-  if (problem.batch_invariant) return invariant_splits(sequence.queries, sequence.keys.size());
+    return forced_splits(problem, tiling.tiles_walked(sequence.keys).size());
+  // Lists are padded to the batch's longest, so their length may not decide anything.
+  if (problem.batch_invariant)
+    return tiling.listed_keys == kNoKey ? invariant_splits(sequence.queries, sequence.keys.size())
+                                        : 1;
   return proportional_splits(load, batch_steps, work_tiles);
 }
 
 // An upper bound on any sequence's splits, from the shapes alone.
 inline int32_t most_splits(const Problem& problem, const Tiling& tiling) {
-  const int64_t key_tiles = ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
+  const int64_t walked = tiling.listed_keys == kNoKey ? problem.keys.capacity : tiling.listed_keys;
+  const int64_t key_tiles = ceil_div<int64_t>(walked, tiling.keys);
   if (problem.num_splits > 0) return forced_splits(problem, key_tiles);
   if (problem.batch_invariant) return invariant_splits(1, problem.keys.capacity);
   return static_cast<int32_t>(clamp<int64_t>(key_tiles / 2, 1, kMaxSplits));

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/features.hpp"
-#include "core/sequence.hpp"
+#include "core/sparse.hpp"
 
 namespace rapt::core {
 
@@ -15,6 +15,9 @@ struct Tiling {
   int32_t tokens = 1;
   int32_t keys = 1;
   int32_t head_groups = 0;  // q_heads / heads
+  // With key lists, all of a tile's rows have one list, and key tiles count along it: see
+  // `listed_key`. This is then its number of keys.
+  int32_t listed_keys = kNoKey;
 
   RAPT_SHARED int32_t rows() const { return heads * tokens; }
   RAPT_SHARED int32_t query_tiles(const Sequence& sequence) const {
@@ -34,14 +37,37 @@ struct Tiling {
   RAPT_SHARED Range tiles_within(Range some) const {
     return {ceil_div(some.begin, keys), some.end / keys};
   }
+  // What a kernel walks for queries that may see the keys `seen`, and the tiles of that.
+  RAPT_SHARED Range walked(Range seen) const {
+    return listed_keys == kNoKey || seen.empty() ? seen : Range{0, listed_keys};
+  }
+  RAPT_SHARED Range tiles_walked(Range seen) const { return tiles_touching(walked(seen)); }
 };
+
+// A tiling with at most `tokens` queries in a tile, and fewer if that many would not share a list.
+RAPT_SHARED Tiling tiling_of(const Problem& problem, int32_t heads, int32_t tokens, int32_t keys) {
+  const KeyLists& lists = problem.lists;
+  while (lists.list_stride != 0 && lists.rows % tokens != 0) --tokens;
+  return {heads, tokens, keys, problem.q_heads / heads, lists ? listed_keys(lists) : kNoKey};
+}
+
+// The most query heads of one KV head that fit in `rows`, as a divisor of them all.
+RAPT_SHARED int32_t most_heads_in(const Problem& problem, int32_t rows) {
+  int32_t heads = lesser(problem.group(), rows);
+  while (problem.group() % heads != 0) --heads;
+  return heads;
+}
 
 // Packs as many heads as leaves under a tenth of the rows unused. It looks at no length, so that a
 // sequence is tiled alike in every batch.
 RAPT_SHARED Tiling make_tiling(const Problem& problem, int32_t rows, int32_t keys) {
   int32_t heads = lesser(problem.group(), rows);
   while (problem.group() % heads != 0 || rows % heads * 10 >= rows) --heads;
-  return {heads, rows / heads, keys, problem.q_heads / heads};
+  const Tiling tiling = tiling_of(problem, heads, rows / heads, keys);
+  if (tiling.tokens == rows / heads) return tiling;
+  heads = most_heads_in(problem, rows);
+  const Tiling by_heads = tiling_of(problem, heads, rows / heads, keys);
+  return by_heads.rows() > tiling.rows() ? by_heads : tiling;
 }
 
 // Part `part` of `parts` nearly equal ranges. The later ones are the longer.
@@ -67,7 +93,7 @@ struct WorkTile {
 RAPT_SHARED void set_tile(const Problem& problem, const Tiling& tiling, int32_t query_tile,
                           int32_t head_group, WorkTile& work) {
   work.queries = tiling.queries_of(work.sequence, query_tile);
-  work.key_tiles = tiling.tiles_touching(work.sequence.seen_by_any(work.queries));
+  work.key_tiles = tiling.tiles_walked(work.sequence.seen_by_any(work.queries));
   work.first_head = head_group * tiling.heads;
   work.kv_head =
       tiling.head_groups == problem.kv_heads ? head_group : work.first_head / problem.group();

@@ -121,9 +121,8 @@ RAPT_SHARED uint32_t least_blocks_per_group(uint32_t blocks) {
 // All of a KV head's query heads where they fit in `most_rows`, with as many queries as fit too.
 inline core::Tiling make_decode_tiling(const core::Problem& problem, int32_t most_queries,
                                        int32_t most_rows, int32_t keys) {
-  int32_t heads = core::lesser(problem.group(), most_rows);
-  while (problem.group() % heads != 0) --heads;
-  return {heads, core::clamp(most_queries, 1, most_rows / heads), keys, problem.q_heads / heads};
+  const int32_t heads = core::most_heads_in(problem, most_rows);
+  return core::tiling_of(problem, heads, core::clamp(most_queries, 1, most_rows / heads), keys);
 }
 
 }  // namespace rapt::cuda

@@ -67,10 +67,13 @@ typedef struct rapt_tensor {
 } rapt_tensor;
 
 enum { RAPT_UNSCALED = 0, RAPT_FP8 = 1, RAPT_MXFP8 = 2 };
+/* FP8 with a scale for each `n` elements of a row, where n is from 1 to RAPT_MAX_HEAD_SIZE. */
+#define RAPT_FP8_BLOCKS(n) (3 + 256 * (n))
 
 /* What turns an 8-bit tensor into values: see docs/quantization.md. Zeroed for any other tensor. */
 typedef struct rapt_scales {
-  /* RAPT_FP8: floats, of shape (), (H,) or (B, H). RAPT_MXFP8: uint8, one for each 32 elements. */
+  /* RAPT_FP8: floats, of shape (), (H,) or (B, H). RAPT_MXFP8: uint8, one for each 32 elements.
+   * RAPT_FP8_BLOCKS(n): floats or E8M0, in the data's shape with a last extent of ceil(D / n). */
   rapt_tensor tensor;
   int32_t format;
   int32_t axes_after_blocks; /* RAPT_MXFP8: how many axes follow the one that blocks run along */
@@ -158,8 +161,7 @@ typedef struct rapt_append_args {
   rapt_tensor k_cache, v_cache, k, v;
   rapt_tensor kv_lens, cu_seqlens, page_table;
   int64_t layout;
-  rapt_scales k_scales,
-      v_scales; /* of the caches: RAPT_FP8 ones are read, RAPT_MXFP8 ones written */
+  rapt_scales k_scales, v_scales; /* of the caches: RAPT_FP8 ones are read, the others written */
 
   /* The rest is optional, done in the same pass, and for caches without scales. */
   rapt_tensor new_kv_lens;            /* (B,) int32: gets kv_lens plus the new tokens, or -1 */

@@ -56,6 +56,8 @@ inline constexpr DType dtype_of<bool> = DType::boolean;
 enum class Layout : rapt_layout { bhsd = RAPT_BHSD, bshd = RAPT_BSHD, thd = RAPT_THD };
 
 enum class Format : int32_t { fp8 = RAPT_FP8, mxfp8 = RAPT_MXFP8 };
+// FP8 with a scale for each `block` elements of a row.
+constexpr Format fp8_blocks(int32_t block) { return static_cast<Format>(RAPT_FP8_BLOCKS(block)); }
 enum class Rounding : int32_t { up = RAPT_ROUND_UP, floor = RAPT_ROUND_FLOOR };
 
 using Device = rapt_device;

@@ -10,7 +10,7 @@
 namespace rapt::python {
 namespace {
 
-constexpr int64_t kScaleBlock = 32;
+constexpr int32_t kScaleBlock = 32;
 
 // A Quantized is frozen, so its fields live as long as it does.
 nb::handle field(nb::handle quantized, const char* name) {
@@ -47,15 +47,26 @@ rapt_tensor describe_like(Tensors& tensors, const rapt_tensor& like, rapt_dtype 
   return tensors.describe({like.shape, static_cast<size_t>(like.ndim)}, dtype);
 }
 
-rapt_scales describe_block_scales(Tensors& tensors, const rapt_tensor& data,
-                                  nb::handle block_axis) {
+int32_t read_block(nb::handle block) {
+  const int64_t length = read_integer("block", block);
+  if (length < 1 || length > RAPT_MAX_HEAD_SIZE)
+    raise(PyExc_ValueError, "block is %R; it needs 1 to %d", block.ptr(), RAPT_MAX_HEAD_SIZE);
+  return static_cast<int32_t>(length);
+}
+
+// Those of MXFP8, or of FP8 if `block` is given.
+rapt_scales describe_block_scales(Tensors& tensors, const rapt_tensor& data, nb::handle block_axis,
+                                  nb::handle block = nb::none()) {
   const int32_t after = axes_after(block_axis, data.ndim);
+  const bool mxfp8 = block.is_none();
+  const int32_t length = mxfp8 ? kScaleBlock : read_block(block);
   std::array<int64_t, kMaxRank> shape{};
   std::copy_n(data.shape, data.ndim, shape.begin());
   int64_t& blocked = shape[data.ndim - 1 - after];
-  blocked = (blocked + kScaleBlock - 1) / kScaleBlock;
-  return {tensors.describe({shape.data(), static_cast<size_t>(data.ndim)}, RAPT_UINT8), RAPT_MXFP8,
-          after};
+  blocked = (blocked + length - 1) / length;
+  return {tensors.describe({shape.data(), static_cast<size_t>(data.ndim)},
+                           mxfp8 ? RAPT_UINT8 : RAPT_FLOAT32),
+          mxfp8 ? RAPT_MXFP8 : RAPT_FP8_BLOCKS(length), after};
 }
 
 // The scale has `rank` axes: (), (H,) or (B, H).
@@ -66,7 +77,8 @@ rapt_scales describe_head_scales(Tensors& tensors, const rapt_tensor& data, rapt
   return {tensors.describe(std::span(shape).last(rank), RAPT_FLOAT32), RAPT_FP8, 0};
 }
 
-nb::tuple quantize(const nb::tuple& values) {
+// `block` stands apart, since stored traces hold the others as one tuple.
+nb::tuple quantize(const nb::tuple& values, nb::handle block) {
   struct Given {
     nb::handle x, format, element, block_axis, rounding, per, layout;
   };
@@ -82,12 +94,16 @@ nb::tuple quantize(const nb::tuple& values) {
       read_choice("element", given.element, {"e4m3", "e5m2"}, "'e4m3' or 'e5m2'") == 0;
   const int32_t scale_rank = read_choice("per", given.per, {"tensor", "head", "sequence_head"},
                                          "'tensor', 'head' or 'sequence_head'");
-  const bool blocked = read_format(given.format) == RAPT_MXFP8;
+  const bool mxfp8 = read_format(given.format) == RAPT_MXFP8;
+  const bool blocked = mxfp8 || !block.is_none();
+  if (mxfp8 && !block.is_none())
+    raise(PyExc_ValueError, "block is %R; it needs to be left out for 'mxfp8'", block.ptr());
   if (blocked && scale_rank > 0)
-    raise(PyExc_ValueError, "per is %R; it needs to be left out for 'mxfp8'", given.per.ptr());
+    raise(PyExc_ValueError, "per is %R; it needs to be left out %s", given.per.ptr(),
+          mxfp8 ? "for 'mxfp8'" : "with block");
 
   args.data = describe_like(tensors, args.values, e4m3 ? RAPT_FLOAT8_E4M3 : RAPT_FLOAT8_E5M2);
-  args.scales = blocked ? describe_block_scales(tensors, args.values, given.block_axis)
+  args.scales = blocked ? describe_block_scales(tensors, args.values, given.block_axis, block)
                         : describe_head_scales(tensors, args.values, args.layout, scale_rank);
   const nb::handle data = tensors.allocate("data", args.data);
   const nb::handle scale = tensors.allocate("scale", args.scales.tensor);
@@ -146,9 +162,11 @@ rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
                       const rapt_tensor& data, bool appending) {
   if (!kind_of(object).is_quantized) return {};
   const nb::handle scale = field(object, "scale");
-  if (read_format(field(object, "format")) == RAPT_FP8)
-    return {tensors.read(name, scale, Lists::floats), RAPT_FP8, 0};
-  return {appending ? tensors.write(name, scale) : tensors.read(name, scale), RAPT_MXFP8,
+  const nb::handle block = field(object, "block");
+  const int32_t format =
+      block.is_none() ? read_format(field(object, "format")) : RAPT_FP8_BLOCKS(read_block(block));
+  if (format == RAPT_FP8) return {tensors.read(name, scale, Lists::floats), RAPT_FP8, 0};
+  return {appending ? tensors.write(name, scale) : tensors.read(name, scale), format,
           axes_after(field(object, "block_axis"), data.ndim)};
 }
 
@@ -162,7 +180,7 @@ int32_t must_fit(nb::handle object) {
 }
 
 void define_quantization(nb::module_& module) {
-  module.def("quantize", quantize);
+  module.def("quantize", quantize, nb::arg(), nb::arg().none() = nb::none());
   module.def("dequantize", dequantize, nb::arg(), nb::arg().none());
   module.def("export_scales", export_scales, nb::arg(), nb::arg().none());
   module.def("import_scales", import_scales);

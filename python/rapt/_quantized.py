@@ -15,12 +15,14 @@ class Quantized(Scaled):
     Attributes:
         data: Of type float8_e4m3fn or float8_e5m2.
         scale: For "fp8", floats that broadcast to (B, H), where B counts a call's sequences.
+            With `block`, floats or E8M0 bytes, shaped (*data.shape[:-1], ceil(D / block)).
             For "mxfp8", a uint8 e, meaning 2^(e - 127), for each 32 elements along `block_axis`.
         format: "fp8" or "mxfp8".
         block_axis: The last for q and k. For v, the last or that of its tokens.
         layout: That of `data`, if it is known. A call that takes other axes for its heads raises.
         per: What `quantize` chose "fp8" scales for, or None if they are the caller's. `append`
             saturates at the caller's scales, and refuses to at those that rapt chose.
+        block: For "fp8", how many elements of a row share a scale, if rows have their own.
     """
 
     def _layout_or_own(self, layout: str | None) -> str:
@@ -57,6 +59,7 @@ def quantize(
     rounding: str = "up",
     per: str = "tensor",
     layout: str | None = None,
+    block: int | None = None,
 ) -> Quantized:
     """Converts a float tensor of up to four axes to 8 bits, on its own device.
 
@@ -69,11 +72,12 @@ def quantize(
         per: For "fp8", what shares a scale: "tensor", "head" or "sequence_head".
             A scale leaves room for values 16 times as large as those of x.
         layout: That of x, for finding its heads; by default "bhsd". The result remembers it.
+        block: For "fp8", in place of `per`: a scale for each so many elements of a row.
     """
     used = "bhsd" if layout is None else layout
-    data, scale = call("quantize", (x, format, element, block_axis, rounding, per, used))
+    data, scale = call("quantize", (x, format, element, block_axis, rounding, per, used), block)
     # Only scales by head make the default layout a claim about x.
     return Quantized(
         data, scale, format, block_axis=block_axis, layout=layout if per == "tensor" else used,
-        per=per if format == "fp8" else None,
+        per=per if format == "fp8" and block is None else None, block=block,
     )  # fmt: skip

@@ -43,7 +43,7 @@ struct Build {
   bool (*available)(const Device&);
   const Routines* single;
   const Routines* wide;  // for float64
-  core::Features input_types = core::kAnyInputTypes;
+  core::Features input_types = core::kAnyInputTypes | core::Features{Feature::fp8_blocks};
 
   [[nodiscard]] Routines routines(const Problem& problem) const {
     Routines chosen = problem.q.element == Element::f64 ? *wide : *single;

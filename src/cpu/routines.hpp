@@ -19,14 +19,15 @@ inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
 inline constexpr core::FastPath kOutputOnly{
     "output only", core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
                        core::kScoreModifiers |
-                       core::Features{core::Feature::num_splits, core::Feature::batch_invariant}};
+                       core::Features{core::Feature::fp8_blocks, core::Feature::num_splits,
+                                      core::Feature::batch_invariant}};
 
 // A score depends on its row only through the band, so no row needs a core::RowScorer.
 inline constexpr core::FastPath kNoRowScorers{
     "no row scorers",
     core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
-        core::Features{core::Feature::odd_scale, core::Feature::softcap, core::Feature::sinks,
-                       core::Feature::lse, core::Feature::num_splits,
+        core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale, core::Feature::softcap,
+                       core::Feature::sinks, core::Feature::lse, core::Feature::num_splits,
                        core::Feature::batch_invariant}};
 
 // All that a worker needs to know of a call.

@@ -24,8 +24,7 @@ void merge(const core::Merge&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }
 void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }
 void store_scores(const core::ScoreMatrix&, const core::Launch&) { refuse(); }
-void quantize(const core::Conversion&, const core::Launch&) { refuse(); }
-void dequantize(const core::Conversion&, const core::Launch&) { refuse(); }
+void convert(const core::Conversion&, const core::Launch&) { refuse(); }
 void move_tiled_scales(const core::ScaleTiles&, const core::Launch&) { refuse(); }
 void append(const core::Append&, const core::Launch&) { refuse(); }
 void step_cache(const core::CacheStep&, const core::Launch&) { refuse(); }

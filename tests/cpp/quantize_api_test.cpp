@@ -57,6 +57,22 @@ TEST_F(QuantizeApi, AppendsAndTilesScales) {
   EXPECT_EQ(scales_, (std::array<uint8_t, 2>{127, 128}));
 }
 
+TEST_F(QuantizeApi, GivesEachBlockOfARowAFloatScale) {
+  std::array<float, 2> scales{};
+  const auto in_blocks_of = [&](int32_t block) {
+    return Tensor(codes_.data(), DType::e4m3, {1, 1, 2, 2})
+        .with_scales({scales.data(), {1, 1, 2, 1}}, rapt::fp8_blocks(block));
+  };
+  values_ = {1344, 3, -7, 0.5};
+  rapt::quantize(floats(values_), in_blocks_of(2));
+  EXPECT_EQ(scales, (std::array<float, 2>{3, 0x1p-6}));
+  const std::array<float, 4> zeros{};
+  rapt::attention(floats(zeros), floats(zeros), in_blocks_of(2), floats(out_));
+  EXPECT_EQ(out_, (std::array<float, 4>{668.5, 1.75, 668.5, 1.75}));
+  for (const int32_t block : {0, 1, RAPT_MAX_HEAD_SIZE + 1})
+    EXPECT_THROW(rapt::quantize(floats(values_), in_blocks_of(block)), rapt::Error);
+}
+
 TEST_F(QuantizeApi, AnEarlierCallersStructHasNoScales) {
   const Tensor values = floats(values_);
   const Tensor out = floats(out_);

@@ -42,7 +42,7 @@ bool try_tiled_scales(Trial& trial) {
 
   rapt_tiled_scales_args args{};
   const int32_t along_tokens = layout == RAPT_BHSD ? 1 : 2;
-  args.scales = trial.block_scales(shape, trial.one_of({0, along_tokens}), !exporting);
+  args.scales = trial.block_scales(shape, trial.one_of({0, along_tokens}), !exporting, true);
   args.layout = trial.integer(layout);
   size_t bytes = 0;
   size_t* answer = trial.breaks_contract() ? nullptr : &bytes;

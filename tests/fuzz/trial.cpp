@@ -58,11 +58,17 @@ rapt_scales Trial::head_scales(int64_t batch, int64_t heads, bool written) {
           small_integer(RAPT_FP8), small_integer(0)};
 }
 
-rapt_scales Trial::block_scales(Numbers shape, int32_t axes_after_blocks, bool written) {
+rapt_scales Trial::block_scales(Numbers shape, int32_t axes_after_blocks, bool written,
+                                bool only_mxfp8) {
+  const bool mxfp8 = only_mxfp8 || axes_after_blocks != 0 || one_in(2);
+  const int32_t block = mxfp8 ? 32 : one_of({16, 1, 5, 24, 64, RAPT_MAX_HEAD_SIZE});
   int64_t& blocked = shape[shape.size() - 1 - axes_after_blocks];
-  blocked = blocked / 32 + (blocked % 32 > 0 ? 1 : 0);
-  return {written ? memory.output(RAPT_UINT8, shape) : memory.input(RAPT_UINT8, shape),
-          small_integer(RAPT_MXFP8), small_integer(axes_after_blocks)};
+  blocked = blocked / block + (blocked % block > 0 ? 1 : 0);
+  rapt_dtype type = RAPT_UINT8;
+  if (!mxfp8 && !one_in(4)) type = written ? RAPT_FLOAT32 : float_type();
+  return {written ? memory.output(type, shape) : memory.input(type, shape),
+          small_integer(mxfp8 ? RAPT_MXFP8 : RAPT_FP8_BLOCKS(block)),
+          small_integer(axes_after_blocks)};
 }
 
 void* Trial::sized_copy(const void* value, size_t bytes) {

@@ -27,7 +27,8 @@ class Trial : public Choices {
   double softcap();
   const char* kernel();
   rapt_scales head_scales(int64_t batch, int64_t heads, bool written = false);
-  rapt_scales block_scales(Numbers shape, int32_t axes_after_blocks, bool written = false);
+  rapt_scales block_scales(Numbers shape, int32_t axes_after_blocks, bool written = false,
+                           bool only_mxfp8 = false);
 
   // A copy that is as long as its `size` says, which may be that of another release.
   template <class Struct>

@@ -55,7 +55,7 @@ def append(
     Args:
         k_cache, v_cache: (B, H, capacity, D) for "bhsd", otherwise (B, capacity, H, D). With a
             page table they are pools, as `attention` takes them. A `Quantized` cache gets the
-            tokens quantised: by its scales for "fp8", and with new ones for "mxfp8".
+            tokens quantised: with new scales for its blocks, or else by those of its heads.
         k, v: The new tokens, in `layout` and of the type of any cache that is not `Quantized`.
         kv_lens: (B,): the tokens that each sequence has already. It is left as it is.
         layout: "bhsd", "bshd" or "thd".

@@ -16,11 +16,13 @@ def values_of(xp: ModuleType, tensor: Any) -> Any:
     if not isinstance(tensor, Scaled):
         return tensor
     values, scale = (xp.asarray(each, dtype=xp.float32) for each in (tensor.data, tensor.scale))
-    if tensor.format == "fp8":
+    if tensor.format == "fp8" and not tensor.block:
         return values * scale[..., None]
+    if tensor.scale.dtype == xp.uint8:
+        scale = xp.exp2(scale - 127)
     axis = tensor.block_axis
-    blocks = [index // MXFP8_BLOCK for index in range(values.shape[axis])]
-    return values * xp.exp2(scale - 127).swapaxes(0, axis)[blocks].swapaxes(0, axis)
+    blocks = [index // (tensor.block or MXFP8_BLOCK) for index in range(values.shape[axis])]
+    return values * scale.swapaxes(0, axis)[blocks].swapaxes(0, axis)
 
 
 def exact_attention(

@@ -25,6 +25,7 @@ class Scaled:
     block_axis: int = dataclasses.field(default=-1, kw_only=True)
     layout: str | None = dataclasses.field(default=None, kw_only=True)
     per: str | None = dataclasses.field(default=None, kw_only=True)
+    block: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.format not in ("fp8", "mxfp8"):
@@ -35,10 +36,18 @@ class Scaled:
             raise ValueError(
                 f"per is {self.per!r:.80}; it needs 'tensor', 'head' or 'sequence_head'"
             )
+        if self.block is None:
+            return
+        if self.format != "fp8":
+            raise ValueError(f"block is {self.block!r:.80}; it needs to be left out for 'mxfp8'")
+        if self.per is not None:
+            raise ValueError(f"per is {self.per!r}; it needs to be left out with block")
+        if self.block_axis not in (-1, getattr(self.data, "ndim", 0) - 1):
+            raise ValueError(f"block_axis is {self.block_axis!r:.80}; block needs the last axis")
 
     def check_axes(self, name: str, layout: str, paged: bool) -> None:
         """Raises if a call in `layout` would apply "fp8" scales along axes that are not theirs."""
-        if self.format != "fp8" or self.per == "tensor" or self.layout is None:
+        if self.format != "fp8" or self.block or self.per == "tensor" or self.layout is None:
             return
         if paged and self.per == "sequence_head":
             raise ValueError(

@@ -20,6 +20,8 @@ _PARAMETERS = (
 )
 _UNSCALED = "unscaled"
 _CHOSEN_FP8 = "fp8-chosen"  # with scales that rapt chose, which an append must not clip to
+_FP8_BLOCKS = "fp8-blocks"  # whose entry in `block_axes` is the block, since its axis is the last
+_BLOCKED = ("mxfp8", _FP8_BLOCKS)
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -53,12 +55,16 @@ def _define_write(schema: str, run: Any, fake: Any, *written: str) -> Any:
 def _parts(operand: Any) -> tuple[Any, ...]:
     if not isinstance(operand, Scaled):
         return operand, None, _UNSCALED, -1
+    if operand.block is not None:
+        return operand.data, as_tensor(operand.scale, operand.data), _FP8_BLOCKS, operand.block
     scale = as_tensor(operand.scale, operand.data, torch.float32)
     format = _CHOSEN_FP8 if operand.format == "fp8" and operand.per else operand.format
     return operand.data, scale, format, operand.block_axis
 
 
 def _whole(data: torch.Tensor, scale: Any, format: str, block_axis: int) -> Any:
+    if format == _FP8_BLOCKS:
+        return Scaled(data, scale, "fp8", block=block_axis)
     if format == _CHOSEN_FP8:
         return Scaled(data, scale, "fp8", per="tensor")
     return data if format == _UNSCALED else Scaled(data, scale, format, block_axis=block_axis)
@@ -187,7 +193,7 @@ def _append_to_parts(
 ) -> None:
     written = iter(written_scales)
     scales = [
-        next(written) if format == "mxfp8" else scale
+        next(written) if format in _BLOCKED else scale
         for format, scale in zip(formats.split(), read_scales, strict=True)
     ]
     _native.append((*_put_together(caches, scales, formats, block_axes), *rest))
@@ -204,15 +210,15 @@ _append = _define_write(
 
 
 def trace_append(arguments: tuple[Any, ...]) -> None:
-    """What `rapt.append` is while PyTorch traces it. It writes the scales of "mxfp8" alone."""
+    """What `rapt.append` is while PyTorch traces it. It writes the scales of blocks alone."""
     caches, scales, formats, block_axes = _take_apart(arguments[:2])
     k, v, kv_lens, layout, cu_seqlens, page_table = arguments[2:]
     _check_axes(layout, page_table is not None, k_cache=arguments[0], v_cache=arguments[1])
     require_tensor("v_cache", caches[1])
     k, v = _beside(caches[0], k=k, v=v)
     by_format = list(zip(formats.split(), scales, strict=True))
-    written = [scale for format, scale in by_format if format == "mxfp8"]
-    read = [None if format == "mxfp8" else scale for format, scale in by_format]
+    written = [scale for format, scale in by_format if format in _BLOCKED]
+    read = [None if format in _BLOCKED else scale for format, scale in by_format]
     _append(
         caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
         as_tensor(cu_seqlens, k), as_tensor(page_table, k),

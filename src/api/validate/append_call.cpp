@@ -49,6 +49,7 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
     fresh.dim = cache.dim = cache_layout.extents_of(to).dim;
     cache_layout.require(to, cache);
     fresh_layout.require(from, fresh);
+    if (scales.blocked()) scales.require_written_type();
     return {fresh_layout.view_of(from),
             scales.operand(to, cache_layout, append.batch,
                            ": a new token would change the scale of earlier ones"),

@@ -48,8 +48,7 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   scales.tensor().require_given();
   data.require_given();
   scales.require_types(data);
-  if (quantizing && !scales.blocked())
-    scales.tensor().require_type(RAPT_FLOAT32, ", to get the scales of \"fp8\"");
+  if (quantizing) scales.require_written_type();
   values.require_given();
   values.require_float();
   const Shape shape = source.shape();
@@ -73,11 +72,10 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
   }
   const auto [outer, heads, tokens, dim] = extents_in(order, source);
   core::Conversion conversion{view_in(order, values), {}, outer, heads, tokens, dim};
+  conversion.quantizing = quantizing;
   conversion.rounding = args.rounding == RAPT_ROUND_UP ? core::Rounding::up : core::Rounding::floor;
   if (scales.blocked()) {
-    conversion.narrow = {view_in(order, data), view_in(order, scales.tensor()),
-                         core::Scaling::blocks_of_dims};
-    conversion.narrow.scales.element = core::block_scale_format(data.element());
+    conversion.narrow = scales.by_blocks(view_in(order, data), view_in(order, scales.tensor()));
   } else {
     conversion.narrow = {view_in(order, data), scales.view_by_head(outer, heads),
                          core::Scaling::per_head};
@@ -91,7 +89,7 @@ core::Conversion read_conversion(const rapt_quantize_args& args, const Tensor& v
 core::ScaleTiles read_tiles(const Scales& scales, int64_t named) {
   const Layout& layout = layout_named(named);
   const Tensor& tensor = scales.tensor();
-  if (!scales.blocked()) bad_value("scale is not \"mxfp8\"; F8_128x4 needs that format");
+  if (!scales.is_mxfp8()) bad_value("scale is not \"mxfp8\"; F8_128x4 needs that format");
   if (layout.packed()) bad_value("layout is \"thd\"; F8_128x4 needs \"bhsd\" or \"bshd\"");
   scales.require_block_types();
   tensor.require_rank(layout.rank, layout.axes);
@@ -139,7 +137,7 @@ void quantize(const rapt_quantize_args& args, const rapt_context* context) {
   const core::Conversion conversion = read_conversion(args, values, data, scales, true);
   Footprint{values, std::array{&values}, std::array{&data, &scales.tensor()}}.require_usable();
   const Execution execution(context, values.device());
-  (execution.on_cpu() ? cpu::quantize : cuda::quantize)(conversion, execution.launch());
+  (execution.on_cpu() ? cpu::convert : cuda::convert)(conversion, execution.launch());
   if (!scales.tensor().empty()) execution.finish(scales.tensor().data());
 }
 
@@ -150,7 +148,7 @@ void dequantize(const rapt_quantize_args& args, const rapt_context* context) {
   const core::Conversion conversion = read_conversion(args, values, data, scales, false);
   Footprint{data, std::array{&data, &scales.tensor()}, std::array{&values}}.require_usable();
   const Execution execution(context, data.device());
-  (execution.on_cpu() ? cpu::dequantize : cuda::dequantize)(conversion, execution.launch());
+  (execution.on_cpu() ? cpu::convert : cuda::convert)(conversion, execution.launch());
   if (!values.empty()) execution.finish(values.data());
 }
 

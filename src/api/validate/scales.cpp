@@ -13,8 +13,15 @@ bool has_quantized_type(const Tensor& tensor) {
 }  // namespace
 
 Scales::Scales(Name name, const rapt_scales& raw) : tensor_(name, raw.tensor), raw_(&raw) {
-  if (raw.format != RAPT_UNSCALED && raw.format != RAPT_FP8 && raw.format != RAPT_MXFP8)
-    bad_value(name, " has format ", raw.format, "; it needs RAPT_FP8 or RAPT_MXFP8");
+  if (raw.format == RAPT_FP8_BLOCKS(fp8_block())) {
+    if (fp8_block() < 1 || fp8_block() > RAPT_MAX_HEAD_SIZE)
+      bad_value(name, " has a block of ", fp8_block(), "; it needs 1 to ", RAPT_MAX_HEAD_SIZE);
+    if (raw.axes_after_blocks != 0)
+      bad_value(name, " has blocks along another axis; \"fp8\" needs them along the last");
+  } else if (raw.format != RAPT_UNSCALED && raw.format != RAPT_FP8 && raw.format != RAPT_MXFP8) {
+    bad_value(name, " has format ", raw.format,
+              "; it needs RAPT_FP8, RAPT_MXFP8 or RAPT_FP8_BLOCKS(n)");
+  }
   *this ? tensor_.require_given() : tensor_.require_absent("unless it has a format");
 }
 
@@ -33,19 +40,30 @@ void Scales::require_types(const Tensor& data) const {
   blocked() ? require_block_types() : tensor_.require_float(", for \"fp8\"");
 }
 
+bool Scales::has_e8m0_type() const {
+  return tensor_.dtype() == RAPT_FLOAT8_E8M0 || tensor_.dtype() == RAPT_UINT8;
+}
+
 void Scales::require_block_types() const {
-  if (tensor_.dtype() != RAPT_FLOAT8_E8M0)
-    tensor_.require_type(RAPT_UINT8, ", an E8M0 byte for each block of \"mxfp8\"");
+  if (has_e8m0_type()) return;
+  is_mxfp8() ? tensor_.require_type(RAPT_UINT8, ", an E8M0 byte for each block of \"mxfp8\"")
+             : tensor_.require_float(", or E8M0 bytes, for blocks of \"fp8\"");
+}
+
+void Scales::require_written_type() const {
+  if (has_e8m0_type()) return;
+  tensor_.require_type(RAPT_FLOAT32, blocked() ? " or E8M0 bytes, to get the scales of \"fp8\""
+                                               : ", to get the scales of \"fp8\"");
 }
 
 void Scales::require_block_shape(const Tensor& data) const {
   const int32_t along = block_axis(data);
   Shape shape = data.shape();
-  const int32_t block = core::block_of(data.element());
+  const int32_t block = is_mxfp8() ? core::block_of(data.element()) : fp8_block();
   shape.extents[along] = core::ceil_div<int64_t>(shape.extents[along], block);
   if (!tensor_.is_shaped(shape))
     bad_value(tensor_.has_shape(), "; it needs one for each ", block,
-              " elements along block_axis = ", shape);
+              is_mxfp8() ? " elements along block_axis = " : " elements of a row = ", shape);
 }
 
 core::View Scales::view_by_head(int64_t batch, int64_t heads) const {
@@ -60,6 +78,15 @@ core::View Scales::view_by_head(int64_t batch, int64_t heads) const {
           .outer_stride = rank == 2 ? tensor_.stride(0) : 0,
           .head_stride = rank > 0 ? tensor_.stride(rank - 1) : 0,
           .element = tensor_.element()};
+}
+
+core::Operand Scales::by_blocks(const core::View& data, core::View scales) const {
+  if (is_mxfp8()) {
+    scales.element = core::block_scale_format(data.element);
+    return {data, scales, core::Scaling::blocks_of_dims};
+  }
+  if (has_e8m0_type()) scales.element = core::Element::e8m0;
+  return {data, scales, core::Scaling::fp8_blocks, static_cast<uint16_t>(fp8_block())};
 }
 
 core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t batch,
@@ -85,10 +112,9 @@ core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t 
     bad_value(data.name(), " has block_axis ", axis, "; it needs blocks along its last axis, or ",
               "along its tokens, axis ", layout.token_axis, " of ", layout.axes);
   require_block_shape(data);
-  core::View scales = layout.view_of(tensor_);
-  scales.element = core::block_scale_format(view.element);
-  return {view, scales,
-          along_dims ? core::Scaling::blocks_of_dims : core::Scaling::blocks_of_tokens};
+  core::Operand operand = by_blocks(view, layout.view_of(tensor_));
+  if (!along_dims) operand.scaling = core::Scaling::blocks_of_tokens;
+  return operand;
 }
 
 const Tensor* require_one_float_type(std::initializer_list<MaybeScaled> tensors) {

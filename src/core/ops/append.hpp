@@ -20,7 +20,7 @@ struct CacheTransfer {
   int32_t dim = 0;
   bool must_fit = false;  // a value that its head's scale would clip is stored as NaN
 
-  RAPT_SHARED int32_t row_blocks() const { return ceil_div(dim, block_of(to.element)); }
+  RAPT_SHARED int32_t row_blocks() const { return ceil_div(dim, block_length(to)); }
 };
 
 struct Append {
@@ -98,14 +98,15 @@ RAPT_SHARED void mark_lost_tokens(const Append& append, int32_t sequence, bool s
 }
 
 // Quantises one block of one head of a new token. `unit` is below heads * row_blocks().
+template <class Lanes = OneLane>
 RAPT_SHARED void append_block(const CacheTransfer& transfer, const Move& move, int64_t unit) {
   const auto head = static_cast<int32_t>(unit / transfer.row_blocks());
-  const int64_t begin = unit % transfer.row_blocks() * block_of(transfer.to.element);
-  const RowBlock block{key_offset(transfer.from, move.from, head),
-                       key_offset(transfer.to, move.to, head),
-                       scale_offset(transfer.to, move.sequence, move.to.outer, head, move.to.token),
-                       begin, lesser<int64_t>(begin + block_of(transfer.to.element), transfer.dim)};
-  quantize_block(transfer.from, transfer.to, block, Rounding::up, transfer.must_fit);
+  const RowBlock row{key_offset(transfer.from, move.from, head),
+                     key_offset(transfer.to, move.to, head),
+                     scale_offset(transfer.to, move.sequence, move.to.outer, head, move.to.token)};
+  quantize_block<Lanes>(transfer.from, transfer.to,
+                        row.nth(unit % transfer.row_blocks(), transfer.to, transfer.dim),
+                        Rounding::up, transfer.must_fit);
 }
 
 }  // namespace rapt::core

@@ -135,6 +135,8 @@ class Dequantizer {
     if (core::block_scale_format(operand.element) != Element::e8m0 ||
         core::block_of(operand.element) % kPerVector != 0)
       return 0;
+    const bool fp8_blocks = operand.scaling == core::Scaling::fp8_blocks;
+    if (fp8_blocks && operand.block % S::kLanes != 0 && operand.block < copy.dims) return 0;
     RowCopy<S> as_f16 = copy;
     as_f16.dims = static_cast<int32_t>(copy.dims / kPerVector * kPerVector);
     as_f16.to += as_f16.dims / 2;
@@ -144,6 +146,9 @@ class Dequantizer {
     if (by_tokens) {
       apply_shared_scales(rows, copy.count,
                           static_cast<const uint8_t*>(operand.scales.data) + scale_shift, scales);
+    } else if (fp8_blocks) {
+      for (int32_t row = 0; row < copy.count; ++row)
+        apply_fp8_blocks(rows, row, operand, scales[row] + scale_shift);
     } else {
       for (int32_t row = 0; row < copy.count; ++row)
         apply_row_scales(rows, row, operand, scales[row] + scale_shift);
@@ -182,6 +187,17 @@ class Dequantizer {
     if (dim == rows.dims) return;
     const Vec scale = S::splat(core::load_scale(operand, scale_offset, dim));
     for (; dim < rows.dims; dim += S::kLanes) rows.dequantize(row, dim, scale);
+  }
+
+  // No vector lies in two blocks.
+  RAPT_SHARED static void apply_fp8_blocks(const Float16Rows& rows, int32_t row,
+                                           const core::Operand& operand, int64_t scale_offset) {
+    for (int64_t dim = 0; dim < rows.dims; scale_offset += operand.scales.dim_stride) {
+      const Vec scale = S::splat(core::load_scale(operand, scale_offset, 0));
+      const int64_t end = core::lesser(dim + operand.block, rows.dims);
+#pragma GCC unroll 4
+      for (; dim < end; dim += S::kLanes) rows.dequantize(row, dim, scale);
+    }
   }
 
   // Rows kMostStreams apart are near tokens in decode as in prefill, and mostly share their scales.

@@ -35,14 +35,29 @@ RAPT_DEVICE void copy_units(const core::CacheTransfer& transfer, const core::Mov
   }
 }
 
+struct WarpLanes {
+  static constexpr int32_t kLanes = 32;
+  RAPT_DEVICE static int32_t lane() { return static_cast<int32_t>(threadIdx.x % kLanes); }
+  RAPT_DEVICE static uint32_t largest(uint32_t own) { return __reduce_max_sync(~0U, own); }
+};
+
+template <class Lanes>
+RAPT_DEVICE void quantize_token(const core::CacheTransfer& transfer, const core::Move& move,
+                                int32_t heads) {
+  for (int64_t unit = threadIdx.x / Lanes::kLanes; unit < int64_t{heads} * transfer.row_blocks();
+       unit += kThreads / Lanes::kLanes)
+    core::append_block<Lanes>(transfer, move, unit);
+}
+
 template <bool Quantizes>
 RAPT_DEVICE void copy_token(const core::CacheTransfer& transfer, const core::Move& move,
                             int32_t heads, bool in_packets) {
   const int32_t bytes = core::bytes_of(transfer.to.element);
   if (Quantizes && core::is_quantized(transfer.to)) {
-    for (int64_t unit = threadIdx.x; unit < int64_t{heads} * transfer.row_blocks();
-         unit += kThreads)
-      core::append_block(transfer, move, unit);
+    // A token has few long blocks, which one thread each would take many microseconds over.
+    core::block_length(transfer.to) > WarpLanes::kLanes
+        ? quantize_token<WarpLanes>(transfer, move, heads)
+        : quantize_token<core::OneLane>(transfer, move, heads);
   } else if (in_packets) {
     copy_units<uint4>(transfer, move, heads, bytes);
   } else if (bytes == 8) {

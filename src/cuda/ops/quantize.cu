@@ -35,14 +35,10 @@ void run_step(const Task& task, int64_t units, const core::Launch& launch) {
 
 }  // namespace
 
-void quantize(const core::Conversion& conversion, const core::Launch& launch) {
-  core::quantize_in_steps(conversion, [&](auto step, int64_t units) {
+void convert(const core::Conversion& conversion, const core::Launch& launch) {
+  core::convert_in_steps(conversion, [&](auto step, int64_t units) {
     run_step<decltype(step)>(conversion, units, launch);
   });
-}
-
-void dequantize(const core::Conversion& conversion, const core::Launch& launch) {
-  run_step<core::DequantizeBlock>(conversion, conversion.blocks(), launch);
 }
 
 void move_tiled_scales(const core::ScaleTiles& tiles, const core::Launch& launch) {

@@ -7,8 +7,7 @@
 
 namespace rapt::cuda {
 
-void quantize(const core::Conversion& conversion, const core::Launch& launch);
-void dequantize(const core::Conversion& conversion, const core::Launch& launch);
+void convert(const core::Conversion& conversion, const core::Launch& launch);
 void move_tiled_scales(const core::ScaleTiles& tiles, const core::Launch& launch);
 
 }  // namespace rapt::cuda

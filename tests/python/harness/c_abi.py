@@ -105,7 +105,8 @@ def attention(*, layout="bhsd", scale=None, window=(-1, -1), q_offset=None, **fi
     for name in "qkv":
         if isinstance(operand := fields[name], rapt.Quantized):
             axes_after_blocks = ~operand.block_axis % operand.data.ndim
-            scales = Scales(to_c(operand.scale), FORMATS.index(operand.format), axes_after_blocks)
+            format = 3 + 256 * operand.block if operand.block else FORMATS.index(operand.format)
+            scales = Scales(to_c(operand.scale), format, axes_after_blocks)
             fields |= {name: operand.data, f"{name}_scales": scales}
     fields |= {"layout": LAYOUTS.index(layout), "has_scale": scale is not None, "scale": scale}
     fields |= {"has_window": True, "window_left": window[0], "window_right": window[1]}

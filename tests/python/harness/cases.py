@@ -52,6 +52,7 @@ class Case:
     out_style: str = "compact"
     lse_style: str = "compact"
     # Of q, k and v: None for `dtype`, one of BY_HEAD for FP8, or "dims" or "tokens" for MXFP8.
+    # A number is the block of FP8 with scales for each row.
     forms: tuple = (None, None, None)
     elements: tuple = ("e4m3", "e4m3", "e4m3")
     shift: int = 0  # q's first block is 2^shift times as large as drawn, and k's 2^-shift

@@ -182,6 +182,9 @@ def draw_formats(rng, case, kernel):
             elements[:2] = "e4m3", "e4m3"
     if kernel.name == "sm90_prefill" and not q and {k, v} - set(BY_HEAD):
         case.dtype = torch.bfloat16
+    if not kernel.tensor_cores and rng.random() < 0.25:
+        blocks = (rng.choice([3, 16, 24, 64, 128, case.dim]) for _ in "qkv")
+        q, k, v = (form and block for form, block in zip((q, k, v), blocks, strict=True))
     case.forms, case.elements = (q, k, v), tuple(elements)
     if (q, k) == ("dims", "dims"):
         case.shift = rng.choice([0, 20, -20])

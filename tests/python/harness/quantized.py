@@ -24,33 +24,35 @@ def fp8_bits_of(quantized):
     return quantized.data.view(torch.uint8)
 
 
-def block_tops(x, axis):
+def block_tops(x, axis, block=32):
     """The largest finite magnitude of each block; -1 where it has no finite value."""
     magnitudes = torch.where(x.isfinite(), x.abs(), -1).movedim(axis, -1).double()
-    count = math.ceil(x.shape[axis] / 32)
-    padded = torch.nn.functional.pad(magnitudes, (0, 32 * count - x.shape[axis]), value=-1)
-    return padded.unflatten(-1, (count, 32)).amax(-1).movedim(-1, axis)
+    count = math.ceil(x.shape[axis] / block)
+    padded = torch.nn.functional.pad(magnitudes, (0, block * count - x.shape[axis]), value=-1)
+    return padded.unflatten(-1, (count, block)).amax(-1).movedim(-1, axis)
 
 
-def block_factors(scale, axis, length):
-    """The float32 factor of each element, from E8M0 bytes."""
-    table = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-    factors = torch.from_numpy(table).to(scale.device)[scale.long()]
-    return factors.repeat_interleave(32, axis).narrow(axis, 0, length)
+def block_factors(scale, axis, length, block=32):
+    """The float32 factor of each element, from E8M0 bytes or from floats."""
+    factors = scale.float()
+    if scale.dtype == torch.uint8:
+        table = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        factors = torch.from_numpy(table).to(scale.device)[scale.long()]
+    return factors.repeat_interleave(block, axis).narrow(axis, 0, length)
 
 
 def values_of(operand):
-    """The values of MXFP8, or of FP8 with one scale, in float32. A float tensor is its own."""
+    """The values of blocks, or of FP8 with one scale, in float32. A float tensor is its own."""
     if not isinstance(operand, rapt.Quantized):
         return operand
     data, axis = operand.data.float(), operand.block_axis
-    if operand.format == "fp8":
+    if operand.format == "fp8" and not operand.block:
         return data * operand.scale
-    return data * block_factors(operand.scale, axis, data.shape[axis])
+    return data * block_factors(operand.scale, axis, data.shape[axis], operand.block or 32)
 
 
-def block_scales(x, element, axis, rounding="up"):
-    top = block_tops(x, axis).cpu().clamp(min=2.0**-200)
+def block_scales(x, element, axis, rounding="up", block=32):
+    top = block_tops(x, axis, block).cpu().clamp(min=2.0**-200)
     if rounding == "up":
         fraction, exponent = torch.frexp(top / LARGEST[element])
         power = exponent - (fraction == 0.5).int()
@@ -119,6 +121,21 @@ def by_block(x, element, axis, style, generator, first_block_shift=0):
     return quantized, data.float() * block_factors(scale, axis, x.shape[axis])
 
 
+def by_fp8_block(x, element, block, style, generator, scale_dtype=torch.float32):
+    """x as "fp8" with `block`, and its values. Neighbouring scales differ; unused ones are NaN."""
+    tops = block_tops(x, -1, block)
+    room = 1 + 3 * torch.rand(tops.shape, generator=generator).to(x.device)
+    if scale_dtype == torch.uint8:
+        scale = block_scales(x, element, -1, block=block) + room.to(torch.uint8)
+    else:
+        scale = (tops / LARGEST[element] * room).clamp(min=2**-14).to(scale_dtype)
+    bits = to_fp8_bits(x, block_factors(scale, -1, x.shape[-1], block), element)
+    scale[tops < 0] = 255 if scale_dtype == torch.uint8 else math.nan
+    data = stored(bits, element, style)
+    quantized = rapt.Quantized(data, restrided(scale, style), "fp8", block=block)
+    return quantized, values_of(quantized)
+
+
 def quantized_operands(case, arguments):
     """q, k and v in the case's formats; and their values."""
     generator, pairs = torch.Generator().manual_seed(case.seed), []
@@ -127,6 +144,8 @@ def quantized_operands(case, arguments):
         x, style = arguments[name], getattr(case, f"{name}_style")
         if form is None:
             pairs.append((x, x))
+        elif isinstance(form, int):
+            pairs.append(by_fp8_block(x, element, form, style, generator))
         elif form in BY_HEAD:
             pairs.append(by_head(name, arguments, element, BY_HEAD.index(form), style, generator))
         else:

@@ -136,6 +136,11 @@ typedef struct rapt_attention_args {
   rapt_scales q_scales, k_scales, v_scales;
 
   int64_t fill; /* a sum of RAPT_FILL_ values, for results in fresh memory */
+
+  rapt_tensor qv; /* optional: q's shape with v's last extent */
+  rapt_scales qv_scales;
+  rapt_tensor indices, key_ranges;
+  int64_t index_rows, index_keys; /* index_block, where 0 stands for 1 */
 } rapt_attention_args;
 
 typedef struct rapt_explanation {

@@ -157,6 +157,12 @@ struct Window {
   int64_t right = -1;
 };
 
+// One list of `indices` serves `rows` queries, and each entry names `keys` keys.
+struct IndexBlock {
+  int64_t rows = 1;
+  int64_t keys = 1;
+};
+
 // Each member has an initialiser, so that compilers do not warn of those that a caller leaves out.
 struct AttentionOptions {
   Layout layout = Layout::bhsd;
@@ -180,6 +186,10 @@ struct AttentionOptions {
   const char* kernel = nullptr;
   Tensor lse{};      // written, if given
   int64_t fill = 0;  // a sum of RAPT_FILL_ values
+  Tensor qv{};
+  Tensor indices{};
+  IndexBlock index_block{};
+  Tensor key_ranges{};
 };
 
 struct AppendOptions {
@@ -251,6 +261,12 @@ inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, cons
   args.q_scales = q.scales();
   args.k_scales = k.scales();
   args.v_scales = v.scales();
+  args.qv = options.qv.descriptor();
+  args.qv_scales = options.qv.scales();
+  args.indices = options.indices.descriptor();
+  args.index_rows = options.index_block.rows;
+  args.index_keys = options.index_block.keys;
+  args.key_ranges = options.key_ranges.descriptor();
   return args;
 }
 

@@ -60,6 +60,13 @@ void read_scales(AttentionCall& call, const Operands& given) {
   check_axes("v", given.v, args.layout, paged);
 }
 
+void read_qv(AttentionCall& call) {
+  rapt_attention_args& args = call.args;
+  args.qv = call.tensors.read("qv", data_of(call.qv));
+  args.qv_scales = scales_of(call.tensors, "qv.scale", call.qv, args.qv);
+  check_axes("qv", call.qv, args.layout, false);
+}
+
 void read_call(AttentionCall& call, const Operands& given, const GivenOptions& options) {
   rapt_attention_args& args = call.args;
   args.size = sizeof args;
@@ -70,6 +77,7 @@ void read_call(AttentionCall& call, const Operands& given, const GivenOptions& o
   if (kind_of(given.q).is_quantized || kind_of(given.k).is_quantized ||
       kind_of(given.v).is_quantized)
     read_scales(call, given);
+  if (!call.qv.is_none()) read_qv(call);
   describe_results(call);
 }
 

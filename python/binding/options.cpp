@@ -34,17 +34,29 @@ void scale(AttentionCall& call, const char* name, nb::handle value) {
   real<&Args::scale>(call, name, value);
 }
 
-void window(AttentionCall& call, const char* /*name*/, nb::handle value) {
+void require_pair(const char* name, nb::handle value, const char* members) {
+  const Py_ssize_t count = PySequence_Size(value.ptr());
+  if (count == 2) return;
+  PyErr_Clear();
+  raise(count < 0 ? PyExc_TypeError : PyExc_ValueError, "%s is %.80R; it needs two integers, %s",
+        name, value.ptr(), members);
+}
+
+void window(AttentionCall& call, const char* name, nb::handle value) {
   if (value.is_none()) return;
-  const Py_ssize_t sides = PySequence_Size(value.ptr());
-  if (sides != 2) {
-    PyErr_Clear();
-    raise(sides < 0 ? PyExc_TypeError : PyExc_ValueError,
-          "window is %.80R; it needs two integers, (left, right)", value.ptr());
-  }
+  require_pair(name, value, "(left, right)");
   call.args.has_window = 1;
   call.args.window_left = read_integer("window's left side", nb::object(value[nb::int_(0)]));
   call.args.window_right = read_integer("window's right side", nb::object(value[nb::int_(1)]));
+}
+
+void index_block(AttentionCall& call, const char* name, nb::handle value) {
+  if (value.is_none()) return;
+  require_pair(name, value, "(rows, keys)");
+  call.args.index_rows = read_integer("index_block's rows", nb::object(value[nb::int_(0)]));
+  call.args.index_keys = read_integer("index_block's keys", nb::object(value[nb::int_(1)]));
+  if (call.args.index_rows < 1 || call.args.index_keys < 1)
+    raise(PyExc_ValueError, "%s is %.80R; it needs numbers of 1 or more", name, value.ptr());
 }
 
 void q_offset(AttentionCall& call, const char* name, nb::handle value) {
@@ -100,6 +112,10 @@ constexpr std::array kOptions{
     Option{"return_lse", return_lse},
     Option{"out", kept<&AttentionCall::out>, true},
     Option{"out_dtype", kept<&AttentionCall::out_dtype>},
+    Option{"qv", kept<&AttentionCall::qv>, true},
+    tensor<&Args::indices, Lists::integers>("indices"),
+    Option{"index_block", index_block},
+    tensor<&Args::key_ranges, Lists::integers>("key_ranges"),
 };
 static_assert(kOptions.size() <= GivenOptions::kCapacity);
 

@@ -10,7 +10,8 @@ namespace rapt::python {
 struct AttentionCall {
   Tensors& tensors;
   rapt_attention_args args{};
-  // These have no field of their own in `args`.
+  // These are read once the other options are known, or have no field of their own in `args`.
+  nb::handle qv = Py_None;
   nb::handle out = Py_None;
   nb::handle out_dtype = Py_None;
   bool return_lse = false;

@@ -41,6 +41,10 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     out_dtype: DType = None,
+    qv: Tensor | None = None,
+    indices: Integers = None,
+    index_block: Sequence[int] = (1, 1),
+    key_ranges: Integers = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v. Every option combines with every other.
 
@@ -48,7 +52,7 @@ def attention(
         q, k, v: Each `Quantized`, or of one float type, with any strides. k and v may have fewer
             heads than q, and v's head size may differ from q's.
         layout: "bhsd" for (B, H, S, D), "bshd" for (B, S, H, D), or "thd" for packed (T, H, D).
-        scale: By default 1 / sqrt(D).
+        scale: By default 1 / sqrt(D), or 1 / sqrt(D + Dv) with qv.
         causal: A query at position p sees the keys up to p.
         window: (left, right): it sees keys from p - left to p + right. -1 leaves a side open.
         q_offset: Query i has position i + q_offset; an int or (B,). By default a sequence's last
@@ -68,6 +72,13 @@ def attention(
         return_lse: Also returns the log of each row's denominator, (B, Hq, Sq) or (Hq, T).
         out: Where to write the result.
         out_dtype: The result's type, by default q's, or bfloat16 if q is `Quantized`.
+        qv: Shaped like q, with v's head size. A score is then scale * (q.k + qv.v).
+        indices: Broadcasts to (B, Hkv, Sq, n), or (Hkv, T, n): a query sees only the keys that its
+            list names. An entry below 0, or past the valid keys, names none.
+        index_block: (rows, keys): one list serves `rows` queries, and entry e names the keys from
+            e * keys up to (e + 1) * keys.
+        key_ranges: Broadcasts to (B, Sq, 2), or (T, 2): a query sees only the keys from its first
+            number up to, but not including, its second.
 
     Returns:
         The output, of q's kind, device and layout; or (output, lse).

@@ -107,16 +107,16 @@ def _attend(
     block_axes: list[int],
     *values: Any,
 ) -> Pair:
-    q, k, v = _put_together(operands, scales, formats, block_axes)
+    q, k, v, *qv = _put_together(operands, scales, formats, block_axes)
     options = operator_options.from_arguments(values)
-    result = _native.attention(q, k, v, options | {"out": out})
+    result = _native.attention(q, k, v, options | {"out": out, "qv": qv[0] if qv else None})
     return result if options["return_lse"] else (result, result.new_empty(0))
 
 
 def _fake_attention(
     operands: list[torch.Tensor], scales: list[Any], _formats: str, _axes: list[int], *values: Any
 ) -> Pair:
-    q, _, v = operands
+    q, _, v = operands[:3]
     options = operator_options.from_arguments(values)
     dtype = result_type(q, scales[0] is not None, options["out_dtype"])
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
@@ -142,11 +142,12 @@ _attention_into = _define_write(
 def trace_attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     """What `rapt.attention` is while PyTorch traces it."""
     layout = options.get("layout", "bhsd")
-    _check_axes(layout, False, q=q)
+    qv = options.get("qv")
+    _check_axes(layout, False, q=q, qv=qv)
     _check_axes(layout, options.get("page_table") is not None, k=k, v=v)
-    operands, scales, formats, block_axes = _take_apart((q, k, v))
+    operands, scales, formats, block_axes = _take_apart((q, k, v) if qv is None else (q, k, v, qv))
     q = operands[0]
-    operands = [q, *_beside(q, k=operands[1], v=operands[2])]
+    operands = [q, *_beside(q, **dict(zip(("k", "v", "qv"), operands[1:], strict=False)))]
 
     values = (operands, scales, formats, block_axes, *operator_options.to_arguments(options, q))
     if (out := options.get("out")) is None:

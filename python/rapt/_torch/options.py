@@ -34,13 +34,15 @@ _REQUIRED = (
 
 
 class OperatorOptions:
-    """Turns the options of a call into an operator's arguments, and back. `out` is not among them.
+    """Turns the options of a call into an operator's arguments, and back.
 
+    `out` and `qv` are not among them: `qv` may be `Quantized`, and so is a fourth operand.
     `q_offset` is two arguments there: itself for a number, and `q_offsets` for a tensor.
     """
 
     def __init__(self, options: dict[str, inspect.Parameter]) -> None:
-        self._names = (*_REQUIRED, *(name for name in options if name not in (*_REQUIRED, "out")))
+        later = (name for name in options if name not in (*_REQUIRED, "out", "qv"))
+        self._names = (*_REQUIRED, *later)
         self._defaults = {name: each.default for name, each in options.items()}
         types = {"q_offset": ("SymInt?", None), "q_offsets": _TYPES[Integers]}
         types |= {
@@ -67,7 +69,8 @@ class OperatorOptions:
 
 
 def _spell(default: Any) -> str:
-    return f"={list(default) if isinstance(default, tuple) else default!r}"
+    """A schema's optional list can only default to None, which the binding takes as left out."""
+    return f"={None if isinstance(default, tuple) else default!r}"
 
 
 def _convert(given: Any, meaning: str | None, q: torch.Tensor) -> Any:
@@ -76,6 +79,8 @@ def _convert(given: Any, meaning: str | None, q: torch.Tensor) -> Any:
     if meaning == "dtype":
         return dtype_spelling(given)
     tensor = as_tensor(given, q, torch.float32 if meaning == "floats" else None)
+    if meaning == "integers" and isinstance(given, (list, tuple)) and tensor.numel() == 0:
+        return tensor.long()
     if meaning == "mask" and isinstance(given, (list, tuple)) and tensor.is_floating_point():
         return as_tensor(
             given, q, accumulator_type(q)

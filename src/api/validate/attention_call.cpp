@@ -6,6 +6,7 @@
 #include "api/validate/mask_axes.hpp"
 #include "api/validate/options.hpp"
 #include "api/validate/sizes.hpp"
+#include "api/validate/sparse.hpp"
 #include "core/sequence.hpp"
 
 namespace rapt::api {
@@ -40,23 +41,33 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
       cu_seqlens_kv_({"cu_seqlens_kv"}, args.cu_seqlens_kv),
       page_table_({"page_table"}, args.page_table),
       q_offsets_({"q_offset"}, args.q_offsets),
+      qv_({"qv"}, args.qv),
+      indices_({"indices"}, args.indices),
+      key_ranges_({"key_ranges"}, args.key_ranges),
       q_scales_({"q.scale"}, args.q_scales),
       k_scales_({"k.scale"}, args.k_scales),
-      v_scales_({"v.scale"}, args.v_scales) {
+      v_scales_({"v.scale"}, args.v_scales),
+      qv_scales_({"qv.scale"}, args.qv_scales) {
   for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
+  if (qv_scales_) qv_.require_given(" with its scales");
+  // A v that is named twice stands in for an absent qv.
+  const MaybeScaled last = qv_ ? MaybeScaled{&qv_, &qv_scales_} : MaybeScaled{&v_, &v_scales_};
   const Tensor* unscaled =
-      require_one_float_type({{&q_, &q_scales_}, {&k_, &k_scales_}, {&v_, &v_scales_}});
+      require_one_float_type({{&q_, &q_scales_}, {&k_, &k_scales_}, {&v_, &v_scales_}, last});
   if (q_scales_ && unscaled != nullptr && unscaled->dtype() == RAPT_FLOAT64)
     bad_type(unscaled->name(),
              " has type float64; beside an 8-bit q it needs float32, float16, bfloat16 or 8 bits");
   read_queries();
   read_keys();
+  read_qv();
   check_pairs(problem_);
   read_results();
   read_positions();
   read_scores();
   window_.apply_to(problem_);
   read_mask();
+  problem_.lists = key_lists(indices_, args.index_rows, args.index_keys, problem_);
+  problem_.ranges = key_ranges(key_ranges_, problem_);
 
   if (args.num_splits < 0)
     bad_value("num_splits is ", args.num_splits, "; it needs 1 or more, or 0 to choose");
@@ -120,6 +131,14 @@ void AttentionCall::read_keys() {
   problem_.kv_starts = per_sequence(kv_starts_, problem_.batch);
 }
 
+void AttentionCall::read_qv() {
+  if (!qv_) return;
+  Extents extents = query_extents_;
+  extents.dim = problem_.v_dim;
+  layout_.require(qv_, extents);
+  problem_.qv = qv_scales_.operand(qv_, layout_, problem_.batch, kOnlyValues, problem_.kv_heads);
+}
+
 void AttentionCall::read_results() {
   Extents extents = query_extents_;
   extents.dim = problem_.v_dim;
@@ -161,7 +180,8 @@ void AttentionCall::read_positions() {
 }
 
 void AttentionCall::read_scores() {
-  const double scale = args_.has_scale != 0 ? args_.scale : default_scale(problem_.qk_dim);
+  const int64_t products = problem_.qk_dim + (qv_ ? problem_.v_dim : 0);
+  const double scale = args_.has_scale != 0 ? args_.scale : default_scale(products);
   ScoreFactors(scale, args_.softcap, q_.element()).apply_to(problem_);
 
   if (alibi_slopes_) {

@@ -28,6 +28,7 @@ class AttentionCall {
  private:
   void read_queries();
   void read_keys();
+  void read_qv();
   void read_results();
   void read_positions();
   void read_scores();
@@ -40,8 +41,9 @@ class AttentionCall {
   const Layout& layout_;
   Tensor q_, k_, v_, out_, lse_, mask_, alibi_slopes_, sinks_;
   Tensor q_lens_, kv_lens_, kv_starts_, cu_seqlens_q_, cu_seqlens_kv_, page_table_, q_offsets_;
-  Scales q_scales_, k_scales_, v_scales_;
-  std::array<const Tensor*, 16> inputs_{&q_,
+  Tensor qv_, indices_, key_ranges_;
+  Scales q_scales_, k_scales_, v_scales_, qv_scales_;
+  std::array<const Tensor*, 20> inputs_{&q_,
                                         &k_,
                                         &v_,
                                         &mask_,
@@ -54,9 +56,13 @@ class AttentionCall {
                                         &cu_seqlens_kv_,
                                         &page_table_,
                                         &q_offsets_,
+                                        &qv_,
+                                        &indices_,
+                                        &key_ranges_,
                                         &q_scales_.tensor(),
                                         &k_scales_.tensor(),
-                                        &v_scales_.tensor()};
+                                        &v_scales_.tensor(),
+                                        &qv_scales_.tensor()};
   std::array<const Tensor*, 2> results_{&out_, &lse_};
   Extents query_extents_;
   Window window_;

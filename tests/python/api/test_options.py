@@ -27,7 +27,7 @@ def test_the_binding_has_each_option_and_its_default(name):
 
 def test_the_operator_has_each_option():
     names = {each.name for each in torch.ops.rapt.attention_into.default._schema.arguments}
-    assert names >= set(OPTIONS)
+    assert names >= set(OPTIONS) - {"qv"}  # which is an operand
 
 
 def test_a_new_option_comes_last_in_the_operator_with_its_default():

@@ -52,6 +52,10 @@ Arguments = struct(
     (c_char_p, "kernel"),
     (Scales, "q_scales k_scales v_scales"),
     (c_int64, "fill"),
+    (Tensor, "qv"),
+    (Scales, "qv_scales"),
+    (Tensor, "indices key_ranges"),
+    (c_int64, "index_rows index_keys"),
 )
 FILL_OUT, FILL_LSE = 1, 2
 

@@ -14,9 +14,10 @@ from rapt.bench.results import Record, select
 
 SHAPE_HELP = """your own shape in place of the rows, such as batch=4,sq=1,skv=8192; may be repeated.
 Names: batch, sq, skv, heads, kv_heads, d, dv, dtype, causal, capacity, page_size, num_splits,
-batch_invariant, kernel; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens)"""
+batch_invariant, kernel; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens);
+least_skv for ragged lengths; latent for v inside k, and kv=records; listed and block for lists"""
 PICTURES = (".png", ".svg", ".pdf")
-MEASURING = ("device", "shape", "sweep", "seed", "peers", "kernel", "quick")
+MEASURING = ("device", "shape", "sweep", "seed", "family", "peers", "kernel", "quick")
 
 
 class Words(argparse.Action):
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", nargs="+", default=[], help=SHAPE_HELP)
     add("--sweep", metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
+    add("--family", type=parse_name, choices=["general", "latent"], help="of the random shapes")
     add("--peers", **words, help="such as cudnn,fa3 or torch,ort; or none (default: all installed)")
     add("--kernel", type=parse_name, help="force one of rapt's kernels")
     add("--quick", action="store_true", help="rapt alone: no ceilings, 5 rounds")

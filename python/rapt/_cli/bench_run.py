@@ -12,7 +12,8 @@ from rapt.bench import ceilings, report, sweep
 from rapt.bench.footprint import require_room
 from rapt.bench.measure import PEERS, first_line, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result, select
-from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row, parse_shape
+from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row
+from rapt.bench.shapes import parse_shape
 
 MOST_SWEPT = 100_000
 
@@ -26,7 +27,10 @@ def choose_rows(arguments: argparse.Namespace, shapes: list[Row]) -> list[Row]:
     rows += shapes
     if arguments.sweep > MOST_SWEPT:
         raise ValueError(f"--sweep is {arguments.sweep}; it needs at most {MOST_SWEPT} shapes")
-    rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed)
+    if arguments.family and not arguments.sweep:
+        raise ValueError("--family needs --sweep")
+    family = arguments.family or "general"
+    rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed, family)
     if arguments.kernel and arguments.kernel not in (known := rapt.kernels()):
         raise ValueError(f"--kernel is {arguments.kernel!r}; it needs one of {', '.join(known)}")
     forced = {"kernel": arguments.kernel} if arguments.kernel else {}

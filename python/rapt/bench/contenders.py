@@ -13,8 +13,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
+from rapt._integrations.mla_records import LATENT_DIM, v32_views
+from rapt.bench.formats import RECORDS
 from rapt.bench.rows import FP8, Options
 from rapt.bench.workload import Inputs, Workload
+
+FA3_MODULES = ("flash_attn_interface", "flash_attn_3.flash_attn_interface", "fa3_fwd_interface")
 
 
 class DeclinedError(Exception):
@@ -30,20 +34,30 @@ class Contender:
     kernel: str | None = None
 
 
+def rapt_operands(work: Workload, inputs: Inputs) -> dict[str, Any]:
+    if work.row.formats.kv != RECORDS:
+        return vars(inputs)
+    latent, rotary = v32_views(inputs.k)
+    qv, q = inputs.q.tensor_split([LATENT_DIM], -1)
+    return {"q": q, "k": rotary, "v": latent, "qv": qv}
+
+
 def rapt_contender(work: Workload, variant: Options) -> Contender:
     options = work.options | variant
-    first = work.sets[0]
-    return Contender(
-        [partial(rapt.attention, each.q, each.k, each.v, **options) for each in work.sets],
-        work.row.causal,
-        kernel=rapt.explain(first.q, first.k, first.v, **options).kernel,
-    )
+    calls = []
+    for inputs in work.sets:
+        named = rapt_operands(work, inputs) | options
+        calls.append(partial(rapt.attention, *(named.pop(name) for name in "qkv"), **named))
+    kernel = rapt.explain(*calls[0].args, **calls[0].keywords).kernel
+    return Contender(list(calls), work.row.causal, kernel=kernel)
 
 
 def exact_tensors(work: Workload) -> list[list[torch.Tensor]]:
     """Head-major q, k and v of each set, cut to the valid keys, for peers that take no lengths."""
     if work.row.quantized:
         raise DeclinedError("takes no 8-bit inputs")
+    if work.row.listed:
+        raise DeclinedError("takes no lists")
     if not work.row.uniform:
         raise DeclinedError("needs a dense batch of equal lengths")
     keys = work.row.kv_lens[0]
@@ -69,6 +83,8 @@ def sdpa_contender(work: Workload, backend: SDPBackend | None = None) -> Contend
     row, causal = work.row, top_left_causal(work)
     if backend == SDPBackend.FLASH_ATTENTION and (row.mask or row.dim != row.v_dim):
         raise DeclinedError("takes no mask, and one head size")
+    if backend is not None and row.dim > 256:
+        raise DeclinedError("takes head sizes up to 256")
     attend = partial(
         torch.nn.functional.scaled_dot_product_attention,
         attn_mask=None if work.mask is None else work.mask[None, None],
@@ -83,8 +99,27 @@ def sdpa_contender(work: Workload, backend: SDPBackend | None = None) -> Contend
     )
 
 
-def import_fa3() -> ModuleType:
-    for name in ("flash_attn_interface", "flash_attn_3.flash_attn_interface", "fa3_fwd_interface"):
+def efficient_contender(work: Workload) -> Contender:
+    """It lacks grouped heads, so a group's queries are stacked, or if causal its keys copied."""
+    row, causal = work.row, top_left_causal(work)
+    if row.mask or (max(row.dim, row.v_dim) <= 256 and row.dtype.itemsize == 2):
+        raise DeclinedError("is raced only where FlashAttention lacks the head size or the type")
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+    calls: list[Callable[[], Any]] = []
+    for q, k, v in exact_tensors(work):
+        if causal:
+            k, v = (x.repeat_interleave(row.heads // row.kv_heads, 1) for x in (k, v))
+        calls.append(partial(attend, q.reshape(*k.shape[:2], -1, row.dim), k, v))
+    return Contender(
+        calls,
+        causal,
+        as_out=lambda out: work.head_major(out.reshape(row.batch, row.heads, -1, row.v_dim)),
+        context=partial(only_backend, SDPBackend.EFFICIENT_ATTENTION),
+    )
+
+
+def import_first(*names: str) -> ModuleType:
+    for name in names:
         try:
             return importlib.import_module(name)
         except ImportError:
@@ -92,20 +127,23 @@ def import_fa3() -> ModuleType:
     raise DeclinedError("not installed")
 
 
-def fa3_call(attend: Callable[..., Any], work: Workload, inputs: Inputs) -> Callable[[], Any]:
-    if not work.row.quantized:
-        return partial(attend, inputs.q, inputs.k, inputs.v)
-    scales = {
+def fa3_descales(work: Workload, inputs: Inputs) -> dict[str, torch.Tensor]:
+    return {
         f"{name}_descale": x.scale.expand(work.row.batch, work.row.kv_heads).contiguous()
         for name, x in vars(inputs).items()
+        if work.row.quantized
     }
-    return partial(attend, inputs.q.data, inputs.k.data, inputs.v.data, **scales)
+
+
+def fa3_call(attend: Callable[..., Any], work: Workload, inputs: Inputs) -> Callable[[], Any]:
+    tensors = (x.data if work.row.quantized else x for x in (inputs.q, inputs.k, inputs.v))
+    return partial(attend, *tensors, **fa3_descales(work, inputs))
 
 
 def fa3_contender(work: Workload) -> Contender:
-    fa3, row, options = import_fa3(), work.row, work.options
-    if row.mask:
-        raise DeclinedError("takes no mask")
+    fa3, row, options = import_first(*FA3_MODULES), work.row, work.options
+    if row.mask or row.listed:
+        raise DeclinedError("takes no mask or lists")
     if row.dim > 256:
         raise DeclinedError("takes a q and k of head sizes up to 256")
     if row.quantized and row.formats != FP8:

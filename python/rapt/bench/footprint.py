@@ -33,9 +33,17 @@ def key_bytes(row: Row) -> int:
     return row.kv_heads * sum(row_bytes(row.formats.kv, dim, row.dtype) for dim in dims)
 
 
+def read_keys(row: Row) -> int:
+    """With lists this is an upper bound, since two may name the same key."""
+    if not row.listed:
+        return sum(row.kv_lens)
+    named = math.ceil(row.q_lens[0] / row.index_block[0]) * row.listed * row.index_block[1]
+    return sum(min(keys, named) for keys in row.kv_lens)
+
+
 def moved_bytes(row: Row) -> int:
     """What one call reads and writes."""
-    return sum(row.q_lens) * query_bytes(row) + sum(row.kv_lens) * key_bytes(row)
+    return sum(row.q_lens) * query_bytes(row) + read_keys(row) * key_bytes(row)
 
 
 def caches_overlap(row: Row, device: str) -> bool:
@@ -49,14 +57,15 @@ def count_sets(row: Row, device: str) -> int:
     if device == "cpu" and max(row.q_lens) > 16:
         return 1
     spare = 0 if caches_overlap(row, device) else row.batch * (row.capacity or 0) * key_bytes(row)
+    spare = max(spare, sum(row.kv_lens) * key_bytes(row))  # of which lists name only some
     affordable = int(MOST_ALLOCATED_BYTES[device]) // max(moved_bytes(row), spare)
     wanted = -(-int(ROTATED_BYTES[device]) // moved_bytes(row))
     return max(2, min(wanted, affordable, MOST_SETS))
 
 
 def needed_bytes(row: Row, device: str) -> int:
-    """To time and check rapt on a row of equal lengths. A peer may need more."""
-    sets, keys = count_sets(row, device), row.kv_lens[0]
+    """To time and check rapt on a row, at its longest length. A peer may need more."""
+    sets, keys = count_sets(row, device), max(row.kv_lens)
     slots = -(-keys // row.page_size) * row.page_size if row.page_size else row.capacity or keys
     held = (sets - 1) * keys + slots if caches_overlap(row, device) else sets * row.batch * slots
     queries = sum(row.q_lens)
@@ -66,6 +75,9 @@ def needed_bytes(row: Row, device: str) -> int:
     quantized = queries * row.heads * row.dim if row.formats.q else 0
     quantized += row.batch * slots * key_values if row.formats.kv else 0
     scores = 3 * min(row.q_lens[0], CHECKED_QUERIES) * row.heads
+    lists = row.kv_heads * math.ceil(queries / row.index_block[0])
+    # Lists are drawn by sorting a random number for each block.
+    inputs += lists * (4 * row.listed + 24 * keys // row.index_block[1]) if row.listed else 0
     return inputs + 2 * 4 * quantized + 8 * keys * (key_values + scores)
 
 

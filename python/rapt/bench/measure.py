@@ -9,10 +9,12 @@ from rapt.bench import onnx_runtime, timing
 from rapt.bench.contenders import (
     Contender,
     DeclinedError,
+    efficient_contender,
     fa3_contender,
     rapt_contender,
     sdpa_contender,
 )
+from rapt.bench.latent_peers import flash_mla_contender, vllm_fa3_contender
 from rapt.bench.results import Ceilings, Entry, Result
 from rapt.bench.rows import Row
 from rapt.bench.titles import title_of
@@ -25,7 +27,10 @@ PEERS: dict[str, dict[str, Maker]] = {
     "cuda": {
         "cudnn": partial(sdpa_contender, backend=SDPBackend.CUDNN_ATTENTION),
         "flash": partial(sdpa_contender, backend=SDPBackend.FLASH_ATTENTION),
+        "efficient": efficient_contender,
         "fa3": fa3_contender,
+        "vllm-fa3": vllm_fa3_contender,
+        "flashmla": flash_mla_contender,
     },
     "cpu": {
         "torch": sdpa_contender,

@@ -114,6 +114,8 @@ def model_contender(work: Workload, with_plugin: bool) -> Contender:
     row = work.row
     if row.packed or row.page_size or row.quantized or set(row.options) - {"kernel"}:
         raise DeclinedError("has no such option")
+    if row.listed or row.v_inside_k:
+        raise DeclinedError("takes no lists, and no v inside k")
     node = Node("Attention", "", provider_options=row.options if with_plugin else None)
     lengths = {}
     if row.capacity or row.q_lens != row.kv_lens:

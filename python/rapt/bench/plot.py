@@ -14,11 +14,14 @@ from rapt.bench.report import describe_ceilings, microseconds
 from rapt.bench.results import Record, Result
 
 OWN_COLOUR = "#d9480f"
-PEER_COLOURS = ("#3d6a9e", "#7b838c", "#2f8577", "#8565ad", "#94761a")
+PEER_COLOURS = ("#3d6a9e", "#7b838c", "#2f8577", "#8565ad", "#94761a", "#b0527f")
 PEER_TITLES = {
     "cudnn": "cuDNN",
     "flash": "PyTorch's FlashAttention",
     "fa3": "FlashAttention-3",
+    "efficient": "PyTorch's memory-efficient",
+    "vllm-fa3": "vLLM's FlashAttention-3",
+    "flashmla": "FlashMLA",
     "torch": "PyTorch",
     "ort": "ONNX Runtime",
 }

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from rapt._core.parsing import parse_count, parse_flag, parse_pairs
-from rapt.bench.formats import FORMATS, Formats
+from rapt.bench.formats import RECORDS, Formats
 from rapt.bench.results import CpuTarget
 
 Options = dict[str, Any]
@@ -30,6 +29,9 @@ class Row:
     packed: bool = False
     page_size: int | None = None
     mask: Literal["documents", "bias"] | None = None
+    mask_as_ranges: bool = False  # rapt gets the documents as `key_ranges`
+    listed: int = 0  # the entries of each list, for dense queries that are not causal
+    index_block: tuple[int, int] = (1, 1)
     options: Options = field(default_factory=dict)
     variants: tuple[Options, ...] = ()  # further options, each timed as a contender of its own
     host_time: bool = False  # time the Python call, and not the work
@@ -77,7 +79,10 @@ INVARIANT: tuple[Options, ...] = ({"batch_invariant": True},)
 UNSPLIT: tuple[Options, ...] = ({"num_splits": 1},)
 FP8 = Formats("fp8", "fp8")
 MXFP8 = Formats("mxfp8", "mxfp8", v_along_tokens=True)
-LATENT: Options = {"kv_heads": 1, "dim": 576, "v_dim": 512, "v_inside_k": True, "page_size": 64}
+MLA: Options = {"kv_heads": 1, "dim": 576, "v_dim": 512, "v_inside_k": True}
+LATENT: Options = MLA | {"page_size": 64}
+TOP_K: Options = MLA | {"heads": 128, "causal": False, "listed": 2048}
+VIDEO: Options = {"heads": 16, "kv_heads": 16, "causal": False}
 WIDE: Options = {"dim": 512, "v_dim": 512}
 RAGGED_PROMPTS = geometric(32, 32, 4096)
 SHORT_DECODE = decode("D7", [256], capacity=32768, target_us=4.0)
@@ -97,6 +102,9 @@ GPU_ROWS = [
     ),
     prefill("M1", 1, 8192, kv_heads=32, causal=False, mask="documents", target_us=400),
     prefill("M2", 1, 8192, kv_heads=32, causal=False, mask="bias", target_us=2100),
+    prefill("M3", 1, 8192, kv_heads=32, causal=False, mask="documents", mask_as_ranges=True),
+    prefill("B1", 1, 32768, **VIDEO),
+    prefill("B2", 1, 32768, **VIDEO, listed=26, index_block=(128, 128)),
     decode("D1", [2048], capacity=8192, target_us=6.5),
     decode("D2", [32768], variants=INVARIANT, target_us=47),
     decode("D3", [4096] * 32, variants=INVARIANT, target_us=172),
@@ -113,6 +121,8 @@ GPU_ROWS = [
     decode("L2", [4096] * 128, heads=16, **LATENT, target_us=208),
     decode("L3", geometric(64, 256, 32768), queries=2, heads=128, **LATENT, target_us=410),
     decode("L4", [32768], heads=128, **LATENT, target_us=32),
+    Row("K1", [4096], [32768], **TOP_K, target_us=3700),
+    Row("K2", [2] * 128, [16384] * 128, **TOP_K, formats=Formats(kv=RECORDS), target_us=385),
     prefill("W1", 1, 8192, heads=16, kv_heads=2, **WIDE, target_us=1900),
     decode("W2", [8192] * 16, heads=16, kv_heads=2, **WIDE, target_us=185),
     prefill("W3", 1, 16384, heads=1, kv_heads=1, causal=False, **WIDE, target_us=1000),
@@ -142,6 +152,8 @@ CPU_ROWS = [
     ),
     decode("C7", [4096], capacity=8192, dtype=torch.float16, cpu_target=CpuTarget(6, 0.6)),
     decode("C8", [32768], heads=8, kv_heads=1, variants=INVARIANT, cpu_target=CpuTarget(10, 0.5)),
+    decode("CL", [4096] * 4, heads=16, **LATENT),
+    Row("CK", [16], [32768], **TOP_K),
 ]  # fmt: skip
 
 # Timed only when they are named. A speed cliff would set apart E1 and E2, or any of E3 to E6.
@@ -150,68 +162,3 @@ CLIFF_ROWS = [
     decode("E2", [2048], capacity=131072),
     *(decode(f"E{3 + step}", [32768], queries=2**step) for step in range(4)),
 ]
-
-
-MOST_SEQUENCES = 1 << 24
-DTYPES = ("bfloat16", "float16", "float32", "float64")
-DTYPE_ALIASES = {
-    "bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32",
-    "float": "float32", "fp64": "float64", "double": "float64",
-}  # fmt: skip
-
-
-def parse_shape(text: str) -> Row:
-    """A row from words such as 'batch=4,sq=1,skv=8192,dtype=float16'."""
-    words = parse_pairs(text)
-    title = ",".join(f"{name}={value}" for name, value in words.items())
-
-    def number(name: str, default: int) -> int:
-        count = parse_count(name, words.pop(name, str(default)))
-        # A row lists each sequence's lengths, which alone would take gigabytes.
-        most = MOST_SEQUENCES if name == "batch" else 2**31 - 1
-        if count > most:
-            raise ValueError(f"{name}={count} is too large for memory; it must be at most {most}")
-        return count
-
-    def flag(name: str, default: str) -> bool:
-        return parse_flag(name, words.pop(name, default))
-
-    def choice(name: str, allowed: tuple[str, ...]) -> str | None:
-        value = words.pop(name, None)
-        if value is not None and value not in allowed:
-            raise ValueError(f"{name} must be {' or '.join(allowed)}, got {value!r}")
-        return value
-
-    formats = Formats(
-        choice("q", FORMATS),
-        choice("kv", FORMATS),
-        choice("element", ("e4m3", "e5m2")) or "e4m3",
-        choice("v_blocks", ("dv", "tokens")) == "tokens",
-    )
-    if formats.v_along_tokens and formats.kv != "mxfp8":
-        raise ValueError("v_blocks=tokens needs kv=mxfp8")
-    dtype = words.pop("dtype", "bfloat16").removeprefix("torch.")
-    dtype = DTYPE_ALIASES.get(dtype, dtype)
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(DTYPES)}, got {dtype!r}")
-    batch, queries, dim = number("batch", 1), number("sq", 1), number("d", 128)
-    row = Row(
-        title, [queries] * batch, [number("skv", queries)] * batch,
-        heads=number("heads", 32), kv_heads=number("kv_heads", 8), dim=dim, v_dim=number("dv", dim),
-        dtype=getattr(torch, dtype), formats=formats, causal=flag("causal", "1"),
-        capacity=number("capacity", 0) or None, page_size=number("page_size", 0) or None,
-    )  # fmt: skip
-    options = {
-        "num_splits": number("num_splits", 0),
-        "batch_invariant": flag("batch_invariant", "0"),
-        "kernel": words.pop("kernel", None),
-    }
-    if words:
-        raise ValueError(f"unknown names in the shape: {', '.join(words)}")
-    if min(batch, queries, *row.kv_lens[:1], row.heads, row.kv_heads, row.dim, row.v_dim) < 1:
-        raise ValueError(f"every extent must be at least 1, got {text!r}")
-    if row.heads % row.kv_heads:
-        raise ValueError(f"heads must be a multiple of kv_heads, {row.kv_heads}, got {row.heads}")
-    if row.capacity and row.capacity < row.kv_lens[0]:
-        raise ValueError(f"capacity must be at least skv, got {row.capacity}")
-    return replace(row, options={name: value for name, value in options.items() if value})

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rapt.bench.results import Result
-from rapt.bench.rows import Row, parse_shape
+from rapt.bench.rows import Row
+from rapt.bench.shapes import parse_shape
 
 SQUARE_SHARE = 0.25
 CAUSAL_KEYS_PER_QUERY = 16
@@ -74,9 +75,42 @@ def draw_shape(rng: random.Random, ranges: Ranges) -> str:
             )
 
 
-def sample_rows(device: str, count: int, seed: int) -> list[Row]:
+def draw_cache(rng: random.Random) -> tuple[int, int, int, str]:
+    """The most keys, those that a query reads, the elements of each, and the cache's words."""
+    keys = log_uniform(rng, 256, 32768)
+    kind = rng.choice(("latent", "latent", "lists", "records", "wide"))
+    if kind == "wide":  # with equal lengths, since no peer takes others
+        kv_heads, dim = rng.choice((1, 2, 4, 8)), rng.choice((320, 384, 512))
+        return keys, keys, 2 * kv_heads * dim, f"kv_heads={kv_heads},d={dim},causal=1"
+    if kind == "latent":
+        dim, v_dim = rng.choice(((576, 512), (576, 512), (320, 256)))
+        words = f"least_skv={keys // rng.choice((2, 8, 32))},kv_heads=1,d={dim},dv={v_dim}"
+        return keys, keys, dim, f"{words},latent=1,page_size=64"
+    listed = rng.choice((512, 1024, 1536, 2048))
+    keys = listed * rng.choice((2, 4, 8))
+    words = f"least_skv={listed // 2},kv_heads=1,d=576,dv=512,latent=1,listed={listed}"
+    return keys, listed, 576, words + (",kv=records" if kind == "records" else "")
+
+
+def draw_latent_shape(rng: random.Random, ranges: Ranges) -> str:
+    """A decode over a latent cache, with or without lists, or over wide heads."""
+    while True:
+        batch, queries = log_uniform(rng, *ranges.batch), rng.choice((1, 1, 2, 3, 4))
+        heads = rng.choice((8, 16, 16, 24, 32, 40, 64, 96, 128, 128))
+        keys, read, elements, words = draw_cache(rng)
+        if (
+            batch * keys * elements <= ranges.most_cache_elements
+            and 4 * batch * queries * heads * read * elements <= ranges.most_flops
+        ):
+            return f"batch={batch},sq={queries},skv={keys},heads={heads},{words}"
+
+
+FAMILIES = {"general": draw_shape, "latent": draw_latent_shape}
+
+
+def sample_rows(device: str, count: int, seed: int, family: str = "general") -> list[Row]:
     rng = random.Random(seed)
-    return [parse_shape(draw_shape(rng, RANGES[device])) for _ in range(count)]
+    return [parse_shape(FAMILIES[family](rng, RANGES[device])) for _ in range(count)]
 
 
 def measure_shape(measure: Callable[[int], Result], device: str) -> Result:

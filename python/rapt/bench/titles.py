@@ -1,5 +1,6 @@
 """A row's work in a few words."""
 
+from rapt.bench.formats import RECORDS
 from rapt.bench.rows import Row
 
 DEFAULT_ROW = Row("", [], [])
@@ -28,11 +29,17 @@ def title_of(row: Row) -> str:
         words.append(f"D={row.dim}" if row.dim == row.v_dim else f"D={row.dim}/{row.v_dim}")
     if row.dtype != DEFAULT_ROW.dtype:
         words.append(row.dtype_name)
-    if row.formats.kv:
+    if row.formats.kv == RECORDS:
+        words.append("FP8 records")
+    elif row.formats.kv:
         words.append(row.formats.kv.upper() + ("" if row.formats.q else " cache"))
     if row.page_size or row.packed:
         words.append(f"pages of {row.page_size}" if row.page_size else "packed")
-    if row.mask or not row.causal:
+    if row.listed:
+        words.append(f"lists of {row.listed} {'keys' if row.index_block[1] == 1 else 'blocks'}")
+    elif row.mask_as_ranges:
+        words.append("documents as ranges")
+    elif row.mask or not row.causal:
         words.append(MASKS[row.mask] if row.mask else "no mask")
     if row.host_time:
         words.append("host time")

@@ -20,13 +20,26 @@ def sample(count: int, extra: int) -> list[int]:
     return sorted({0, count - 1, *random.Random(0).choices(range(count), k=extra)})
 
 
+def listed_mask(row: Row, lists: torch.Tensor, rows: list[int], length: int) -> torch.Tensor:
+    """(heads, rows, keys), from one sequence's lists."""
+    list_rows, keys = row.index_block
+    entries = lists[:, [each // list_rows for each in rows]].long()
+    # The last column takes the entries that name nothing.
+    named = entries.new_zeros(*entries.shape[:2], length + 1, dtype=torch.bool)
+    named.scatter_(2, torch.where(entries < 0, length, entries), True)
+    by_key = named[..., torch.arange(length, device=lists.device) // keys]
+    return by_key.repeat_interleave(row.heads // row.kv_heads, 0)
+
+
 def exact_rows(work: Workload, index: int, rows: list[int], causal: bool) -> torch.Tensor:
     row, inputs = work.row, work.first_values
     q = work.queries_of(inputs.q, index)[rows].double()
-    k, v = (work.keys_of(tensor, index).double() for tensor in (inputs.k, inputs.v))
+    k, v = work.exact_keys_and_values(index)
     positions = work.integers(rows)[:, None] + row.kv_lens[index] - row.q_lens[index]
     distance = positions - torch.arange(len(k), device=k.device)
     mask = None if work.mask is None else work.mask[rows]
+    if work.indices is not None:
+        mask = listed_mask(row, work.indices[index], rows, len(k))
     return exact_attention(torch, q, k, v, distance, causal=causal, mask=mask)[0]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from rapt._core.reference import values_of
 from rapt.bench.footprint import caches_overlap, count_sets, moved_bytes
+from rapt.bench.formats import RECORDS, from_records
 from rapt.bench.rows import Options, Row
 
 DOCUMENT_TOKENS = 1000
@@ -17,7 +18,7 @@ DOCUMENT_TOKENS = 1000
 
 @dataclass(frozen=True)
 class Inputs:
-    """Each is a tensor or a rapt.Quantized."""
+    """Each is a tensor or a rapt.Quantized. Records are bytes, and stand for both k and v."""
 
     q: Any
     k: Any
@@ -35,6 +36,7 @@ class Workload:
         self.kv_starts = [0, *itertools.accumulate(row.kv_lens)]
         self.mask = self.make_mask()
         self.page_table = self.make_page_table()
+        self.indices = self.make_lists()
         self.flops = 2 * self.visible_pairs() * row.heads * (row.dim + row.v_dim)
         self.bytes = moved_bytes(row)
 
@@ -42,7 +44,9 @@ class Workload:
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
         keys: list[Any] = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
-        if row.v_inside_k:
+        if row.formats.kv == RECORDS:
+            values = keys
+        elif row.v_inside_k:
             values = [cache[..., : row.v_dim] for cache in keys]
         else:
             values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim)]
@@ -90,7 +94,29 @@ class Workload:
         table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
         return table.to(self.device, torch.int32)
 
+    def make_lists(self) -> torch.Tensor | None:
+        """Distinct blocks in a random order, and then -1 where a sequence has no more."""
+        row, (rows, keys) = self.row, self.row.index_block
+        if not row.listed:
+            return None
+        counts = self.integers([math.ceil(length / keys) for length in row.kv_lens])
+        blocks = torch.arange(max(row.listed, int(counts.max())), device=self.device)
+        shape = (row.batch, row.kv_heads, math.ceil(row.q_lens[0] / rows), len(blocks))
+        ranks = torch.rand(shape, generator=self.generator, device=self.device)
+        ranks, chosen = ranks.masked_fill_(blocks >= counts.view(-1, 1, 1, 1), -1).topk(row.listed)
+        return torch.where(ranks < 0, -1, chosen).int()
+
+    def listed_pairs(self, indices: torch.Tensor) -> int:
+        """For each KV head, in the mean."""
+        row, (rows, keys) = self.row, self.row.index_block
+        lengths = self.integers(row.kv_lens).view(-1, 1, 1, 1)
+        named = ((lengths - indices * keys).clamp(max=keys) * (indices >= 0)).sum(-1)
+        served = (row.q_lens[0] - rows * torch.arange(named.shape[-1])).clamp(max=rows)
+        return int((named.cpu() * served).sum()) // row.kv_heads
+
     def visible_pairs(self) -> int:
+        if self.indices is not None:
+            return self.listed_pairs(self.indices)
         if self.mask is not None and self.mask.dtype == torch.bool:
             return int(self.mask.sum()) * self.row.batch
         pairs = 0
@@ -123,8 +149,13 @@ class Workload:
     def make_options(self) -> Options:
         row = self.row
         options: Options = {"layout": self.layout, "causal": row.causal, **row.options}
-        if self.mask is not None:
+        if row.mask_as_ranges:
+            last = torch.arange(row.q_lens[0], dtype=torch.int32, device=self.device)
+            options["key_ranges"] = torch.stack([last - last % DOCUMENT_TOKENS, last + 1], 1)
+        elif self.mask is not None:
             options["mask"] = self.mask
+        if row.listed:
+            options |= {"indices": self.indices, "index_block": row.index_block}
         if row.packed:
             options["cu_seqlens_q"] = self.integers(self.q_starts)
         if row.page_size:
@@ -140,6 +171,14 @@ class Workload:
         if self.row.packed:
             return tensor[self.q_starts[index] : self.q_starts[index + 1]]
         return self.token_major(tensor)[index]
+
+    def exact_keys_and_values(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those of sequence `index` in the first set, in float64."""
+        k, v = (self.keys_of(x, index) for x in (self.first_values.k, self.first_values.v))
+        if self.row.formats.kv == RECORDS:
+            k = from_records(k)
+            v = k[..., : self.row.v_dim]
+        return k.double(), v.double()
 
     def keys_of(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
         """Sequence `index` of k or v, as (tokens, heads, dim)."""

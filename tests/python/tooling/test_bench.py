@@ -11,14 +11,16 @@ import torch
 
 import rapt
 from rapt._cli import main
-from rapt.bench import report, sweep, timing
+from rapt.bench import footprint, report, sweep, timing
 from rapt.bench.footprint import needed_bytes
 from rapt.bench.measure import PEERS, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result
-from rapt.bench.rows import Row, parse_shape
+from rapt.bench.rows import Row
+from rapt.bench.shapes import parse_shape
 from rapt.bench.workload import Workload
 
 SHAPE = "batch=2,sq=3,skv=600,page_size=16,dtype=float16"
+LATENT = "kv_heads=1,d=576,dv=512,latent=1"
 
 
 def test_own_shape_is_checked_timed_and_written_as_json(device, tmp_path):
@@ -45,6 +47,40 @@ def test_8_bit_shapes_are_checked_and_counted(device, formats, bound, q_bytes, k
     entry = result.entries["rapt"]
     assert not result.failed and entry.error <= bound and entry.seconds > 0, result
     assert result.bytes == 2 * (20 * 4 * (q_bytes + 256) + 300 * 2 * kv_bytes)
+
+
+@pytest.mark.parametrize(
+    ("words", "pairs", "key_bytes"),
+    [
+        (f"{LATENT},page_size=64", 2 * (40 + 640) - 2, (40 + 640) * 1152),
+        (f"{LATENT},listed=128", 2 * (40 + 128), (40 + 256) * 1152),
+        (f"{LATENT},listed=128,kv=records", 2 * (40 + 128), (40 + 256) * 656),
+        ("kv_heads=2,d=576,dv=512,listed=3,block=64", 2 * (40 + 192), (40 + 192) * 4352),
+    ],
+)
+def test_latent_and_listed_shapes_are_checked_and_counted(
+    device, monkeypatch, words, pairs, key_bytes
+):
+    monkeypatch.setitem(footprint.ROTATED_BYTES, device, 1)
+    row = parse_shape(f"batch=2,sq=2,skv=640,least_skv=40,heads=8,{words}")
+    result = measure(row, device, list(PEERS[device]), 1, None)
+    assert not any(entry.failure for entry in result.entries.values()), result
+    assert result.entries["rapt"].error <= 5e-3
+    assert result.flops == 2 * pairs * 8 * 1088
+    assert result.bytes == 4 * 8 * 2 * 1088 + key_bytes
+
+
+def test_documents_as_ranges_are_held_to_their_mask(device):
+    row = Row("", [1100], [1100], 2, 2, causal=False, mask="documents", mask_as_ranges=True)
+    assert "mask" not in Workload(row, device).options
+    assert measure(row, device, [], 1, None).entries["rapt"].error <= 5e-3
+
+
+def test_a_latent_sweep_has_every_kind_of_shape():
+    drawn = sweep.sample_rows("cuda", 40, 0, "latent")
+    assert all(row == parse_shape(row.name) for row in drawn)
+    kinds = {(row.v_inside_k, row.listed > 0, row.formats.kv) for row in drawn}
+    assert len(kinds) == 4 and {row.dim for row in drawn} == {320, 384, 512, 576}
 
 
 def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):
@@ -251,6 +287,12 @@ def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
         (["--shape", "sq=,skv=4"], None, "name=value pairs"),
         (["--shape", "heads=12"], None, "multiple of kv_heads"),
         (["--shape", "causal=maybe"], None, "causal must be 1 or 0"),
+        (["--shape", "kv=records"], None, "kv=records needs latent=1"),
+        (["--shape", "latent=1,dv=256"], None, "a dv of at most d"),
+        (["--shape", "listed=4,causal=1"], None, "listed needs causal=0"),
+        (["--shape", "block=4"], None, "block needs listed"),
+        (["--shape", "skv=4,least_skv=5"], None, "least_skv must be at most skv"),
+        (["--family", "latent"], None, "--family needs --sweep"),
         (["--sweep", "200000000"], None, "at most 100000 shapes"),
     ],
 )

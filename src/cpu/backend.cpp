@@ -21,7 +21,8 @@ using core::Support;
 
 constexpr core::Features kOptions =
     core::kRaggedBatches | core::kBands | core::kScoreModifiers |
-    core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant};
+    core::Features{Feature::qv,  Feature::indices,    Feature::key_ranges,     Feature::sinks,
+                   Feature::lse, Feature::num_splits, Feature::batch_invariant};
 constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly, kNoRowScorers};
 
 bool is_zen5_or_later() {

@@ -19,28 +19,45 @@ inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
 inline constexpr core::FastPath kOutputOnly{
     "output only", core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
                        core::kScoreModifiers |
-                       core::Features{core::Feature::fp8_blocks, core::Feature::num_splits,
-                                      core::Feature::batch_invariant}};
+                       core::Features{core::Feature::fp8_blocks, core::Feature::qv,
+                                      core::Feature::indices, core::Feature::key_ranges,
+                                      core::Feature::num_splits, core::Feature::batch_invariant}};
 
 // A score depends on its row only through the band, so no row needs a core::RowScorer.
 inline constexpr core::FastPath kNoRowScorers{
     "no row scorers",
     core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
         core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale, core::Feature::softcap,
-                       core::Feature::sinks, core::Feature::lse, core::Feature::num_splits,
-                       core::Feature::batch_invariant}};
+                       core::Feature::qv, core::Feature::sinks, core::Feature::lse,
+                       core::Feature::num_splits, core::Feature::batch_invariant}};
+
+RAPT_SHARED int32_t qv_dims(const core::Problem& problem) {
+  return problem.has_qv() ? problem.v_dim : 0;
+}
+
+// The most queries that a tile may hold, since they must share a list.
+RAPT_SHARED int32_t queries_per_list(const core::Problem& problem) {
+  const core::KeyLists& lists = problem.lists;
+  const bool differ = lists && (lists.list_stride != 0 || problem.batch_invariant);
+  return differ ? lists.rows : core::kMaxTokens;
+}
 
 // All that a worker needs to know of a call.
 struct Job {
   const core::Problem* problem = nullptr;
   core::Tiling tiling;
   int32_t tile_rows = 0;       // the most rows of valid queries in any tile
-  int32_t decode_queries = 0;  // sequences with no more queries than this run the decode code
+  int32_t decode_queries = 0;  // the decode code runs up to this many queries of a sequence or list
   bool is_cached = false;      // probably, so that prefetching would only cost time
   Reading reading;
   std::byte* partials = nullptr;
   bool output_only = false;     // see kOutputOnly
   bool no_row_scorers = false;  // see kNoRowScorers
+  bool v_inside_k = false;
+
+  [[nodiscard]] RAPT_SHARED bool decodes(const core::Sequence& sequence) const {
+    return core::lesser(sequence.queries, queries_per_list(*problem)) <= decode_queries;
+  }
 };
 
 struct Routines {

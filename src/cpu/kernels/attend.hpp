@@ -25,8 +25,7 @@ template <class S, class MainLoop>
 
 template <class S>
 void attend(const Job& job, const core::WorkTile& work, std::byte* scratch) {
-  if (work.sequence.queries <= job.decode_queries)
-    return attend_with<S, Decode<S>>(job, work, scratch);
+  if (job.decodes(work.sequence)) return attend_with<S, Decode<S>>(job, work, scratch);
   // Prefill takes whole vectors of rows, and decode may take the remainder.
   const Range valid = overlap(work.queries, {0, work.sequence.queries});
   const int32_t remainder = remainder_queries(

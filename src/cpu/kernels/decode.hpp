@@ -29,6 +29,10 @@ class Decode {
         v_vectors_(ceil_div(problem_.v_dim, S::kLanes)),
         k_stride_(row_stride<Real>(k_vectors_ * S::kLanes)),
         v_stride_(row_stride<Real>(problem_.v_dim)),
+        qv_vectors_(depth_of<S>(tile.qv.dims) / S::kLanes),
+        qv_stride_(row_stride<Real>(qv_vectors_ * S::kLanes)),
+        block_keys_(block_keys_of(tile.job)),
+        qv_source_(source_of(problem_.v, problem_.v_dim, S::kLanes * S::kPerLane)),
         k_source_(source_of(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
         v_source_(source_of(problem_.v, problem_.v_dim, S::kLanes)) {
     const Job& job = tile.job;
@@ -37,6 +41,8 @@ class Decode {
     queries_ = arena.take<Real>(rows * k_stride_);
     o_accum_ = arena.take<Real>(rows * v_stride_);
     scores_ = arena.take<Real>(rows * kScoreStride);
+    qv_queries_ = arena.take<Real>(problem_.has_qv() ? rows * qv_stride_ : 0);
+    qv_scores_ = arena.take<Real>(problem_.has_qv() ? rows * kScoreStride : 0);
     key_indices_ = arena.take<Real>(kDecodeKeys);
     states_ = arena.take<RowState>(rows);
     groups_ = arena.take<Group>(rows);
@@ -44,20 +50,21 @@ class Decode {
     staged_ = arena.take<Real>(kStepColumns * greater(k_stride_, v_stride_));
   }
 
-  void attend(Range keys) {
+  void attend(KeyWalk<S> walk) {
     start();
-    find_block(keys, blocks_[0]);
+    find_block(walk, blocks_[0]);
     for (int current = 0; !blocks_[current].keys.empty(); current ^= 1) {
       Block& block = blocks_[current];
       Block& next = blocks_[current ^ 1];
       // Find the next KV block early, so that prefetches can run on into it.
-      find_block(keys, next);
+      find_block(walk, next);
       block.k.lead_into(block.v);
       block.v.lead_into(next.k);
       // S = Q K^T, then the online softmax turns S into P, then O += P V.
-      stream<true>(block.k);
+      stream<Product::qk>(block.k);
+      if (problem_.has_qv()) add_qv_scores(block);
       for (int32_t row = 0; row < tile_.rows; ++row) softmax(row, block);
-      stream<false>(block.v);
+      stream<Product::pv>(block.v);
     }
     // The epilogue. An FP8 V was read without its scale, which is applied here.
     for (int32_t row = 0; row < tile_.rows; ++row) {
@@ -78,10 +85,25 @@ class Decode {
 
   // A KV block. Its padding columns are hidden, since their keys lie past the end of `keys`.
   struct Block {
-    Range keys;
+    Keys keys;
     bool masked;
     KvRows<S> k, v;
+    int32_t listed[kDecodeKeys];
   };
+
+  enum class Product : uint8_t { qk, qv, pv };
+
+  // Rows that two products read must still be in the second-level cache for the later one.
+  static int32_t block_keys_of(const Job& job) {
+    constexpr int64_t kCachedBytes = 160 << 10;
+    const core::Problem& problem = *job.problem;
+    if (!job.v_inside_k && !problem.has_qv()) return kDecodeKeys;
+    const int64_t row_bytes =
+        int64_t{greater(problem.qk_dim, problem.v_dim)} * core::bytes_of(problem.v.element);
+    int32_t keys = kDecodeKeys;
+    while (keys > kTileKeys && keys * row_bytes > kCachedBytes) keys /= 2;
+    return keys;
+  }
 
   // Rows are read in place, or from a copy as float16 with no scale, or from a copy as operands.
   enum class Source : uint8_t { in_place, float16, operands };
@@ -104,7 +126,8 @@ class Decode {
   }
 
   void start() {
-    tile_.stage_queries(0, tile_.rows, queries_, k_stride_);
+    tile_.q.stage({0, tile_.rows}, queries_, k_stride_);
+    if (problem_.has_qv()) tile_.qv.stage({0, tile_.rows}, qv_queries_, qv_stride_);
     fill<S>(o_accum_, tile_.rows * v_stride_, 0);
     for (int32_t row = 0; row < tile_.rows; ++row) states_[row] = {S::splat(S::kLowest), Vec{}};
 
@@ -122,12 +145,16 @@ class Decode {
 
   [[nodiscard]] Group make_group(Range rows) const {
     Real* scores = scores_ + rows.begin * kScoreStride;
-    double scale = problem_.scale;
-    if (k_source_ == Source::float16)
-      scale = scale * float16_factor(problem_.k.element) * head_scale(problem_.k, rows.begin);
     Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_,
-                 static_cast<Real>(scale)},
+                 score_factor(problem_.k, k_source_, rows.begin)},
                 {nullptr, scores, o_accum_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
+    if (problem_.has_qv())
+      group.qv = {nullptr,
+                  qv_scores_ + rows.begin * kScoreStride,
+                  qv_queries_ + rows.begin * qv_stride_,
+                  qv_stride_,
+                  qv_vectors_,
+                  score_factor(problem_.v, qv_source_, rows.begin)};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
       with_operand_reader<S>(element_of(problem_.k, k_source_), [&](auto reader) {
         group.k.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
@@ -135,8 +162,28 @@ class Decode {
       with_operand_reader<S>(element_of(problem_.v, v_source_), [&](auto reader) {
         group.v.multiply = Group::template multiply_pv<decltype(reader), decltype(count)::value>;
       });
+      if (!problem_.has_qv()) return;
+      with_operand_reader<S>(element_of(problem_.v, qv_source_), [&](auto reader) {
+        group.qv.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
+      });
     });
     return group;
+  }
+
+  // What turns a row's products with `operand` into scores.
+  [[nodiscard]] Real score_factor(const core::Operand& operand, Source source, int32_t row) const {
+    if (source != Source::float16) return static_cast<Real>(problem_.scale);
+    return static_cast<Real>(problem_.scale * float16_factor(operand.element) *
+                             head_scale(operand, row));
+  }
+
+  [[gnu::noinline]] void add_qv_scores(const Block& block) const {
+    stream<Product::qv>(block.v);
+    for (int32_t row = 0; row < tile_.rows; ++row) {
+      const Real* more = qv_scores_ + row * kScoreStride;
+      change_scores(scores_ + row * kScoreStride, block.v.columns,
+                    [=](Vec score, int32_t column) { return score + S::load(more + column); });
+    }
   }
 
   // For each column, the index of its key within the KV block.
@@ -150,53 +197,60 @@ class Decode {
     return key_indices_;
   }
 
-  // Takes the next KV block off `keys`, and skips those that the mask hides wholly.
-  void find_block(Range& keys, Block& block) const {
+  // Takes the next KV block off `walk`, and skips those that are wholly hidden.
+  void find_block(KeyWalk<S>& walk, Block& block) const {
     LiveKeys live;
-    while (live.keys.empty() && !keys.empty())
-      live = tile_.live_keys({0, tile_.rows}, take_block(keys, kDecodeKeys));
-    block.keys = live.keys;
+    Keys keys;
+    while (live.keys.empty() && !walk.left.empty()) {
+      keys = walk.take(block_keys_, block.listed);
+      live = tile_.live_keys({0, tile_.rows}, keys);
+    }
+    block.keys = keys.part(live.keys);
     block.masked = live.masked;
     const auto locate = [&](const core::Operand& operand, Source source, KvRows<S>& rows) {
       rows.columns = round_up(live.keys.size(), Group::kScoredColumns);
-      rows.locate(tile_.job, tile_.work, operand, live.keys);
+      rows.locate(tile_.job, tile_.work, operand, block.keys);
       if (core::is_quantized(operand) && source == Source::operands)
-        rows.find_scales(tile_.job, tile_.work, operand, live.keys);
+        rows.find_scales(tile_.job, tile_.work, operand, block.keys);
     };
     locate(problem_.k, k_source_, block.k);
     locate(problem_.v, v_source_, block.v);
   }
 
   // A Zen 3's own prefetcher follows sequential streams best when left alone, unless other work
-  // spaces out the reads. It cannot foresee a jump: to a new page, over other heads, or between K
-  // and V.
+  // spaces out the reads. It cannot foresee a jump: to a new page, over other heads, to a listed
+  // key, or between K and V.
   [[nodiscard]] bool needs_prefetch(const core::Operand& operand, int32_t dims) const {
     constexpr int32_t kLongPage = kDecodeKeys / kFewStreams;
     constexpr int32_t kManyProductsForALine = 32;
     const int32_t line_vectors = kCacheLine / core::bytes_of(operand.element) / S::kLanes;
     return kAlwaysPrefetches<S> || operand.token_stride != dims || core::is_quantized(operand) ||
-           tile_.rows * line_vectors >= kManyProductsForALine ||
+           problem_.lists || tile_.rows * line_vectors >= kManyProductsForALine ||
            (problem_.keys.storage == core::Storage::paged && problem_.pages.page_size < kLongPage);
   }
 
   [[nodiscard]] int32_t first_column_to_prefetch(const core::Operand& operand, int32_t dims,
-                                                 int32_t columns) const {
+                                                 int32_t columns, bool was_read) const {
     if (tile_.job.is_cached) return columns;
-    return needs_prefetch(operand, dims) ? 0 : columns - kMostLeadColumns<S>;
+    return !was_read && needs_prefetch(operand, dims) ? 0 : columns - kMostLeadColumns<S>;
   }
 
   // Runs every group's product with the block's K, or with its V.
-  template <bool kOfK>
+  template <Product kProduct>
   void stream(const KvRows<S>& block) const {
+    constexpr bool kOfK = kProduct == Product::qk;
+    constexpr bool kOfQv = kProduct == Product::qv;
     const core::Operand& operand = kOfK ? problem_.k : problem_.v;
     const int32_t dims = kOfK ? problem_.qk_dim : problem_.v_dim;
-    const Source source = kOfK ? k_source_ : v_source_;
+    const Source source = kOfK ? k_source_ : kOfQv ? qv_source_ : v_source_;
     const int64_t stride = kOfK ? k_stride_ : v_stride_;
     const int64_t head_bytes = operand.head_stride * core::bytes_of(operand.element);
     const int64_t row_bytes = operand.dim_stride == 1 ? dims * core::bytes_of(operand.element) : 0;
     const int64_t group_bytes =
         round_up<int64_t>(ceil_div<int64_t>(row_bytes, head_groups_), kCacheLine);
-    const int32_t first_prefetched = first_column_to_prefetch(operand, dims, block.columns);
+    const bool was_read = !kOfK && (tile_.job.v_inside_k || (!kOfQv && problem_.has_qv()));
+    const int32_t first_prefetched =
+        first_column_to_prefetch(operand, dims, block.columns, was_read);
     const Reading reading = tile_.job.reading;
     const int32_t lead = lead_columns<S>(row_bytes);
     RowAddress staged_rows[kStepColumns];
@@ -232,7 +286,7 @@ class Decode {
         for (const Group* end = group + head_groups_; group < end; ++group) {
           ahead.begin = ahead.end;
           ahead.end = lesser(ahead.end + group_bytes, prefetched_bytes);
-          const auto& side = kOfK ? group->k : group->v;
+          const auto& side = kOfK ? group->k : kOfQv ? group->qv : group->v;
           side.multiply(side, rows, offset, columns, ahead);
         }
       }
@@ -250,10 +304,10 @@ class Decode {
   // band.
   void modify_scores(int32_t row, const Block& block, Real* scores) {
     const core::RowScorer<Real>& scorer = tile_.scorers[row];
-    const Range seen = tile_.work.sequence.seen_by(tile_.query_of(row));
-    const Range keys = block.keys;
+    const Keys keys = block.keys;
     const int32_t columns = block.k.columns;
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores, columns);
+    if (keys.listed != nullptr) return modify_listed_scores(scorer, block, scores);
     if (problem_.alibi_slopes) {
       const Real* key_indices = key_indices_for(columns);
       const Vec slope = S::splat(scorer.slope);
@@ -264,21 +318,53 @@ class Decode {
     }
     if (block.masked) {
       Real by_key[kDecodeKeys];
-      Real by_column[kDecodeKeys];
       load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      interleave<S>(tile_.job.reading, by_key, keys.size(), by_column, columns);
-      change_scores(scores, columns, [&](Vec score, int32_t column) {
-        return add_bias<S>(score, S::load(by_column + column));
-      });
+      add_biases(block, by_key, scores);
     }
-    if (overlap(seen, keys).size() < columns) {
-      const Real* key_indices = key_indices_for(columns);
-      const Vec begin = S::splat(place_in<S>(keys, seen.begin));
-      const Vec end = S::splat(place_in<S>(keys, seen.end));
-      change_scores(scores, columns, [=](Vec score, int32_t column) {
-        return hide_outside<S>(score, S::load(key_indices + column), begin, end);
-      });
+    hide_all_but(problem_.ranges ? scorer.seen : tile_.work.sequence.seen_by(tile_.query_of(row)),
+                 block, scores);
+  }
+
+  // For listed keys, ALiBi, the mask and the band become one bias for each key.
+  [[gnu::noinline]] void modify_listed_scores(const core::RowScorer<Real>& scorer,
+                                              const Block& block, Real* scores) {
+    // The walk has left out the keys that a tile's one query does not see.
+    if (problem_.mask || problem_.alibi_slopes || tile_.queries_of({0, tile_.rows}).size() > 1) {
+      const int32_t* listed = block.listed + block.keys.begin;
+      const int32_t count = block.keys.size();
+      Real by_key[kDecodeKeys];
+      problem_.mask ? load_biases<S>(problem_.mask, scorer.mask_row, block.keys, by_key)
+                    : fill<S>(by_key, count, 0);
+      for (int32_t at = 0; at < count && problem_.alibi_slopes; ++at)
+        by_key[at] -=
+            scorer.slope * static_cast<Real>(__builtin_llabs(int64_t{scorer.anchor} - listed[at]));
+      const Range seen = scorer.seen;
+      for (int32_t at = 0; at < count; ++at)
+        by_key[at] =
+            ((listed[at] >= seen.begin) & (listed[at] < seen.end)) ? by_key[at] : S::kHidden;
+      add_biases(block, by_key, scores);
     }
+    hide_all_but({block.keys.begin, block.keys.end}, block, scores);
+  }
+
+  RAPT_SHARED void add_biases(const Block& block, Real* by_key, Real* scores) const {
+    Real by_column[kDecodeKeys];
+    interleave<S>(tile_.job.reading, by_key, block.keys.size(), by_column, block.k.columns);
+    change_scores(scores, block.k.columns, [&](Vec score, int32_t column) {
+      return add_bias<S>(score, S::load(by_column + column));
+    });
+  }
+
+  // Also hides the padding columns.
+  RAPT_SHARED void hide_all_but(Range seen, const Block& block, Real* scores) {
+    const int32_t columns = block.k.columns;
+    if (overlap(seen, block.keys).size() == columns) return;
+    const Real* key_indices = key_indices_for(columns);
+    const Vec begin = S::splat(place_in<S>(block.keys, seen.begin));
+    const Vec end = S::splat(place_in<S>(block.keys, seen.end));
+    change_scores(scores, columns, [=](Vec score, int32_t column) {
+      return hide_outside<S>(score, S::load(key_indices + column), begin, end);
+    });
   }
 
   // One step of the online softmax: turns a row's scores into P, and rescales its row sum and its
@@ -315,6 +401,10 @@ class Decode {
   int32_t v_vectors_;
   int64_t k_stride_;
   int64_t v_stride_;
+  int32_t qv_vectors_;
+  int64_t qv_stride_;
+  int32_t block_keys_;
+  Source qv_source_;  // of V, for the scores
   Source k_source_;
   Source v_source_;
   Block* blocks_;  // the current one and the next
@@ -323,6 +413,8 @@ class Decode {
   Real* queries_;
   Real* o_accum_;
   Real* scores_;  // [row][column]
+  Real* qv_queries_;
+  Real* qv_scores_;
   RowState* states_;
   Group* groups_;
   int32_t head_groups_ = 0;  // for each KV head

@@ -74,8 +74,13 @@ LiveKeys scan_mask(const core::Mask& mask, const core::RowScorer<typename S::Rea
 
 // One row's biases for `keys`. May write up to the end of the last vector.
 template <class S>
-void load_biases(const core::Mask& mask, int64_t row, Range keys, typename S::Real* __restrict to) {
+void load_biases(const core::Mask& mask, int64_t row, Keys keys, typename S::Real* __restrict to) {
   using Real = typename S::Real;
+  if (keys.listed != nullptr) {
+    for (int32_t at = keys.begin; at < keys.end; ++at)
+      *to++ = core::mask_bias<Real>(mask, row + keys.listed[at] * mask.dim_stride);
+    return;
+  }
   const int64_t first = row + keys.begin * mask.dim_stride;
   const RowAddress stored = address_of(mask, first);
   const int32_t count = keys.size();

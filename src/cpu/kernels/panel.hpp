@@ -18,11 +18,12 @@ inline constexpr int kMostBroadcasts = 8;
 template <class S>
 struct StagedBlock {
   using Real = typename S::Real;
-  Range keys;
-  const Real* k;
+  Keys keys;
+  const Real* k;  // with qv, each row goes on with v's
   const Real* v;
   int64_t k_stride;
   int64_t v_stride;
+  int32_t k_steps;  // of the scores' product
 };
 
 // What to fetch during each of a panel's two products.
@@ -83,9 +84,9 @@ class Panel {
     });
     // The score modifiers, in the order of core::RowScorer::score, and then the band.
     if (problem_.softcap != 0) cap_scores<S>(problem_, scores_, keys_.size() * kWidth);
-    if (problem_.alibi_slopes) apply_alibi();
+    if (problem_.alibi_slopes) problem_.lists ? apply_listed_alibi() : apply_alibi();
     if (masked) apply_mask();
-    apply_band();
+    problem_.lists || problem_.ranges ? hide_unseen() : apply_band();
     if constexpr (S::kPairs) {
       fill<S>(p, lead * kWidth, S::kHidden);
       fill<S>(scores_ + keys_.size() * kWidth, kWidth, S::kHidden);
@@ -102,9 +103,7 @@ class Panel {
     return array + index * kWidth + vector * S::kLanes;
   }
 
-  [[nodiscard]] RAPT_SHARED int32_t qk_steps() const {
-    return ceil_div(problem_.qk_dim, S::kPerLane);
-  }
+  [[nodiscard]] RAPT_SHARED Keys keys() const { return block_.keys.part(keys_); }
 
   // Calls body(a constant), true if the products need only half of the last vector.
   template <class Body>
@@ -121,7 +120,7 @@ class Panel {
     constexpr int kAccumulatorsInFlight = 8;
     constexpr int kFewest =
         kBroadcasts / 2 * kVectors >= kAccumulatorsInFlight ? kBroadcasts / 2 : 0;
-    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts) * pauses_in<S>(qk_steps()));
+    ahead.spread_over(ceil_div(keys_.size(), kBroadcasts) * pauses_in<S>(block_.k_steps));
     int64_t first = 0;
     for (const int64_t end = keys_.size() - kFewest; first < end; first += kBroadcasts)
       multiply_keys<kBroadcasts, kEndsInHalf>(k, first, ahead);
@@ -140,7 +139,7 @@ class Panel {
     for (int key = 0; key < kKeys; ++key)
       rows[key] = k + lesser<int64_t>(first + key, keys_.size() - 1) * block_.k_stride;
     multiply<S, kKeys, kVectors, kEndsInHalf>(
-        qk_steps(),
+        block_.k_steps,
         [&](int64_t dim, int key) RAPT_INLINED { return S::splat(read<Real>(rows[key] + dim)); },
         [=](int64_t dim, int vector) RAPT_INLINED { return S::load(at(queries, dim, vector)); },
         [=](int key, int vector, Vec sum)
@@ -179,6 +178,46 @@ class Panel {
     }
   }
 
+  // Distances count from the vector's first anchor, near which the others lie.
+  [[gnu::noinline]] void apply_listed_alibi() const {
+    const int32_t* listed = block_.keys.listed + keys_.begin;
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const int64_t origin = tile_.scorers[state_.rows.begin + vector * S::kLanes].anchor;
+      const Vec slope = for_rows(vector, [&](int32_t row) { return tile_.scorers[row].slope; });
+      const Vec anchor = for_rows(vector, [&](int32_t row) {
+        return static_cast<Real>(tile_.scorers[row].anchor - origin);
+      });
+      for (int32_t key = 0; key < keys_.size(); ++key) {
+        Real* score = at(scores_, key, vector);
+        const Vec distance = anchor - static_cast<Real>(listed[key] - origin);
+        S::store(score, add_alibi<S>(S::load(score), slope, distance));
+      }
+    }
+  }
+
+  // As apply_band, for keys in any order and rows with any ranges.
+  [[gnu::noinline]] void hide_unseen() const {
+    int32_t begins[kWidth];
+    int32_t ends[kWidth];
+    Range common{0, core::kMaxTokens};
+    for (int32_t lane = 0; lane < kWidth; ++lane) {
+      const Range seen = tile_.scorers[lesser(state_.rows.begin + lane, state_.rows.end - 1)].seen;
+      begins[lane] = seen.begin;
+      ends[lane] = seen.end;
+      common = overlap(common, seen);
+    }
+    const int32_t* listed = block_.keys.listed;
+    if (listed == nullptr && overlap(common, keys_).size() == keys_.size()) return;
+    Real* scores = scores_;
+    for (int32_t place = keys_.begin, end = keys_.end; place < end; ++place, scores += kWidth) {
+      const int32_t key = listed != nullptr ? listed[place] : place;
+      if (common.contains(key)) continue;
+#pragma GCC unroll 1
+      for (int32_t lane = 0; lane < kWidth; ++lane)
+        scores[lane] = ((key >= begins[lane]) & (key < ends[lane])) ? scores[lane] : S::kHidden;
+    }
+  }
+
   void apply_band() const {
     const core::Sequence& sequence = tile_.work.sequence;
     const Range queries = tile_.queries_of(state_.rows);
@@ -204,7 +243,7 @@ class Panel {
     for (int32_t row = 0; row < kWidth; ++row) {
       if (row == 0 ||
           (row < state_.rows.size() && scorers[row].mask_row != scorers[row - 1].mask_row)) {
-        load_biases<S>(problem_.mask, scorers[row].mask_row, keys_, spare);
+        load_biases<S>(problem_.mask, scorers[row].mask_row, keys(), spare);
         spare += kTileKeys;
       }
       bias_rows[row] = spare - kTileKeys;

@@ -20,15 +20,22 @@ class Prefill {
         transposer_(tile, arena),
         vectors_(ceil_div(tile.rows, S::kLanes)),
         panel_count_(ceil_div(vectors_, kPanelVectors)),
-        k_in_place_(is_adjacent(problem_.k, problem_.qk_dim) && problem_.qk_dim % S::kPerLane == 0),
-        v_in_place_(!S::kPairs && is_adjacent(problem_.v, problem_.v_dim) &&
+        k_in_place_(is_adjacent(problem_.k, problem_.qk_dim) &&
+                    problem_.qk_dim % S::kPerLane == 0 && !problem_.has_qv()),
+        v_in_k_(finds_v_in_k()),
+        v_in_place_(!S::kPairs && !v_in_k_ && is_adjacent(problem_.v, problem_.v_dim) &&
                     problem_.v_dim % kMostBroadcasts == 0) {
     const int64_t rows = round_up(tile.job.tile_rows, S::kLanes);
     block_.k_stride =
         k_in_place_ ? problem_.qk_dim / S::kPerLane : row_stride<Real>(transposer_.depth);
     block_.v_stride = v_in_place_ ? problem_.v_dim : row_stride<Real>(transposer_.dims);
-    staged_k_ = arena.take<Real>(k_in_place_ ? 0 : kTileKeys * block_.k_stride);
-    staged_v_ = arena.take<Real>(v_in_place_ ? 0 : (kTileKeys / S::kPerLane + 1) * block_.v_stride);
+    if (v_in_k_) block_.v_stride = block_.k_stride;
+    block_.k_steps = tile.qv.dims > 0 ? transposer_.k_depth + ceil_div(tile.qv.dims, S::kPerLane)
+                                      : ceil_div(problem_.qk_dim, S::kPerLane);
+    staged_k_ = arena.take<Real>(k_in_place_ ? 0 : kTileKeys * block_.k_stride + kMostBroadcasts);
+    staged_v_ = arena.take<Real>(
+        v_in_place_ || v_in_k_ ? 0 : (kTileKeys / S::kPerLane + 1) * block_.v_stride);
+    listed_ = arena.take<int32_t>(problem_.lists ? 2 * kTileKeys : 0);
     all_ = {{},
             arena.take<Real>(rows * transposer_.depth),
             arena.take<Real>(rows * transposer_.dims),
@@ -42,14 +49,19 @@ class Prefill {
     next_ = arena.take<KeyRows>(1);
   }
 
-  void attend(Range keys) {
+  void attend(KeyWalk<S> walk) {
     // Over one block each panel ends before the next starts, so all can use the same cached
     // scratch.
-    for (int32_t panel = 0; panel < panel_count_; ++panel) start(panel, keys.size() <= kTileKeys);
+    for (int32_t panel = 0; panel < panel_count_; ++panel)
+      start(panel, walk.left.size() <= kTileKeys);
     next_->keys = {};
+    Keys keys = walk.take(kTileKeys, listed_);
+    int32_t half = 0;  // of `listed_`, where `keys` are
     do {
-      const Range block = take_block(keys, kTileKeys);
-      attend_block(block, keys);
+      half = kTileKeys - half;
+      const Keys next = walk.take(kTileKeys, listed_ + (problem_.lists ? half : 0));
+      attend_block(keys, next);
+      keys = next;
     } while (!keys.empty());
   }
 
@@ -64,7 +76,16 @@ class Prefill {
   [[nodiscard]] bool is_adjacent(const core::Operand& operand, int32_t dims) const {
     return operand.element == (S::kPairs ? Element::bf16 : S::kElement) &&
            operand.dim_stride == 1 && operand.token_stride == dims &&
-           problem_.keys.storage != core::Storage::paged;
+           problem_.keys.storage != core::Storage::paged && !problem_.lists;
+  }
+
+  // Whether the block's rows of K hold those of V, so that a latent cache is staged once. Pairs of
+  // V run across rows, and so always need a copy of their own.
+  [[nodiscard]] bool finds_v_in_k() const {
+    if (S::kPairs) return false;
+    if (problem_.has_qv()) return true;
+    return tile_.job.v_inside_k &&
+           (!k_in_place_ || round_up(problem_.v_dim, kMostBroadcasts) <= problem_.qk_dim);
   }
 
   void start(int32_t index, bool shares_scratch) {
@@ -83,15 +104,16 @@ class Prefill {
     }
   }
 
-  void attend_block(Range keys, Range later_keys) {
+  void attend_block(Keys keys, Keys next) {
     // Find the keys that each panel sees, and stage those that any of them does.
-    block_.keys = {};
+    Range staged;
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       live_[panel] = tile_.live_keys(panels_[panel].rows, keys);
-      block_.keys = hull(block_.keys, live_[panel].keys);
+      staged = hull(staged, live_[panel].keys);
     }
-    const bool is_last = later_keys.empty();
-    if (!block_.keys.empty()) stage_block(take_block(later_keys, kTileKeys));
+    block_.keys = keys.part(staged);
+    const bool is_last = next.empty();
+    if (!staged.empty()) stage_block(next);
     // After the last block, a panel is stored at once, while it is still in the first-level cache.
     for (int32_t panel = 0; panel < panel_count_; ++panel) {
       if (!live_[panel].keys.empty()) attend_panel(panel, is_last);
@@ -99,27 +121,35 @@ class Prefill {
     }
   }
 
-  void stage_block(Range next_keys) {
+  void stage_block(Keys next) {
     is_cold_ = overlap(next_->keys, block_.keys).empty();
     locate(block_.keys, *current_);
-    if (!tile_.job.is_cached) locate(tile_.live_keys({0, tile_.rows}, next_keys).keys, *next_);
-    const int32_t count = block_.keys.size();
+    if (!tile_.job.is_cached)
+      locate(next.part(tile_.live_keys({0, tile_.rows}, next).keys), *next_);
     block_.k = k_in_place_ ? reinterpret_cast<const Real*>(current_->k[0]) : staged_k_;
     block_.v = v_in_place_ ? reinterpret_cast<const Real*>(current_->v[0]) : staged_v_;
-    if (!k_in_place_) {
-      const core::Operand& k = problem_.k;
-      const RowCopy<S> copy{k, current_->k, count, problem_.qk_dim, staged_k_, block_.k_stride};
-      core::is_quantized(k) ? dequantize(copy, k) : copy.as_operands();
-    }
-    if (!v_in_place_) {
+    if (!k_in_place_) stage_for_scores(problem_.k, current_->k, problem_.qk_dim, staged_k_);
+    const int32_t v_column = problem_.has_qv() ? transposer_.k_depth : 0;
+    if (problem_.has_qv())
+      stage_for_scores(problem_.v, current_->v, problem_.v_dim, staged_k_ + v_column);
+    if (v_in_k_) {
+      block_.v = block_.k + v_column;
+    } else if (!v_in_place_) {
       const core::Operand& v = problem_.v;
-      const RowCopy<S> copy{v, current_->v, count, problem_.v_dim, staged_v_, block_.v_stride};
+      const RowCopy<S> copy{v,         current_->v,    block_.keys.size(), problem_.v_dim,
+                            staged_v_, block_.v_stride};
       core::is_quantized(v) ? dequantize(copy, v) : copy.as_operands_across_rows();
     }
   }
 
-  void locate(Range keys, KeyRows& rows) const {
-    rows.keys = keys;
+  void stage_for_scores(const core::Operand& operand, const RowAddress* rows, int32_t dims,
+                        Real* to) const {
+    const RowCopy<S> copy{operand, rows, block_.keys.size(), dims, to, block_.k_stride};
+    core::is_quantized(operand) ? dequantize(copy, operand) : copy.as_operands();
+  }
+
+  void locate(Keys keys, KeyRows& rows) const {
+    rows.keys = {keys.begin, keys.end};
     locate_rows<S>(problem_, tile_.work, problem_.k, keys, rows.k);
     locate_rows<S>(problem_, tile_.work, problem_.v, keys, rows.v);
   }
@@ -155,8 +185,8 @@ class Prefill {
       ahead.first.add(problem_.out, problem_.v_dim, tile_.out_rows, panels_[index].rows);
     ahead.first.add(problem_.k, problem_.qk_dim, next_->k, share);
     if (index + 1 < panel_count_ && !panels_[index + 1].started)
-      ahead.second.add(problem_.q, problem_.qk_dim, tile_.query_rows, panels_[index + 1].rows);
-    ahead.second.add(problem_.v, problem_.v_dim, next_->v, share);
+      ahead.second.add(problem_.q, problem_.qk_dim, tile_.q.at, panels_[index + 1].rows);
+    if (!tile_.job.v_inside_k) ahead.second.add(problem_.v, problem_.v_dim, next_->v, share);
   }
 
   const Tile<S>& tile_;
@@ -165,10 +195,12 @@ class Prefill {
   int32_t vectors_;
   int32_t panel_count_;
   bool k_in_place_;
+  bool v_in_k_;
   bool v_in_place_;
   bool is_cold_ = false;  // the block was not prefetched, and no panel has read it
   Real* staged_k_;
   Real* staged_v_;
+  int32_t* listed_;  // the keys of the current block and of the next
   StagedBlock<S> block_{};
   PanelState<S> all_{};
   Real* scores_;

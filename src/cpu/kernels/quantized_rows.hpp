@@ -10,7 +10,7 @@ namespace rapt::cpu {
 // The scale_offset of each key's row in `operand`, which is k or v.
 template <class S>
 void locate_scales(const core::Problem& problem, const core::WorkTile& work,
-                   const core::Operand& of_operand, Range keys, int64_t* scales) {
+                   const core::Operand& of_operand, Keys keys, int64_t* scales) {
   const core::Operand operand = of_operand;  // Stores cannot alias copies.
   const int32_t sequence = work.sequence.index;
   const int32_t head = work.kv_head;

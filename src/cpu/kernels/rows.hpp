@@ -16,15 +16,34 @@ RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);
 }
 
+// The lanes that a row of q or k takes as operands, padded to whole vectors.
+template <class S>
+RAPT_SHARED int32_t depth_of(int32_t dims) {
+  return round_up(ceil_div(dims, S::kPerLane), S::kLanes);
+}
+
 // Whether rows can be loaded where they lie, `per_vector` elements at a time.
 RAPT_SHARED bool fills_vectors(const core::View& view, int32_t dims, int32_t per_vector) {
   return view.dim_stride == 1 && dims % per_vector == 0;
 }
 
+// Some keys of a sequence: those of the range, or with a list, those at these places of `listed`.
+struct Keys : Range {
+  const int32_t* listed = nullptr;
+
+  // `some` counts as this range does.
+  [[nodiscard]] RAPT_SHARED Keys part(Range some) const { return {some, listed}; }
+};
+
 // Calls body(first place, count) for each run of `keys` that is stored together.
 template <class Body>
-RAPT_SHARED void for_each_run(const core::Problem& problem, const core::WorkTile& work, Range keys,
+RAPT_SHARED void for_each_run(const core::Problem& problem, const core::WorkTile& work, Keys keys,
                               const Body& body) {
+  if (keys.listed != nullptr) {
+    for (int32_t at = keys.begin; at < keys.end; ++at)
+      body(core::find_key(problem, work.sequence, keys.listed[at]), 1);
+    return;
+  }
   const bool paged = problem.keys.storage == core::Storage::paged;
   while (!keys.empty()) {
     const core::KeyPlace place = core::find_key(problem, work.sequence, keys.begin);
@@ -39,7 +58,7 @@ RAPT_SHARED void for_each_run(const core::Problem& problem, const core::WorkTile
 // The address of each key's row in `view`, which is k or v.
 template <class S>
 void locate_rows(const core::Problem& problem, const core::WorkTile& work, const core::View& view,
-                 Range keys, RowAddress* rows) {
+                 Keys keys, RowAddress* rows) {
   const int64_t step = view.token_stride * core::bytes_of(view.element);
   for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINED {
     const RowAddress first = address_of(view, core::key_offset(view, place, work.kv_head));

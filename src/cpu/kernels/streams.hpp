@@ -56,15 +56,14 @@ struct KvRows {
   RowAddress at[kDecodeKeys + kMostLeadColumns<S>];
   int64_t scales[kDecodeKeys];
 
-  void locate(const Job& job, const core::WorkTile& work, const core::Operand& operand,
-              Range keys) {
+  void locate(const Job& job, const core::WorkTile& work, const core::Operand& operand, Keys keys) {
     RowAddress by_key[kDecodeKeys];
     locate_rows<S>(*job.problem, work, operand, keys, by_key);
     interleave<S>(job.reading, by_key, keys.size(), at, columns);
   }
 
   [[gnu::noinline]] void find_scales(const Job& job, const core::WorkTile& work,
-                                     const core::Operand& operand, Range keys) {
+                                     const core::Operand& operand, Keys keys) {
     int64_t by_key[kDecodeKeys];
     locate_scales<S>(*job.problem, work, operand, keys, by_key);
     interleave<S>(job.reading, by_key, keys.size(), scales, columns);

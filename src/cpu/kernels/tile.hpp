@@ -1,18 +1,34 @@
 // The query rows of one work tile, and the prologue and epilogue that prefill and decode share.
 #pragma once
 
-#include "cpu/kernels/mask.hpp"
+#include "cpu/kernels/key_walk.hpp"
 #include "cpu/kernels/quantized_rows.hpp"
 #include "cpu/kernels/results.hpp"
 
 namespace rapt::cpu {
 
-// Takes up to `size` keys off the front of `keys`.
-RAPT_SHARED Range take_block(Range& keys, int32_t size) {
-  const int32_t begin = keys.begin;
-  keys.begin += lesser(keys.size(), size);
-  return {begin, keys.begin};
-}
+// A tile's rows of q, or of qv.
+template <class S>
+struct QueryRows {
+  const core::Operand& operand;
+  int32_t dims;
+  RowAddress* at;   // fills whole vectors: spare lanes repeat the last row
+  int64_t* scales;  // each row's scale_offset, if the operand is quantised
+
+  QueryRows(const core::Operand& of_operand, int32_t of_dims, int32_t rows, Arena& arena)
+      : operand(of_operand),
+        dims(of_dims),
+        at(arena.take<RowAddress>(round_up(rows, S::kLanes))),
+        scales(arena.take<int64_t>(core::is_quantized(operand) ? rows : 0)) {}
+
+  // Copies some rows to scratch rows `stride` apart, as operands of the scores' product.
+  RAPT_SHARED void stage(Range some, typename S::Real* to, int64_t stride) const {
+    const RowCopy<S> copy{operand, at + some.begin, some.size(), dims, to, stride};
+    if (core::is_quantized(operand))
+      return Dequantizer<S>::dequantize(copy, operand, scales + some.begin);
+    copy.as_operands();
+  }
+};
 
 template <class S>
 class Tile {
@@ -25,9 +41,9 @@ class Tile {
   int32_t kv_heads;                // above 1 only in decode
   int32_t rows;                    // of valid queries, by KV head, then query, then head
   core::RowScorer<Real>* scorers;  // not filled under kNoRowScorers
-  // These fill whole vectors: spare lanes repeat the last row.
-  RowAddress* query_rows;
-  RowAddress* out_rows;
+  QueryRows<S> q;
+  QueryRows<S> qv;       // with no dims if the problem has none
+  RowAddress* out_rows;  // fills whole vectors: spare lanes repeat the last row
 
   Tile(const Job& of_job, const core::WorkTile& of_work, Arena& arena)
       : job(of_job),
@@ -36,9 +52,9 @@ class Tile {
         kv_heads(ceil_div(job.tiling.heads, problem.group())),
         rows(overlap(work.queries, {0, work.sequence.queries}).size() * job.tiling.heads),
         scorers(arena.take<core::RowScorer<Real>>(job.tile_rows)),
-        query_rows(arena.take<RowAddress>(round_up(job.tile_rows, S::kLanes))),
+        q(problem.q, problem.qk_dim, job.tile_rows, arena),
+        qv(problem.qv, qv_dims(problem), problem.has_qv() ? job.tile_rows : 0, arena),
         out_rows(arena.take<RowAddress>(round_up(job.tile_rows, S::kLanes))),
-        query_scales_(arena.take<int64_t>(core::is_quantized(problem.q) ? job.tile_rows : 0)),
         names_(arena.take<RowName>(round_up(job.tile_rows, S::kLanes))),
         zeros_(arena.take<Real>(problem.v_dim)) {}
 
@@ -49,7 +65,7 @@ class Tile {
     return arena.used;
   }
 
-  // Runs the work tile through a main loop, whose attend(keys) must call `store_result` for every
+  // Runs the work tile through a main loop, whose attend(walk) must call `store_result` for every
   // valid row. Long runs of keys get two-level accumulation: each chunk of keys has an O
   // accumulator of its own, which is then added to an outer one. So rounding error does not grow
   // with length.
@@ -59,11 +75,15 @@ class Tile {
     MainLoop loop(*this, arena);
     const Range valid = overlap(work.queries, {0, work.sequence.queries});
     describe_rows(valid);
-    Range keys = overlap(work.sequence.seen_by_any(work.queries),
+    const Range seen = rows > 0 ? seen_among({0, rows}, work.sequence.keys) : Range{};
+    const int64_t list =
+        problem.lists ? core::list_offset(problem.lists, work.sequence, work.kv_head, valid.begin)
+                      : 0;
+    Range keys = overlap(job.tiling.walked(seen),
                          {first_key_of(work.key_tiles.begin), first_key_of(work.key_tiles.end)});
     for (last_chunk_ = rows == 0; !last_chunk_; first_chunk_ = false) {
       last_chunk_ = keys.size() <= MainLoop::kChunkKeys;
-      loop.attend(take_block(keys, MainLoop::kChunkKeys));
+      loop.attend({problem.lists, list, seen, take_block(keys, MainLoop::kChunkKeys)});
     }
     // Padding rows, past the sequence's last query, get zeros.
     for (int32_t query = valid.begin + valid.size(); query < work.queries.end; ++query)
@@ -102,14 +122,6 @@ class Tile {
                                    state);
   }
 
-  // Copies some rows' queries to scratch rows `stride` apart, as operands of q.k.
-  RAPT_SHARED void stage_queries(int32_t first, int32_t count, Real* to, int64_t stride) const {
-    const RowCopy<S> copy{problem.q, query_rows + first, count, problem.qk_dim, to, stride};
-    if (core::is_quantized(problem.q))
-      return Dequantizer<S>::dequantize(copy, problem.q, query_scales_ + first);
-    copy.as_operands();
-  }
-
   [[nodiscard]] int32_t query_of(int32_t row) const { return names_[row].query; }
 
   [[nodiscard]] Range queries_of(Range some_rows) const {
@@ -117,12 +129,30 @@ class Tile {
   }
 
   // Those of `keys` that some of the rows see, as far as a range can tell.
-  [[nodiscard]] LiveKeys live_keys(Range some_rows, Range keys) const {
+  [[nodiscard]] LiveKeys live_keys(Range some_rows, Keys keys) const {
+    if (keys.listed != nullptr) return {trim_listed(some_rows, keys), bool{problem.mask}};
     return scan_mask<S>(problem.mask, scorers + some_rows.begin, some_rows.size(),
-                        overlap(keys, work.sequence.seen_by_any(queries_of(some_rows))));
+                        seen_among(some_rows, keys));
   }
 
  private:
+  // The least range that holds all of `keys` that some of the rows see, their mask and list aside.
+  [[nodiscard]] RAPT_SHARED Range seen_among(Range some_rows, Range keys) const {
+    keys = overlap(keys, work.sequence.seen_by_any(queries_of(some_rows)));
+    if (!problem.ranges) return keys;
+    Range seen;
+    for (int32_t row = some_rows.begin; row < some_rows.end; ++row)
+      seen = hull(seen, overlap(scorers[row].seen, keys));
+    return seen;
+  }
+
+  [[nodiscard]] [[gnu::noinline]] Range trim_listed(Range some_rows, Keys keys) const {
+    const Range seen = seen_among(some_rows, work.sequence.keys);
+    while (!keys.empty() && !seen.contains(keys.listed[keys.begin])) ++keys.begin;
+    while (!keys.empty() && !seen.contains(keys.listed[keys.end - 1])) --keys.end;
+    return {keys.begin, keys.end};
+  }
+
   struct RowName {
     int32_t head;
     int32_t query;
@@ -147,19 +177,20 @@ class Tile {
   // Room for the outer O accumulators, if the keys can be more than one chunk.
   template <class MainLoop>
   std::byte* take_outer_accum(Arena& arena) const {
-    const int64_t rows_carried = problem.keys.capacity > MainLoop::kChunkKeys ? job.tile_rows : 0;
+    const int64_t most_keys = problem.lists ? job.tiling.listed_keys : problem.keys.capacity;
+    const int64_t rows_carried = most_keys > MainLoop::kChunkKeys ? job.tile_rows : 0;
     return arena.take<std::byte>(rows_carried * static_cast<int64_t>(Partial<S>::bytes(problem)));
   }
 
   [[gnu::noinline]] void describe_rows(Range queries) {
     const int32_t sharing = job.tiling.heads / kv_heads;
-    const RowPlaces q(problem.q, work.sequence);
+    const RowPlaces queries_at(problem.q, work.sequence);
     const RowPlaces out(problem.out, work.sequence);
     RowName name{work.first_head, queries.begin};
     int32_t end_head = name.head + sharing;
     for (int32_t row = 0, count = rows, padded = round_up(rows, S::kLanes); row < padded; ++row) {
       names_[row] = name;
-      query_rows[row] = q.at(name);
+      q.at[row] = queries_at.at(name);
       out_rows[row] = out.at(name);
       if (row + 1 >= count || ++name.head < end_head) continue;
       if (++name.query == queries.end) name.query = queries.begin, end_head += sharing;
@@ -167,16 +198,24 @@ class Tile {
     }
     for (int32_t row = 0; row < rows && !job.no_row_scorers; ++row)
       scorers[row] = {problem, work.sequence, names_[row].head, names_[row].query};
-    for (int32_t row = 0; row < rows && core::is_quantized(problem.q); ++row)
-      query_scales_[row] =
-          core::query_scale_offset(problem.q, work.sequence, names_[row].head, names_[row].query);
+    find_scales(q);
+    if (!problem.has_qv()) return;
+    const RowPlaces qv_at(problem.qv, work.sequence);
+    for (int32_t row = 0; row < round_up(rows, S::kLanes); ++row)
+      qv.at[row] = qv_at.at(names_[row]);
+    find_scales(qv);
+  }
+
+  RAPT_SHARED void find_scales(const QueryRows<S>& of) const {
+    for (int32_t row = 0; row < rows && core::is_quantized(of.operand); ++row)
+      of.scales[row] =
+          core::query_scale_offset(of.operand, work.sequence, names_[row].head, names_[row].query);
   }
 
   static int32_t first_key_of(int64_t key_tile) {
     return static_cast<int32_t>(lesser<int64_t>(key_tile * kTileKeys, core::kMaxTokens));
   }
 
-  int64_t* query_scales_;
   RowName* names_;
   Real* zeros_;
   std::byte* outer_accum_ = nullptr;

@@ -12,11 +12,13 @@ class Transposer {
   using Vec = typename S::Vec;
 
  public:
-  const int32_t depth;  // lanes in a row of q or k, padded
-  const int32_t dims;   // of v, padded
+  const int32_t k_depth;  // lanes in a row of q or k, padded
+  const int32_t depth;    // those, and then the lanes of qv
+  const int32_t dims;     // of v, padded
 
   Transposer(const Tile<S>& tile, Arena& arena)
-      : depth(round_up(ceil_div(tile.problem.qk_dim, S::kPerLane), S::kLanes)),
+      : k_depth(depth_of<S>(tile.q.dims)),
+        depth(k_depth + depth_of<S>(tile.qv.dims)),
         dims(round_up(tile.problem.v_dim, greater(S::kLanes, kMostBroadcasts))),
         tile_(tile),
         problem_(tile.problem),
@@ -25,20 +27,8 @@ class Transposer {
 
   // Spare lanes repeat the last row.
   [[gnu::noinline]] void load_queries(const PanelState<S>& panel) const {
-    const bool in_place = !core::is_quantized(problem_.q) &&
-                          fills_vectors(problem_.q, problem_.qk_dim, S::kLanes * S::kPerLane);
-    for (Range left = panel.rows; !left.empty();) {
-      const Range rows = take_block(left, S::kLanes);
-      const RowAddress* from = tile_.query_rows + rows.begin;
-      RowAddress staged[S::kLanes];
-      if (!in_place) {
-        tile_.stage_queries(rows.begin, rows.size(), staged_, stride_);
-        from = list_staged(rows.size(), staged);
-      }
-      with_operand_reader<S>(in_place ? problem_.q.element : S::kElement, [&](auto reader) {
-        into_lanes(reader, from, panel.queries + (rows.begin - panel.rows.begin), panel.width());
-      });
-    }
+    load(tile_.q, panel, panel.queries);
+    if (tile_.qv.dims > 0) load(tile_.qv, panel, panel.queries + int64_t{k_depth} * panel.width());
   }
 
   [[gnu::noinline]] void store_results(const PanelState<S>& panel) const {
@@ -60,6 +50,23 @@ class Transposer {
     const Real* row_max;
     const Real* row_sum;
   };
+
+  void load(const QueryRows<S>& part, const PanelState<S>& panel, Real* to) const {
+    const bool in_place = !core::is_quantized(part.operand) &&
+                          fills_vectors(part.operand, part.dims, S::kLanes * S::kPerLane);
+    for (Range left = panel.rows; !left.empty(); to += S::kLanes) {
+      const Range rows = take_block(left, S::kLanes);
+      const RowAddress* from = part.at + rows.begin;
+      RowAddress staged[S::kLanes];
+      if (!in_place) {
+        part.stage(rows, staged_, stride_);
+        from = list_staged(rows.size(), staged);
+      }
+      with_operand_reader<S>(in_place ? part.operand.element : S::kElement, [&](auto reader) {
+        into_lanes(reader, from, depth_of<S>(part.dims), to, panel.width());
+      });
+    }
+  }
 
   const RowAddress* list_staged(int32_t count, RowAddress (&rows)[S::kLanes]) const {
     for (int32_t lane = 0; lane < S::kLanes; ++lane)
@@ -98,8 +105,8 @@ class Transposer {
 
   template <class AnyReader>
   [[gnu::noinline]] void into_lanes(AnyReader /*unused*/, const RowAddress* __restrict from,
-                                    Real* __restrict to, int64_t width) const {
-    const int64_t bytes = depth / S::kLanes * AnyReader::kBytes;
+                                    int32_t lanes, Real* __restrict to, int64_t width) const {
+    const int64_t bytes = lanes / S::kLanes * AnyReader::kBytes;
     for (int64_t at = 0; at < bytes; at += AnyReader::kBytes, to += S::kLanes * width)
       transpose<S>([=](int row) RAPT_INLINED { return AnyReader::load(from[row] + at); },
                    [=](int dim, Vec value) RAPT_INLINED { S::store(to + dim * width, value); });

@@ -27,27 +27,52 @@ constexpr int32_t kKeysPerRow = 32;
 // Vector multiply-adds, some 15 microseconds of them, that make waking another thread worthwhile.
 constexpr double kWorkPerWorker = 70'000;
 
+// A sequence without the keys at either end that no query's range reaches, so that splits and
+// threads are planned for the others.
+Sequence find_trimmed_sequence(const Problem& problem, int32_t index, core::TokensBefore before) {
+  Sequence sequence = core::find_sequence(problem, index, before);
+  if (!problem.ranges) return sequence;
+  core::Range reached{sequence.keys.end, sequence.keys.begin};
+  for (int32_t query = 0; query < sequence.queries; ++query) {
+    const core::Range seen = core::seen_by(problem, sequence, query);
+    if (seen.empty()) continue;
+    reached = {std::min(reached.begin, seen.begin), std::max(reached.end, seen.end)};
+  }
+  sequence.keys = reached.empty() ? core::Range{} : reached;
+  return sequence;
+}
+
+// How many keys a tile walks, if its queries may see those of `seen`.
+int32_t keys_walked(const Problem& problem, core::Range seen) {
+  return problem.lists && !seen.empty() ? core::listed_keys(problem.lists) : seen.size();
+}
+
+// The multiply-adds of one row with one key.
+int32_t pair_dims(const Problem& problem) {
+  return problem.qk_dim + qv_dims(problem) + problem.v_dim;
+}
+
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
 void for_each_shape(const Problem& problem, bool equal_lengths, Visit visit) {
-  if (equal_lengths) {
-    if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
+  if (equal_lengths && problem.ranges.sequence_stride == 0) {
+    if (problem.batch > 0) visit(find_trimmed_sequence(problem, 0, {}), problem.batch);
     return;
   }
   core::TokensBefore before;
   for (int32_t index = 0; index < problem.batch; ++index) {
-    visit(core::find_sequence(problem, index, before), 1);
+    visit(find_trimmed_sequence(problem, index, before), 1);
     before = core::step_past(problem, index, before);
   }
 }
 
 struct Longest {
-  int32_t queries = 0;
+  int32_t queries = 0;  // that share their keys
   int32_t keys = 0;
 
-  void include(const Sequence& sequence) {
-    queries = std::max(queries, sequence.queries);
-    keys = std::max(keys, sequence.keys.size());
+  void include(const Problem& problem, const Sequence& sequence) {
+    queries = std::max(queries, std::min(sequence.queries, queries_per_list(problem)));
+    keys = std::max(keys, keys_walked(problem, sequence.keys));
   }
 
   // A prompt's keys have just been made, while those of a few queries come from a KV cache.
@@ -63,13 +88,13 @@ int32_t decode_queries(const Problem& problem, const Routines& routines, Longest
   constexpr int32_t kSmallHead = 64;
   constexpr int32_t kMostRows = 27;
   constexpr int32_t kMostRowsOfSmallHead = 22;
-  const int32_t rows = problem.qk_dim > kSmallHead
+  const int32_t rows = problem.qk_dim + qv_dims(problem) > kSmallHead
                            ? std::min(3 * routines.lanes, kMostRows)
                            : std::min(2 * routines.lanes - 1, kMostRowsOfSmallHead);
   const int32_t queries = rows / problem.group();
   // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
-  const bool is_short_prompt =
-      longest.queries <= queries && longest.is_prompt() && !problem.batch_invariant;
+  const bool is_short_prompt = longest.queries <= queries && longest.is_prompt() &&
+                               !problem.batch_invariant && !problem.lists;
   return is_short_prompt ? routines.lanes * 3 / 4 / problem.group() : queries;
 }
 
@@ -82,7 +107,7 @@ Batch find_batch(const Problem& problem, bool equal_lengths) {
   Batch batch;
   for_each_shape(problem, equal_lengths, [&](const Sequence& sequence, int32_t copies) {
     if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
-    batch.longest.include(sequence);
+    batch.longest.include(problem, sequence);
   });
   return batch;
 }
@@ -92,7 +117,7 @@ bool is_cached(const Problem& problem, Longest longest, int workers) {
                       static_cast<double>(problem.kv_heads) * longest.keys;
   const double bytes =
       problem.batch * rows * (problem.qk_dim + problem.v_dim) * core::bytes_of(problem.q.element);
-  return longest.is_prompt() && bytes <= workers * kHotPromptBytesPerWorker;
+  return !problem.lists && longest.is_prompt() && bytes <= workers * kHotPromptBytesPerWorker;
 }
 
 int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
@@ -106,12 +131,13 @@ int count_workers(const Problem& problem, const Routines& routines, const Batch&
   for (const core::Run& run : batch.runs) {
     const Sequence& sequence = run.sequence;
     const double rows = static_cast<double>(sequence.queries) * problem.group();
-    const double keys = sequence.keys.size();
-    pairs += run.copies * ((rows + rows_per_read) * keys +
+    const double keys = keys_walked(problem, sequence.keys);
+    const int32_t reads = std::max(ceil_div(sequence.queries, queries_per_list(problem)), 1);
+    pairs += run.copies * ((rows + static_cast<double>(reads) * rows_per_read) * keys +
                            double{kKeysPerRow} * sequence.rows * problem.group());
   }
   const double work =
-      pairs * problem.kv_heads * (problem.qk_dim + problem.v_dim + kSoftmaxDims) / routines.lanes;
+      pairs * problem.kv_heads * (pair_dims(problem) + kSoftmaxDims) / routines.lanes;
   return static_cast<int>(std::min<double>(1 + work / kWorkPerWorker, threads));
 }
 
@@ -129,16 +155,20 @@ Tiling tiling_near(const Problem& problem, const Routines& routines, int32_t row
   int32_t heads = std::min(problem.group(), most_rows);
   while (problem.group() % heads != 0) --heads;
   const int32_t step = tokens_per_step(routines.lanes, heads);
-  const int32_t tokens = step * heads <= most_rows ? std::max(rows / heads / step, 1) * step
-                                                   : std::max(rows / heads, 1);
-  return {heads, tokens, kTileKeys, problem.q_heads / heads};
+  int32_t tokens = step * heads <= most_rows ? std::max(rows / heads / step, 1) * step
+                                             : std::max(rows / heads, 1);
+  if (const int32_t sharing = queries_per_list(problem); sharing != core::kMaxTokens) {
+    if (sharing <= most_rows / heads) tokens = sharing;
+    while (sharing % tokens != 0) --tokens;
+  }
+  return core::tiling_of(problem, heads, tokens, kTileKeys);
 }
 
 // Tall tiles stage K and V least often. Under batch_invariant nothing else may have a say.
 Tiling choose_tiling(const Problem& problem, const Routines& routines, const Batch& batch,
                      int workers) {
   const int32_t real_bytes = problem.q.element == core::Element::f64 ? 8 : 4;
-  const int32_t row_bytes = std::max(problem.qk_dim + problem.v_dim, 1) * real_bytes;
+  const int32_t row_bytes = std::max(pair_dims(problem), 1) * real_bytes;
   int32_t panels = std::clamp(kTileBytes / row_bytes / routines.panel_rows, 2,
                               kMostTileRows / routines.panel_rows);
   const auto tiling_of_panels = [&] {
@@ -160,7 +190,8 @@ Tiling choose_tiling(const Problem& problem, const Routines& routines, const Bat
 int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch, int workers) {
   const auto [queries, keys] = batch.longest;
   const Tiling& tiling = job.tiling;
-  if (job.problem->batch_invariant || queries == 0) return tiling.tokens;
+  if (job.problem->batch_invariant || job.problem->lists.list_stride != 0 || queries == 0)
+    return tiling.tokens;
   const int32_t tiles = ceil_div(queries, tiling.tokens);
   const int32_t remainder = tiles > 1 ? remainder_queries(job, routines.lanes, queries, keys) : 0;
   const int32_t even = ceil_div(queries - remainder, tiles);
@@ -174,21 +205,22 @@ int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch
 // No row's arithmetic changes, except that a mask is scanned for all of a tile's heads at once.
 Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Tiling tiling) {
   if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
-      (problem.batch_invariant && problem.mask.head_stride != 0))
+      problem.lists.head_stride != 0 || (problem.batch_invariant && problem.mask.head_stride != 0))
     return tiling;
   // Threads that share out a token's heads read little faster than one, so keys are split first.
   // One thread combines the partials, so where the splits are many they must be longer.
   const int32_t split_keys = std::clamp(workers / 4, 1, 4) * kTileKeys;
   int64_t most_splits = 0;
   for (const core::Run& run : batch.runs) {
-    const int32_t splits =
-        core::splits_follow_batch(problem) ? run.sequence.keys.size() / split_keys : 1;
+    const int32_t splits = core::splits_follow_batch(problem)
+                               ? keys_walked(problem, run.sequence.keys) / split_keys
+                               : 1;
     most_splits += int64_t{run.copies} * std::max(splits, 1);
   }
   const int32_t head_rows = std::max(batch.longest.queries, 1) * problem.group();
   for (int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows / head_rows); heads > 1; --heads)
     if (problem.kv_heads % heads == 0 && most_splits * (problem.kv_heads / heads) >= workers)
-      return {heads * problem.group(), tiling.tokens, kTileKeys, problem.kv_heads / heads};
+      return core::tiling_of(problem, heads * problem.group(), tiling.tokens, kTileKeys);
   return tiling;
 }
 
@@ -242,7 +274,7 @@ bool has_enough_pieces(const Plan& plan, int32_t piece_tokens) {
   const Job& job = plan.job;
   const core::Run& run = plan.runs.front();
   const int64_t pieces_per_tile = job.tile_rows / (piece_tokens * job.tiling.heads);
-  return run.sequence.queries > job.decode_queries && run.sequence.keys.size() <= kMostKeys &&
+  return !job.decodes(run.sequence) && keys_walked(*job.problem, run.sequence.keys) <= kMostKeys &&
          load_of(run, job).tiles * pieces_per_tile >= kPiecesPerOtherWorker * (plan.workers - 1);
 }
 
@@ -264,7 +296,7 @@ void split_and_order(const Problem& problem, int32_t piece_tokens, Plan& plan) {
   by_length.reserve(plan.runs.size());
   for (const core::Run& run : plan.runs) {
     const core::Load load = load_of(run, plan.job);
-    const int32_t key_tiles = tiling.tiles_touching(run.sequence.keys).size();
+    const int32_t key_tiles = tiling.tiles_walked(run.sequence.keys).size();
     const int32_t splits =
         std::min(core::splits_of(problem, tiling, run.sequence, load, steps, work_tiles),
                  std::max(key_tiles, 1));
@@ -290,11 +322,12 @@ core::WorkTile scheduled_work(const Plan& plan, int64_t work_tile) {
 }
 
 // In keys, for each of the work tile's heads.
-int64_t cost_of(const core::WorkTile& work, core::Range queries) {
+int64_t cost_of(const Job& job, const core::WorkTile& work, core::Range queries) {
   queries.end = std::min(queries.end, work.sequence.queries);
   if (queries.empty()) return 0;
-  const int64_t mean_keys =
-      work.sequence.seen_by(std::midpoint(queries.begin, queries.end - 1)).size();
+  const int64_t mean_keys = keys_walked(
+      *job.problem,
+      core::seen_by(*job.problem, work.sequence, std::midpoint(queries.begin, queries.end - 1)));
   return queries.size() * (mean_keys / work.splits + kKeysPerRow);
 }
 
@@ -310,19 +343,19 @@ void cut_last_work_tiles(const Routines& routines, int32_t least, Plan& plan) {
   int64_t cost_left = 0;
   for (int64_t work_tile = plan.whole_tiles; work_tile < plan.totals.work_tiles; ++work_tile) {
     const core::WorkTile work = scheduled_work(plan, work_tile);
-    cost_left += cost_of(work, work.queries);
+    cost_left += cost_of(job, work, work.queries);
   }
   for (int64_t work_tile = plan.whole_tiles; work_tile < plan.totals.work_tiles; ++work_tile) {
     const core::WorkTile work = scheduled_work(plan, work_tile);
     // From the end, where causal rows are longest. Cuts leave whole vectors before them.
     for (core::Range left = work.queries; !left.empty();) {
       const int32_t valid = std::min(left.end, work.sequence.queries) - left.begin;
-      int32_t kept = work.sequence.queries > job.decode_queries ? (valid - least) / step * step : 0;
+      int32_t kept = job.decodes(work.sequence) ? 0 : (valid - least) / step * step;
       const auto piece = [&] { return core::Range{left.begin + kept, left.end}; };
-      while (kept >= least && cost_of(work, piece()) * plan.workers < cost_left) kept -= step;
+      while (kept >= least && cost_of(job, work, piece()) * plan.workers < cost_left) kept -= step;
       if (kept < least) kept = 0;
       plan.pieces.push_back({work_tile, piece()});
-      cost_left -= cost_of(work, piece());
+      cost_left -= cost_of(job, work, piece());
       left.end = left.begin + kept;
     }
   }
@@ -347,7 +380,7 @@ bool suits_decode(const Problem& problem, const Routines& routines) {
   // Finding the features takes longer than reading one sequence.
   const bool equal_lengths = problem.batch > 1 && core::kEqualLengths.serves(problem);
   for_each_shape(problem, equal_lengths,
-                 [&](const Sequence& sequence, int32_t) { longest.include(sequence); });
+                 [&](const Sequence& sequence, int32_t) { longest.include(problem, sequence); });
   return longest.queries <= decode_queries(problem, routines, longest);
 }
 
@@ -361,6 +394,7 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   job.reading = routines.reading;
   job.output_only = kOutputOnly.features.includes(features);
   job.no_row_scorers = kNoRowScorers.features.includes(features);
+  job.v_inside_k = core::has_v_inside_k(problem);
   job.is_cached = is_cached(problem, batch.longest, plan.workers);
   // Choose the tiles' shape, and which sequences run the decode code.
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);

@@ -12,7 +12,15 @@ import time
 import pytest
 import torch
 from harness.kernels import CUDNN, kernel_named
-from harness.randomised import DEFAULT, check_random_case, draw_random_case, reproducer
+from harness.randomised import (
+    DEFAULT,
+    PLAIN,
+    check_random_case,
+    draw_random_case,
+    kernels_for,
+    reproducer,
+)
+from harness.sparse_draws import FAMILIES
 
 import rapt
 
@@ -21,8 +29,13 @@ CUDNN_ONE_IN = 101  # each of its shapes costs a compilation
 FAILED, DECLINED = "failed", "declined"
 
 
-def kernels_of(device):
-    return [name for name in rapt.kernels() if kernel_named(name).device == device]
+def kernels_of(device, family):
+    kernels = [each for each in map(kernel_named, rapt.kernels()) if each.device == device]
+    return [each.name for each in kernels if family == PLAIN or each in kernels_for(device, family)]
+
+
+def drawn_for(seed, options):
+    return options.device, kernel_of(seed, options), seed, options.size, options.family
 
 
 def kernel_of(seed, options):
@@ -37,7 +50,7 @@ def kernel_of(seed, options):
 def outcome_of(seed, options):
     """What became of a case, and whether it had 8-bit inputs."""
     try:
-        result = check_random_case(options.device, kernel_of(seed, options), seed, options.size)
+        result = check_random_case(*drawn_for(seed, options))
     except pytest.fail.Exception as failure:
         print(f"FAILED {failure}", flush=True)
         return FAILED, False
@@ -82,7 +95,7 @@ def outcomes(options):
             try:
                 yield worker.recv()
             except (EOFError, ConnectionError):
-                drawn = (options.device, kernel_of(seed, options), seed, options.size)
+                drawn = drawn_for(seed, options)
                 case = draw_random_case(*drawn)[1]
                 print(f"FAILED the process died || {case} || {reproducer(*drawn)}", flush=True)
                 yield FAILED, False
@@ -98,9 +111,10 @@ def parse_options():
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernel", help=f"one kernel, or {DEFAULT}; otherwise they take turns")
     parser.add_argument("--size", choices=["light", "full"], default="light")
+    parser.add_argument("--family", choices=[PLAIN, *FAMILIES], default=PLAIN)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
     options = parser.parse_args()
-    options.kernels = kernels_of(options.device)
+    options.kernels = kernels_of(options.device, options.family)
     if not options.kernels:
         parser.error("there is no GPU, or this build of rapt has no kernel for it")
     if options.kernel not in (None, DEFAULT, *options.kernels):
@@ -122,7 +136,7 @@ def main():
     print(
         f"{sum(counts[name] for name in options.kernels)} of {options.count} passed in "
         f"{time.monotonic() - started:.0f} s; {counts[FAILED]} failed, "
-        f"cuDNN declined {counts[DECLINED]}, and time ran out for {unreached}"
+        f"{counts[DECLINED]} were declined, and time ran out for {unreached}"
     )
     return 1 if counts[FAILED] or unreached else 0
 

@@ -106,8 +106,9 @@ def guarded_context(workspace_bytes, device):
 
 def attention(*, layout="bhsd", scale=None, window=(-1, -1), q_offset=None, **fields):
     """Takes the arguments of `rapt.attention`, with `out` and `lse`. Gives the kernel's name."""
-    for name in "qkv":
-        if isinstance(operand := fields[name], rapt.Quantized):
+    fields["index_rows"], fields["index_keys"] = fields.pop("index_block", (0, 0))
+    for name in ("q", "k", "v", "qv"):
+        if isinstance(operand := fields.get(name), rapt.Quantized):
             axes_after_blocks = ~operand.block_axis % operand.data.ndim
             format = 3 + 256 * operand.block if operand.block else FORMATS.index(operand.format)
             scales = Scales(to_c(operand.scale), format, axes_after_blocks)

@@ -41,6 +41,14 @@ class Case:
     mask: str | None = None  # "bool", the name of a float type, or "same" (q's type)
     mask_axes: str = "bhqk"  # those that are not broadcast
     mask_pattern: str = "random"  # or "tiles", "sparse", "open"
+    qv: bool = False
+    list_length: int | None = None  # of each list of `indices`
+    index_block: tuple = (1, 1)
+    list_axes: str = "bhq"  # those that are not broadcast
+    list_pattern: str = "shuffled"  # or "sorted", "holes", "ragged"
+    list_dtype: torch.dtype = torch.int32  # of the lists and the ranges
+    ranges: str | None = None  # "chunks", "prefix", "far_apart", "random" or "extremes"
+    range_axes: str = "bq"
     trend: int = 0  # how much the scores rise from the first key to the last
     num_splits: int | None = None
     batch_invariant: bool = False
@@ -55,6 +63,7 @@ class Case:
     # A number is the block of FP8 with scales for each row.
     forms: tuple = (None, None, None)
     elements: tuple = ("e4m3", "e4m3", "e4m3")
+    qv_form: str | int | None = None  # its element is q's
     shift: int = 0  # q's first block is 2^shift times as large as drawn, and k's 2^-shift
     threads: int = 0  # on the CPU, where the plan follows their number
     seed: int = 0
@@ -70,11 +79,13 @@ class Case:
     @property
     def needs(self):
         """What a kernel must take to run this."""
+        named = {"qv": self.qv, "indices": self.list_length is not None, "key_ranges": self.ranges}
         return {
             "dtype": self.dtype,
             "dims": (self.dim, self.v_dim),
             "aligned": {self.q_style, self.k_style, self.v_style} <= set(ALIGNED_STYLES),
             "batch_invariant": self.batch_invariant,
+            "options": [name for name, given in named.items() if given],
         }
 
     def __str__(self):

@@ -116,10 +116,11 @@ class Comparison:
         )
 
 
-def find_faults(out, lse, q, k, v, *, precision=None, **options):
+def find_faults(out, lse, q, k, v, *, precision=None, results=None, **options):
     """What is wrong with a result whose `out` was poisoned beforehand, in words.
 
     `precision` is the type whose bound holds, if that is not q's. `lse` may be None.
+    `results` spares working out the reference again.
     """
     layout = options.get("layout", "bhsd")
     bound = max(PRECISIONS[precision or q.dtype], BOUNDS[out.dtype])
@@ -131,7 +132,7 @@ def find_faults(out, lse, q, k, v, *, precision=None, **options):
 
     strays = ~is_poison(out)
     comparisons = []
-    for expected in reference(q, k, v, **options):
+    for expected in results or reference(q, k, v, **options):
         place = (expected.outer, slice(None), expected.rows)
         own_lse = expected.lse if lse is None else lse[place]
         comparisons.append(Comparison(expected, out[place], own_lse, bound))

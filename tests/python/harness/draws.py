@@ -226,10 +226,11 @@ def draw_budget(rng, kernel, case, size):
     return 2e9 if any(case.forms) else 3e10 if kernel.tensor_cores else 4e9
 
 
-def draw_case(kernel, seed, size="full"):
+def draw_case(kernel, seed, size="full", reshape=None):
     """A problem that `kernel` must take; only cuDNN may decline. `size` is "full" or "light".
 
-    The same kernel name, seed and size give the same case.
+    The same kernel name, seed and size give the same case. `reshape(rng, case)` may change its
+    heads and formats before its lengths are fitted to them.
     """
     rng = random.Random(f"{kernel.name}/{seed}")
     case = Case(*draw_lengths(rng, kernel.decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
@@ -240,8 +241,13 @@ def draw_case(kernel, seed, size="full"):
         case.kv_heads, case.group = 1, rng.choice([16, 20, 32, 40, 64, 96, 128])
     if kernel == SM120 or (kernel.eight_bits and rng.random() < 0.45):
         draw_formats(rng, case, kernel)
+    if reshape:
+        reshape(rng, case)
     draw_storage(rng, case)
-    shrink_to(rng, case, draw_budget(rng, kernel, case, size))
+    budget = draw_budget(rng, kernel, case, size)
+    if reshape and size == "light":  # these would seldom have more than a tile or two of keys
+        budget *= max((case.dim + case.v_dim) / 256, 1) * (3 if kernel.device == "cuda" else 1)
+    shrink_to(rng, case, budget)
     draw_visibility(rng, case)
     draw_scores(rng, case)
 
@@ -263,7 +269,7 @@ def draw_case(kernel, seed, size="full"):
     if case.mask == "float32":
         case.mask = rng.choice(["float32", "float32", "float16", "bfloat16", "float64"])
     if case.v_dim <= case.dim and not any(case.forms) and not case.trend:
-        case.v_inside_k = rng.random() < (0.6 if kernel.most_dim > 256 else 0.1)
+        case.v_inside_k = rng.random() < (0.6 if kernel.most_dim > 256 or reshape else 0.1)
     if kernel == CUDNN:
         fit_to_cudnn(case)
     elif kernel.tensor_cores and any(case.forms):

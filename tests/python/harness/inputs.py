@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from harness.memory import amid_nan, restrided
-from harness.reference import heads_first
+from harness.memory import UNALIGNED_STYLES, amid_nan, restrided
+from harness.reference import heads_first, locate
 from harness.values import Values
 
 
@@ -99,14 +99,48 @@ class Builder:
         if case.mask == "bool":
             mask.fill_(True)
         mask[:, :, : values.shape[2], : values.shape[3]] = values
-        while mask.dim() > 1 and len(mask) == 1 and self.rng.random() < 0.6:
-            mask = mask[0]
-        return mask
+        return self.without_leading_ones(mask, 4)
+
+    def by_query(self, values, queries, rows=1):
+        """Lists or ranges of (B, H, queries, n), laid out as `queries` are. Padding names key 0."""
+        case, (q, q_lens, prefix_sums) = self.case, queries
+        batch, heads, count, length = values.shape
+        view = heads_first(q, case.layout)
+        if case.layout == "thd" and (batch, count) != (1, 1):
+            laid = values.new_zeros(1, heads, view.shape[2], length)
+            for index, (_, first, own) in enumerate(locate(view, True, q_lens, prefix_sums)):
+                laid[0, :, first : first + own] = values[index if batch > 1 else 0, :, :own]
+        elif case.layout != "thd" and count != 1:
+            laid = values.new_zeros(batch, heads, math.ceil(view.shape[2] / rows), length)
+            laid[:, :, :count] = values
+        else:
+            laid = values
+        return restrided(laid, self.rng.choice(["compact"] * 4 + list(UNALIGNED_STYLES)))
+
+    def without_leading_ones(self, tensor, most_axes):
+        while tensor.dim() > most_axes or (
+            tensor.dim() > 1 and len(tensor) == 1 and self.rng.random() < 0.6
+        ):
+            tensor = tensor[0]
+        return tensor
+
+    def sparse_arguments(self, queries):
+        case, values, given = self.case, self.values, {}
+        packed = case.layout == "thd"
+        if values.lists is not None:
+            lists = self.by_query(values.lists, queries, case.index_block[0])
+            given["indices"] = self.without_leading_ones(lists, 4 - packed)
+            given["index_block"] = case.index_block
+        if values.ranges is not None:
+            ranges = self.by_query(values.ranges[:, None], queries)[:, 0]
+            given["key_ranges"] = self.without_leading_ones(ranges, 3 - packed)
+        return given
 
     def arguments(self):
         case, values = self.case, self.values
         q, k, v = values.q, values.k, values.v
-        (q,), q_lens, cu_q = self.side(case.q_lens, case.q_form, case.q_spare, [(q, case.q_style)])
+        operands = [(q, case.q_style), *([(values.qv, case.k_style)] if case.qv else [])]
+        (q, *qv), q_lens, cu_q = self.side(case.q_lens, case.q_form, case.q_spare, operands)
         operands = [(k, case.k_style), (v, case.v_style)]
         sinks = self.strided(values.sinks) if case.sinks else None
         slopes = self.strided(values.slopes) if case.alibi else None
@@ -126,7 +160,8 @@ class Builder:
             "kv_starts": self.lengths(case.kv_starts) if case.kv_starts else None,
             "cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "page_table": table,
             "num_splits": case.num_splits, "batch_invariant": case.batch_invariant,
-            "out_dtype": case.out_dtype,
+            "out_dtype": case.out_dtype, **({"qv": qv[0]} if qv else {}),
+            **self.sparse_arguments((q, q_lens, cu_q)),
         }  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Which kernels exist and what each must take, as pytest parameters."""
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -20,15 +21,21 @@ class Kernel:
     batch_invariant: bool = True
     eight_bits: bool = True
     most_dim: int = 256
+    options: tuple = ("qv", "indices", "key_ranges")  # those that not every kernel serves
 
     @property
     def decodes(self):
         return self.name.endswith("_decode")
 
-    def takes(self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False):
+    def takes(
+        self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False, options=()
+    ):
         fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= self.most_dim for dim in dims)
+        if "qv" in options:
+            fits_tensor_cores &= sum(math.ceil(dim / 64) for dim in dims) <= self.most_dim / 64
         return (
             dtype in self.dtypes
+            and set(options) <= set(self.options)
             and (fits_tensor_cores or not self.tensor_cores)
             and (self.batch_invariant or not batch_invariant)
         )
@@ -42,16 +49,19 @@ def cpu_kernel(name):
 
 KERNELS = [
     *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
-    Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False),
-    Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True),
+    Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False, options=()),
+    Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True, options=("indices", "key_ranges")),
     Kernel("sm90_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
-    Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True),
+    Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True, options=("key_ranges",)),
+    Kernel("sm80_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
     Kernel("cuda_general", "cuda"),
 ]
 # It declines most options and compiles for each shape, so test_cudnn*.py have most of its tests.
-CUDNN = Kernel("cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False, eight_bits=False)
+CUDNN = Kernel(
+    "cudnn", "cuda", HALVES, tensor_cores=True, batch_invariant=False, eight_bits=False, options=()
+)
 # It takes only MXFP8, so the tests that have float inputs leave it out.
-SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True)
+SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True, options=())
 ALL_KERNELS = (*KERNELS, CUDNN, SM120)
 
 

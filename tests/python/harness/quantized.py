@@ -1,5 +1,6 @@
 """8-bit tensors made and read by PyTorch and ml_dtypes alone, and a check of attention on them."""
 
+import dataclasses
 import math
 
 import ml_dtypes
@@ -78,12 +79,12 @@ def owners_of_rows(name, arguments):
     """(outer, 1, tokens, 1): the sequence of each stored row of q, k or v; and their count."""
     view = heads_first(arguments[name], arguments["layout"])
     owners = torch.zeros(view.shape[0], 1, view.shape[2], 1, dtype=torch.long)
-    if name != "q" and arguments["page_table"] is not None:
+    if name in ("k", "v") and arguments["page_table"] is not None:
         table = arguments["page_table"].cpu().long()
         for index, pages in enumerate(table):
             owners[pages[pages >= 0]] = index
         return owners.to(view.device), len(table)
-    side = "q" if name == "q" else "kv"
+    side = "kv" if name in ("k", "v") else "q"
     lengths = arguments[f"{side}_lens"], arguments[f"cu_seqlens_{side}"]
     places = locate(view, arguments["layout"] == "thd", *lengths)
     for index, (outer, first, length) in enumerate(places):
@@ -100,7 +101,7 @@ def by_head(name, arguments, element, rank, style, generator):
     factors = torch.empty(x.shape, device=x.device)
     head_numbers = torch.arange(heads, device=x.device)[:, None, None]
     heads_first(factors, layout)[:] = scale.expand(batch, heads)[owners, head_numbers]
-    if rank == 2:
+    if rank == 2 and "indices" not in arguments:  # lists may leave a sequence no finite key
         used = heads_first(x, layout).isfinite().any(-1, keepdim=True).any(1, keepdim=True)
         scale[~torch.isin(torch.arange(batch, device=x.device), owners[used])] = math.nan
     data = stored(to_fp8_bits(x, factors, element), element, style)
@@ -136,22 +137,46 @@ def by_fp8_block(x, element, block, style, generator, scale_dtype=torch.float32)
     return quantized, values_of(quantized)
 
 
+def in_form(case, arguments, name, form, element, generator, shift=0):
+    """One operand in a format, and its values."""
+    x, style = arguments[name], getattr(case, "k_style" if name == "qv" else f"{name}_style")
+    if form is None:
+        return x, x
+    if isinstance(form, int):
+        return by_fp8_block(x, element, form, style, generator)
+    if form in BY_HEAD:
+        return by_head(name, arguments, element, BY_HEAD.index(form), style, generator)
+    axis = -1 if form == "dims" else TOKEN_AXES[case.layout]
+    return by_block(x, element, axis, style, generator, shift)
+
+
+def first_columns(k, count):
+    """A view of a `Quantized` whose blocks, if it has any, run along its rows."""
+    block = k.block or (32 if k.format == "mxfp8" else None)
+    scale = k.scale[..., : math.ceil(count / block)] if block else k.scale
+    return dataclasses.replace(k, data=k.data[..., :count], scale=scale)
+
+
 def quantized_operands(case, arguments):
     """q, k and v in the case's formats; and their values."""
     generator, pairs = torch.Generator().manual_seed(case.seed), []
     shifts = (case.shift, -case.shift, 0)
     for name, form, element, shift in zip("qkv", case.forms, case.elements, shifts, strict=True):
-        x, style = arguments[name], getattr(case, f"{name}_style")
-        if form is None:
-            pairs.append((x, x))
-        elif isinstance(form, int):
-            pairs.append(by_fp8_block(x, element, form, style, generator))
-        elif form in BY_HEAD:
-            pairs.append(by_head(name, arguments, element, BY_HEAD.index(form), style, generator))
+        if name == "v" and form and case.v_inside_k:
+            k, values = pairs[1]
+            pairs.append((first_columns(k, case.v_dim), values[..., : case.v_dim]))
         else:
-            axis = -1 if form == "dims" else TOKEN_AXES[case.layout]
-            pairs.append(by_block(x, element, axis, style, generator, shift))
+            pairs.append(in_form(case, arguments, name, form, element, generator, shift))
     return zip(*pairs, strict=True)
+
+
+def quantized_qv(case, arguments):
+    """As `quantized_operands`, but each of the two is a dict of options, which may be empty."""
+    if not case.qv:
+        return {}, {}
+    generator = torch.Generator().manual_seed(case.seed + 1)
+    pair = in_form(case, arguments, "qv", case.qv_form, case.elements[0], generator)
+    return ({"qv": each} for each in pair)
 
 
 def precision_of(kernel, q):

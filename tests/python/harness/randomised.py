@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import torch
 
@@ -12,9 +13,12 @@ from harness.draws import draw_case
 from harness.inputs import build
 from harness.kernels import CUDNN, KERNELS, SM120, kernel_named
 from harness.memory import copy_with_surroundings, same_bits, storage_of
-from harness.quantized import precision_of, quantized_operands
+from harness.quantized import first_columns, precision_of, quantized_operands, quantized_qv
+from harness.reference import reference
+from harness.sparse_draws import draw_sparse_case
 
 DEFAULT = "default"  # in place of a kernel's name: the call forces none
+PLAIN = "plain"  # the family of cases with no qv, lists or ranges
 
 
 def rounds_weights_to_8_bits(kernel, case):
@@ -55,63 +59,97 @@ def cpu_threads(count):
         rapt.set_num_threads(0)
 
 
+class Trial:
+    """A case's arguments on `device`, and its reference on `home`, where the checking is done."""
+
+    def __init__(self, case, device, home=None):
+        self.case, self.home = case, home or device
+        options = build(case, self.home)
+        inputs, values = quantized_operands(case, options)
+        qv, qv_values = quantized_qv(case, options)
+        self.originals = options | dict(zip("qkv", inputs, strict=True)) | qv
+        self.values = options | dict(zip("qkv", values, strict=True)) | qv_values
+        self.results = reference(**self.values)
+        self.call = {name: copy_to(device, value) for name, value in self.originals.items()}
+        if case.v_inside_k:
+            k = self.call["k"]
+            self.call["v"] = first_columns(k, case.v_dim) if case.forms[1] else k[..., : case.v_dim]
+
+    def suits(self, kernel):
+        if kernel.name not in rapt.kernels():
+            return False
+        try:
+            return rapt.explain(**self.call, kernel=kernel.name).kernel == kernel.name
+        except NotImplementedError:
+            return False
+
+    def check(self, kernel):
+        """Runs on `kernel`, or by default dispatch if that is None, and gives the one that ran.
+
+        Only the C ABI lets guards lie round the LSE and the workspace, so it makes the call that
+        is checked, and `rapt.attention` must give the same bits.
+        """
+        case, call, home = self.case, self.call, self.home
+        styles, forced = (case.out_style, case.lse_style), kernel and kernel.name
+        name, (out, lse) = c_abi.attend(**call, kernel=forced, styles=styles, home=home)
+        assert forced in (None, name), f"{name} ran in place of {forced}"
+        ran = kernel_named(name)
+        precision = precision_for(ran, case, call["q"])
+        assert_right(out, lse, **self.values, precision=precision, results=self.results)
+
+        again, lse_again = (each.to(home) for each in attend(ran, **call, out_style=case.out_style))
+        written = ~lse.isnan()
+        same = same_bits(again, out) and same_bits(lse_again[written], lse[written])
+        assert same, f"rapt.attention on {name} gives other bits than the C ABI"
+        changed = [name for name in call if not is_unchanged(call[name], self.originals[name])]
+        assert not changed, f"wrote to or beside {changed}"
+        return ran
+
+
 def check_case(kernel, case, device, home=None):
-    """Runs a case on `kernel`, or by default dispatch if that is None, and gives the one that ran.
-
-    Only the C ABI lets guards lie round the LSE and the workspace, so it makes the call that is
-    checked, and `rapt.attention` must give the same bits. `home` is where the checking is done.
-    """
-    home = home or device
-    options = build(case, home)
-    inputs, values = quantized_operands(case, options)
-    originals = options | dict(zip("qkv", inputs, strict=True))
-    call = {name: copy_to(device, value) for name, value in originals.items()}
-
-    styles, forced = (case.out_style, case.lse_style), kernel and kernel.name
-    name, (out, lse) = c_abi.attend(**call, kernel=forced, styles=styles, home=home)
-    assert forced in (None, name), f"{name} ran in place of {forced}"
-    ran = kernel_named(name)
-    options |= dict(zip("qkv", values, strict=True))
-    assert_right(out, lse, **options, precision=precision_for(ran, case, inputs[0]))
-
-    again, lse_again = (each.to(home) for each in attend(ran, **call, out_style=case.out_style))
-    written = ~lse.isnan()
-    same = same_bits(again, out) and same_bits(lse_again[written], lse[written])
-    assert same, f"rapt.attention on {name} gives other bits than the C ABI"
-    changed = [name for name in call if not is_unchanged(call[name], originals[name])]
-    assert not changed, f"wrote to or beside {changed}"
-    return ran
+    return Trial(case, device, home).check(kernel)
 
 
-def draw_random_case(device, choice, seed, size):
+def kernels_for(device, family):
+    """Those that a family's cases are drawn for."""
+    needed = {PLAIN: set(), "sparse": {"key_ranges"}, "latent": {"qv"}}[family]
+    return [each for each in KERNELS if each.device == device and needed <= set(each.options)]
+
+
+def draw_random_case(device, choice, seed, size, family=PLAIN):
     """The kernel for which a case is drawn, and the case. `choice` names a kernel or is DEFAULT."""
+    draw = draw_case if family == PLAIN else functools.partial(draw_sparse_case, family)
     if choice != DEFAULT:
-        return kernel_named(choice), draw_case(kernel_named(choice), seed, size)
-    kernels = [kernel for kernel in KERNELS if kernel.device == device]
+        return kernel_named(choice), draw(kernel_named(choice), seed, size)
+    kernels = kernels_for(device, family)
     kernel = kernels[seed % len(kernels)]
-    return kernel, draw_case(kernel, -1 - seed, size)
+    return kernel, draw(kernel, -1 - seed, size)
 
 
-def reproducer(device, choice, seed, size):
+def reproducer(device, choice, seed, size, family=PLAIN):
     flags = f"--device {device} --kernel {choice} --size {size} --first {seed} --count 1"
-    return f"python tests/python/long_crosses.py {flags}"
+    return f"python tests/python/long_crosses.py {flags}" + (
+        f" --family {family}" * (family != PLAIN)
+    )
 
 
-def check_random_case(device, choice, seed, size="full"):
-    """The kernel that ran and the case, or None if cuDNN declined. A failure is one line."""
-    kernel, case = draw_random_case(device, choice, seed, size)
+def check_random_case(device, choice, seed, size="full", family=PLAIN):
+    """The kernel that ran and the case, or None if it may decline and did. Fails in one line."""
+    kernel, case = draw_random_case(device, choice, seed, size, family)
     # Small problems are checked on the CPU, since many processes would queue for one GPU.
     home = "cpu" if size == "light" else device
-    report = reported_in_one_line(f"{case} || {reproducer(device, choice, seed, size)}")
+    report = reported_in_one_line(f"{case} || {reproducer(device, choice, seed, size, family)}")
     with report, cpu_threads(case.threads):
         try:
             ran = check_case(None if choice == DEFAULT else kernel, case, device, home)
         except NotImplementedError:
-            if kernel != CUDNN:
+            if kernel != CUDNN and (family == PLAIN or not kernel.tensor_cores):
                 raise
             return None
         tuned = [each for each in KERNELS if each.tensor_cores and each.device == device]
-        suits = not any(case.forms) and any(each.takes(**case.needs) for each in tuned)
-        if choice == DEFAULT and (suits or kernel.tensor_cores):
+        suits = not (any(case.forms) or case.qv_form) and any(
+            each.takes(**case.needs) for each in tuned
+        )
+        if choice == DEFAULT and (suits or (kernel.tensor_cores and family == PLAIN)):
             assert ran.tensor_cores, f"{ran.name} ran, but a tuned kernel takes this"
         return ran, case

@@ -54,8 +54,29 @@ def mask_of_sequence(mask, index, queries, keys):
     return mask[index if len(mask) > 1 else 0, :, :queries, :keys]
 
 
-def attend_sequence(q, k, v, *, scale, offset, start, causal, window, softcap, slopes, mask, sinks):
-    """q is (Hq, Sq, D), and k and v (Hkv, Skv, ...). Returns out, lse and the typical norms."""
+def of_queries(tensor, outer, rows):
+    """(H or 1, queries, n): each query's list or range, from a broadcast (B, H, lists, n)."""
+    tensor = tensor[(None,) * (4 - tensor.dim())]
+    own = tensor[outer if len(tensor) > 1 else 0].long()
+    return own[:, rows if own.shape[1] != 1 else 0 * rows]
+
+
+def listed(lists, width, keys):
+    """(H or 1, queries, keys): whether the query's list names the key."""
+    entries = math.ceil(keys / width)
+    named = torch.zeros(*lists.shape[:2], entries + 1, dtype=torch.bool, device=lists.device)
+    named.scatter_(2, lists.masked_fill((lists < 0) | (lists > entries), entries), True)
+    return named[..., torch.arange(keys, device=lists.device) // width]
+
+
+def attend_sequence(
+    q, k, v, *, scale, offset, start, causal, window, softcap, slopes, mask, sinks,
+    qv=None, named=None, ranges=None,
+):  # fmt: skip
+    """q is (Hq, Sq, D), and k and v (Hkv, Skv, ...). Returns out, lse and the typical norms.
+
+    `named` is what `listed` gives, and `ranges` is (Sq, 2).
+    """
     heads, queries, dim = q.shape
     kv_heads, keys, v_dim = v.shape
     stacked = heads // kv_heads * queries
@@ -69,9 +90,17 @@ def attend_sequence(q, k, v, *, scale, offset, start, causal, window, softcap, s
         visible = visible & (key >= position - window[0])
     if window[1] >= 0:
         visible = visible & (key <= position + window[1])
-    v = torch.where(visible.any(0)[:, None], v.double(), 0)
+    if ranges is not None:
+        visible = visible & (key >= ranges[:, :1]) & (key < ranges[:, 1:])
+    if named is not None:
+        visible = visible & named
+    v = torch.where(visible.any(-2)[..., None], v.double(), 0)
+    if named is not None and len(named) > 1:
+        visible = visible.repeat_interleave(heads // kv_heads, 0)
 
     scores = q.double().reshape(kv_heads, stacked, dim) @ k.double().mT
+    if qv is not None:
+        scores += qv.double().reshape(kv_heads, stacked, v_dim) @ v.mT
     scores = scores.reshape(heads, queries, keys).mul_(scale)
     if softcap:
         scores = scores.div_(softcap).tanh_().mul_(softcap)
@@ -122,6 +151,7 @@ def reference(
     q, k, v, *, layout="bhsd", scale=None, causal=False, window=(-1, -1), q_offset=None,
     softcap=0.0, mask=None, alibi_slopes=None, sinks=None, q_lens=None, kv_lens=None,
     kv_starts=None, cu_seqlens_q=None, cu_seqlens_kv=None, page_table=None,
+    qv=None, indices=None, index_block=(1, 1), key_ranges=None,
     num_splits=None, batch_invariant=False, out_dtype=None,
 ):  # fmt: skip
     """An `Expected` for each sequence. The last three arguments do not change the meaning."""
@@ -131,6 +161,8 @@ def reference(
     query_places = locate(q, packed, q_lens, cu_seqlens_q)
     key_places = locate(k, packed and page_table is None, kv_lens, cu_seqlens_kv)
     starts, offsets = as_list(kv_starts), as_list(q_offset)
+    if scale is None:
+        scale = max(q.shape[3] + (0 if qv is None else v.shape[3]), 1) ** -0.5
 
     results = []
     for index, (outer, first, queries) in enumerate(query_places):
@@ -141,10 +173,19 @@ def reference(
             own = [gather_pages(pool, page_table[index], keys) for pool in (k, v)]
         offset = offsets[index] if isinstance(offsets, list) else offsets
         per_sequence_slopes = alibi_slopes is not None and alibi_slopes.dim() == 2
+        rows, more = torch.arange(first, first + queries, device=q.device), {}
+        if qv is not None:
+            more["qv"] = heads_first(qv, layout)[outer, :, first : first + queries]
+        if indices is not None:
+            lists = of_queries(indices, outer, rows // index_block[0])
+            more["named"] = listed(lists, index_block[1], keys)
+        if key_ranges is not None:
+            ranges = key_ranges[(None,) * (3 - key_ranges.dim())]
+            more["ranges"] = of_queries(ranges[:, None], outer, rows)[0]
         result = attend_sequence(
             q[outer, :, first : first + queries],
             *own,
-            scale=q.shape[3] ** -0.5 if scale is None else scale,
+            scale=scale,
             offset=keys - queries if offset is None else offset,
             start=0 if starts is None else starts[index],
             causal=causal,
@@ -153,6 +194,7 @@ def reference(
             slopes=alibi_slopes[index] if per_sequence_slopes else alibi_slopes,
             mask=None if mask is None else mask_of_sequence(mask, index, queries, keys),
             sinks=sinks,
+            **more,
         )
         rows = queries if packed else q.shape[2]
         results.append(Expected(outer, slice(first, first + rows), *pad_rows(*result, rows, sinks)))

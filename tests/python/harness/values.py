@@ -5,6 +5,8 @@ import random
 
 import torch
 
+from harness.sparse_values import draw_lists, draw_ranges, named_keys
+
 
 class Values:
     """`q`, `k` and `v` list the sequences. `mask` has four axes, and covers just the longest."""
@@ -17,6 +19,16 @@ class Values:
         self.sinks = (3 * self.normal(case.heads)).to(case.head_dtype) if case.sinks else None
         self.slopes = self.draw_slopes().to(case.head_dtype) if case.alibi else None
         self.mask = self.draw_mask() if case.mask else None
+        self.qv = self.draw_rows(case.heads, case.q_lens, case.v_dim) if case.qv else None
+        on_host = torch.Generator().manual_seed(case.seed)
+        self.ranges = draw_ranges(case, on_host).to(device) if case.ranges else None
+        self.lists = None
+        if case.list_length is not None:
+            lists = draw_lists(case, on_host)
+            for index, (keys, values) in enumerate(zip(self.k, self.v, strict=True)):
+                unnamed = ~named_keys(case, lists, index).to(device)
+                keys[unnamed] = values[unnamed] = math.nan
+            self.lists = lists.to(device)
 
     def normal(self, *shape):
         return torch.randn(shape, generator=self.generator, device=self.device)
@@ -24,16 +36,15 @@ class Values:
     def uniform(self, *shape):
         return torch.rand(shape, generator=self.generator, device=self.device)
 
+    def draw_rows(self, heads, lens, dim):
+        values = self.normal(heads, sum(lens), dim)
+        if self.case.dtype == torch.float64:
+            values = values.double() * (1 + 2**-30)  # fills the bits that float32 lacks
+        return values.to(self.case.dtype).split(lens, dim=1)
+
     def draw_tokens(self):
         """q, k and v as lists of (heads, length, dim) tensors."""
-        case = self.case
-
-        def draw(heads, lens, dim):
-            values = self.normal(heads, sum(lens), dim)
-            if case.dtype == torch.float64:
-                values = values.double() * (1 + 2**-30)  # fills the bits that float32 lacks
-            return values.to(case.dtype).split(lens, dim=1)
-
+        case, draw = self.case, self.draw_rows
         q = draw(case.heads, case.q_lens, case.dim)
         k = draw(case.kv_heads, case.kv_lens, case.dim)
         v = draw(case.kv_heads, case.kv_lens, case.v_dim)
@@ -76,7 +87,8 @@ class Values:
 
     def draw_slopes(self):
         case = self.case
-        # If a mask hides all near keys, steep slopes make scores too large for float32's bound.
-        steepest = 8 / max(*case.kv_lens, 16) if case.mask else 0.5
+        # If all near keys are hidden, steep slopes make scores too large for float32's bound.
+        hides = case.mask or case.ranges or case.list_length is not None
+        steepest = 8 / max(*case.kv_lens, 16) if hides else 0.5
         shape = (case.batch, case.heads) if case.alibi == "sequence" else (case.heads,)
         return steepest * 2 ** (-7 * self.uniform(*shape))

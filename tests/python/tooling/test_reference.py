@@ -59,3 +59,20 @@ def test_guards_notice_a_write_between_rows():
     assert guarded.broken_guards() == []
     guarded.tensor.as_strided((9,), (1,)).zero_()
     assert guarded.broken_guards() == [8]
+
+
+def test_the_reference_follows_lists_ranges_and_qv():
+    q, qv = (normal("cpu", 1, 4, 5, dim, dtype=torch.float64, seed=dim) for dim in (3, 6))
+    k, v = (normal("cpu", 1, 2, 9, dim, dtype=torch.float64, seed=dim + 1) for dim in (3, 6))
+    lists = torch.tensor([[[0, 4], [2, -1], [1, 3]], [[3, 1], [9, 0], [4, 2]]])
+    ranges = torch.tensor([[i // 2, 9 - i % 2] for i in range(5)])
+    (expected,) = reference(q, k, v, qv=qv, indices=lists, index_block=(2, 2), key_ranges=ranges)
+    for head in range(4):
+        for i in range(5):
+            total, values = 0, 0
+            for j in range(*ranges[i]):
+                if j // 2 in lists[head // 2, i // 2]:
+                    key, value = k[0, head // 2, j], v[0, head // 2, j]
+                    weight = math.exp((q[0, head, i] @ key + qv[0, head, i] @ value) / 3)
+                    total, values = total + weight, values + weight * value
+            assert (expected.out[head, i] - values / total).abs().max() < 1e-14

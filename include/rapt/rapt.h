@@ -168,7 +168,8 @@ typedef struct rapt_append_args {
   int64_t layout;
   rapt_scales k_scales, v_scales; /* of the caches: RAPT_FP8 ones are read, the others written */
 
-  /* The rest is optional, done in the same pass, and for caches without scales. */
+  /* The rest is optional, done in the same pass, and for caches without scales. With rotary_cos
+   * those may have 8 bits: new tokens then have their cache's type, and q and the tables any. */
   rapt_tensor new_kv_lens;            /* (B,) int32: gets kv_lens plus the new tokens, or -1 */
   rapt_tensor rotary_cos, rotary_sin; /* (positions, pairs): rotate the start of k's rows */
   rapt_tensor rotary_positions;       /* (B,): of each first new token; by default kv_lens */

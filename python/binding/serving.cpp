@@ -98,7 +98,8 @@ nb::tuple step_cache(const nb::tuple& values) {
     args.new_kv_lens = tensors.describe({args.kv_lens.shape, 1}, RAPT_INT32);
     lens = tensors.allocate("new_kv_lens", args.new_kv_lens);
   }
-  if (is_float(args.q.dtype) && args.q.ndim <= 4) {
+  const bool has_8_bits = args.q.dtype == RAPT_FLOAT8_E4M3 || args.q.dtype == RAPT_FLOAT8_E5M2;
+  if ((is_float(args.q.dtype) || has_8_bits) && args.q.ndim <= 4) {
     args.rotated_q =
         tensors.describe({args.q.shape, static_cast<size_t>(args.q.ndim)}, args.q.dtype);
     rotated = tensors.allocate("rotated_q", args.rotated_q);

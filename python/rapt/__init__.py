@@ -31,6 +31,6 @@ __version__ = _native.version()
 
 def __getattr__(name: str) -> ModuleType:
     """Loads the front ends that need PyTorch at their first use."""
-    if name in ("distributed", "flash_attn2", "flash_attn3", "torch"):
+    if name in ("distributed", "flash_attn2", "flash_attn3", "flash_mla", "torch"):
         return importlib.import_module(f"rapt.{name}")
     raise AttributeError(f"module 'rapt' has no attribute {name!r}")

@@ -2,8 +2,8 @@
 
 Causality and windows are anchored at the bottom right. A row with no visible key gives zeros and
 an LSE of -inf. float8 inputs take float32 descales of (batch, KV heads), and give bfloat16.
-`qv` and `attention_chunk` raise. `pack_gqa`, `sm_margin`, `scheduler_metadata`, `deterministic` and
-the `max_seqlen` arguments change nothing.
+`pack_gqa`, `sm_margin`, `scheduler_metadata`, `deterministic` and the `max_seqlen` arguments change
+nothing.
 """
 
 from collections.abc import Sequence
@@ -25,13 +25,6 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
-
-
-def _refuse_unserved(qv: Tensor | None, attention_chunk: int) -> None:
-    if qv is not None:
-        raise NotImplementedError("qv is not served; join it to q, and v to k, along the last axis")
-    if attention_chunk > 0:
-        raise NotImplementedError(f"attention_chunk is {attention_chunk}; only 0 is served")
 
 
 def flash_attn_func(
@@ -58,10 +51,10 @@ def flash_attn_func(
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (batch, heads, seqlen)).
     """
-    _refuse_unserved(qv, attention_chunk)
     options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options |= flash.qv_option(qv, q_descale)
     options["num_splits"] = num_splits if num_splits > 1 else None
-    return flash.attend(q, k, v, options, (q_descale, k_descale, v_descale))
+    return flash.attend(q, k, v, options, (q_descale, k_descale, v_descale), chunk=attention_chunk)
 
 
 def flash_attn_qkvpacked_func(
@@ -134,8 +127,8 @@ def flash_attn_varlen_func(
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (heads, total)).
     """
-    _refuse_unserved(qv, attention_chunk)
     options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
+    options |= flash.qv_option(qv, q_descale)
     options["num_splits"] = num_splits if num_splits > 1 else None
     require_tensors(q=q, k=k)
     options |= {"q_lens": seqused_q, "kv_lens": seqused_k, "cu_seqlens_kv": cu_seqlens_k}
@@ -145,19 +138,29 @@ def flash_attn_varlen_func(
         if cu_seqlens_k is None:
             options |= cache_options(k, k.shape[0], seqused_k, None, None, packed=True)
     elif cu_seqlens_k is not None:
-        return _attend_dense_to_packed(q, k, v, options, descales)
-    return flash.attend(q, k, v, options, descales)
+        return _attend_dense_to_packed(q, k, v, qv, options, descales, attention_chunk)
+    return flash.attend(q, k, v, options, descales, chunk=attention_chunk)
 
 
 def _attend_dense_to_packed(
-    q: Tensor, k: Tensor, v: Tensor, options: flash.Options, descales: flash.Descales
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None,
+    options: flash.Options,
+    descales: flash.Descales,
+    chunk: int,
 ) -> Any:
     if q.dim() != 4:
         raise ValueError(f"q has shape {tuple(q.shape)}; without cu_seqlens_q it needs four axes")
     rows = q.shape[:2]
     starts = torch.arange(rows[0] + 1, device=q.device) * rows[1]
     options |= {"layout": "thd", "cu_seqlens_q": starts}
-    result = flash.attend(q.flatten(0, 1), k, v, options, descales)
+    if qv is not None:
+        if qv.shape[:-1] != q.shape[:-1]:
+            raise ValueError(f"qv has shape {tuple(qv.shape)}; it needs q's, with v's head size")
+        options |= flash.qv_option(qv.flatten(0, 1), descales[0])
+    result = flash.attend(q.flatten(0, 1), k, v, options, descales, chunk=chunk)
     out, lse = result if options["return_lse"] else (result, None)
     out = out.unflatten(0, rows)
     if lse is not None:
@@ -235,16 +238,16 @@ def flash_attn_with_kvcache(
     """Writes k and v into the caches after `cache_seqlens` tokens, and attends to the caches.
 
     New keys are rotated from position `rotary_seqlens` on, which is `cache_seqlens` by default. So
-    are the queries if the call is causal or has a window; otherwise all of them take that first
-    position. `cache_seqlens` counts `cache_leftpad` in, and is left as it is. `cu_seqlens_q` and
-    `cu_seqlens_k_new` say that q, and k and v, are packed.
+    are the queries if the call is causal or has a window or chunks; otherwise all of them take that
+    first position. `cache_seqlens` counts `cache_leftpad` in, and is left as it is. `cu_seqlens_q`
+    and `cu_seqlens_k_new` say that q, and k and v, are packed.
 
     Returns:
         The output; or with `return_softmax_lse`, (output, LSE, empty, empty). FlashAttention gives
         its scratch memory in the last two.
     """
-    _refuse_unserved(qv, attention_chunk)
     options = flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
+    options |= flash.qv_option(qv, q_descale)
     require_tensors(q=q, k_cache=k_cache)
     batch, packed = q.shape[0], False
     if cu_seqlens_q is not None:
@@ -259,7 +262,15 @@ def flash_attn_with_kvcache(
     descales = (q_descale, k_descale, v_descale)
     names = cache_names("page_table", page_table, cache_batch_idx)
     result = attend_cache(
-        q, k_cache, v_cache, new, cache_seqlens is not None, options, names, descales
+        q,
+        k_cache,
+        v_cache,
+        new,
+        cache_seqlens is not None,
+        options,
+        names,
+        descales,
+        attention_chunk,
     )
     if not return_softmax_lse:
         return result

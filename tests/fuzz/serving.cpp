@@ -7,14 +7,16 @@ namespace {
 class AppendMaker {
  public:
   explicit AppendMaker(Trial& trial) : trial_(trial), memory_(trial.memory) {
+    const bool steps = trial.one_in(2);
+    const bool rotates = steps && dim_ >= 2 && trial.one_in(2);
+    if (rotates && trial.one_in(4)) type_ = trial.float8_type();
     const int64_t layout = packed_ ? RAPT_THD : layout_;
     const int64_t rows = packed_ ? times(batch_, tokens_) : tokens_;
     args.k = memory_.input(type_, laid_out(layout, batch_, heads_, rows, dim_));
     args.v = memory_.input(type_, laid_out(layout, batch_, heads_, rows, v_dim_));
     if (packed_) args.cu_seqlens = make_prefix_sums();
     args.kv_lens = make_lengths();
-    const bool steps = trial.one_in(2);
-    if (steps && dim_ >= 2 && trial.one_in(2)) make_rotation();
+    if (rotates) make_rotation();
     if (steps && trial.one_in(2)) args.new_kv_lens = memory_.output(RAPT_INT32, {batch_});
     make_caches(!steps || trial.breaks_contract());
     args.layout = trial.integer(layout_);
@@ -83,7 +85,7 @@ class AppendMaker {
   const int64_t layout_ = trial_.up_to(RAPT_THD);
   const int64_t cache_layout_ = layout_ == RAPT_BHSD ? RAPT_BHSD : RAPT_BSHD;
   const bool packed_ = layout_ == RAPT_THD || trial_.one_in(4);
-  const rapt_dtype type_ = trial_.float_type();
+  rapt_dtype type_ = trial_.float_type();
   const int64_t batch_ = trial_.extent(5);
   const int64_t heads_ = trial_.extent(4);
   const int64_t tokens_ = trial_.extent(20);

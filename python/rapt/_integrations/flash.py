@@ -4,16 +4,21 @@ import re
 from collections.abc import Sequence, Sized
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import rapt
+from rapt import _native
+from rapt._integrations.flash_chunks import chunk_ranges
+from rapt._torch.private import is_traced
 from rapt._torch.tensors import as_tensor, require_tensor, require_tensors
 
 Options = dict[str, Any]
 Names = dict[str, str]
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
+INTEGERS = (int, np.integer, torch.SymInt)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # What every function of FlashAttention calls the arguments that rapt's errors name.
@@ -67,6 +72,20 @@ def _descaled(x: Tensor, descale: Tensor | None) -> Any:
     return rapt.Quantized(x, as_tensor(descale, x, torch.float32), "fp8")
 
 
+def read_chunk(attention_chunk: int) -> int:
+    """To FlashAttention, any that is not positive is off."""
+    if not isinstance(attention_chunk, INTEGERS):
+        raise TypeError(f"attention_chunk is {attention_chunk!r:.80}; it needs an integer")
+    return attention_chunk
+
+
+def qv_option(qv: Tensor | None, q_descale: Tensor | None) -> Options:
+    if qv is None:
+        return {}
+    require_tensor("qv", qv)
+    return {"qv": _descaled(qv, q_descale)}
+
+
 def operands(q: Tensor, k: Tensor, v: Tensor, descales: Descales | None) -> tuple[Any, Any, Any]:
     if descales is None:
         return q, k, v
@@ -82,9 +101,16 @@ def attend(
     options: Options,
     descales: Descales | None = None,
     names: Names | None = None,
+    chunk: int = 0,
 ) -> Any:
+    chunk = read_chunk(chunk)
     try:
-        return rapt.attention(*operands(q, k, v, descales), **options)
+        inputs = operands(q, k, v, descales)
+        if chunk > 0:
+            if not is_traced():
+                _native.explain(*inputs, options)  # names a bad length before it is used
+            options = options | {"key_ranges": chunk_ranges(q, k, options, chunk)}
+        return rapt.attention(*inputs, **options)
     except (TypeError, ValueError) as error:
         reword(error, names or {})
         raise

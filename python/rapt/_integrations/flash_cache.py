@@ -3,19 +3,28 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import rapt
 from rapt import _native
 from rapt._api.calls import call
-from rapt._integrations.flash import FLOAT8, Descales, Names, Options, attend, operands, reword
+from rapt._integrations.flash import (
+    FLOAT8,
+    INTEGERS,
+    Descales,
+    Names,
+    Options,
+    attend,
+    operands,
+    read_chunk,
+    reword,
+)
+from rapt._integrations.flash_chunks import chunk_ranges
 from rapt._torch.inference_only import forward_only
 from rapt._torch.private import is_traced
 from rapt._torch.tensors import as_tensor
 
-_INTEGERS = (int, np.integer, torch.SymInt)
 _CACHES = {"k": "k_cache", "v": "v_cache"}
 
 
@@ -69,7 +78,7 @@ def cache_options(
         page_table = torch.arange(batch, dtype=torch.int32, device=k_cache.device)[:, None]
     if cache_seqlens is None and page_table is not None:
         cache_seqlens = page_table.shape[-1] * k_cache.shape[1]
-    if isinstance(cache_seqlens, _INTEGERS):
+    if isinstance(cache_seqlens, INTEGERS):
         cache_seqlens = k_cache.new_full((batch,), cache_seqlens, dtype=torch.int32)
     return {"kv_lens": cache_seqlens, "page_table": page_table}
 
@@ -102,8 +111,6 @@ def _check_leftpad(leftpad: Tensor | None) -> None:
 
 def _as_halves(k_cache: Tensor, v_cache: Tensor, new: NewTokens) -> list[Tensor]:
     """8-bit tokens are appended as they are, so they are copied two elements at a time."""
-    if new.rotary_cos is not None:
-        raise NotImplementedError("rotary_cos is not served with a float8 cache")
     tensors = []
     for name, cache, tokens in (("k", k_cache, new.k), ("v", v_cache, new.v)):
         assert tokens is not None
@@ -124,13 +131,14 @@ def attend_cache(
     options: Options,
     names: Names,
     descales: Descales | None = None,
+    chunk: int = 0,
 ) -> Any:
     """Appends any new tokens in one launch, and attends."""
     _check_new_tokens(new, has_lengths)
     if new.k is None:
-        return attend(q, k_cache, v_cache, options, descales, names | _CACHES)
+        return attend(q, k_cache, v_cache, options, descales, names | _CACHES, chunk)
     try:
-        return _append_and_attend(q, k_cache, v_cache, new, options, descales)
+        return _append_and_attend(q, k_cache, v_cache, new, options, descales, read_chunk(chunk))
     except (TypeError, ValueError) as error:
         reword(error, names)
         raise
@@ -143,20 +151,26 @@ def _append_and_attend(
     new: NewTokens,
     options: Options,
     descales: Descales | None,
+    chunk: int,
 ) -> Any:
     queries, keys, values = operands(q, k_cache, v_cache, descales)
     if not is_traced():
         _native.explain(queries, keys, values, options)  # fails before any write
         _check_leftpad(as_tensor(options["kv_starts"], q))
     moved: Sequence[Any] = (k_cache, v_cache, new.k, new.v)
-    if k_cache.dtype in FLOAT8:
-        moved = _as_halves(k_cache, v_cache, new)
     rotates = new.rotary_cos is not None
+    if k_cache.dtype in FLOAT8 and not rotates:
+        moved = _as_halves(k_cache, v_cache, new)
+    sees_all_keys = not options["causal"] and options["window"] == (-1, -1) and chunk <= 0
     options["kv_lens"], rotated = call("step_cache", (
         *moved, options["kv_lens"], "bshd", new.cu_seqlens_k_new, options["page_table"],
         new.rotary_cos, new.rotary_sin, new.rotary_seqlens if rotates else None,
         q if rotates else None, options.get("cu_seqlens_q") if rotates else None,
-        new.rotary_interleaved, not options["causal"] and options["window"] == (-1, -1),
+        new.rotary_interleaved, sees_all_keys,
     ))  # fmt: skip
-    result = rapt.attention(rotated if rotates else queries, keys, values, **options)
+    if chunk > 0:
+        options["key_ranges"] = chunk_ranges(q, k_cache, options, chunk)
+    if rotates:
+        queries = operands(rotated, k_cache, v_cache, descales)[0]
+    result = rapt.attention(queries, keys, values, **options)
     return forward_only(result, new.k, new.v)  # which reach it through the caches

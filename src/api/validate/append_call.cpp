@@ -1,6 +1,7 @@
 #include "api/validate/append_call.hpp"
 
 #include "api/dispatch/execution.hpp"
+#include "api/validate/formats.hpp"
 #include "api/validate/lengths.hpp"
 #include "api/validate/rotary_tables.hpp"
 #include "api/validate/scales.hpp"
@@ -16,14 +17,39 @@ struct Tensors {
   Tensor new_kv_lens, rotary_cos, rotary_sin, rotary_positions, q, rotated_q, cu_seqlens_q;
 };
 
-core::Append read_problem(const Tensors& given, int64_t layout) {
-  const Layout& named = layout_named(layout);
-  for (const Tensor* tensor : {&given.k_cache, &given.v_cache, &given.k, &given.v, &given.kv_lens})
-    tensor->require_given();
+bool has_8_bits(const Tensor& tensor) {
+  return is_of_kind(tensor.dtype(), core::FormatKind::quantized);
+}
+
+// Rotation is linear, so 8-bit tokens need no scales to go into a cache of their own type.
+bool rotates_8_bits(const Tensors& given) {
+  return given.rotary_cos && has_8_bits(given.k_cache) && !given.k_scales && !given.v_scales;
+}
+
+void require_float_of_any_width(const Tensor& tensor) {
+  if (!has_8_bits(tensor)) tensor.require_float(", or 8 bits");
+}
+
+void require_types(const Tensors& given) {
+  if (rotates_8_bits(given)) {
+    given.k.require_type_of(given.k_cache);
+    given.v.require_type_of(given.v_cache);
+    require_float_of_any_width(given.v_cache);
+    require_float_of_any_width(given.rotary_cos);
+    if (given.q) require_float_of_any_width(given.q);
+    return;
+  }
   require_one_float_type({{&given.k_cache, &given.k_scales},
                           {&given.v_cache, &given.v_scales},
                           {&given.k, nullptr},
                           {&given.v, nullptr}});
+}
+
+core::Append read_problem(const Tensors& given, int64_t layout) {
+  const Layout& named = layout_named(layout);
+  for (const Tensor* tensor : {&given.k_cache, &given.v_cache, &given.k, &given.v, &given.kv_lens})
+    tensor->require_given();
+  require_types(given);
   if (named.packed()) {
     given.cu_seqlens.require_given(" with layout \"thd\"");
   } else if (given.k.rank() != kThd.rank) {
@@ -78,7 +104,7 @@ void read_queries(core::CacheStep& step, const Tensors& given, int64_t layout) {
   extents.outer = step.append.batch;
   extents.dim = step.k.dim;
   for (const Tensor* queries : {&given.q, &given.rotated_q}) {
-    queries->require_type_of(given.k);
+    queries->require_type_of(rotates_8_bits(given) ? given.q : given.k);
     named.require(*queries, extents);
   }
   step.q_heads = static_cast<int32_t>(extents.heads);
@@ -108,7 +134,8 @@ core::CacheStep read_step(const Tensors& given, const rapt_append_args& args) {
   }
   if (given.rotary_cos) {
     given.rotary_sin.require_given(" with rotary_cos");
-    step.rotary = rotary_tables(given.rotary_cos, given.rotary_sin, given.k, step.k.dim);
+    const Tensor& typed_like = rotates_8_bits(given) ? given.rotary_cos : given.k;
+    step.rotary = rotary_tables(given.rotary_cos, given.rotary_sin, typed_like, step.k.dim);
     step.rotary.interleaved = args.rotary_interleaved != 0;
     step.first_positions = per_sequence(given.rotary_positions, append.batch);
     step.queries_at_first_position = args.q_at_first_position != 0;

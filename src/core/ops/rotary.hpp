@@ -32,7 +32,7 @@ struct Rotary {
 // The length that a step states for a sequence with a bad value. Attention answers it with NaN.
 inline constexpr int32_t kBadLength = -1;
 
-// What a step moves. All three have one element type.
+// What a step moves. All three have one element type with the tables, unless k has 8 bits.
 struct MovedHeads {
   int32_t q_heads = 0;   // to rotate: none without rotation
   int32_t kv_heads = 0;  // to append: none without new keys
@@ -40,6 +40,9 @@ struct MovedHeads {
   Rotary rotary;
 
   RAPT_SHARED int64_t heads() const { return q_heads + int64_t{2} * kv_heads; }
+  RAPT_SHARED bool has_mixed_elements() const {
+    return kind_of(k.to.element) == FormatKind::quantized;
+  }
   RAPT_SHARED int32_t widest_dim() const { return greater(k.dim, v.dim); }
 };
 
@@ -74,6 +77,31 @@ struct alignas(bytes_of(kElement) * kWidth) Neighbours {
 
   RAPT_SHARED Real get(int index) const { return load_real<Real>(stored, kElement, index); }
   RAPT_SHARED void set(int index, Real value) { store_real(stored, kElement, index, value); }
+};
+
+// All steps with 8-bit keys are compiled under this one name, and read each view by its own type.
+inline constexpr Element kMixedElements = Element::e4m3;
+
+template <>
+struct Neighbours<kMixedElements, 1> {
+  double value;
+
+  RAPT_SHARED static Neighbours load(const View& view, int64_t row, int32_t column) {
+    const int64_t at = row + column * view.dim_stride;
+    if (kind_of(view.element) != FormatKind::quantized)
+      return {load_real<double>(view.data, view.element, at)};
+    return {widen_float8(static_cast<const uint8_t*>(view.data)[at], view.element)};
+  }
+
+  RAPT_SHARED void store(const View& view, int64_t row, int32_t column) const {
+    const int64_t at = row + column * view.dim_stride;
+    if (kind_of(view.element) != FormatKind::quantized)
+      return store_real(view.data, view.element, at, value);
+    static_cast<uint8_t*>(view.data)[at] = round_to_float8(static_cast<float>(value), view.element);
+  }
+
+  RAPT_SHARED double get(int /*index*/) const { return value; }
+  RAPT_SHARED void set(int /*index*/, double to) { value = to; }
 };
 
 struct HeadMove {

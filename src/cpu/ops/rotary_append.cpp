@@ -20,6 +20,7 @@ void move_token(const Step& step, int64_t row) {
 
 template <int kWidth, class Step>
 auto token_mover(const Step& step) {
+  if (step.has_mixed_elements()) return move_token<core::kMixedElements, 1, Step>;
   switch (step.k.to.element) {
     case Element::f64: return move_token<Element::f64, kWidth, Step>;
     case Element::f32: return move_token<Element::f32, kWidth, Step>;

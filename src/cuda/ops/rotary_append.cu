@@ -70,6 +70,7 @@ void launch_typed(const Step& step, const core::Launch& launch) {
 template <class Step>
 void run_step(const Step& step, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
+  if (step.has_mixed_elements()) return launch_runs<core::kMixedElements, 1>(step, launch);
   switch (step.k.to.element) {
     case Element::f64: return launch_typed<Element::f64>(step, launch);
     case Element::f32: return launch_typed<Element::f32>(step, launch);

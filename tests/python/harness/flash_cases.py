@@ -25,6 +25,7 @@ class Sequence:
     v: torch.Tensor
     outer: int
     first_row: int = 0
+    qv: torch.Tensor | None = None
 
 
 @dataclass
@@ -88,6 +89,8 @@ class Draw:
         self.maybe("softcap", 0.0, 2.0, 30.0)
         sides = [self.random.choice([-1, -2, 0, 3, 50]) for _ in range(2)]
         self.maybe("window_size", tuple(sides), sides)
+        if self.version == 3 and self.chance(0.25):
+            self.options["attention_chunk"] = self.random.choice([1, 7, 64, 1000])
         shape = self.random.choice([(self.heads,), (self.batch, self.heads)])
         if self.version == 2 and self.chance(0.3):
             self.options["alibi_slopes"] = torch.rand(shape, generator=self.generator) * 0.3
@@ -226,6 +229,7 @@ class Draw:
             first = self.lens(200)
             self.options["rotary_seqlens"] = self.integers(first)
         local = max(self.options.get("window_size", (-1,))) >= 0
+        local |= "attention_chunk" in self.options
 
         def turn(x, index, is_query):
             advances = not is_query or local or self.options.get("causal", False)
@@ -262,7 +266,7 @@ class Draw:
             new_tokens, cu_new, fresh = self.side(20, third and self.chance(0.4))
             k, v = (self.normal(*new_tokens, self.kv_heads, d) for d in (self.dim, self.v_dim))
             options |= {"k": k, "v": v} | ({} if cu_new is None else {"cu_seqlens_k_new": cu_new})
-            turn = self.rotary(held) if self.dtype != FLOAT8 and self.chance(0.6) else None
+            turn = self.rotary(held) if self.chance(0.6) else None
             ends = [length + len(k[rows]) for length, rows in zip(held, fresh, strict=True)]
             for index, rows in enumerate(fresh):
                 target = place(index, torch.arange(held[index], ends[index]))
@@ -282,7 +286,13 @@ class Draw:
 
     def call(self):
         varlen = self.varlen2 if self.version == 2 else self.varlen3
-        return self.random.choice([self.dense, varlen, self.kvcache, self.kvcache])()
+        call = self.random.choice([self.dense, varlen, self.kvcache, self.kvcache])()
+        if self.version == 3 and "packed" not in call.function and self.chance(0.25):
+            qv = call.named["qv"] = self.normal(*call.positional[0].shape[:-1], self.v_dim)
+            for each in call.sequences:
+                own = qv if qv.dim() == 3 else qv[each.outer]
+                each.qv = own[each.first_row :][: len(each.q)]
+        return call
 
     def to(self, device, given):
         if not isinstance(given, torch.Tensor):
@@ -293,20 +303,30 @@ class Draw:
 
 
 def expected(sequence, index, options):
-    q, k, v = (tensor.double().transpose(0, 1) for tensor in (sequence.q, sequence.k, sequence.v))
+    q = sequence.q.double()
+    if sequence.qv is not None:
+        q = torch.cat([q, sequence.qv.double()], -1)
+    q, k, v = (tensor.double().transpose(0, 1) for tensor in (q, sequence.k, sequence.v))
     q, k, v = (
         tensor * descale[index].double().repeat_interleave(len(tensor) // len(k))[:, None, None]
         if (descale := options.get(f"{name}_descale")) is not None
         else tensor
         for name, tensor in (("q", q), ("k", k), ("v", v))
     )
+    if sequence.qv is not None:
+        k = torch.cat([k, v], -1)
+    mask = None
+    if chunk := options.get("attention_chunk"):
+        positions = torch.arange(k.shape[1] - q.shape[1], k.shape[1])
+        same_chunk = positions[:, None] // chunk == torch.arange(k.shape[1]) // chunk
+        mask = same_chunk.expand(len(q), -1, -1)
     slopes = options.get("alibi_slopes")
     result = attend_sequence(
         q, k, v, scale=options.get("softmax_scale", q.shape[2] ** -0.5),
         offset=k.shape[1] - q.shape[1], start=0, causal=options.get("causal", False),
         window=options.get("window_size", (-1, -1)), softcap=options.get("softcap", 0.0),
         slopes=slopes if slopes is None or slopes.dim() == 1 else slopes[index],
-        mask=None, sinks=None,
+        mask=mask, sinks=None,
     )  # fmt: skip
     rows = slice(sequence.first_row, sequence.first_row + q.shape[1])
     return Expected(sequence.outer, rows, *result)
@@ -334,6 +354,8 @@ def assert_results(draw, call, out, lse):
 def assert_cache(got, want, rotated):
     """Rotated tokens are right to rounding, and every other bit is as expected."""
     got = got.cpu()
+    if got.dtype == FLOAT8:  # whose products are exact
+        rotated = torch.zeros_like(rotated)
     if rotated.any():
         error = (got.double() - want)[rotated].norm(dim=-1)
         assert (error <= ROW_ALLOWANCE * BOUNDS[got.dtype] * want[rotated].norm(dim=-1)).all()

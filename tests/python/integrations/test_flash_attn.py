@@ -6,13 +6,12 @@ import math
 import pytest
 import torch
 from harness.checks import BOUNDS, assert_right, reported_in_one_line
-from harness.flash_cases import FLOAT8, Draw, assert_cache, assert_results
+from harness.flash_cases import FLOAT8, Draw, assert_cache, assert_results, rotate
 from harness.graphs import capture_any
 from harness.memory import same_bits
 from harness.reference import reference
 from harness.simple import normal
 
-import rapt
 from rapt import flash_attn2, flash_attn3
 
 MODULES = {2: flash_attn2, 3: flash_attn3}
@@ -194,8 +193,8 @@ def test_version_2_uses_the_first_rows_of_a_larger_cache():
         ({"cache_batch_idx": [0, 1], "page_table": [0, 1]}, ValueError, "rows of pages"),
         ({"window_size": None}, ValueError, "window_size"),
         ({"softcap": math.nan}, ValueError, "softcap"),
-        ({"qv": normal("cpu", 2, 1, 4, 16)}, NotImplementedError, "qv"),
-        ({"attention_chunk": 4}, NotImplementedError, "attention_chunk"),
+        ({"qv": normal("cpu", 2, 1, 4, 8)}, ValueError, "qv has shape"),
+        ({"attention_chunk": 1.5}, TypeError, "attention_chunk"),
     ],
 )
 def test_a_bad_call_leaves_the_cache_alone(changes, error, words):
@@ -310,10 +309,29 @@ def test_what_is_not_served_raises():
         flash_attn2.flash_attn_func(q, q, q, 0.1)
     with pytest.raises(ValueError, match="qkv has shape"):
         flash_attn2.flash_attn_qkvpacked_func(q)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT8, torch.float8_e5m2])
+@pytest.mark.parametrize("tables", [torch.float16, torch.float32])
+def test_a_16_bit_q_is_rotated_beside_a_float8_cache(device, dtype, tables):
     step = decode_step()
-    step |= {name: step[name].to(FLOAT8) for name in ("q", "k", "v", "k_cache", "v_cache")}
-    with pytest.raises(NotImplementedError, match="rotary_cos"):
-        rapt.flash_attn3.flash_attn_with_kvcache(**step)
+    largest = torch.finfo(dtype).max
+    step["k"][0, 0, 0, :2], step["q"][0, 0, :2, :2] = largest, 0  # which a rotation saturates
+    step |= {name: step[name].to(dtype) for name in ("k", "v", "k_cache", "v_cache")}
+    step |= {name: step[name].to(tables) for name in ("rotary_cos", "rotary_sin")}
+    step = {name: x.to(device) for name, x in step.items()}
+    out, lse, *_ = flash_attn3.flash_attn_with_kvcache(**step, return_softmax_lse=True)
+
+    step = {name: x.cpu() for name, x in step.items()}
+    held = step["cache_seqlens"]
+    q, k = (rotate(step[x][:, 0], step["rotary_cos"], step["rotary_sin"], held, True) for x in "qk")
+    keys, values = step["k_cache"].half(), step["v_cache"].half()
+    assert k.abs().max() > largest
+    assert same_bits(keys[[0, 1], held], k.clamp(-largest, largest).to(dtype).half())
+    assert same_bits(values[[0, 1], held], step["v"][:, 0].half())
+    assert_right(
+        out.cpu(), lse.cpu(), q[:, None].half(), keys, values, layout="bshd", kv_lens=held + 1
+    )
 
 
 @pytest.mark.parametrize("module", MODULES.values())

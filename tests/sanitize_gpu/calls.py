@@ -52,6 +52,8 @@ EIGHT_BITS = (
     MXFP8 | {"v_blocked_along_tokens": True},
     MXFP8 | {"v_blocked_along_tokens": True, "storage": "paged", "page_size": 32, "num_splits": 2},
     MXFP8 | {"storage": "packed", "softcap": 3.0},
+    {"format": "fp8", "block": 128, "storage": "padded"},
+    {"format": "fp8", "block": 48, "quantized_q": True, "storage": "paged"},
 )
 # Splits that are combined in a cluster, through a counter, and in a second launch.
 DECODE_REDUCTIONS = (
@@ -242,6 +244,7 @@ def helper_calls():
     caches, pools = normal(2, 2, 20, 2, 64), normal(2, 10, 4, 2, 64)
     lens, table = np.int32([17, 0]), rng.permutation(10).astype(np.int32).reshape(2, 5)
     fp8, mxfp8 = ([rapt.quantize(each, name) for each in pools] for name in ("fp8", "mxfp8"))
+    blocks = [rapt.quantize(pools[0], "fp8", block=48), rapt.quantize(pools[1], "fp8", block=16)]
     step = (*caches, *new, lens, *normal(2, 20, 24), normal(2, 3, 4, 64))
     calls = {
         "merge": (rapt.merge, parts(3, 64)),
@@ -250,7 +253,13 @@ def helper_calls():
         "append to pages": (append, (*pools, *packed, lens, table, np.int32([0, 1, 5]))),
         "append in fp8": (append, (*fp8, *new, lens, table)),
         "append in mxfp8": (append, (*mxfp8, *new, lens, table)),
+        "append in fp8 blocks": (append, (*blocks, *new, lens, table)),
         "rotary append": (rotate_and_append, step),
+        "rotary append in 8 bits": (
+            rotate_and_append,
+            [each if each is lens else each.astype(ml_dtypes.float8_e4m3fn) for each in step],
+        ),
+        "quantize to fp8 blocks": (partial(rapt.quantize, format="fp8", block=48), [x]),
         "quantize to fp8": (partial(rapt.quantize, format="fp8", per="head"), [x]),
         "quantize to mxfp8": (partial(rapt.quantize, format="mxfp8"), [x]),
         "quantize along tokens": (partial(rapt.quantize, format="mxfp8", block_axis=2), [x]),

@@ -37,6 +37,7 @@ class Case:
     num_splits: int | None = None
     batch_invariant: bool = False
     format: Literal["fp8", "mxfp8"] | None = None  # of k and v
+    block: int | None = None  # of "fp8", in place of a scale for each head
     element: str = "e4m3"
     quantized_q: bool = False
     v_blocked_along_tokens: bool = False
@@ -97,6 +98,9 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
                 form = replace(form, v_blocked_along_tokens=True)
                 yield from (replace(form, dim=dim, v_dim=dim) for dim in (64, 128, 256))
                 yield replace(form, dim=192, storage="padded")
+    blocks = Case(lengths, format="fp8", block=128)
+    yield replace(blocks, dim=512, v_dim=512, heads=2, kv_heads=1, storage="paged")
+    yield replace(blocks, block=48, quantized_q=True, storage="packed")
 
 
 def wide_cases(lengths: Lengths) -> Iterator[Case]:

@@ -90,6 +90,8 @@ class Inputs:
         if not quantized:
             return values.astype(self.dtype)
         element = self.case.element
+        if self.case.block:
+            return rapt.quantize(values, "fp8", element=element, block=self.case.block)
         if self.case.format == "fp8":
             return rapt.quantize(values, "fp8", element=element, per="head", layout=self.layout)
         return rapt.quantize(values, "mxfp8", element=element, block_axis=block_axis)

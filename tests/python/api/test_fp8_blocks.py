@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from harness.checks import assert_right, attend
 from harness.inputs import integers
 from harness.kernels import kernel_params
 from harness.memory import restrided
@@ -124,6 +125,22 @@ def test_attention(kernel, queries, blocks, scale_dtype):
         quantized = block and by_fp8_block(x, "e4m3", block, "compact", generator, scale_dtype)
         pairs.append(quantized or (x, x))
     check_quantized(kernel, *zip(*pairs, strict=True), causal=True, out_dtype=torch.float32)
+
+
+@on_ordinary_cores
+@pytest.mark.parametrize("queries", [1, 40])
+def test_qv_and_v_in_blocks_beside_a_16_bit_q_and_k(kernel, queries):
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, qv = (
+        varied(kernel.device, 2, *shape, dtype=torch.bfloat16, seed=seed) / 2
+        for seed, shape in enumerate(
+            [(4, queries, 64), (1, 150, 64), (1, 150, 256), (4, queries, 256)]
+        )
+    )
+    (v8, v), (qv8, qv) = (by_fp8_block(x, "e4m3", 128, "compact", generator) for x in (v, qv))
+    out, lse = attend(kernel, q, k, v8, qv=qv8)
+    joined = (torch.cat([a.float(), b], -1) for a, b in ((q, qv), (k, v)))
+    assert_right(out, lse, *joined, v, precision=torch.bfloat16)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -140,14 +140,14 @@ class Decode {
     Group* group = groups_;
     for (int32_t first = 0; first < tile_.rows; first += head_rows)
       for (int32_t index = 0; index < head_groups_; ++index)
-        *group++ = make_group(core::part_of({first, first + head_rows}, index, head_groups_));
+        set_group(core::part_of({first, first + head_rows}, index, head_groups_), *group++);
   }
 
-  [[nodiscard]] Group make_group(Range rows) const {
+  void set_group(Range rows, Group& group) const {
     Real* scores = scores_ + rows.begin * kScoreStride;
-    Group group{{nullptr, scores, queries_ + rows.begin * k_stride_, k_stride_, k_vectors_,
-                 score_factor(problem_.k, k_source_, rows.begin)},
-                {nullptr, scores, o_accum_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1}};
+    group.k = {nullptr,   scores,     queries_ + rows.begin * k_stride_,
+               k_stride_, k_vectors_, score_factor(problem_.k, k_source_, rows.begin)};
+    group.v = {nullptr, scores, o_accum_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1};
     if (problem_.has_qv())
       group.qv = {nullptr,
                   qv_scores_ + rows.begin * kScoreStride,
@@ -167,7 +167,6 @@ class Decode {
         group.qv.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
       });
     });
-    return group;
   }
 
   // What turns a row's products with `operand` into scores.

@@ -28,7 +28,7 @@ struct RowGroup {
     Real scale;  // of the scores
   };
   Side k, v;
-  Side qv{};  // the part of the scores that reads V
+  Side qv;  // the part of the scores that reads V, if the problem has one
 
   // S = scale * Q K^T, for a multiple of kScoredColumns columns.
   template <class AnyReader, int kRows>

@@ -29,8 +29,7 @@ constexpr double kWorkPerWorker = 70'000;
 
 // A sequence without the keys at either end that no query's range reaches, so that splits and
 // threads are planned for the others.
-Sequence find_trimmed_sequence(const Problem& problem, int32_t index, core::TokensBefore before) {
-  Sequence sequence = core::find_sequence(problem, index, before);
+Sequence trimmed(const Problem& problem, Sequence sequence) {
   if (!problem.ranges) return sequence;
   core::Range reached{sequence.keys.end, sequence.keys.begin};
   for (int32_t query = 0; query < sequence.queries; ++query) {
@@ -55,13 +54,13 @@ int32_t pair_dims(const Problem& problem) {
 // Calls visit(sequence, copies) for runs of like sequences that make up the batch.
 template <class Visit>
 void for_each_shape(const Problem& problem, bool equal_lengths, Visit visit) {
-  if (equal_lengths && problem.ranges.sequence_stride == 0) {
-    if (problem.batch > 0) visit(find_trimmed_sequence(problem, 0, {}), problem.batch);
+  if (equal_lengths) {
+    if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
     return;
   }
   core::TokensBefore before;
   for (int32_t index = 0; index < problem.batch; ++index) {
-    visit(find_trimmed_sequence(problem, index, before), 1);
+    visit(core::find_sequence(problem, index, before), 1);
     before = core::step_past(problem, index, before);
   }
 }
@@ -81,17 +80,27 @@ struct Longest {
   }
 };
 
-// Up to this many queries, the decode code is the faster.
+// Up to this many rows for each KV head, the decode code is the faster.
+int32_t decode_rows(const Problem& problem, int32_t lanes) {
+  // Decode adds up a score's lanes, which costs the more the smaller a head is.
+  constexpr int32_t kSmallHead = 64;
+  constexpr int32_t kWideHead = 256;
+  constexpr int32_t kMostRowsOfSmallHead = 22;
+  constexpr int32_t kMostRows = 27;
+  constexpr int32_t kMostRowsOfWideHead = 32;
+  const int32_t dims = problem.qk_dim + qv_dims(problem);
+  // It also dequantises a latent cache for each product, where prefill does so once.
+  const bool dequantizes_twice =
+      core::is_quantized(problem.v) && (problem.has_qv() || core::has_v_inside_k(problem));
+  if (dims <= kSmallHead || dequantizes_twice) return std::min(2 * lanes - 1, kMostRowsOfSmallHead);
+  return dims <= kWideHead ? std::min(3 * lanes, kMostRows)
+                           : std::min(4 * lanes, kMostRowsOfWideHead);
+}
+
+// The same in queries.
 int32_t decode_queries(const Problem& problem, const Routines& routines, Longest longest) {
   if (problem.q_heads == 0) return 0;
-  // Decode adds up a score's lanes, which costs more in a small head.
-  constexpr int32_t kSmallHead = 64;
-  constexpr int32_t kMostRows = 27;
-  constexpr int32_t kMostRowsOfSmallHead = 22;
-  const int32_t rows = problem.qk_dim + qv_dims(problem) > kSmallHead
-                           ? std::min(3 * routines.lanes, kMostRows)
-                           : std::min(2 * routines.lanes - 1, kMostRowsOfSmallHead);
-  const int32_t queries = rows / problem.group();
+  const int32_t queries = decode_rows(problem, routines.lanes) / problem.group();
   // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
   const bool is_short_prompt = longest.queries <= queries && longest.is_prompt() &&
                                !problem.batch_invariant && !problem.lists;
@@ -105,7 +114,9 @@ struct Batch {
 
 Batch find_batch(const Problem& problem, bool equal_lengths) {
   Batch batch;
-  for_each_shape(problem, equal_lengths, [&](const Sequence& sequence, int32_t copies) {
+  const bool all_alike = equal_lengths && problem.ranges.sequence_stride == 0;
+  for_each_shape(problem, all_alike, [&](const Sequence& whole, int32_t copies) {
+    const Sequence sequence = trimmed(problem, whole);
     if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
     batch.longest.include(problem, sequence);
   });

@@ -29,7 +29,8 @@ struct Plan {
   [[nodiscard]] core::SplitRow split_row(int64_t row) const;
 };
 
-// Whether every sequence has so few rows for each KV head that the decode code is the faster.
+// Whether every sequence has so few rows for each KV head that the decode code is the faster. It
+// reads no list or range, which may have no memory in a call that is only explained.
 bool suits_decode(const core::Problem& problem, const Routines& routines);
 
 Plan make_plan(const core::Problem& problem, const Routines& routines, Phase phase, int threads);

@@ -82,6 +82,11 @@ inline Probes option_probes(const Probe& base) {
   add("sinks", {.sinks = per_head});
   add("num_splits", {.num_splits = 2});
   add("batch_invariant", {.batch_invariant = true});
+  const Tensor pair = blank(DType::int32, {2});
+  add("lists of single keys", {.indices = pair});
+  add("lists of blocks", {.indices = pair, .index_block = {128, 128}});
+  add("key_ranges", {.key_ranges = pair});
+  add("qv", {.qv = input(base, base.q, base.v_dim, false)});
   probes.emplace_back("unaligned rows", base).second.unaligned = true;
   return probes;
 }

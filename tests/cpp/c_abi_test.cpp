@@ -55,6 +55,16 @@ class CAbi : public testing::Test {
   rapt_context context_{};
 };
 
+TEST_F(CAbi, ExplainReadsNoListOrRange) {
+  const std::array<int64_t, 1> shape{2};
+  const std::array<int64_t, 1> far{int64_t{1} << 40};
+  args_.indices = args_.key_ranges = {nullptr, RAPT_INT64, 1, shape.data(), far.data(), {}};
+  rapt_explanation explanation{};
+  explanation.size = sizeof explanation;
+  EXPECT_EQ(rapt_explain(&args_, &explanation), RAPT_OK);
+  expect_refused(&args_, RAPT_ERROR_VALUE, "indices has NULL data");
+}
+
 TEST_F(CAbi, NullStructsAreErrors) {
   expect_refused(nullptr, RAPT_ERROR_VALUE, "args is NULL");
   EXPECT_EQ(rapt_explain(&args_, nullptr), RAPT_ERROR_VALUE);

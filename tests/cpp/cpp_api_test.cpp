@@ -49,6 +49,15 @@ TEST_F(CppApi, PositionsAndLengths) {
               1, 3);
 }
 
+TEST_F(CppApi, ListsRangesAndQv) {
+  const std::array<int32_t, 4> numbers{0, 3, 1, 2};
+  expect_rows({.indices = {numbers.data(), {2, 1}}}, 1, 4);
+  expect_rows({.indices = {&numbers[2], {1}}, .index_block = {.rows = 2, .keys = 2}}, 3.5, 3.5);
+  expect_rows({.key_ranges = {numbers.data(), {2, 2}}}, 2, 2);
+  const std::array<float, 2> qv{100, -100};
+  expect_rows({.qv = {qv.data(), {1, 1, 2, 1}}}, 4, 1);
+}
+
 TEST_F(CppApi, Scores) {
   const std::array<bool, 4> mask{true, true, true, false};
   expect_rows({.mask = Tensor(&mask[3], {4}).with_strides({-1})}, 3, 3);

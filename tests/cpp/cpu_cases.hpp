@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -102,6 +103,12 @@ struct Shape {
   bool batch_invariant = false;
   Quantization k_coding{};
   Quantization v_coding{};
+  bool v_inside_k = false;  // for a v_dim of at most qk_dim
+  bool qv = false;
+  bool ranges = false;
+  int32_t list_length = -1;  // -1 for no lists
+  int32_t list_rows = 1;
+  int32_t list_keys = 1;
 };
 
 inline Shape random_shape(uint32_t seed, Element element) {
@@ -145,6 +152,23 @@ inline Shape random_shape(uint32_t seed, Element element) {
   return shape;
 }
 
+// With some of qv, a v inside k, key lists and key ranges.
+inline Shape random_sparse_shape(uint32_t seed, Element element) {
+  Shape shape = random_shape(seed, element);
+  std::mt19937 random(~seed);
+  shape.qv = random() % 3 == 0;
+  if (shape.qv) shape.scale *= std::sqrt((shape.qk_dim + 1.0) / (shape.qk_dim + shape.v_dim + 1));
+  shape.v_inside_k = shape.v_dim <= shape.qk_dim && random() % 2 == 0;
+  shape.ranges = random() % 3 == 0;
+  shape.alibi = shape.alibi && element == Element::f64;  // far keys' biases cost float32 its bound
+  if (random() % 3 == 0) return shape;
+  const std::array sizes{1, 1, 3, 64};
+  shape.list_rows = shape.queries == Storage::packed ? 1 : sizes[random() % sizes.size()];
+  shape.list_keys = sizes[random() % sizes.size()];
+  shape.list_length = static_cast<int32_t>(random() % (400 / shape.list_keys));
+  return shape;
+}
+
 // A sequence's outputs by (query, head, dim) and LSEs by (query, head).
 struct Result {
   std::vector<double> out;
@@ -174,6 +198,7 @@ class Case {
     if (shape_.alibi) problem.alibi_slopes = {head_values_.data(), 0, 1};
     if (shape_.sinks) problem.sinks = {head_values_.data(), 0, 1};
     lay_out();
+    choose_keys();
     for (int32_t index = 0; index < problem.batch; ++index) fill(index);
   }
 
@@ -327,6 +352,8 @@ class Case {
     };
     make_cache(k_, problem.k, shape_.k_coding, shape_.qk_dim);
     make_cache(v_, problem.v, shape_.v_coding, shape_.v_dim);
+    if (shape_.v_inside_k) problem.v = problem.k;
+    if (shape_.qv) make(qv_, problem.qv, shape_.element, false, shape_.v_dim);
     make(out_, problem.out, shape_.out, false, shape_.v_dim);
     make(lse_, problem.lse, shape_.element == Element::f64 ? Element::f64 : Element::f32, false, 1);
     if (shape_.masking == Masking::none) return;
@@ -337,6 +364,56 @@ class Case {
     if (shape_.masking != Masking::bias) mask_.view.head_stride = 0;
     if (shape_.masking == Masking::padding) mask_.view.token_stride = 0;
     static_cast<core::View&>(problem.mask) = mask_.view;
+  }
+
+  // Each query has a list for each KV head, and a range, whether or not the problem is given them.
+  void choose_keys() {
+    std::mt19937 random(shape_.sequences[0].seed);
+    const bool packed = shape_.queries == Storage::packed;
+    const int64_t queries = problem.queries.capacity;
+    const int64_t outer = packed ? 1 : problem.batch;
+    const int32_t longest = *std::max_element(kv_lens_.begin(), kv_lens_.end());
+    if (shape_.ranges) {
+      ranges_.resize(outer * queries * 2 + 1);
+      for (size_t at = 0; at < ranges_.size(); ++at)
+        ranges_[at] = static_cast<int32_t>(random() % (longest + 1) + at % 2 * longest / 2) - 3;
+      problem.ranges = {{ranges_.data(), 1}, packed ? 0 : queries * 2, 2};
+    }
+    if (shape_.list_length < 0) return;
+    const int32_t length = shape_.list_length;
+    std::vector<int32_t> entries(std::max(longest / shape_.list_keys + 3, length));
+    std::iota(entries.begin(), entries.end(), -1);
+    lists_.reserve(1);  // so that empty lists have an address
+    for (int64_t list = 0; list < outer * problem.kv_heads * queries; ++list) {
+      std::shuffle(entries.begin(), entries.end(), random);
+      lists_.insert(lists_.end(), entries.begin(), entries.begin() + length);
+    }
+    problem.lists = {{lists_.data(), 1},
+                     packed ? 0 : problem.kv_heads * queries * length,
+                     queries * length,
+                     length,
+                     length,
+                     shape_.list_rows,
+                     shape_.list_keys};
+  }
+
+  [[nodiscard]] bool is_chosen(int32_t index, int32_t kv_head, int32_t query, int32_t key) const {
+    const bool packed = shape_.queries == Storage::packed;
+    const int64_t queries = problem.queries.capacity;
+    const int64_t outer = packed ? 0 : index;
+    const int64_t row = packed ? q_offsets_[index] + query : query;
+    const int64_t range = (outer * queries + row) * 2;
+    if (shape_.ranges && (key < ranges_[range] || key >= ranges_[range + 1])) return false;
+    if (shape_.list_length < 0) return true;
+    const int64_t list = (outer * problem.kv_heads + kv_head) * queries + row / shape_.list_rows;
+    const auto first = lists_.begin() + list * shape_.list_length;
+    return std::count(first, first + shape_.list_length, key / shape_.list_keys) > 0;
+  }
+
+  [[nodiscard]] const double* v_values(int32_t index, int32_t head, int32_t key) const {
+    const int64_t number = key_number(index, head / shape_.group, key);
+    return shape_.v_inside_k ? k_.values.data() + number * shape_.qk_dim
+                             : v_.values.data() + number * shape_.v_dim;
   }
 
   void fill(int32_t index) {
@@ -353,6 +430,8 @@ class Case {
       for (int32_t query = 0; query < lengths.queries; ++query) {
         for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
           q_.set(query_row(q_, index, head, query), dim, normal(random));
+        for (int32_t dim = 0; dim < shape_.v_dim && shape_.qv; ++dim)
+          qv_.set(query_row(qv_, index, head, query), dim, normal(random));
         const int64_t row = mask_.view.offset(index, head, query);
         for (int32_t key = 0; key < lengths.keys && problem.mask; ++key) {
           bool shown = random() % 4 != 0;
@@ -374,11 +453,13 @@ class Case {
     const int64_t position =
         query + (shape_.bottom_right ? lengths.keys - lengths.queries : shape_.q_offset);
     if (query >= lengths.queries || key < lengths.start || key < position - shape_.left ||
-        key > position + shape_.right)
+        key > position + shape_.right || !is_chosen(index, head / shape_.group, query, key))
       return -kInfinity;
     const double* k =
         k_.values.data() + key_number(index, head / shape_.group, key) * shape_.qk_dim;
-    double value = std::inner_product(q.begin(), q.end(), k, 0.0) * shape_.scale;
+    const auto qv = q.begin() + shape_.qk_dim;
+    const double latent = std::inner_product(qv, q.end(), v_values(index, head, key), 0.0);
+    double value = std::inner_product(q.begin(), qv, k, latent) * shape_.scale;
     if (shape_.softcap != 0) value = shape_.softcap * std::tanh(value / shape_.softcap);
     if (shape_.alibi) value -= head_values_[head] * std::abs(static_cast<double>(position - key));
     if (shape_.masking == Masking::none) return value;
@@ -391,6 +472,8 @@ class Case {
     std::vector<double> q(shape_.qk_dim);
     for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
       q[dim] = q_.get(query_row(q_, index, head, query), dim);
+    for (int32_t dim = 0; dim < shape_.v_dim && shape_.qv; ++dim)
+      q.push_back(qv_.get(query_row(qv_, index, head, query), dim));
     std::vector<double> scores(kv_lens_[index]);
     for (int32_t key = 0; key < kv_lens_[index]; ++key)
       scores[key] = score(index, head, query, q, key);
@@ -404,8 +487,7 @@ class Case {
     for (int32_t key = 0; key < kv_lens_[index]; ++key) {
       if (scores[key] == -kInfinity) continue;
       const double probability = std::exp(scores[key] - row_max) / sum;
-      const double* v =
-          v_.values.data() + key_number(index, head / shape_.group, key) * shape_.v_dim;
+      const double* v = v_values(index, head, key);
       for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
         result.out[first + dim] += probability * v[dim];
     }
@@ -413,8 +495,9 @@ class Case {
 
   Shape shape_;
   Cache k_, v_;
-  Tensor q_, out_, lse_, mask_;
+  Tensor q_, qv_, out_, lse_, mask_;
   std::vector<int32_t> q_lens_, kv_lens_, kv_starts_, q_offsets_, kv_offsets_, table_;
+  std::vector<int32_t> lists_, ranges_;
   std::vector<float> head_values_;
 };
 

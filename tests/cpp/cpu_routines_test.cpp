@@ -140,6 +140,16 @@ TEST_P(CpuRoutines, RandomCrossesAgreeWithFloat64) {
   }
 }
 
+TEST_P(CpuRoutines, LatentAndSparseCrossesAgreeWithFloat64) {
+  for (const uint32_t seed : seeds(6000, 200)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Case test(random_sparse_shape(seed, element_for(seed)));
+    run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode,
+        seed % 5 < 2 ? pretend_threads(64) : core::HostThreads{});
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
 TEST_P(CpuRoutines, EightBitCachesAgreeWithFloat64) {
   if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
   for (const uint32_t seed : seeds(2000, 144)) {
@@ -273,9 +283,9 @@ class Poisoned {
 
 TEST_P(CpuRoutines, ScratchMayHoldAnythingAndIsNotOverrun) {
   const cpu::Routines& routines = GetParam().routines;
-  for (const uint32_t seed : seeds(1000, 100)) {
+  for (const uint32_t seed : seeds(1000, 140)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Case test(random_shape(seed, element_for(seed)));
+    const Case test((seed % 7 < 2 ? random_sparse_shape : random_shape)(seed, element_for(seed)));
     cpu::Plan plan =
         cpu::make_plan(test.problem, routines, seed % 2 == 0 ? Phase::prefill : Phase::decode, 8);
     Poisoned scratch(routines.scratch_bytes(plan.job));

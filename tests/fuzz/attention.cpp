@@ -14,6 +14,8 @@ class AttentionMaker {
     paged_ ? make_pages() : make_keys();
     make_positions();
     make_scores();
+    if (trial.one_in(4)) make_lists();
+    if (trial.one_in(5)) make_ranges();
     const int64_t rows = packed() ? times(batch_, queries_) : queries_;
     args.out = memory_.output(trial.one_in(4) ? trial.float_type() : type_,
                               laid_out(layout_, batch_, heads_, rows, v_dim_));
@@ -56,6 +58,9 @@ class AttentionMaker {
     const int64_t rows = packed() ? times(batch_, queries_) : queries_;
     args.q = operand(laid_out(layout_, batch_, heads_, rows, dim_),
                      trial_.one_in(2) ? heads_ : kv_heads_, args.q_scales, quantized);
+    if (trial_.one_in(5))
+      args.qv = operand(laid_out(layout_, batch_, heads_, rows, v_dim_), heads_, args.qv_scales,
+                        trial_.one_in(6));
     make_lengths(args.q_lens, args.cu_seqlens_q, queries_);
   }
 
@@ -64,6 +69,9 @@ class AttentionMaker {
                      trial_.one_in(4));
     args.v = operand(laid_out(layout, outer, kv_heads_, tokens, v_dim_), kv_heads_, args.v_scales,
                      trial_.one_in(4), layout == RAPT_BHSD ? 1 : 2);
+    if (v_dim_ != dim_ || far_ || !trial_.one_in(4)) return;
+    args.v = args.k;
+    args.v_scales = args.k_scales;
   }
 
   void make_far_lengths() {
@@ -142,6 +150,42 @@ class AttentionMaker {
     args.mask = memory_.input(trial_.one_in(3) ? RAPT_BOOL : trial_.float_type(), shape);
   }
 
+  // Leaves out or shortens some axes but the last.
+  Numbers broadcast(Numbers shape) {
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis)
+      shape[axis] = trial_.one_in(3) ? 1 : shape[axis];
+    shape.erase(shape.begin(),
+                shape.begin() + (trial_.one_in(3) ? trial_.up_to(std::ssize(shape) - 1) : 0));
+    return shape;
+  }
+
+  // Of blocks of `width` keys. Any value at all is legal.
+  Numbers key_numbers(int64_t width) {
+    return each_sequence(13, [&](int64_t) {
+      if (trial_.one_in(6)) return trial_.edge();
+      return plus(far_ ? keys_ - trial_.up_to(300) : trial_.up_to(keys_), 1) / width - 1;
+    });
+  }
+
+  void make_lists() {
+    const int64_t rows = packed() || trial_.one_in(2) ? 1 : std::max<int64_t>(trial_.count(80), 1);
+    const int64_t most_width = far_ ? trial_.up_to(200) : trial_.count(200);
+    const int64_t width = trial_.one_in(2) ? 1 : std::max<int64_t>(most_width, 1);
+    const int64_t length = trial_.extent(width == 1 ? 200 : 6);
+    const int64_t lists = core::ceil_div(queries_, rows);
+    const Numbers shape = packed() ? Numbers{kv_heads_, times(batch_, queries_), length}
+                                   : Numbers{batch_, kv_heads_, lists, length};
+    args.indices = memory_.integers(broadcast(shape), key_numbers(width));
+    args.index_rows = trial_.integer(rows);
+    args.index_keys = trial_.integer(width);
+  }
+
+  void make_ranges() {
+    const Numbers shape =
+        packed() ? Numbers{times(batch_, queries_), 2} : Numbers{batch_, queries_, 2};
+    args.key_ranges = memory_.integers(broadcast(shape), key_numbers(1));
+  }
+
   Trial& trial_;
   Memory& memory_;
   const int64_t layout_ = trial_.up_to(RAPT_THD);
@@ -168,6 +212,8 @@ void plan_as_each_device_would(const rapt_attention_args& args, Trial& trial) {
   int64_t partials = core::most_partials(problem, tiling, gpu.workers);
   if (core::kEqualLengths.serves(problem)) {
     partials = core::plan_uniform(problem, tiling, gpu).counts(tiling).partials;
+  }
+  if (core::kEqualLengths.serves(problem) && !problem.ranges) {  // which the CPU's plan reads
     const cpu::Phase phase = trial.one_of({cpu::Phase::prefill, cpu::Phase::decode});
     const cpu::Plan plan = cpu::make_plan(problem, cpu::kPortableFloat, phase, 64);
     require(plan.work(plan.tasks() - 1).sequence.index < problem.batch, "work is in range");

@@ -16,7 +16,7 @@ import rapt
 from rapt import _native
 from rapt._core import nvidia
 from rapt._core.reference import BOUNDS
-from rapt._selftest.cases import DECODE, FEW_QUERIES, LATENT, Case
+from rapt._selftest.cases import DECODE, FEW_QUERIES, LATENT, RECORDS, Case
 from rapt._selftest.check import check, errors
 from rapt._selftest.gpu_array import GpuArray
 from rapt._selftest.inputs import Inputs
@@ -24,6 +24,7 @@ from rapt._selftest.inputs import Inputs
 HELPERS = "helpers"  # the family of everything but attention
 BFLOAT16 = ml_dtypes.bfloat16
 SHORT_PREFILL = ((141, 200), (5, 37))
+RAGGED_DECODE = ((1, 1500), (1, 1), (1, 64), (1, 333))
 # More sequences than the plan has threads, and more work than a GPU has blocks.
 CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
@@ -69,6 +70,28 @@ LATENTS = (
     {"lengths": SHORT_PREFILL, "heads": 1, "dim": 512, "v_inside_k": False, "storage": "packed"},
     {"lengths": SHORT_PREFILL, "heads": 1, "mask": "bias", "storage": "padded", "softcap": 3.0},
     {"lengths": CROWD, "dim": 320, "v_dim": 256, "page_size": 16},
+)
+WITH_QV = {"dim": 64, "v_inside_k": False, "qv": True}
+SPARSE_LATENTS = (
+    WITH_QV | {"heads": 16, "lengths": RAGGED_DECODE},
+    WITH_QV | {"v_dim": 256, "lengths": SHORT_PREFILL, "heads": 1, "storage": "packed"},
+    {"heads": 128, "listed": 150, "page_size": 3},
+    {"heads": 16, "listed": 20, "index_block": (3, 5), "lengths": FEW_QUERIES, "alibi": True},
+    {"lengths": SHORT_PREFILL, "heads": 1, "dim": 128, "v_dim": 128, "key_ranges": True},
+)
+EIGHT_BIT_LATENTS = (
+    WITH_QV | RECORDS | {"heads": 128, "listed": 150},
+    WITH_QV | RECORDS | {"heads": 16, "lengths": RAGGED_DECODE},
+    {"v_inside_k": False, "format": "fp8", "storage": "packed"},
+    WITH_QV | MXFP8 | {"storage": "padded"},
+)
+RANGES = (
+    {"key_ranges": True, "causal": False},
+    {"key_ranges": True, "storage": "packed", "softcap": 3.0, "num_splits": 2},
+)
+BLOCK_LISTS = (
+    {"listed": 2, "index_block": (128, 128), "storage": "padded"},
+    {"listed": 3, "index_block": (128, 128), "storage": "paged", "key_ranges": True},
 )
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
@@ -174,12 +197,15 @@ def attention_calls(kernel):
     base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
     if kernel == "sm120_prefill":
         changes = [each for each in EIGHT_BITS if MXFP8.items() <= each.items()]
-    elif kernel == "sm90_latent":
-        base, changes = LATENT, LATENTS
+    elif kernel.endswith("_latent"):
+        base, changes = LATENT, [*LATENTS, *SPARSE_LATENTS]
+        changes += EIGHT_BIT_LATENTS * (kernel == "sm90_latent")
     elif kernel == "cuda_general":
-        changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE]
+        changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
+        changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]
     else:
         changes = [*HALVES, *EIGHT_BITS, *DECODE_REDUCTIONS * decodes]
+        changes += RANGES * (not decodes) + BLOCK_LISTS * (kernel == "sm90_prefill")
     cases = [replace(base, **each) for each in changes]
     calls = [(str(case), partial(attend, case, kernel)) for case in cases]
     return [*calls, *edge_calls(base, kernel)]

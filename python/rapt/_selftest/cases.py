@@ -41,6 +41,12 @@ class Case:
     element: str = "e4m3"
     quantized_q: bool = False
     v_blocked_along_tokens: bool = False
+    block: int | None = None  # of "fp8" with scales for each row
+    unquantized_k: bool = False
+    qv: bool = False
+    listed: int | None = None  # the entries of each list of `indices`
+    index_block: tuple[int, int] = (1, 1)
+    key_ranges: bool = False
 
     def __str__(self) -> str:
         queries, keys = self.lengths[0]
@@ -57,6 +63,8 @@ WIDE_HEAD_SIZES = ((320, 256), (384, 384), (512, 512), (576, 576))
 LATENT = Case(
     DECODE, dim=576, v_dim=512, v_inside_k=True, kv_heads=1, storage="paged", page_size=64
 )
+LATENT_WITH_QV = replace(LATENT, dim=64, v_inside_k=False, qv=True)
+RECORDS: dict[str, Any] = {"format": "fp8", "block": 128, "unquantized_k": True}  # DeepSeek's
 # Tensor-core kernels have separate code for calls with any of these.
 SCORE_MODIFIERS: tuple[dict[str, Any], ...] = (
     {"softcap": 3.0},
@@ -109,6 +117,29 @@ def wide_cases(lengths: Lengths) -> Iterator[Case]:
     yield Case(lengths, "float16", dim=512, v_dim=512, heads=1, kv_heads=1, softcap=3.0)
 
 
+def sparse_cases(lengths: Lengths) -> Iterator[Case]:
+    base = Case(lengths)
+    for dim, v_dim in HEAD_SIZES:
+        yield replace(base, dim=dim, v_dim=v_dim, key_ranges=True, causal=dim > 96)
+    yield replace(base, key_ranges=True, storage="packed", softcap=3.0, num_splits=2)
+    yield replace(base, listed=150, storage="packed", dtype="float16")
+    yield replace(base, listed=40, index_block=(3, 5), storage="paged", alibi=True)
+    yield replace(base, listed=150, storage="padded", mask="bias")
+    for dim, v_dim in ((64, 64), (128, 128), (192, 128)):
+        yield replace(base, dim=dim, v_dim=v_dim, listed=2, index_block=(128, 128))
+    yield replace(base, listed=2, index_block=(128, 128), key_ranges=True, storage="padded")
+
+
+def latent_cases() -> Iterator[Case]:
+    for heads in (16, 128):
+        yield replace(LATENT, heads=heads)
+        yield replace(LATENT, heads=heads, listed=200)
+        yield replace(LATENT_WITH_QV, heads=heads)
+        yield replace(LATENT_WITH_QV, heads=heads, listed=200, **RECORDS)
+    yield replace(LATENT_WITH_QV, lengths=PREFILL, v_dim=256, dtype="float16", storage="packed")
+    yield replace(LATENT, v_inside_k=False, format="fp8", block=576, quantized_q=True)
+
+
 def all_cases() -> Iterator[Case]:
     for lengths in (PREFILL, DECODE):
         for dtype in ("bfloat16", "float16"):
@@ -120,7 +151,9 @@ def all_cases() -> Iterator[Case]:
         yield Case(lengths, "float32", dim=320, v_dim=288, heads=2, kv_heads=1)
         yield from wide_cases(lengths)
         yield from eight_bit_cases(lengths)
-    yield from (replace(LATENT, heads=heads) for heads in (16, 128))
+        yield Case(lengths, format="fp8", block=64, storage="paged")
+        yield from sparse_cases(lengths)
+    yield from latent_cases()
     yield Case(FEW_QUERIES, storage="padded", heads=16)
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

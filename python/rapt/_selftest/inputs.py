@@ -11,6 +11,7 @@ import numpy as np
 import rapt
 from rapt._core.reference import exact_attention, values_of
 from rapt._selftest.cases import Case
+from rapt._selftest.key_choices import KeyChoices
 
 SPARE_TOKENS = 5
 
@@ -67,7 +68,9 @@ class Inputs:
         self.dtype = dtype_named(case.dtype)
 
         self.q = self.draw(self.queries, case.heads, case.dim, case.quantized_q)
-        self.k = self.draw(self.keys, case.kv_heads, case.dim, bool(case.format))
+        self.k = self.draw(
+            self.keys, case.kv_heads, case.dim, bool(case.format) and not case.unquantized_k
+        )
         v_block_axis = -3 if case.v_blocked_along_tokens else -1
         self.v = self.draw(self.keys, case.kv_heads, case.v_dim, bool(case.format), v_block_axis)
         if case.v_inside_k:
@@ -80,6 +83,10 @@ class Inputs:
             "alibi_slopes": self.draw_for_heads(1 / 16) if case.alibi else None,
             "sinks": self.draw_for_heads(5) if case.sinks else None,
         }
+        self.qv = None
+        if case.qv:
+            self.qv = self.draw(self.queries, case.heads, case.v_dim, case.quantized_q)
+        self.choices = KeyChoices(case, self.queries.shape, self.queries.places, kv_lens, self.rng)
 
     def draw(
         self, storage: Storage, heads: int, dim: int, quantized: bool, block_axis: int = -1
@@ -112,12 +119,15 @@ class Inputs:
         case = self.case
         out = np.full((*self.queries.shape, case.heads, case.v_dim), np.nan, self.dtype)
         tensors = {"q": self.q, "k": self.k, "v": self.v, "out": out}
+        if case.qv:
+            tensors["qv"] = self.qv
         if case.head_major:
             tensors = {name: tensor.swapaxes(1, 2) for name, tensor in tensors.items()}
         return {
             **tensors,
             **self.scores,
             **self.keys.options,
+            **self.choices.options(),
             "layout": "bhsd" if case.head_major else self.layout,
             "out_dtype": case.dtype,
             "mask": self.mask,
@@ -138,9 +148,13 @@ class Inputs:
 
     def expected(self) -> Iterator[tuple[Any, Any]]:
         q, k, v = (values_of(np, x).astype(np.float64) for x in (self.q, self.k, self.v))
-        for rows, keys in zip(self.queries.places, self.keys.places, strict=True):
+        if self.case.qv:
+            q, k = np.concatenate([q, values_of(np, self.qv)], -1), np.concatenate([k, v], -1)
+        places = zip(self.queries.places, self.keys.places, strict=True)
+        for index, (rows, keys) in enumerate(places):
             sequence = q[rows], k[keys], v[keys]
             queries, tokens = len(sequence[0]), len(sequence[1])
             distance = np.arange(tokens - queries, tokens)[:, None] - np.arange(tokens)
             mask = None if self.mask is None else self.mask[:queries, :tokens]
+            mask = self.choices.narrow(mask, index, queries)
             yield exact_attention(np, *sequence, distance, mask=mask, **self.scores)

@@ -63,6 +63,16 @@ def draw_case(seed, device, rank, ranks):
     elif rng.random() < 0.3:
         whole["mask"] = normal(device, queries, totals[0]) > -1
         local["mask"] = whole["mask"][:, firsts[0] : firsts[0] + mine[0]]
+    if rng.random() < 0.3:
+        whole["qv"] = local["qv"] = (q.transpose(1, 2) if layout == "bhsd" else q).flip(-1)
+    first_keys = torch.tensor(firsts, device=device)[:, None, None].expand(-1, queries, 1)
+    first_keys = first_keys.flatten(0, 1) if layout == "thd" else first_keys
+    if rng.random() < 0.3:
+        whole["key_ranges"] = torch.tensor([9, 60], device=device)
+        local["key_ranges"] = whole["key_ranges"] - first_keys
+    if rng.random() < 0.3:
+        whole["indices"] = torch.arange(0, 150, 2, device=device)
+        local["indices"] = (whole["indices"] - first_keys).unsqueeze(-3)
     if layout == "bhsd":
         q, full, shard = (each.transpose(-3, -2) for each in (q, full, shard))
     return q, (*full, whole), (*shard, local)

@@ -41,7 +41,6 @@ class Case:
     element: str = "e4m3"
     quantized_q: bool = False
     v_blocked_along_tokens: bool = False
-    block: int | None = None  # of "fp8" with scales for each row
     unquantized_k: bool = False
     qv: bool = False
     listed: int | None = None  # the entries of each list of `indices`

@@ -1,6 +1,7 @@
-/* The C ABI of rapt's ONNX operators: Attention (opsets 23 to 25) and com.microsoft
- * GroupQueryAttention. Inputs, outputs and attributes have the operators' names and meanings, and
- * the conventions are those of rapt.h: zero always means the default, or an absent tensor.
+/* The C ABI of rapt's ONNX operators: Attention (opsets 23 to 25), and com.microsoft's
+ * GroupQueryAttention, MultiHeadAttention and PagedAttention. Inputs, outputs and attributes have
+ * the operators' names and meanings, and the conventions are those of rapt.h: zero always means the
+ * default, or an absent tensor.
  *
  * Each operator has three calls.
  *   _shapes   checks the inputs and attributes, and gives the shape of every output. It ignores the
@@ -20,7 +21,8 @@
 extern "C" {
 #endif
 
-/* The further types that attn_mask may have. An integer mask is added to the scores. */
+/* The further types that attn_mask may have. An integer mask is added to the scores.
+ * A quantised cache may be RAPT_INT8 too. */
 enum {
   RAPT_INT8 = 0x008,
   RAPT_INT16 = 0x010,
@@ -37,7 +39,7 @@ typedef struct rapt_onnx_shape {
 
 typedef struct rapt_onnx_shapes {
   size_t size;
-  rapt_onnx_shape outputs[4]; /* in the operator's order; GroupQueryAttention has three */
+  rapt_onnx_shape outputs[4]; /* in the operator's order; those past its last are absent */
 } rapt_onnx_shapes;
 
 typedef struct rapt_onnx_attention_args {
@@ -56,8 +58,7 @@ typedef struct rapt_onnx_attention_args {
   const char* kernel;                          /* one to force */
 } rapt_onnx_attention_args;
 
-/* Quantised caches, sliding_window_cache, q_norm_weight, k_norm_weight and output_qk are not
- * served, and have no fields; a cache of an 8-bit type gets RAPT_ERROR_UNSUPPORTED. */
+/* sliding_window_cache and output_qk are not served, and have no fields. */
 typedef struct rapt_group_query_attention_args {
   size_t size;
   rapt_tensor query, key, value; /* without key and value, query is the packed QKV */
@@ -75,7 +76,49 @@ typedef struct rapt_group_query_attention_args {
   double scale;           /* 0 for 1 / sqrt(head size) */
   double softcap;
   const char* kernel; /* one to force */
+
+  /* For a past of type RAPT_INT8, RAPT_FLOAT8_E4M3 or RAPT_UINT8, which holds two int4 in a byte.
+   * Each is float32, with one element or one for each KV head and column. */
+  rapt_tensor k_scale, v_scale;
+  rapt_tensor q_norm_weight, k_norm_weight;
+  double q_norm_epsilon, k_norm_epsilon; /* 0 for 1e-6 */
 } rapt_group_query_attention_args;
+
+/* cache_indirection and the output qk are not served, and have no fields. */
+typedef struct rapt_multi_head_attention_args {
+  size_t size;
+  /* Each is (B, S, H * D) or (B, H, S, D), so give a packed input as views. A key and a value of
+   * another rank than the query's have had their bias. */
+  rapt_tensor query, key, value;
+  rapt_tensor bias, key_padding_mask, attention_bias, past_key, past_value;
+  rapt_tensor output, present_key, present_value; /* the presents are optional */
+
+  int64_t num_heads;
+  int64_t unidirectional;
+  int32_t has_mask_filter_value, has_past_sequence_length; /* whether those two fields count */
+  double mask_filter_value;
+  int64_t past_sequence_length; /* with it, a present has its past's shape, and may be its memory */
+  double scale;                 /* 0 for 1 / sqrt(head size) */
+  const char* kernel;           /* one to force */
+} rapt_multi_head_attention_args;
+
+/* Fields that GroupQueryAttention has too are as there. */
+typedef struct rapt_paged_attention_args {
+  size_t size;
+  rapt_tensor query, key, value, key_cache, value_cache;
+  rapt_tensor cumulative_sequence_length, past_seqlens, block_table, cos_cache, sin_cache;
+  rapt_tensor slot_mapping, head_sink, q_norm_weight, k_norm_weight, k_scale, v_scale;
+  rapt_tensor output; /* the only one: the caches are updated in place */
+
+  int64_t num_heads, kv_num_heads;
+  int64_t local_window_size;
+  int64_t do_rotary, rotary_interleaved, rotary_offset;
+  int64_t bidirectional; /* 1 where the attribute `is_causal` is 0 */
+  int64_t latent;        /* 1 where kv_cache_layout is LATENT */
+  int64_t v_head_size;
+  double scale, softcap, qk_norm_epsilon;
+  const char* kernel;
+} rapt_paged_attention_args;
 
 RAPT_API rapt_status rapt_onnx_attention_shapes(const rapt_onnx_attention_args* args,
                                                 rapt_onnx_shapes* shapes);
@@ -92,6 +135,22 @@ RAPT_API rapt_status rapt_group_query_attention_explain(const rapt_group_query_a
                                                         rapt_explanation* explanation);
 RAPT_API rapt_status rapt_group_query_attention(const rapt_group_query_attention_args* args,
                                                 const rapt_context* context, const char** kernel);
+
+RAPT_API rapt_status rapt_multi_head_attention_shapes(const rapt_multi_head_attention_args* args,
+                                                      rapt_onnx_shapes* shapes);
+RAPT_API rapt_status rapt_multi_head_attention_explain(const rapt_multi_head_attention_args* args,
+                                                       const rapt_context* context,
+                                                       rapt_explanation* explanation);
+RAPT_API rapt_status rapt_multi_head_attention(const rapt_multi_head_attention_args* args,
+                                               const rapt_context* context, const char** kernel);
+
+RAPT_API rapt_status rapt_paged_attention_shapes(const rapt_paged_attention_args* args,
+                                                 rapt_onnx_shapes* shapes);
+RAPT_API rapt_status rapt_paged_attention_explain(const rapt_paged_attention_args* args,
+                                                  const rapt_context* context,
+                                                  rapt_explanation* explanation);
+RAPT_API rapt_status rapt_paged_attention(const rapt_paged_attention_args* args,
+                                          const rapt_context* context, const char** kernel);
 
 #ifdef __cplusplus
 }

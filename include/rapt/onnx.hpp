@@ -37,6 +37,41 @@ struct GroupQueryAttention {
   double scale = 0;  // 0 for 1 / sqrt(head size)
   double softcap = 0;
   const char* kernel = nullptr;
+  Tensor k_scale{}, v_scale{}, q_norm_weight{}, k_norm_weight{};
+  double q_norm_epsilon = 1e-6;
+  double k_norm_epsilon = 1e-6;
+};
+
+struct MultiHeadAttention {
+  Tensor query{}, key{}, value{}, bias{}, key_padding_mask{}, attention_bias{};
+  Tensor past_key{}, past_value{};
+  Tensor output{}, present_key{}, present_value{};
+  int64_t num_heads = 0;
+  bool unidirectional = false;
+  double mask_filter_value = -10000;
+  std::optional<int64_t> past_sequence_length{};
+  double scale = 0;  // 0 for 1 / sqrt(head size)
+  const char* kernel = nullptr;
+};
+
+struct PagedAttention {
+  Tensor query{}, key{}, value{}, key_cache{}, value_cache{};
+  Tensor cumulative_sequence_length{}, past_seqlens{}, block_table{}, cos_cache{}, sin_cache{};
+  Tensor slot_mapping{}, head_sink{}, q_norm_weight{}, k_norm_weight{}, k_scale{}, v_scale{};
+  Tensor output{};  // the caches are updated in place
+  int64_t num_heads = 0;
+  int64_t kv_num_heads = 0;
+  int64_t local_window_size = -1;
+  bool do_rotary = false;
+  bool rotary_interleaved = false;
+  int64_t rotary_offset = 0;
+  bool is_causal = true;
+  bool latent = false;
+  int64_t v_head_size = 0;
+  double scale = 0;  // 0 for 1 / sqrt(head size)
+  double softcap = 0;
+  double qk_norm_epsilon = 1e-6;
+  const char* kernel = nullptr;
 };
 
 namespace detail {
@@ -96,6 +131,12 @@ inline Calls<rapt_group_query_attention_args> calls_of(const GroupQueryAttention
   args.output = node.output.descriptor();
   args.present_key = node.present_key.descriptor();
   args.present_value = node.present_value.descriptor();
+  args.k_scale = node.k_scale.descriptor();
+  args.v_scale = node.v_scale.descriptor();
+  args.q_norm_weight = node.q_norm_weight.descriptor();
+  args.k_norm_weight = node.k_norm_weight.descriptor();
+  args.q_norm_epsilon = node.q_norm_epsilon;
+  args.k_norm_epsilon = node.k_norm_epsilon;
   args.total_sequence_length = node.total_sequence_length;
   args.num_heads = node.num_heads;
   args.kv_num_heads = node.kv_num_heads;
@@ -109,6 +150,68 @@ inline Calls<rapt_group_query_attention_args> calls_of(const GroupQueryAttention
   args.bidirectional = node.causal ? 0 : 1;
   return {args, rapt_group_query_attention_shapes, rapt_group_query_attention_explain,
           rapt_group_query_attention};
+}
+
+inline Calls<rapt_multi_head_attention_args> calls_of(const MultiHeadAttention& node) {
+  rapt_multi_head_attention_args args{};
+  args.size = sizeof args;
+  args.query = node.query.descriptor();
+  args.key = node.key.descriptor();
+  args.value = node.value.descriptor();
+  args.bias = node.bias.descriptor();
+  args.key_padding_mask = node.key_padding_mask.descriptor();
+  args.attention_bias = node.attention_bias.descriptor();
+  args.past_key = node.past_key.descriptor();
+  args.past_value = node.past_value.descriptor();
+  args.output = node.output.descriptor();
+  args.present_key = node.present_key.descriptor();
+  args.present_value = node.present_value.descriptor();
+  args.num_heads = node.num_heads;
+  args.mask_filter_value = node.mask_filter_value;
+  args.scale = node.scale;
+  args.kernel = node.kernel;
+  args.unidirectional = node.unidirectional ? 1 : 0;
+  args.has_mask_filter_value = 1;
+  args.has_past_sequence_length = node.past_sequence_length ? 1 : 0;
+  args.past_sequence_length = node.past_sequence_length.value_or(0);
+  return {args, rapt_multi_head_attention_shapes, rapt_multi_head_attention_explain,
+          rapt_multi_head_attention};
+}
+
+inline Calls<rapt_paged_attention_args> calls_of(const PagedAttention& node) {
+  rapt_paged_attention_args args{};
+  args.size = sizeof args;
+  args.query = node.query.descriptor();
+  args.key = node.key.descriptor();
+  args.value = node.value.descriptor();
+  args.key_cache = node.key_cache.descriptor();
+  args.value_cache = node.value_cache.descriptor();
+  args.cumulative_sequence_length = node.cumulative_sequence_length.descriptor();
+  args.past_seqlens = node.past_seqlens.descriptor();
+  args.block_table = node.block_table.descriptor();
+  args.cos_cache = node.cos_cache.descriptor();
+  args.sin_cache = node.sin_cache.descriptor();
+  args.slot_mapping = node.slot_mapping.descriptor();
+  args.head_sink = node.head_sink.descriptor();
+  args.q_norm_weight = node.q_norm_weight.descriptor();
+  args.k_norm_weight = node.k_norm_weight.descriptor();
+  args.k_scale = node.k_scale.descriptor();
+  args.v_scale = node.v_scale.descriptor();
+  args.output = node.output.descriptor();
+  args.num_heads = node.num_heads;
+  args.kv_num_heads = node.kv_num_heads;
+  args.local_window_size = node.local_window_size;
+  args.rotary_offset = node.rotary_offset;
+  args.v_head_size = node.v_head_size;
+  args.scale = node.scale;
+  args.softcap = node.softcap;
+  args.qk_norm_epsilon = node.qk_norm_epsilon;
+  args.kernel = node.kernel;
+  args.do_rotary = node.do_rotary ? 1 : 0;
+  args.rotary_interleaved = node.rotary_interleaved ? 1 : 0;
+  args.bidirectional = node.is_causal ? 0 : 1;
+  args.latent = node.latent ? 1 : 0;
+  return {args, rapt_paged_attention_shapes, rapt_paged_attention_explain, rapt_paged_attention};
 }
 
 }  // namespace detail

@@ -9,6 +9,8 @@
 #include "api/onnx/attention.hpp"
 #include "api/onnx/calls.hpp"
 #include "api/onnx/group_query_attention.hpp"
+#include "api/onnx/multi_head_attention.hpp"
+#include "api/onnx/paged_attention.hpp"
 #include "api/sized.hpp"
 #include "api/validate/append_call.hpp"
 #include "api/validate/attention_call.hpp"
@@ -163,52 +165,29 @@ rapt_status rapt_tiled_scales_bytes(const rapt_tiled_scales_args* args, size_t* 
   });
 }
 
-rapt_status rapt_onnx_attention_shapes(const rapt_onnx_attention_args* args,
-                                       rapt_onnx_shapes* shapes) {
-  return guarded([&] {
-    rapt::api::require_sized(shapes, "shapes");
-    rapt::api::write_sized(shapes, onnx::Attention(read_sized(args, "args")).shapes());
-  });
-}
+#define RAPT_DEFINE_OPERATOR(name, Operator)                                                       \
+  rapt_status name##_shapes(const name##_args* args, rapt_onnx_shapes* shapes) {                   \
+    return guarded([&] {                                                                           \
+      rapt::api::require_sized(shapes, "shapes");                                                  \
+      rapt::api::write_sized(shapes, onnx::Operator(read_sized(args, "args")).shapes());           \
+    });                                                                                            \
+  }                                                                                                \
+  rapt_status name##_explain(const name##_args* args, const rapt_context* context,                 \
+                             rapt_explanation* explanation) {                                      \
+    return guarded([&] {                                                                           \
+      rapt::api::require_sized(explanation, "explanation");                                        \
+      rapt::api::write_sized(explanation,                                                          \
+                             onnx::explain<onnx::Operator>(read_sized(args, "args"), context));    \
+    });                                                                                            \
+  }                                                                                                \
+  rapt_status name(const name##_args* args, const rapt_context* context, const char** kernel) {    \
+    return guarded([&] { onnx::run<onnx::Operator>(read_sized(args, "args"), context, kernel); }); \
+  }
 
-rapt_status rapt_onnx_attention_explain(const rapt_onnx_attention_args* args,
-                                        const rapt_context* context,
-                                        rapt_explanation* explanation) {
-  return guarded([&] {
-    rapt::api::require_sized(explanation, "explanation");
-    rapt::api::write_sized(explanation,
-                           onnx::explain<onnx::Attention>(read_sized(args, "args"), context));
-  });
-}
-
-rapt_status rapt_onnx_attention(const rapt_onnx_attention_args* args, const rapt_context* context,
-                                const char** kernel) {
-  return guarded([&] { onnx::run<onnx::Attention>(read_sized(args, "args"), context, kernel); });
-}
-
-rapt_status rapt_group_query_attention_shapes(const rapt_group_query_attention_args* args,
-                                              rapt_onnx_shapes* shapes) {
-  return guarded([&] {
-    rapt::api::require_sized(shapes, "shapes");
-    rapt::api::write_sized(shapes, onnx::GroupQueryAttention(read_sized(args, "args")).shapes());
-  });
-}
-
-rapt_status rapt_group_query_attention_explain(const rapt_group_query_attention_args* args,
-                                               const rapt_context* context,
-                                               rapt_explanation* explanation) {
-  return guarded([&] {
-    rapt::api::require_sized(explanation, "explanation");
-    rapt::api::write_sized(
-        explanation, onnx::explain<onnx::GroupQueryAttention>(read_sized(args, "args"), context));
-  });
-}
-
-rapt_status rapt_group_query_attention(const rapt_group_query_attention_args* args,
-                                       const rapt_context* context, const char** kernel) {
-  return guarded(
-      [&] { onnx::run<onnx::GroupQueryAttention>(read_sized(args, "args"), context, kernel); });
-}
+RAPT_DEFINE_OPERATOR(rapt_onnx_attention, Attention)
+RAPT_DEFINE_OPERATOR(rapt_group_query_attention, GroupQueryAttention)
+RAPT_DEFINE_OPERATOR(rapt_multi_head_attention, MultiHeadAttention)
+RAPT_DEFINE_OPERATOR(rapt_paged_attention, PagedAttention)
 
 const char* rapt_kernel_name(size_t index) {
   const char* name = nullptr;

@@ -32,6 +32,10 @@ template <>
 inline constexpr size_t kFirstSize<rapt_onnx_attention_args> = 536;
 template <>
 inline constexpr size_t kFirstSize<rapt_group_query_attention_args> = 696;
+template <>
+inline constexpr size_t kFirstSize<rapt_multi_head_attention_args> = 504;
+template <>
+inline constexpr size_t kFirstSize<rapt_paged_attention_args> = 792;
 
 template <class Struct>
 void require_sized(const Struct* given, const char* name) {

@@ -23,6 +23,8 @@ void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
 void merge(const core::Merge&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }
 void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }
+void append_to_pages(const core::PagedAppend&, const core::Launch&) { refuse(); }
+void run_items(const core::ItemStep&, const core::Launch&) { refuse(); }
 void store_scores(const core::ScoreMatrix&, const core::Launch&) { refuse(); }
 void convert(const core::Conversion&, const core::Launch&) { refuse(); }
 void move_tiled_scales(const core::ScaleTiles&, const core::Launch&) { refuse(); }

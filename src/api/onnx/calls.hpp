@@ -1,4 +1,4 @@
-// Explaining and running an operator, which is Attention or GroupQueryAttention.
+// Explaining and running an operator: Attention, or a class with its members.
 #pragma once
 
 #include "api/dispatch/execution.hpp"

@@ -6,18 +6,6 @@
 #include "api/validate/window.hpp"
 
 namespace rapt::api::onnx {
-namespace {
-
-bool same_view(const Tensor& a, const Tensor& b) {
-  if (!a || !b || a.data() != b.data() || a.rank() != kMaxRank || b.rank() != kMaxRank)
-    return false;
-  for (int32_t axis = 0; axis < a.rank(); ++axis) {
-    if (a.extent(axis) != b.extent(axis) || a.stride(axis) != b.stride(axis)) return false;
-  }
-  return true;
-}
-
-}  // namespace
 
 GroupQueryAttention::GroupQueryAttention(const rapt_group_query_attention_args& args)
     : args_(args),
@@ -33,11 +21,16 @@ GroupQueryAttention::GroupQueryAttention(const rapt_group_query_attention_args& 
       attention_bias_({"attention_bias"}, args.attention_bias),
       head_sink_({"head_sink"}, args.head_sink),
       query_seqlens_({"query_seqlens"}, args.query_seqlens),
+      k_scale_({"k_scale"}, args.k_scale),
+      v_scale_({"v_scale"}, args.v_scale),
+      q_norm_weight_({"q_norm_weight"}, args.q_norm_weight),
+      k_norm_weight_({"k_norm_weight"}, args.k_norm_weight),
       output_({"output"}, args.output),
       present_key_({"present_key"}, args.present_key),
       present_value_({"present_value"}, args.present_value) {
   read_operands();
   check_rows(query_, queries_.extents);
+  norm().check(query_, queries_.extents.dim);
   read_cache();
   read_lengths();
   if (args.do_rotary == 1) read_rotary();
@@ -47,10 +40,7 @@ GroupQueryAttention::GroupQueryAttention(const rapt_group_query_attention_args& 
 void GroupQueryAttention::read_operands() {
   const int64_t heads = args_.num_heads;
   const int64_t kv_heads = args_.kv_num_heads;
-  if (heads < 1 || heads > INT32_MAX / 3)
-    bad_value("num_heads is ", heads, "; it needs to be from 1 to ", INT32_MAX / 3);
-  if (kv_heads < 1 || heads % kv_heads != 0)
-    bad_value("kv_num_heads is ", kv_heads, "; it needs to divide num_heads, ", heads);
+  check_head_counts(heads, kv_heads);
   query_.require_given();
   query_.require_float();
   if (!key_) {
@@ -77,14 +67,11 @@ void GroupQueryAttention::read_operands() {
 }
 
 void GroupQueryAttention::read_cache() {
-  for (const Tensor* past : {&past_key_, &past_value_}) {
-    if (!*past) continue;
-    if (past->element_bytes() == 1)
-      fail(core::Fault::unsupported, past->name(), " has type ", TypeName{past->dtype()},
-           "; GroupQueryAttention is not served with a quantised cache");
-    past->require_type_of(query_);
-  }
-  check_past(past_key_, past_value_, keys_, values_);
+  formats_ = {{query_, past_key_, past_value_, k_scale_, v_scale_},
+              args_.kv_num_heads,
+              queries_.extents.dim};
+  const Heads stored = keys_.some_dims(0, formats_.stored_dim());
+  check_past(past_key_, past_value_, stored, stored);
   if (past_key_) past_tokens_ = past_key_.extent(2);
 
   const int64_t total = args_.total_sequence_length;
@@ -155,12 +142,17 @@ void GroupQueryAttention::read_scores() {
   }
 }
 
+QkNorm GroupQueryAttention::norm() const {
+  return {q_norm_weight_, k_norm_weight_, args_.q_norm_epsilon, args_.k_norm_epsilon};
+}
+
 OutputSpec GroupQueryAttention::output_spec() const {
   return {query_.dtype(), queries_.extents, true};
 }
 
 OutputSpec GroupQueryAttention::cache_spec() const {
-  return {query_.dtype(), {step_.batch, args_.kv_num_heads, step_.capacity, queries_.extents.dim}};
+  return {formats_.dtype(),
+          {step_.batch, args_.kv_num_heads, step_.capacity, formats_.stored_dim()}};
 }
 
 rapt_onnx_shapes GroupQueryAttention::shapes() const {
@@ -172,12 +164,12 @@ rapt_onnx_shapes GroupQueryAttention::shapes() const {
 Heads GroupQueryAttention::plan_cache(Steps& steps, const Tensor& past,
                                       const Tensor& present) const {
   if (!present && past && step_.kv_heads == 0 && past_tokens_ == step_.capacity)
-    return heads_of(past);
+    return formats_.as_stored(heads_of(past));
   const OutputSpec spec = cache_spec();
-  const Heads cache =
-      present ? spec.heads_of(present) : steps.scratch(query_.element(), spec.extents);
+  const Heads cache = present ? formats_.as_stored(spec.heads_of(present))
+                              : steps.scratch(formats_.element(), spec.extents);
   if (same_view(past, present)) return cache;
-  if (past) steps.copy(heads_of(past), cache.some_tokens(0, past_tokens_));
+  if (past) steps.copy(formats_.as_stored(heads_of(past)), cache.some_tokens(0, past_tokens_));
   steps.zero(cache.some_tokens(past_tokens_, step_.capacity - past_tokens_));
   return cache;
 }
@@ -185,15 +177,18 @@ Heads GroupQueryAttention::plan_cache(Steps& steps, const Tensor& past,
 void GroupQueryAttention::plan(Steps& steps) const {
   std::optional<Heads> output;
   if (output_) output = output_spec().heads_of(output_);
-  const Heads q = step_.q_heads > 0 ? steps.scratch(query_.element(), queries_.extents) : queries_;
+  Heads new_q = queries_;
+  Heads new_k = keys_;
+  norm().plan(steps, new_q, new_k);
+  const Heads q = step_.q_heads > 0 ? steps.scratch(query_.element(), new_q.extents) : new_q;
   const Heads k = plan_cache(steps, past_key_, present_key_);
   const Heads v = plan_cache(steps, past_value_, present_value_);
-  steps.attend(q, k, v, output);
+  steps.attend(q, k, v.some_dims(0, q.extents.dim), output);
 
   core::Problem& problem = steps.problem;
   core::RotaryAppend& step = steps.rotary_append.emplace(step_);
-  step.q = {queries_.view, q.view, problem.qk_dim};
-  step.k = {keys_.view, k.view, problem.qk_dim};
+  step.q = {new_q.view, q.view, problem.qk_dim};
+  step.k = {new_k.view, k.view, problem.qk_dim};
   step.v = {values_.view, v.view, problem.qk_dim};
   step.q_lens = static_cast<int32_t*>(steps.scratch(int64_t{2} * step.batch, sizeof(int32_t)));
   step.kv_lens = step.q_lens + step.batch;
@@ -212,13 +207,22 @@ void GroupQueryAttention::plan(Steps& steps) const {
                       args_.bidirectional == 0 ? 0 : -1};
   window.apply_to(problem);
   factors_.apply_to(problem);
+  if (formats_.quantized()) plan_quantized(steps, step, k, v);
   if (attention_bias_) steps.mask(attention_bias_);
 }
 
-// A past that is updated in place is checked as its present.
-const Tensor* GroupQueryAttention::unless_in_place(const Tensor& past,
-                                                   const Tensor& present) const {
-  return same_view(past, present) ? &query_ : &past;
+void GroupQueryAttention::plan_quantized(Steps& steps, core::RotaryAppend& step, const Heads& k,
+                                         const Heads& v) const {
+  if (step.kv_heads == 0) {
+    step.k.to = step.v.to = step.q.to;  // nothing goes there, but the step takes its type from them
+    return formats_.read(steps, k, v);
+  }
+  const auto [new_k, new_v] = formats_.stage(steps, step, keys_.extents, k, v);
+  // ONNX Runtime's GPU kernel lets a first prompt see its keys and values before they are rounded.
+  if (!step.first_prompt || device().kind == RAPT_CPU) return formats_.read(steps, k, v);
+  steps.problem.k = {new_k.view, {}};
+  steps.problem.v = {new_v.view, {}};
+  steps.problem.keys.capacity = step.tokens;
 }
 
 void GroupQueryAttention::check_memory(const core::Launch& launch) const {

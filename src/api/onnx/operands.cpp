@@ -15,12 +15,24 @@ void* advanced(const core::View& view, int64_t elements) {
 }
 
 Heads hidden_heads(const Tensor& tensor, const Extents& extents) {
-  const int64_t step = tensor.stride(2);
+  const int32_t last = tensor.rank() - 1;
+  const int64_t step = tensor.stride(last);
   const std::array shape{extents.outer, extents.tokens, extents.heads, extents.dim};
-  const std::array strides{tensor.stride(0), tensor.stride(1), step * extents.dim, step};
+  const std::array strides{tensor.stride(0), tensor.stride(last - 1), step * extents.dim, step};
   const rapt_tensor split{tensor.data(), tensor.dtype(), kMaxRank,
                           shape.data(),  strides.data(), tensor.device()};
   return {kBshd.view_of(Tensor(tensor.name(), split)), extents};
+}
+
+int64_t head_size_of(const Tensor& tensor, int64_t count, const char* count_name) {
+  const int64_t hidden = tensor.extent(tensor.rank() - 1);
+  if (count < 1 || count > INT32_MAX)
+    bad_value(count_name, " is ", count, "; with ", tensor.rank(),
+              "-D inputs it needs to be from 1 to 2^31 - 1");
+  if (hidden % count != 0 || hidden / count > core::kMaxHeadSize)
+    bad_value(tensor.has_shape(), "; it needs a last extent that is ", count_name, ", ", count,
+              ", times a head size of at most ", core::kMaxHeadSize);
+  return hidden / count;
 }
 
 }  // namespace
@@ -39,6 +51,13 @@ Heads Heads::some_tokens(int64_t first, int64_t count) const {
   return some;
 }
 
+Heads Heads::some_dims(int64_t first, int64_t count) const {
+  Heads some = *this;
+  some.view.data = advanced(view, first * view.dim_stride);
+  some.extents.dim = count;
+  return some;
+}
+
 Heads heads_of(const Tensor& tensor) {
   const Extents extents = kBhsd.extents_of(tensor);
   return {kBhsd.view_of(tensor), extents};
@@ -46,13 +65,31 @@ Heads heads_of(const Tensor& tensor) {
 
 Heads heads_of_hidden(const Tensor& tensor, int64_t count, const char* count_name) {
   tensor.require_rank(3, kHiddenAxes);
-  if (count < 1 || count > INT32_MAX)
-    bad_value(count_name, " is ", count, "; with 3-D inputs it needs to be from 1 to 2^31 - 1");
-  if (tensor.extent(2) % count != 0 || tensor.extent(2) / count > core::kMaxHeadSize)
-    bad_value(tensor.has_shape(), "; it needs a last extent that is ", count_name, ", ", count,
-              ", times a head size of at most ", core::kMaxHeadSize);
+  const int64_t dim = head_size_of(tensor, count, count_name);
   return hidden_heads(tensor, {tensor.limited_extent(0, "a first extent"), count,
-                               tensor.limited_extent(1, "a length"), tensor.extent(2) / count});
+                               tensor.limited_extent(1, "a length"), dim});
+}
+
+Heads heads_of_packed(const Tensor& tensor, int64_t count, const char* count_name) {
+  tensor.require_rank(2, "(T, H * D)");
+  const int64_t dim = head_size_of(tensor, count, count_name);
+  return hidden_heads(tensor, {1, count, tensor.limited_extent(0, "a token count"), dim});
+}
+
+void check_head_counts(int64_t num_heads, int64_t kv_num_heads) {
+  if (num_heads < 1 || num_heads > INT32_MAX / 3)
+    bad_value("num_heads is ", num_heads, "; it needs to be from 1 to ", INT32_MAX / 3);
+  if (kv_num_heads < 1 || num_heads % kv_num_heads != 0)
+    bad_value("kv_num_heads is ", kv_num_heads, "; it needs to divide num_heads, ", num_heads);
+}
+
+bool same_view(const Tensor& a, const Tensor& b) {
+  if (!a || !b || a.data() != b.data() || a.rank() != kMaxRank || b.rank() != kMaxRank)
+    return false;
+  for (int32_t axis = 0; axis < a.rank(); ++axis) {
+    if (a.extent(axis) != b.extent(axis) || a.stride(axis) != b.stride(axis)) return false;
+  }
+  return true;
 }
 
 Heads compact_heads(void* data, core::Element element, const Extents& extents) {

@@ -127,9 +127,14 @@ void Steps::mask(const Tensor& mask) {
 void Steps::run(const core::Kernel& kernel, core::Launch launch) const {
   const bool on_cpu = launch.device.kind == core::DeviceKind::cpu;
   if (copies.count > 0) (on_cpu ? cpu::copy : cuda::copy)(copies, launch);
+  const auto run_items = on_cpu ? cpu::run_items : cuda::run_items;
+  for (const core::ItemStep& step : before_append) run_items(step, launch);
   if (!has_rows(problem)) return;
   if (rotary_append)
     (on_cpu ? cpu::rotate_and_append : cuda::rotate_and_append)(*rotary_append, launch);
+  for (const core::PagedAppend& step : paged_appends)
+    (on_cpu ? cpu::append_to_pages : cuda::append_to_pages)(step, launch);
+  for (const core::ItemStep& step : after_append) run_items(step, launch);
   launch.workspace = static_cast<char*>(launch.workspace) + scratch_bytes_;
   kernel.launch(problem, launch);
   if (scores) (on_cpu ? cpu::store_scores : cuda::store_scores)(*scores, launch);

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "api/onnx/operands.hpp"
 #include "core/kernel.hpp"
 #include "core/ops/copy.hpp"
-#include "core/ops/rotary_append.hpp"
+#include "core/ops/item_step.hpp"
 #include "core/ops/score_matrix.hpp"
 
 namespace rapt::api::onnx {
@@ -18,7 +19,10 @@ class Steps {
   explicit Steps(void* workspace = nullptr);
 
   core::Copies copies;
+  std::vector<core::ItemStep> before_append;
   std::optional<core::RotaryAppend> rotary_append;
+  std::vector<core::PagedAppend> paged_appends;
+  std::vector<core::ItemStep> after_append;
   core::Problem problem;
   std::optional<core::ScoreMatrix> scores;
 

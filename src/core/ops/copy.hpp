@@ -66,6 +66,12 @@ RAPT_SHARED double load_source(const Copy& copy, int64_t index) {
 }
 
 RAPT_SHARED void convert_element(const Copy& copy, const CopiedRow& row, int64_t column) {
+  if (bytes_of(copy.to.element) == 1) {  // a quantised cache, which keeps its format
+    const auto* from = static_cast<const uint8_t*>(copy.from.data);
+    static_cast<uint8_t*>(copy.to.data)[row.to + column * copy.to.dim_stride] =
+        copy.source == Copy::Source::zeros ? 0 : from[row.from + column * copy.from.dim_stride];
+    return;
+  }
   store_real(copy.to.data, copy.to.element, row.to + column * copy.to.dim_stride,
              load_source(copy, row.from + column * copy.from.dim_stride));
 }

@@ -15,8 +15,9 @@ struct RotaryAppend : MovedHeads {
   int32_t past_tokens = 0;
   int32_t bias_keys = kMaxTokens;  // how many keys the bias covers
   bool first_prompt = false;       // no sequence has a past
-  Integers last_keys;              // the index of each sequence's last key, new ones included
-  Integers valid_tokens;           // optional: how many of the new tokens are not padding
+  bool staged = false;    // keys and values stay in their places, to be quantised from there
+  Integers last_keys;     // the index of each sequence's last key, new ones included
+  Integers valid_tokens;  // optional: how many of the new tokens are not padding
 
   int32_t* q_lens = nullptr;
   int32_t* kv_lens = nullptr;
@@ -96,15 +97,20 @@ RAPT_SHARED void state(const RotaryAppend& step, int32_t index, bool /*sorted*/,
   }
 }
 
-RAPT_SHARED HeadMove find_head(const RotaryAppend& step, int64_t row, int64_t head,
-                               bool /*sorted*/) {
+RAPT_SHARED Move find_move(const RotaryAppend& step, int64_t row, bool /*sorted*/) {
   const auto sequence = static_cast<int32_t>(row / step.tokens);
   const auto token = static_cast<int32_t>(row % step.tokens);
   const auto [keys, fault] = find_new_keys(step, sequence);
   if (fault != LengthFault::none || token >= keys.size()) return {};
-  const int32_t key = keys.begin + token;
-  return move_head(step, head, {sequence, token}, {sequence, key},
-                   find_position(step.rotary, sequence, token, key));
+  return {{sequence, token}, {sequence, keys.begin + token}, true, sequence};
+}
+
+RAPT_SHARED HeadMove find_head(const RotaryAppend& step, int64_t row, int64_t head, bool sorted) {
+  const Move move = find_move(step, row, sorted);
+  if (!move.valid) return {};
+  return move_head(step, head, move.from, step.staged ? move.from : move.to,
+                   find_position(step.rotary, move.sequence, static_cast<int32_t>(move.from.token),
+                                 static_cast<int32_t>(move.to.token)));
 }
 
 }  // namespace rapt::core

@@ -85,6 +85,10 @@ void rotate_and_append(const core::RotaryAppend& step, const core::Launch& launc
   run_step(step, launch);
 }
 
+void append_to_pages(const core::PagedAppend& step, const core::Launch& launch) {
+  run_step(step, launch);
+}
+
 void step_cache(const core::CacheStep& step, const core::Launch& launch) { run_step(step, launch); }
 
 }  // namespace rapt::cuda

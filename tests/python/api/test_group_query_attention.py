@@ -205,7 +205,7 @@ BAD_CALLS = [
     ({"total_sequence_length": 0}, ValueError, "total_sequence_length is 0"),
     ({"total_sequence_length": 33}, ValueError, "present_key has shape"),
     ({"local_window_size": 4, "bidirectional": 1}, ValueError, "local_window_size is 4"),
-    ({"past_key": halves(2, 2, 32, 64).char()}, NotImplementedError, "past_key has type int8"),
+    ({"past_key": halves(2, 2, 32, 64).char()}, TypeError, "past_value has type float16"),
 ]
 
 

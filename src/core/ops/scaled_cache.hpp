@@ -1,0 +1,175 @@
+// The quantised caches of ONNX Runtime's operators, whose scales are fixed. Both steps here are
+// item steps: see item_step.hpp.
+#pragma once
+
+#include <cfloat>
+
+#include "core/ops/projections.hpp"
+
+namespace rapt::core {
+
+// Two int4 share a byte, the first in its low bits, and each is stored with 8 added.
+enum class CacheFormat : uint8_t { e4m3, int8, int4 };
+
+// Keys or values: as they are stored, and as floats. Both have contiguous rows.
+struct ScaledCache {
+  static constexpr int32_t kRunBytes = 8;  // a stored row starts on this, or for int4 on half of it
+
+  View stored;  // its strides count bytes
+  View floats;
+  const float* scales = nullptr;
+  int32_t scale_step = 0;  // 1 for a scale for each head and column, 0 for one in all
+  int32_t dim = 0;
+  CacheFormat format = CacheFormat::int8;
+
+  template <int kCount>
+  struct alignas(kCount) Bytes {
+    uint8_t each[kCount];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
+  };
+
+  template <int kCount>
+  RAPT_SHARED Bytes<kCount>& bytes_at(int64_t offset) const {
+    return *reinterpret_cast<Bytes<kCount>*>(static_cast<uint8_t*>(stored.data) + offset);
+  }
+
+  RAPT_SHARED float scale(int32_t head, int32_t column) const {
+    return scales[(int64_t{head} * dim + column) * scale_step];
+  }
+
+  // Ties go to even, and values saturate. NaN, which no integer can hold, gives the lowest.
+  RAPT_SHARED uint8_t encode(float value, float scale) const {
+    const float scaled = value * (scale == 0 ? 0 : 1 / scale);
+    if (format == CacheFormat::e4m3)
+      return round_to_float8(std::isinf(scaled) ? std::copysign(FLT_MAX, scaled) : scaled,
+                             Element::e4m3);
+    const float half_range = format == CacheFormat::int8 ? 128 : 8;
+    const float whole = std::fmin(std::fmax(std::rint(scaled), -half_range), half_range - 1);
+    return static_cast<uint8_t>(static_cast<int32_t>(whole) +
+                                (format == CacheFormat::int4 ? 8 : 0));
+  }
+
+  template <CacheFormat kFormat>
+  RAPT_SHARED static float decode(uint8_t byte, int column) {
+    if constexpr (kFormat == CacheFormat::e4m3) return Format<Element::e4m3>::widen(byte);
+    if constexpr (kFormat == CacheFormat::int8) return static_cast<std::int8_t>(byte);
+    return static_cast<float>((byte >> column % 2 * 4 & 15) - 8);
+  }
+
+  // This takes the kWidth elements from `column` on.
+  template <Element kElement, int kWidth>
+  RAPT_SHARED void quantize(KeyPlace from, KeyPlace to, int32_t head, int32_t column) const {
+    const auto run =
+        Neighbours<kElement, kWidth>::load(floats, key_offset(floats, from, head), column);
+    Bytes<kWidth> codes;
+    for (int index = 0; index < kWidth; ++index)
+      codes.each[index] = encode(static_cast<float>(run.get(index)), scale(head, column + index));
+    const int64_t row = key_offset(stored, to, head);
+    if (format != CacheFormat::int4) {
+      bytes_at<kWidth>(row + column) = codes;
+      return;
+    }
+    Bytes<kWidth / 2> pairs;
+    for (int index = 0; index < kWidth; index += 2)
+      pairs.each[index / 2] = static_cast<uint8_t>(codes.each[index] | codes.each[index + 1] << 4);
+    bytes_at<kWidth / 2>(row + column / 2) = pairs;
+  }
+
+  // This takes runs of kWidth elements, `step` apart. Its loops are plain enough to be vectorised.
+  template <Element kElement, int kWidth, CacheFormat kFormat>
+  RAPT_SHARED void dequantize(KeyPlace place, int32_t head, int32_t first, int32_t step) const {
+    constexpr int kInByte = kFormat == CacheFormat::int4 ? 2 : 1;
+    using Run = Neighbours<kElement, kWidth>;
+    const auto* from = &bytes_at<kWidth / kInByte>(key_offset(stored, place, head));
+    const View to = floats;
+    const int64_t row = key_offset(to, place, head);
+    const auto convert = [&](const auto& scale_of) RAPT_INLINED {
+      for (int32_t column = first, end = dim; column < end; column += step) {
+        const auto codes = from[column / kWidth];
+        Run run;
+        for (int index = 0; index < kWidth; ++index)
+          run.set(index,
+                  decode<kFormat>(codes.each[index / kInByte], index) * scale_of(column + index));
+        run.store(to, row, column);
+      }
+    };
+    const float* own = scales + int64_t{head} * dim * scale_step;
+    if (scale_step == 0) return convert([one = *own](int32_t) RAPT_INLINED { return one; });
+    convert([own](int32_t column) RAPT_INLINED { return own[column]; });
+  }
+};
+
+// What both steps have. `v` has a head size of 0 where the values lie inside the keys.
+struct ScaledCaches {
+  static constexpr bool kNeedsRuns = true;
+  ScaledCache k, v;
+  int32_t heads = 0;
+
+  [[nodiscard]] Element element() const { return k.floats.element; }
+};
+
+// Stores the new tokens that an append has staged. An item is a token.
+template <class AppendStep>
+struct Quantization : ScaledCaches {
+  AppendStep append;
+
+  RAPT_SHARED int64_t items() const { return append.rows(); }
+  [[nodiscard]] int64_t item_elements() const { return int64_t{heads} * (k.dim + v.dim); }
+
+  template <Element kElement, int kWidth>
+  RAPT_SHARED void run(int64_t item, ThreadSlice thread) const {
+    const bool sorted = sum_over_slice(sums_are_sound(append, thread) ? 0 : 1) == 0;
+    const Move move = find_move(append, item, sorted);
+    const int32_t width = k.dim + v.dim;
+    for (int64_t place = int64_t{thread.index} * kWidth;
+         move.valid && place < int64_t{heads} * width; place += int64_t{thread.count} * kWidth) {
+      const auto column = static_cast<int32_t>(place % width);
+      (column < k.dim ? k : v)
+          .template quantize<kElement, kWidth>(move.from, move.to,
+                                               static_cast<int32_t>(place / width),
+                                               column < k.dim ? column : column - k.dim);
+    }
+  }
+};
+
+// Makes floats of the keys that a problem will read. An item is some keys of one head.
+struct Dequantization : ScaledCaches {
+  static constexpr int32_t kKeys = 32;
+  Problem problem;
+
+  RAPT_SHARED int64_t items_of_head() const {
+    return ceil_div<int64_t>(problem.keys.capacity, kKeys);
+  }
+  RAPT_SHARED int64_t items() const { return items_of_head() * heads * problem.batch; }
+  [[nodiscard]] int64_t item_elements() const { return int64_t{kKeys} * (k.dim + v.dim); }
+
+  template <Element kElement, int kWidth>
+  RAPT_SHARED void run(int64_t item, ThreadSlice thread) const {
+    switch (k.format) {
+      case CacheFormat::e4m3: return run_as<kElement, kWidth, CacheFormat::e4m3>(item, thread);
+      case CacheFormat::int8: return run_as<kElement, kWidth, CacheFormat::int8>(item, thread);
+      default: return run_as<kElement, kWidth, CacheFormat::int4>(item, thread);
+    }
+  }
+
+  template <Element kElement, int kWidth, CacheFormat kFormat>
+  RAPT_SHARED void run_as(int64_t item, ThreadSlice thread) const {
+    const int64_t batch_head = item / items_of_head();
+    const auto head = static_cast<int32_t>(batch_head % heads);
+    const Sequence sequence = find_sequence(problem, static_cast<int32_t>(batch_head / heads), {});
+    const int64_t first = item % items_of_head() * kKeys;
+    const auto end = static_cast<int32_t>(lesser<int64_t>(first + kKeys, sequence.keys.end));
+    const auto begin = static_cast<int32_t>(greater<int64_t>(first, sequence.keys.begin));
+    // As many threads as a row has runs take it together.
+    const int32_t team = clamp(k.dim / kWidth, 1, thread.count);
+    const int32_t teams = thread.count / team;
+    if (thread.index >= teams * team) return;
+    for (int32_t index = thread.index / team; index < end - begin; index += teams) {
+      const KeyPlace place = find_key(problem, sequence, begin + index);
+      const int32_t column = thread.index % team * kWidth;
+      k.dequantize<kElement, kWidth, kFormat>(place, head, column, team * kWidth);
+      if (v.dim > 0) v.dequantize<kElement, kWidth, kFormat>(place, head, column, team * kWidth);
+    }
+  }
+};
+
+}  // namespace rapt::core

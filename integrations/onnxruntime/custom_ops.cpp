@@ -10,7 +10,6 @@ namespace {
 
 using Type = ONNXTensorElementDataType;
 
-constexpr const char* kDomain = "ai.rapt";
 constexpr const char* kProviders[] = {kProviderName, "CUDAExecutionProvider",
                                       "CPUExecutionProvider"};
 
@@ -55,7 +54,9 @@ class CustomOperator : public OrtCustomOp {
   [[nodiscard]] Type type(TypeRule rule) const {
     switch (rule) {
       case TypeRule::like_query: return query_;
-      case TypeRule::like_value: return value_;
+      case TypeRule::like_value:
+      case TypeRule::like_cache: return value_;
+      case TypeRule::float32: return ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
       case TypeRule::int32: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32;
       case TypeRule::int64: return ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
       default: return ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
@@ -76,6 +77,15 @@ std::span<const Type> types_of(const Operator& op, TypeRule rule) {
   return std::span(kFloats).first(used ? std::size(kFloats) : 1);
 }
 
+// Where a node has no cache, ONNX Runtime gives its presents the first of these.
+std::vector<Type> value_types(const Operator& op, Type query) {
+  if (std::ranges::find(op.inputs, TypeRule::like_cache) != op.inputs.end())
+    return {query, ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8, ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+            ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN};
+  const std::span<const Type> floats = types_of(op, TypeRule::like_value);
+  return {floats.begin(), floats.end()};
+}
+
 // Sessions point into this, and some are destroyed only after static objects are.
 struct Domain {
   std::deque<CustomOperator> members;
@@ -84,7 +94,7 @@ struct Domain {
   Domain() {
     for (const Operator& op : operators()) {
       for (const Type query : types_of(op, TypeRule::like_query)) {
-        for (const Type value : types_of(op, TypeRule::like_value)) {
+        for (const Type value : value_types(op, query)) {
           for (const char* provider : kProviders)
             check(api().CustomOpDomain_Add(handle,
                                            &members.emplace_back(op, provider, query, value)));
@@ -103,16 +113,6 @@ extern "C" RAPT_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
     static const Domain* const domain = new Domain;
     check(api().AddCustomOpDomain(options, domain->handle));
   });
-}
-
-// For rapt.ort.rewrite, so that it moves only nodes that the provider itself would take. The
-// arguments after the name are those of Usage.
-extern "C" RAPT_API bool RaptServesNode(const char* domain, const char* name, uint64_t inputs,
-                                        uint64_t outputs, const char* const* attributes,
-                                        size_t count) {
-  const Operator* op = find_operator(domain, name);
-  return op != nullptr &&
-         why_not_served(*op, {inputs, outputs, {attributes, attributes + count}}).empty();
 }
 
 }  // namespace rapt::ort

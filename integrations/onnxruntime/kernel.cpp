@@ -1,5 +1,9 @@
 #include "onnxruntime/kernel.hpp"
 
+#include <cstring>
+
+#include "onnxruntime/gpu/runtime.hpp"
+
 namespace rapt::ort {
 
 std::optional<int64_t> Attributes::integer(const char* name) const {
@@ -24,6 +28,14 @@ std::optional<std::string> Attributes::text(const char* name) const {
   return value;
 }
 
+std::vector<int64_t> Attributes::integers(const char* name) const {
+  size_t count = 0;
+  if (!succeeded(api().KernelInfoGetAttributeArray_int64(info_, name, nullptr, &count))) return {};
+  std::vector<int64_t> values(count);
+  if (count > 0) check(api().KernelInfoGetAttributeArray_int64(info_, name, values.data(), &count));
+  return values;
+}
+
 Tensor Run::input(size_t index) const {
   if (index >= get<size_t>(api().KernelContext_GetInputCount, context_)) return {};
   return Tensor::of(get<const OrtValue*>(api().KernelContext_GetInput, context_, index));
@@ -45,6 +57,12 @@ Kernel::Kernel(const OrtKernelInfo* info)
   api().MemoryInfoGetDeviceType(memory, &type);
   if (type == OrtMemoryInfoDeviceType_GPU)
     device_ = {RAPT_CUDA, get<int>(api().MemoryInfoGetId, memory)};
+}
+
+void Kernel::copy_unless_same(const Run& run, const Tensor& from, const Tensor& to) const {
+  if (!to.present() || to.data == from.data || from.bytes() == 0) return;
+  if (on_gpu()) return gpu::copy({device_.index, run.stream()}, to.data, from.data, from.bytes());
+  std::memcpy(to.data, from.data, from.bytes());
 }
 
 }  // namespace rapt::ort

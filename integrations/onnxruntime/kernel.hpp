@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "onnxruntime/tensor.hpp"
 
@@ -15,6 +16,8 @@ class Attributes {
   [[nodiscard]] std::optional<int64_t> integer(const char* name) const;
   [[nodiscard]] std::optional<float> real(const char* name) const;
   [[nodiscard]] std::optional<std::string> text(const char* name) const;
+  // Empty where it is not given.
+  [[nodiscard]] std::vector<int64_t> integers(const char* name) const;
 
  private:
   const OrtKernelInfo* info_;
@@ -47,6 +50,10 @@ class Kernel {
   [[nodiscard]] rapt_device device() const { return device_; }
   [[nodiscard]] bool on_gpu() const { return device_.kind == RAPT_CUDA; }
   [[nodiscard]] OrtAllocator& allocator() const { return *allocator_; }
+
+ protected:
+  // Copies all of `from`, unless `to` is absent or is the same memory.
+  void copy_unless_same(const Run& run, const Tensor& from, const Tensor& to) const;
 
  private:
   Owned<OrtAllocator> allocator_;

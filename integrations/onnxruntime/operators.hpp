@@ -9,9 +9,13 @@
 namespace rapt::ort {
 
 // The type of an input or output. Each is one of the four float types, unless it is named here.
-enum class TypeRule : uint8_t { like_query, like_value, any, int32, int64, not_served };
+// A cache is like the query, or quantised.
+enum class TypeRule : uint8_t { like_query, like_value, like_cache, any, float32, int32, int64 };
 
 using MakeKernel = std::unique_ptr<Kernel> (*)(const OrtKernelInfo*);
+
+// Of the custom operators. It has each of the operators under its own name.
+inline constexpr const char* kDomain = "ai.rapt";
 
 struct Operator {
   const char* domain;
@@ -21,7 +25,8 @@ struct Operator {
   MakeKernel make;
   std::vector<TypeRule> inputs{};
   std::vector<TypeRule> outputs{};
-  std::vector<std::string_view> attributes{};  // any other must be off
+  // Any other must be off. "name=value" allows that value alone.
+  std::vector<std::string_view> attributes{};
   int host_input = -1;
   int host_output = -1;
   bool may_run_in_place = false;  // the first output may take the first input's memory
@@ -33,18 +38,12 @@ const std::vector<Operator>& copy_operators();
 
 const Operator* find_operator(std::string_view domain, std::string_view name);
 
-// What a node uses. Bit i stands for input or output i.
-struct Usage {
-  uint64_t inputs = 0;
-  uint64_t outputs = 0;
-  std::vector<std::string_view> attributes;  // those that are neither 0 nor "NONE"
-};
-
-// Empty if the plugin serves all of it.
-std::string why_not_served(const Operator& op, const Usage& usage);
-
 std::unique_ptr<Kernel> make_attention(const OrtKernelInfo* info);
 std::unique_ptr<Kernel> make_group_query_attention(const OrtKernelInfo* info);
+std::unique_ptr<Kernel> make_multi_head_attention(const OrtKernelInfo* info);
+std::unique_ptr<Kernel> make_paged_attention(const OrtKernelInfo* info);
+std::unique_ptr<Kernel> make_projected_attention(const OrtKernelInfo* info);
+std::unique_ptr<Kernel> make_scaled_dot_product(const OrtKernelInfo* info);
 std::unique_ptr<Kernel> make_tensor_scatter(const OrtKernelInfo* info);
 std::unique_ptr<Kernel> make_copy(const OrtKernelInfo* info);
 

@@ -54,7 +54,9 @@ Provider::Provider(rapt_device device, const OrtLogger* logger)
       logger_(logger),
       kernels_(get<OrtKernelRegistry*>(ep_api().CreateKernelRegistry),
                ep_api().ReleaseKernelRegistry) {
-  for (const Operator& op : operators()) add_kernel(kernels_.get(), op);
+  for (const Operator& op : operators()) {
+    if (std::string_view(op.domain) != kDomain) add_kernel(kernels_.get(), op);
+  }
   ort_version_supported = kApiVersion;
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
   GetKernelRegistry = [](OrtEp* self, const OrtKernelRegistry** registry) noexcept -> OrtStatus* {

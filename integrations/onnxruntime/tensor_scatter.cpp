@@ -59,17 +59,12 @@ class TensorScatter final : public Kernel {
     const Tensor past = run.input(0);
     Scatter scatter = describe(past, run.input(1), run.input(2));
     if (!on_gpu()) check_host_indices(scatter);
-    scatter.cache = static_cast<char*>(run.output(0, past.shape).data);
+    const Tensor present = run.output(0, past.shape);
+    scatter.cache = static_cast<char*>(present.data);
     if (past.bytes() == 0) return;
-    const bool in_place = scatter.cache == past.data;
-    if (on_gpu()) {
-      const gpu::Stream stream{device().index, run.stream()};
-      if (!in_place) gpu::copy(stream, scatter.cache, past.data, past.bytes());
-      if (scatter.rows() > 0) gpu::scatter(stream, scatter);
-    } else {
-      if (!in_place) std::memcpy(scatter.cache, past.data, past.bytes());
-      scatter_on_host(scatter);
-    }
+    copy_unless_same(run, past, present);
+    if (!on_gpu()) return scatter_on_host(scatter);
+    if (scatter.rows() > 0) gpu::scatter({device().index, run.stream()}, scatter);
   }
 
  private:

@@ -1,5 +1,8 @@
 #include "rapt/onnx.h"
 
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+
 #include "functions.hpp"
 #include "runner.hpp"
 #include "scalars.hpp"
@@ -93,11 +96,47 @@ nb::tuple explain_onnx_attention(const nb::tuple& values) {
   return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined);
 }
 
+// The kernel for a call of these sizes, which are (B, Hq, Hkv, Sq, Skv, D, Dv). Without `gpu`, it
+// is on the CPU. A page size of 0 stands for dense keys.
+const char* kernel_for_sizes(const std::array<int64_t, 7>& sizes, rapt_dtype dtype,
+                             std::optional<int32_t> gpu, bool masked, double softcap,
+                             int64_t page_size) {
+  const auto [batch, heads, kv_heads, queries, keys, dim, v_dim] = sizes;
+  const rapt_device device = gpu ? rapt_device{RAPT_CUDA, *gpu} : rapt_device{};
+  const int64_t pages = page_size > 0 ? (keys + page_size - 1) / page_size : 1;
+  const int64_t rows = page_size > 0 ? page_size : keys;
+  const std::array<std::array<int64_t, 4>, 5> shapes{{{batch, heads, queries, dim},
+                                                      {batch * pages, kv_heads, rows, dim},
+                                                      {batch * pages, kv_heads, rows, v_dim},
+                                                      {batch, 1, queries, keys},
+                                                      {batch, pages}}};
+  const auto tensor = [&](size_t index, rapt_dtype type, int32_t rank = 4) {
+    return rapt_tensor{nullptr, type, rank, shapes[index].data(), nullptr, device};
+  };
+  rapt_attention_args args{};
+  args.size = sizeof args;
+  args.q = tensor(0, dtype);
+  args.k = tensor(1, dtype);
+  args.v = tensor(2, dtype);
+  if (masked) args.mask = tensor(3, dtype);
+  if (page_size > 0) {
+    args.page_table = tensor(4, RAPT_INT32, 2);
+    args.kv_lens = tensor(4, RAPT_INT32, 1);
+  }
+  args.softcap = softcap;
+  rapt_explanation explanation{};
+  explanation.size = sizeof explanation;
+  check(rapt_explain(&args, &explanation));
+  return explanation.kernel;
+}
+
 }  // namespace
 
 void define_onnx(nb::module_& module) {
   module.def("onnx_attention", onnx_attention);
   module.def("explain_onnx_attention", explain_onnx_attention);
+  module.def("kernel_for_sizes", kernel_for_sizes, nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace rapt::python

@@ -1,6 +1,7 @@
 # The plugin over a mock GPU, for the Python tests. It is never installed.
 rapt_add_ort_plugin(rapt_ort_mock mock_gpu.cpp)
-foreach(function rapt_onnx_attention rapt_group_query_attention)
+foreach(function rapt_onnx_attention rapt_group_query_attention rapt_multi_head_attention
+                 rapt_paged_attention)
   target_link_options(rapt_ort_mock PRIVATE LINKER:--wrap=${function},--wrap=${function}_shapes)
 endforeach()
 

@@ -71,9 +71,25 @@ Tensors tensors_of(rapt_onnx_attention_args& a) {
 }
 
 Tensors tensors_of(rapt_group_query_attention_args& a) {
-  return {&a.query,     &a.key,           &a.value,     &a.past_key,     &a.past_value,
-          &a.seqlens_k, &a.cos_cache,     &a.sin_cache, &a.position_ids, &a.attention_bias,
-          &a.head_sink, &a.query_seqlens, &a.output,    &a.present_key,  &a.present_value};
+  return {&a.query,     &a.key,           &a.value,         &a.past_key,     &a.past_value,
+          &a.seqlens_k, &a.cos_cache,     &a.sin_cache,     &a.position_ids, &a.attention_bias,
+          &a.head_sink, &a.query_seqlens, &a.output,        &a.present_key,  &a.present_value,
+          &a.k_scale,   &a.v_scale,       &a.q_norm_weight, &a.k_norm_weight};
+}
+
+Tensors tensors_of(rapt_multi_head_attention_args& a) {
+  return {&a.query,          &a.key,      &a.value,      &a.bias,   &a.key_padding_mask,
+          &a.attention_bias, &a.past_key, &a.past_value, &a.output, &a.present_key,
+          &a.present_value};
+}
+
+Tensors tensors_of(rapt_paged_attention_args& a) {
+  return {&a.query,         &a.key,           &a.value,
+          &a.key_cache,     &a.value_cache,   &a.cumulative_sequence_length,
+          &a.past_seqlens,  &a.block_table,   &a.cos_cache,
+          &a.sin_cache,     &a.slot_mapping,  &a.head_sink,
+          &a.q_norm_weight, &a.k_norm_weight, &a.k_scale,
+          &a.v_scale,       &a.output};
 }
 
 template <class Args>
@@ -166,6 +182,8 @@ void scatter(const Stream& stream, const Scatter& scatter) {
 
 RAPT_MOCK_OPERATOR(rapt_onnx_attention)
 RAPT_MOCK_OPERATOR(rapt_group_query_attention)
+RAPT_MOCK_OPERATOR(rapt_multi_head_attention)
+RAPT_MOCK_OPERATOR(rapt_paged_attention)
 // NOLINTEND(bugprone-reserved-identifier)
 
 }  // namespace rapt::ort::gpu

@@ -12,6 +12,8 @@ import rapt
 
 GPU_HANG_SECONDS = 60
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reports its use unless told not to
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests at scale")

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import rapt
-from rapt._cli import bench, info, selftest
+from rapt._cli import bench, info, onnx, selftest
 
-COMMANDS = {"info": info, "selftest": selftest, "bench": bench}
+COMMANDS = {"info": info, "selftest": selftest, "bench": bench, "onnx": onnx}
 
 
 def make_parser() -> argparse.ArgumentParser:

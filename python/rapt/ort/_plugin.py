@@ -1,6 +1,8 @@
 """Finds the plugin library and ONNX Runtime, and introduces them."""
 
 import importlib
+import os
+import re
 import threading
 from pathlib import Path
 from types import ModuleType
@@ -9,12 +11,19 @@ from typing import Any
 from rapt import _native
 
 PROVIDER = "RaptExecutionProvider"
+DOMAIN = "ai.rapt"
+
+Model = str | os.PathLike[str] | bytes
 
 _LIBRARY = Path(_native.__file__).with_name("librapt_ort.so")
 _OLDEST_RUNTIME = (1, 24)
 _REGISTRATIONS = {"cpu": "rapt", "cuda": "rapt.cuda"}
 
 _registering = threading.Lock()
+
+
+class UnreadableModelError(ValueError):
+    """The bytes are not those of an ONNX model that rapt can rewrite."""
 
 
 def library_path() -> str:
@@ -42,6 +51,13 @@ def runtime() -> ModuleType:
     if tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST_RUNTIME:
         raise ImportError(f"rapt.ort needs onnxruntime 1.24 or later; this is {module.__version__}")
     return module
+
+
+def device_name(device: Any) -> str:
+    name = "cuda:0" if str(device) == "cuda" else str(device)
+    if not re.fullmatch(r"cpu|cuda:\d+", name):
+        raise ValueError(f"device is {device!r}; it needs 'cpu', 'cuda' or 'cuda:N'")
+    return name
 
 
 def _devices(kind: str) -> dict[str, Any]:

@@ -1,74 +1,90 @@
 """Opens a session whose attention runs on rapt."""
 
-import operator
-import os
-import re
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rapt.ort import _plugin
-from rapt.ort._rewrite import Model, is_about_windows, rewrite, rewrite_windows
+from rapt.ort import _plugin, _providers
+from rapt.ort._explain import why_none_is_taken
+from rapt.ort._plugin import Model, UnreadableModelError
+from rapt.ort._rewrite import check_model, plan_of
 
-_CUDA_PROVIDER = "CUDAExecutionProvider"
 _OPTION_PREFIX = f"ep.{_plugin.PROVIDER.lower()}."
 _PREPARED_FOR = "rapt.device"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# An older ONNX Runtime has no schema for these, which opset 25 added.
+_WINDOWS = ("left_window_size", "right_window_size")
 
 
 def session(
-    model: Model,
+    model: Model | None = None,
+    sess_options: Any = None,
+    providers: Sequence[Any] | None = None,
+    provider_options: Mapping[str, str | int] | Sequence[Mapping[str, Any]] | None = None,
     *,
-    device: str = "cpu",
+    device: str | None = None,
     options: Any = None,
-    provider_options: Mapping[str, str | int] | None = None,
+    path_or_bytes: Model | None = None,
+    **kwargs: Any,
 ) -> Any:
-    """An `onnxruntime.InferenceSession` whose attention nodes run on rapt.
+    """An `onnxruntime.InferenceSession` whose attention runs on rapt.
 
-    `model` is a path or bytes, and `device` is "cpu", "cuda" or "cuda:N". `options` is an
-    `onnxruntime.SessionOptions`; rapt adds itself to it, so it may be used again only for the same
-    device. docs/onnx.md lists the `provider_options`.
+    It takes InferenceSession's arguments, and `model` and `options` are other names for the first
+    two. `device` is "cpu", "cuda" or "cuda:N"; by default `providers` decides. A dictionary as
+    `provider_options` holds rapt's own, which docs/onnx.md lists.
     """
     runtime = _plugin.runtime()
-    if not isinstance(model, str | os.PathLike | bytes):
-        raise TypeError(f"model is a {type(model).__name__}; it needs a path or bytes")
-    options = runtime.SessionOptions() if options is None else options
-    if not isinstance(options, runtime.SessionOptions):
-        raise TypeError(
-            f"options is a {type(options).__name__}; it needs an onnxruntime.SessionOptions"
-        )
-    device = _full_name(device)
-    settings = _settings(options, {} if provider_options is None else provider_options)
-    beside_cuda = device != "cpu" and _CUDA_PROVIDER in runtime.get_available_providers()
-    _add_plugin(options, device, as_provider=not beside_cuda)
-    for name, value in settings.items():
-        _set(options, _OPTION_PREFIX + name, value)
+    model = _either("model", model, "path_or_bytes", path_or_bytes)
+    check_model(model)
+    options = _either("options", options, "sess_options", sess_options)
+    is_callers = options is not None
+    options = options if is_callers else runtime.SessionOptions()
+    chosen = _providers.choose(providers, provider_options, device)
+    _prepare(options, chosen)
+    if device is None and (absent := _providers.missing(providers)):
+        warnings.warn(f"this ONNX Runtime has no {' or '.join(absent)}", stacklevel=2)
 
-    def open_model(source: Model, providers: list[Any] | None = None) -> Any:
-        if isinstance(source, bytes) and not isinstance(model, bytes):
-            _set(options, _WEIGHTS_FOLDER, str(Path(model).absolute().parent))
+    def open_model(plan: Any = None) -> Any:
+        source, folder = model, None
+        if plan and plan.changed:
+            folder = None if _entry(options, _WEIGHTS_FOLDER) else plan.weights.follow_links()
+            source = plan.to_bytes()
         # With its fallback, ONNX Runtime would answer an error by running without rapt.
-        return runtime.InferenceSession(source, options, providers, enable_fallback=False)
-
-    if beside_cuda:
-        gpu = {"device_id": int(device.partition(":")[2])}
-        opened = open_model(rewrite(model), [(_CUDA_PROVIDER, gpu), "CPUExecutionProvider"])
-        if _CUDA_PROVIDER not in opened.get_providers():
-            raise RuntimeError(f"ONNX Runtime could not start its CUDA provider on {device}")
+        arguments = {"enable_fallback": False} | kwargs
+        with _weights_in(folder, options, is_callers):
+            opened = runtime.InferenceSession(source, options, chosen.hosts, **arguments)
+        needs_cuda = device is not None and chosen.hosts and chosen.device != "cpu"
+        if needs_cuda and _providers.CUDA not in opened.get_providers():
+            raise RuntimeError(f"ONNX Runtime could not start its CUDA provider on {chosen.device}")
         return opened
+
     try:
-        return open_model(model)
+        plan = plan_of(model)
+    except (OSError, UnreadableModelError) as error:
+        opened = open_model()  # it reads other formats too, and has its own errors
+        warnings.warn(f"rapt could not look for attention: {error}", stacklevel=2)
+        return opened
+    if chosen.hosts:
+        plan.move()
+    try:
+        opened = open_model(plan)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
-        if not is_about_windows(error):
+        if not any(f"Unrecognized attribute: {name}" in str(error) for name in _WINDOWS):
             raise
-    return open_model(rewrite_windows(model))
+        plan.move(lambda node: any(name in node.attributes for name in _WINDOWS))
+        opened = open_model(plan)
+    if not plan.served:
+        reasons = why_none_is_taken(plan.findings)
+        warnings.warn(f"rapt takes no node of this model: {reasons}", stacklevel=2)
+    return opened
 
 
-def _full_name(device: Any) -> str:
-    name = "cuda:0" if str(device) == "cuda" else str(device)
-    if not re.fullmatch(r"cpu|cuda:\d+", name):
-        raise ValueError(f"device is {device!r}; it needs 'cpu', 'cuda' or 'cuda:N'")
-    return name
+def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
+    if value is not None and other is not None:
+        raise TypeError(f"{name} and {other_name} are one argument; it needs to be given once")
+    return other if value is None else value
 
 
 def _entry(options: Any, key: str) -> str | None:
@@ -83,29 +99,37 @@ def _set(options: Any, key: str, value: str) -> None:
         options.add_session_config_entry(key, value)
 
 
-def _add_plugin(options: Any, device: str, as_provider: bool) -> None:
-    earlier = _entry(options, _PREPARED_FOR)
-    if earlier == device:
+@contextlib.contextmanager
+def _weights_in(folder: Path | None, options: Any, is_callers: bool) -> Iterator[None]:
+    """Bytes do not say where their weights are. The next model's must not be sought there."""
+    if folder is None:
+        yield
         return
-    if earlier is not None:
-        raise ValueError(f"options has been used for {earlier}; {device} needs options of its own")
-    if as_provider:
-        options.add_provider_for_devices([_plugin.find_device(device)], {})
-    options.register_custom_ops_library(_plugin.library_path())
-    _set(options, _PREPARED_FOR, device)
+    _set(options, _WEIGHTS_FOLDER, str(folder))
+    try:
+        yield
+    finally:
+        if is_callers:
+            _set(options, _WEIGHTS_FOLDER, "")
 
 
-def _settings(options: Any, given: Mapping[str, str | int]) -> dict[str, str]:
-    """The provider options as the plugin reads them."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f"provider_options is a {type(given).__name__}; it needs a dictionary")
+def _prepare(options: Any, chosen: _providers.Providers) -> None:
+    if not isinstance(options, _plugin.runtime().SessionOptions):
+        raise TypeError(
+            f"options is a {type(options).__name__}; it needs an onnxruntime.SessionOptions"
+        )
+    earlier = _entry(options, _PREPARED_FOR)
+    if earlier is None:
+        if chosen.hosts is None:
+            options.add_provider_for_devices([_plugin.find_device(chosen.device)], {})
+        options.register_custom_ops_library(_plugin.library_path())
+        _set(options, _PREPARED_FOR, chosen.device)
+    elif earlier != chosen.device:
+        raise ValueError(
+            f"options has been used for {earlier}; {chosen.device} needs options of its own"
+        )
     threads = options.intra_op_num_threads
-    settings = {"threads": str(threads)} if threads > 0 else {}
-    for name, value in given.items():
-        try:
-            settings[name] = value if isinstance(value, str) else f"{operator.index(value):d}"
-        except TypeError:
-            raise TypeError(
-                f"the provider option {name} is {value!r}; it needs a string or an integer"
-            ) from None
-    return settings
+    for name, value in (
+        ({"threads": str(threads)} if threads > 0 else {}) | chosen.settings
+    ).items():
+        _set(options, _OPTION_PREFIX + name, value)

@@ -1,6 +1,7 @@
 """ONNX models, and sessions of them that record where each node ran.
 
-A target is "cpu", "cuda", or "mock": the plugin's GPU route over a device in host memory.
+A target is "cpu", "cuda", "beside" or "mock". With "cuda" the plugin brings its own GPU, and with
+"beside" it runs inside ONNX Runtime's CUDA provider. "mock" is "cuda" over a device in host memory.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -23,12 +25,20 @@ from harness.reference import reference
 
 MOCK_LIBRARY = Path(rapt.__file__).parents[2] / "tests/ort/librapt_ort_mock.so"
 NVIDIA = 0x10DE
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+HAS_CUDA_PROVIDER = CUDA in onnxruntime.get_available_providers()
+# With TF32, the provider's float32 products are too coarse to compare with.
+EXACT_CUDA = [(CUDA, {"use_tf32": 0})]
 
 # A process can register only one of the two kinds of GPU.
 MOCK = pytest.param(
     "mock", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 )
-GPU_TARGETS = [MOCK, pytest.param("cuda", marks=pytest.mark.gpu)]
+only_with_own_gpu = pytest.mark.skipif(HAS_CUDA_PROVIDER, reason="this is onnxruntime-gpu")
+only_beside_cuda = pytest.mark.skipif(not HAS_CUDA_PROVIDER, reason="it needs onnxruntime-gpu")
+GPU_TARGETS = [MOCK, pytest.param("cuda", marks=[pytest.mark.gpu, only_with_own_gpu])]
+BESIDE = pytest.param("beside", marks=[pytest.mark.gpu, only_beside_cuda])
+on_routes = pytest.mark.parametrize("target", ["cpu", *GPU_TARGETS, BESIDE])
 on_targets = pytest.mark.parametrize("target", ["cpu", *GPU_TARGETS])
 on_gpu_targets = pytest.mark.parametrize("target", GPU_TARGETS)
 
@@ -37,7 +47,7 @@ on_gpu_targets = pytest.mark.parametrize("target", GPU_TARGETS)
 def device_of(target):
     """The device to ask `rapt.ort` for, inside this context."""
     if target != "mock":
-        yield target
+        yield "cuda" if target == "beside" else target
         return
     with mock.patch("rapt.ort._plugin._LIBRARY", MOCK_LIBRARY):
         yield "cuda"
@@ -97,6 +107,38 @@ def run(session, feeds):
     return [to_array(value) for value in session.run_with_ort_values(None, values)]
 
 
+def run_in_place(session, target, feeds, shared):
+    """`shared` gives outputs the inputs whose memory they are to have."""
+    binding, held = session.io_binding(), {}
+    for name, array in feeds.items():
+        if name not in shared.values():
+            held[name] = to_value(array)
+            binding.bind_ortvalue_input(name, held[name])
+    for output in (each.name for each in session.get_outputs()):
+        if (name := shared.get(output)) is None:
+            binding.bind_output(output)
+        elif target == "beside":
+            array = feeds[name]
+            held[name] = torch.from_numpy(array.view(np.uint8)).cuda()
+            place = "cuda", 0, onnx_type(array), array.shape, held[name].data_ptr()
+            binding.bind_input(name, *place)
+            binding.bind_output(output, *place)
+            torch.cuda.synchronize()
+        else:
+            held[name] = value_on(target, feeds[name])
+            binding.bind_ortvalue_input(name, held[name])
+            binding.bind_ortvalue_output(output, held[name])
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()
+
+    def result(output, value):
+        if target == "beside" and (name := shared.get(output.name)):
+            return held[name].cpu().numpy().view(feeds[name].dtype)
+        return to_array(value)
+
+    return list(map(result, session.get_outputs(), binding.get_outputs()))
+
+
 def session_options(threads=2):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -104,9 +146,17 @@ def session_options(threads=2):
     return options
 
 
-def without_rapt(model):
+def without_rapt(model, target="cpu"):
     source = model if isinstance(model, Path) else model.SerializeToString()
-    return onnxruntime.InferenceSession(source, session_options(), ["CPUExecutionProvider"])
+    providers = EXACT_CUDA if target == "beside" else [CPU]
+    return onnxruntime.InferenceSession(source, session_options(), providers, enable_fallback=False)
+
+
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
 
 
 class Profiled:
@@ -118,9 +168,10 @@ class Profiled:
         options.enable_profiling = True
         options.profile_file_prefix = f"{self.folder.name}/profile"
         source = model if isinstance(model, bytes | Path) else model.SerializeToString()
+        providers = EXACT_CUDA if target == "beside" else None
         with device_of(target) as device:
             self.session = rapt.ort.session(
-                source, device=device, options=options, provider_options=provider_options
+                source, options, providers, provider_options, device=device
             )
 
     def __enter__(self):
@@ -131,6 +182,11 @@ class Profiled:
         self.folder.cleanup()
         nodes = [each["args"] for each in events if each["name"].endswith("_kernel_time")]
         self.placed = [(each["op_name"], each["provider"]) for each in nodes]
+        if CUDA in self.session.get_providers() and self.session._model_bytes:
+            # The profile names the provider that rapt's custom operators run inside.
+            loaded = all_nodes(onnx.load_model_from_string(self.session._model_bytes).graph)
+            ours = {(node.op_type, CUDA) for node in loaded if node.domain == "ai.rapt"}
+            self.placed = [(x[0], rapt.ort.PROVIDER) if x in ours else x for x in self.placed]
 
     def run(self, feeds):
         return run(self.session, feeds)
@@ -161,13 +217,14 @@ def attention64(q, k, v, **options):
     return torch.stack([each.out for each in reference(*tensors, **options)]).numpy()
 
 
-def assert_close(got, want, note=""):
-    """Within the bound of `got`'s type."""
+def assert_close(got, want, note="", allowance=1):
+    """Within `allowance` times the bound of `got`'s type."""
     assert got.shape == want.shape, f"shape {got.shape}, not {want.shape} {note}"
-    bound = BOUNDS[getattr(torch, got.dtype.name)]
+    bound = allowance * BOUNDS[getattr(torch, got.dtype.name)]
     want = want.astype(np.float64)
     difference = np.abs(got.astype(np.float64) - want)
-    error, size = np.linalg.norm(difference), np.linalg.norm(want)
+    # np.linalg.norm would wake BLAS's threads, which then spin.
+    error, size = (np.sqrt(np.square(each).sum()) for each in (difference, want))
     assert error <= bound * size, (
         f"error {error:.2e} of {size:.2e} is over {bound:.0e}; worst at "
         f"{list(map(int, np.unravel_index(difference.argmax(), want.shape)))} {note}"

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from harness.sessions import Profiled, assert_close, on_targets, run, without_rapt
+from harness.sessions import Profiled, assert_close, on_routes, run, without_rapt
 from torch import nn
 
 LAYERS, WIDTH, HEADS, KV_HEADS, WORDS = 2, 128, 4, 2, 97
@@ -40,7 +40,7 @@ def exported(tmp_path_factory):
     return path, copy.deepcopy(model).double()
 
 
-@on_targets
+@on_routes
 def test_the_logits_are_the_same(exported, target):
     path, model64 = exported
     theirs = without_rapt(path)

@@ -14,11 +14,10 @@ from harness.sessions import (
     logged_kernels,
     make_model,
     normal,
+    on_routes,
     on_targets,
     run,
-    to_array,
-    to_value,
-    value_on,
+    run_in_place,
     without_rapt,
 )
 from onnx import helper
@@ -31,6 +30,7 @@ INPUTS = [
     "cos_cache", "sin_cache", "position_ids", "attention_bias", "head_sink",
 ]  # fmt: skip
 OUTPUTS = ["output", "present_key", "present_value"]
+SHARED = {"present_key": "past_key", "present_value": "past_value"}
 GROUPS, CASES_IN_GROUP = 20, 25
 
 
@@ -142,34 +142,18 @@ class Case:
         return f"{kind} {self.attributes} {shapes}"
 
 
-def run_in_place(session, target, feeds):
-    binding = session.io_binding()
-    values = {
-        name: value_on(target, array) if name.startswith("past_") else to_value(array)
-        for name, array in feeds.items()
-    }
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
-    binding.bind_output("output")
-    binding.bind_ortvalue_output("present_key", values["past_key"])
-    binding.bind_ortvalue_output("present_value", values["past_value"])
-    session.run_with_iobinding(binding)
-    results = [binding.get_outputs()[0], values["past_key"], values["past_value"]]
-    return [to_array(value) for value in results]
-
-
 def check(seed, target):
     case = Case(seed)
     upcast = case.upcast_feeds()
     theirs = without_rapt(case.model(upcast))
-    by_runtime = run_in_place(theirs, "cpu", upcast) if case.shared else run(theirs, upcast)
+    by_runtime = run_in_place(theirs, "cpu", upcast, SHARED) if case.shared else run(theirs, upcast)
 
     model = case.model(case.feeds).SerializeToString()
     if seed % 5 == 0:
         model = rapt.ort.rewrite(model)
     with Profiled(model, target, log_kernels=1, cudnn="forbid") as ours:
         if case.shared:
-            got = run_in_place(ours.session, target, case.feeds)
+            got = run_in_place(ours.session, target, case.feeds, SHARED)
         else:
             got = ours.run(case.feeds)
     note = f"|| seed {seed}: {case}"
@@ -180,14 +164,16 @@ def check(seed, target):
             assert_close(*pair, note=f"in {name}, against {oracle} {note}")
 
 
-@on_targets
+@on_routes
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_random_cases(target, group, capfd):
     for seed in range(group * CASES_IN_GROUP, (group + 1) * CASES_IN_GROUP):
         check(seed, target)
     kernels = logged_kernels(capfd)
     assert len(kernels) == CASES_IN_GROUP
-    assert all(kernel.startswith("cpu_") == (target != "cuda") for kernel in kernels), kernels
+    assert all(kernel.startswith("cpu_") == (target in ("cpu", "mock")) for kernel in kernels), (
+        kernels
+    )
     assert {"decode", "prefill"} <= {kernel.rpartition("_")[2] for kernel in kernels}, kernels
 
 
@@ -204,9 +190,9 @@ def test_a_first_prompt_may_give_its_length_for_its_last_key(target):
         OPERATOR, list(feeds), OUTPUTS, domain="com.microsoft", num_heads=2, kv_num_heads=2
     )
     model = make_model([node], feeds, dict.fromkeys(OUTPUTS, feeds["query"]))
-    want = run_in_place(without_rapt(model), "cpu", {name: x.copy() for name, x in feeds.items()})
+    want = run_in_place(without_rapt(model), "cpu", feeds, SHARED)
     with Profiled(model, target) as ours:
-        got = run_in_place(ours.session, target, feeds)
+        got = run_in_place(ours.session, target, feeds, SHARED)
     assert ours.placed == [(OPERATOR, rapt.ort.PROVIDER)]
     for pair in zip(got, want, strict=True):
         assert_close(*pair)
@@ -229,11 +215,12 @@ def test_a_node_that_gives_its_scores_stays_with_onnx_runtime(target):
     [
         ([], OUTPUTS, {"qk_output": 0, "k_quant_type": "NONE", "qk_norm_epsilon": 1e-6}, True),
         ([], [*OUTPUTS, "output_qk"], {}, False),
-        ([], OUTPUTS, {"k_quant_type": "PER_TENSOR"}, False),
+        ([], OUTPUTS, {"k_quant_type": "PER_TENSOR"}, True),
+        ([], OUTPUTS, {"k_quant_type": "PER_TOKEN"}, False),
         ([], OUTPUTS, {"sliding_window_cache": 1}, False),
         ([], OUTPUTS, {"from_a_later_release": 0.5}, False),
-        (["k_scale"], OUTPUTS, {}, False),
-        (["", "", "q_norm_weight", "k_norm_weight"], OUTPUTS, {}, False),
+        (["k_scale"], OUTPUTS, {}, True),
+        (["", "", "q_norm_weight", "k_norm_weight"], OUTPUTS, {}, True),
         (["", "", "", "", "", "from_a_later_release"], OUTPUTS, {}, False),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 from harness.onnx_nodes import assert_passes, attention_node_cases
-from harness.sessions import on_targets, run_on_rapt
+from harness.sessions import on_routes, run_on_rapt
 
 import rapt.ort
 
@@ -15,13 +15,13 @@ def check(case, model, target):
     assert_passes(case, run_on_rapt(model, feeds, target))
 
 
-@on_targets
+@on_routes
 @on_cases
 def test_as_it_is(case, target):
     check(case, case.model, target)
 
 
-@on_targets
+@on_routes
 @on_cases
 def test_rewritten_as_for_the_cuda_provider(case, target):
     model = rapt.ort.rewrite(case.model.SerializeToString())

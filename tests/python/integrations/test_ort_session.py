@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from harness.sessions import (
+    CPU,
     MOCK,
     Profiled,
     assert_close,
@@ -20,6 +21,7 @@ from harness.sessions import (
     make_model,
     normal,
     on_gpu_targets,
+    on_routes,
     on_targets,
     run,
     run_on_rapt,
@@ -30,7 +32,6 @@ from onnx import helper, numpy_helper
 
 import rapt.ort
 
-CPU = "CPUExecutionProvider"
 FEEDS = {name: normal(seed, np.float32, 2, 4, 9, 16) for seed, name in enumerate("qkv")}
 Q, K, V = FEEDS.values()
 WINDOW = {"left_window_size": 2, "right_window_size": 1}
@@ -64,7 +65,7 @@ def test_other_nodes_stay_with_onnx_runtime(target, attributes, meaning):
     assert {name for name, provider in profiled.placed if provider == CPU} == {"Neg", "Add"}
 
 
-@on_targets
+@on_routes
 @with_and_without_window
 def test_attention_in_a_branch_in_a_loop(target, attributes, meaning):
     def branch(node):
@@ -95,7 +96,7 @@ def test_attention_in_a_branch_in_a_loop(target, attributes, meaning):
     assert profiled.on_rapt().count("Attention") == 3
 
 
-@on_targets
+@on_routes
 @with_and_without_window
 def test_attention_in_a_function(target, attributes, meaning):
     call = helper.make_node("Layer", list("qkv"), ["y"], domain="local")
@@ -109,7 +110,7 @@ def test_attention_in_a_function(target, attributes, meaning):
     assert_close(run_on_rapt(model, FEEDS, target)[0], attention64(Q, K, V, **meaning))
 
 
-@on_targets
+@on_routes
 @with_and_without_window
 def test_a_path_with_weights_in_another_file(target, attributes, meaning, tmp_path):
     weights = [numpy_helper.from_array(FEEDS[name], name) for name in "kv"]
@@ -128,7 +129,7 @@ def test_a_head_too_large_stays_with_onnx_runtime(target):
     assert profiled.placed == [("Attention", CPU)]
 
 
-@on_targets
+@on_routes
 def test_runs_from_several_threads(target):
     nodes = [attention(output="first"), attention(["first", "k", "v"])]
     with Profiled(make_model(nodes, FEEDS, {"y": Q}), target) as profiled:

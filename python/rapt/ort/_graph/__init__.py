@@ -1,0 +1,1 @@
+"""Reads and changes ONNX graphs. It needs onnx-ir, so `rapt.ort` imports it only when it must."""

@@ -78,7 +78,7 @@ typedef struct rapt_group_query_attention_args {
   const char* kernel; /* one to force */
 
   /* For a past of type RAPT_INT8, RAPT_FLOAT8_E4M3 or RAPT_UINT8, which holds two int4 in a byte.
-   * Each is float32, with one element or one for each KV head and column. */
+   * Each is float32, and broadcasts to (kv_num_heads, 1, D) or is as long a vector. */
   rapt_tensor k_scale, v_scale;
   rapt_tensor q_norm_weight, k_norm_weight;
   double q_norm_epsilon, k_norm_epsilon; /* 0 for 1e-6 */

@@ -64,5 +64,54 @@ TEST(OnnxApi, GroupQueryAttentionRotatesAndAppendsInPlace) {
   EXPECT_EQ(output, (std::vector<float>{3, 4}));
 }
 
+TEST(OnnxApi, MultiHeadAttentionAddsItsBiasAndHidesPadding) {
+  const std::vector<float> zeros(3);
+  const std::vector<float> values{1, 3, 100};
+  const std::vector<float> bias{0, 7, 10};
+  const std::vector<int32_t> flags{1, 1, 0};
+  std::vector<float> keys(3);
+  float output = 0;
+  const MultiHeadAttention node{.query = {zeros.data(), {1, 1, 1}},
+                                .key = {zeros.data(), {1, 3, 1}},
+                                .value = {values.data(), {1, 3, 1}},
+                                .bias = {bias.data(), {3}},
+                                .key_padding_mask = {flags.data(), {1, 3}},
+                                .output = {&output, {1, 1, 1}},
+                                .present_key = {keys.data(), {1, 1, 3, 1}},
+                                .num_heads = 1};
+  EXPECT_EQ(values_of(output_shapes(node)[2]), (std::vector<int64_t>{1, 1, 3, 1}));
+  EXPECT_EQ(run(node), explain(node).kernel);
+  EXPECT_EQ(keys, (std::vector<float>{7, 7, 7}));
+  EXPECT_EQ(output, 12);
+}
+
+TEST(OnnxApi, PagedAttentionQuantisesIntoThePageThatTheTableNames) {
+  std::vector<float> packed(24);
+  std::fill(packed.begin() + 16, packed.end(), 100.0F);  // the value, which saturates
+  std::vector<uint8_t> keys(16, 0x88);                   // pairs of int4 zeros
+  std::vector<uint8_t> values(16, 0x99);
+  const std::vector<int32_t> sums{0, 1};
+  const int32_t one = 1;
+  const float scale = 0.5;
+  std::vector<float> output(8);
+  const PagedAttention node{.query = {packed.data(), {1, 24}},
+                            .key_cache = {keys.data(), {2, 2, 1, 4}},
+                            .value_cache = {values.data(), {2, 2, 1, 4}},
+                            .cumulative_sequence_length = {sums.data(), {2}},
+                            .past_seqlens = {&one, {1}},
+                            .block_table = {&one, {1, 1}},
+                            .k_scale = {&scale, {1}},
+                            .v_scale = {&scale, {1}},
+                            .output = {output.data(), {1, 8}},
+                            .num_heads = 1,
+                            .kv_num_heads = 1};
+  EXPECT_EQ(output_shapes(node).size(), 1U);
+  EXPECT_TRUE(run(node).ends_with("_decode"));
+  std::vector<uint8_t> written(16, 0x99);
+  std::fill(written.begin() + 12, written.end(), 0xFF);
+  EXPECT_EQ(values, written);
+  EXPECT_EQ(output, std::vector<float>(8, 2));  // the mean of 1 and 7, times the scale
+}
+
 }  // namespace
 }  // namespace rapt::onnx

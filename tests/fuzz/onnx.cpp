@@ -1,42 +1,8 @@
-// The three calls of each ONNX operator.
-#include "trial.hpp"
+// Attention and GroupQueryAttention.
+#include "onnx.hpp"
 
 namespace rapt::fuzz {
 namespace {
-
-// The first output is always made.
-template <class Args>
-bool try_operator(Trial& trial, Args& args, std::initializer_list<rapt_tensor*> outputs,
-                  rapt_status (*find_shapes)(const Args*, rapt_onnx_shapes*),
-                  rapt_status (*explain)(const Args*, const rapt_context*, rapt_explanation*),
-                  rapt_status (*run)(const Args*, const rapt_context*, const char**)) {
-  rapt_onnx_shapes* shapes = trial.sized(rapt_onnx_shapes{});
-  const Args* inputs = trial.sized(args);
-  if (trial.ask([&] { return find_shapes(inputs, shapes); })) {
-    const rapt_onnx_shape* next = shapes->outputs;
-    for (rapt_tensor* output : outputs) {
-      const rapt_onnx_shape& shape = *next++;
-      if (output->dtype == RAPT_ABSENT && (output == *outputs.begin() || trial.one_in(2)))
-        *output = trial.memory.output(shape.dtype, Numbers(shape.shape, shape.shape + shape.ndim));
-    }
-  }
-
-  const Args* given = trial.sized(args);
-  rapt_explanation explanation{};
-  explanation.size = sizeof explanation;
-  const bool explained = trial.ask([&] { return explain(given, nullptr, &explanation); });
-  const rapt_context* context = trial.context(explanation.workspace_bytes);
-  const char* kernel = nullptr;
-  if (!trial.run([&] { return run(given, context, &kernel); })) return false;
-  require(explained && std::strcmp(kernel, explanation.kernel) == 0, "a run is as explained");
-  trial.check_attended(**outputs.begin());
-  return true;
-}
-
-Numbers broadcast_some(Trial& trial, Numbers shape) {
-  for (int64_t& extent : shape) extent = trial.one_in(2) ? 1 : extent;
-  return shape;
-}
 
 rapt_tensor make_onnx_mask(Trial& trial, const Numbers& queries, int64_t keys) {
   Numbers shape = broadcast_some(trial, queries);
@@ -105,13 +71,14 @@ bool try_group_query_attention(Trial& trial) {
   const int64_t kv_heads = trial.extent(3, 1);
   const int64_t heads = times(kv_heads, trial.extent(4, 1));
   const int64_t tokens = trial.extent(40);
-  const int64_t dim = trial.extent(40);
-  const bool has_past = tokens == 0 || trial.one_in(2);
+  const rapt_dtype type = trial.float_type();
+  const OnnxCache cache(trial, type, trial.extent(40));
+  const int64_t dim = cache.dim;
+  const bool has_past = tokens == 0 || cache.quantized || trial.one_in(2);
   const int64_t past = has_past ? trial.extent(150, 1) : 0;
   const int64_t total = plus(past, tokens);
   const bool in_place = has_past && trial.one_in(2);
   const bool shares_cache = in_place && trial.one_in(4);
-  const rapt_dtype type = trial.float_type();
 
   rapt_group_query_attention_args args{};
   if (!shares_cache && trial.one_in(3)) {
@@ -146,12 +113,15 @@ bool try_group_query_attention(Trial& trial) {
     args.attention_bias = memory.input(trial.float_type(), shape);
   }
   if (trial.one_in(3)) args.head_sink = memory.input(trial.float_type(), {heads});
+  cache.add_scales_and_norms(trial, args, kv_heads);
   if (in_place) {
-    args.past_key = args.present_key = memory.output(type, {batch, kv_heads, total, dim});
-    args.past_value = args.present_value = memory.output(type, {batch, kv_heads, total, dim});
+    args.past_key = args.present_key =
+        memory.output(cache.dtype, {batch, kv_heads, total, cache.stored_dim});
+    args.past_value = args.present_value =
+        memory.output(cache.dtype, {batch, kv_heads, total, cache.stored_dim});
   } else if (has_past) {
-    args.past_key = memory.past(type, {batch, kv_heads, past, dim});
-    args.past_value = memory.past(type, {batch, kv_heads, past, dim});
+    args.past_key = memory.past(cache.dtype, {batch, kv_heads, past, cache.stored_dim});
+    args.past_value = memory.past(cache.dtype, {batch, kv_heads, past, cache.stored_dim});
   }
 
   args.total_sequence_length = trial.integer(total);

@@ -26,14 +26,16 @@ struct Family {
   size_t runs = 0;
 };
 
-std::array<Family, 8> families{{{"attention", try_attention},
-                                {"ONNX Attention", try_onnx_attention},
-                                {"GroupQueryAttention", try_group_query_attention},
-                                {"append", try_append},
-                                {"merge", try_merge},
-                                {"conversions", try_conversion},
-                                {"tiled scales", try_tiled_scales},
-                                {"settings", try_settings}}};
+std::array<Family, 10> families{{{"attention", try_attention},
+                                 {"ONNX Attention", try_onnx_attention},
+                                 {"GroupQueryAttention", try_group_query_attention},
+                                 {"append", try_append},
+                                 {"merge", try_merge},
+                                 {"conversions", try_conversion},
+                                 {"tiled scales", try_tiled_scales},
+                                 {"settings", try_settings},
+                                 {"MultiHeadAttention", try_multi_head_attention},
+                                 {"PagedAttention", try_paged_attention}}};
 
 void print_shares() {
   for (const Family& family : families)
@@ -51,7 +53,8 @@ extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   rapt::fuzz::Trial trial({data, size});
-  auto& family = rapt::fuzz::families[trial.one_of({0, 1, 2, 3, 4, 5, 6, 7, 0, 0, 0, 0, 1, 2, 3})];
+  auto& family =
+      rapt::fuzz::families[trial.one_of({0, 1, 2, 3, 4, 5, 6, 7, 0, 0, 0, 0, 1, 2, 3, 8, 9})];
   ++family.inputs;
   if (family.attempt(trial)) ++family.runs;
   return 0;

@@ -55,6 +55,8 @@ class Trial : public Choices {
 bool try_attention(Trial& trial);
 bool try_onnx_attention(Trial& trial);
 bool try_group_query_attention(Trial& trial);
+bool try_multi_head_attention(Trial& trial);
+bool try_paged_attention(Trial& trial);
 bool try_merge(Trial& trial);
 bool try_append(Trial& trial);
 bool try_conversion(Trial& trial);

@@ -28,7 +28,7 @@ void PaddingMask::check() const {
     return;
   bad_value(mask.has_shape(), "; it needs (B,), (2 * B,), (3 * B + 2,), (B, T), (B, S, T) or ",
             "(B, 1, M, M), where B is ", batch, ", S is ", queries.tokens, ", T is ", keys,
-            ", and M is at least T");
+            ", and the last needs S <= T <= M");
 }
 
 core::Integers PaddingMask::starts_in(core::Integers ends) const {

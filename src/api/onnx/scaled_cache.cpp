@@ -1,26 +1,37 @@
 #include "api/onnx/scaled_cache.hpp"
 
+#include "api/validate/mask_axes.hpp"
+
 namespace rapt::api::onnx {
 namespace {
 
 using core::CacheFormat;
 using core::ScaledCache;
 
-ScaledCache read_side(const Tensor& cache, const Tensor& scale, int64_t heads, int64_t dim) {
+// Exporters add axes of one element, or join the heads and the columns.
+core::View view_of_scales(const Tensor& scale, int64_t heads, int64_t dim) {
   scale.require_given(" with a quantised cache");
   scale.require_type(RAPT_FLOAT32);
-  bool compact = scale.rank() <= kMaxRank;
-  int64_t count = 1;
-  for (int32_t axis = scale.rank() - 1; compact && axis >= 0; --axis) {
-    compact = scale.extent(axis) == 1 || scale.stride(axis) == count;
-    if (compact) count *= scale.extent(axis);
+  if (scale.rank() <= kMaxRank) {
+    const MaskAxes axes(scale);
+    const core::View& given = axes.view;
+    const auto is_shaped = [&](const std::array<int64_t, kMaxRank>& shape) {
+      return axes.extents == shape;
+    };
+    if (is_shaped({1, 1, 1, heads * dim}))
+      return {given.data, 0, dim * given.dim_stride, 0, given.dim_stride};
+    if (is_shaped({1, 1, heads, dim}))
+      return {given.data, 0, given.token_stride, 0, given.dim_stride};
+    if (axes.broadcasts_to({kMaxRank, {1, heads, 1, dim}})) return given;
   }
-  if (!compact || (count != 1 && count != heads * dim))
-    bad_value(scale.has_shape(), "; it needs one element, or kv_num_heads * D = ", heads * dim,
-              " that lie side by side");
+  bad_value(scale.has_shape(),
+            "; it needs to broadcast to (kv_num_heads, 1, D) = ", Shape{3, {heads, 1, dim}},
+            ", or to be a vector of as many elements");
+}
+
+ScaledCache read_side(const Tensor& cache, const Tensor& scale, int64_t heads, int64_t dim) {
   ScaledCache side;
-  side.scales = static_cast<const float*>(scale.data());
-  side.scale_step = count == 1 ? 0 : 1;
+  side.scales = view_of_scales(scale, heads, dim);
   side.dim = static_cast<int32_t>(dim);
   side.format = cache.dtype() == RAPT_INT8    ? CacheFormat::int8
                 : cache.dtype() == RAPT_UINT8 ? CacheFormat::int4
@@ -28,18 +39,17 @@ ScaledCache read_side(const Tensor& cache, const Tensor& scale, int64_t heads, i
   return side;
 }
 
-void check_runs(const ScaledCache& side) {
-  const core::View& view = side.stored;
-  const int32_t bytes = ScaledCache::kRunBytes / (side.format == CacheFormat::int4 ? 2 : 1);
+void place(ScaledCache& side, const core::View& stored) {
+  const int32_t bytes = ScaledCache::kRun / (side.format == CacheFormat::int4 ? 2 : 1);
   const auto strides =
-      static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
-  if (view.dim_stride != 1 || (reinterpret_cast<uintptr_t>(view.data) | strides) % bytes != 0)
-    fail(core::Fault::unsupported, "a quantised cache needs contiguous rows that start on ", bytes,
-         " bytes");
+      static_cast<uint64_t>(stored.outer_stride | stored.head_stride | stored.token_stride);
+  side.stored = stored;
+  side.in_runs = stored.dim_stride == 1 && core::lies_in(side.scales.dim_stride, 0, 1) &&
+                 (reinterpret_cast<uintptr_t>(stored.data) | strides) % bytes == 0;
 }
 
 core::Operand read_in_place(const ScaledCache& side, const Heads& cache) {
-  return {cache.view, {.data = const_cast<float*>(side.scales)}, core::Scaling::per_head};
+  return {cache.view, side.scales, core::Scaling::per_head};
 }
 
 }  // namespace
@@ -55,7 +65,7 @@ CacheFormats::CacheFormats(const Given& given, int64_t heads, int64_t dim)
       scale->require_absent("unless a quantised cache is given");
     return;
   }
-  if (dim == 0 || dim % ScaledCache::kRunBytes != 0)
+  if (dim == 0 || dim % ScaledCache::kRun != 0)
     fail(core::Fault::unsupported, "the head size is ", dim,
          "; with a quantised cache it needs to be a multiple of 8");
   caches_.heads = static_cast<int32_t>(heads);
@@ -77,20 +87,17 @@ core::ScaledCaches CacheFormats::with_floats(Steps& steps, const Heads& k, const
                                              Extents extents) const {
   core::ScaledCaches caches = caches_;
   extents.dim = caches.k.dim;
-  caches.k.stored = k.view;
-  caches.v.stored = v.view;
+  place(caches.k, k.view);
+  place(caches.v, v.view);
   caches.k.floats = steps.scratch(floats_, extents).view;
   caches.v.floats = caches.v.dim > 0 ? steps.scratch(floats_, extents).view : caches.k.floats;
-  check_runs(caches.k);
-  check_runs(caches.v.dim > 0 ? caches.v : caches.k);
   return caches;
 }
 
 void CacheFormats::read(Steps& steps, const Heads& k, const Heads& v) const {
   core::Problem& problem = steps.problem;
-  const bool one_scale_each = caches_.k.scale_step == 0 && caches_.v.scale_step == 0;
-  if (dtype_ == RAPT_FLOAT8_E4M3 && one_scale_each && caches_.v.dim > 0 &&
-      floats_ != core::Element::f64) {
+  const bool by_head = caches_.k.scales.dim_stride == 0 && caches_.v.scales.dim_stride == 0;
+  if (dtype_ == RAPT_FLOAT8_E4M3 && by_head && caches_.v.dim > 0 && floats_ != core::Element::f64) {
     problem.k = read_in_place(caches_.k, k);
     problem.v = read_in_place(caches_.v, v);
     return;

@@ -16,7 +16,7 @@ class CacheFormats {
   // Checks the types and the scales, for `heads` KV heads of size `dim`.
   CacheFormats(const Given& given, int64_t heads, int64_t dim);
 
-  [[nodiscard]] bool quantized() const { return caches_.k.scales != nullptr; }
+  [[nodiscard]] bool quantized() const { return caches_.k.dim > 0; }
   [[nodiscard]] rapt_dtype dtype() const { return dtype_; }
   [[nodiscard]] core::Element element() const {
     return quantized() ? core::Element::e4m3 : floats_;

@@ -11,29 +11,29 @@ namespace rapt::core {
 // Two int4 share a byte, the first in its low bits, and each is stored with 8 added.
 enum class CacheFormat : uint8_t { e4m3, int8, int4 };
 
-// Keys or values: as they are stored, and as floats. Both have contiguous rows.
+// Keys or values: as they are stored, and as floats, which have contiguous rows.
 struct ScaledCache {
-  static constexpr int32_t kRunBytes = 8;  // a stored row starts on this, or for int4 on half of it
+  static constexpr int32_t kRun = 8;  // the head size is a multiple of this
 
   View stored;  // its strides count bytes
   View floats;
-  const float* scales = nullptr;
-  int32_t scale_step = 0;  // 1 for a scale for each head and column, 0 for one in all
+  View scales;  // float32, along its heads and dims
   int32_t dim = 0;
   CacheFormat format = CacheFormat::int8;
+  bool in_runs =
+      false;  // the scales and bytes of a run lie side by side, and the bytes are aligned
 
   template <int kCount>
   struct alignas(kCount) Bytes {
     uint8_t each[kCount];  // NOLINT(modernize-avoid-c-arrays): device code indexes it
   };
 
-  template <int kCount>
-  RAPT_SHARED Bytes<kCount>& bytes_at(int64_t offset) const {
-    return *reinterpret_cast<Bytes<kCount>*>(static_cast<uint8_t*>(stored.data) + offset);
+  RAPT_SHARED uint8_t* row_of(KeyPlace place, int32_t head) const {
+    return static_cast<uint8_t*>(stored.data) + key_offset(stored, place, head);
   }
 
-  RAPT_SHARED float scale(int32_t head, int32_t column) const {
-    return scales[(int64_t{head} * dim + column) * scale_step];
+  RAPT_SHARED const float* scales_of(int32_t head) const {
+    return static_cast<const float*>(scales.data) + head * scales.head_stride;
   }
 
   // Ties go to even, and values saturate. NaN, which no integer can hold, gives the lowest.
@@ -60,41 +60,57 @@ struct ScaledCache {
   RAPT_SHARED void quantize(KeyPlace from, KeyPlace to, int32_t head, int32_t column) const {
     const auto run =
         Neighbours<kElement, kWidth>::load(floats, key_offset(floats, from, head), column);
-    Bytes<kWidth> codes;
-    for (int index = 0; index < kWidth; ++index)
-      codes.each[index] = encode(static_cast<float>(run.get(index)), scale(head, column + index));
-    const int64_t row = key_offset(stored, to, head);
-    if (format != CacheFormat::int4) {
-      bytes_at<kWidth>(row + column) = codes;
-      return;
+    const auto code = [&](int index) RAPT_INLINED {
+      return encode(static_cast<float>(run.get(index)),
+                    scales_of(head)[(column + index) * scales.dim_stride]);
+    };
+    uint8_t* row = row_of(to, head);
+    for (int index = 0; index < kWidth; index += 2) {
+      const uint8_t first = code(index);
+      const uint8_t second = code(index + 1);
+      if (format == CacheFormat::int4) {
+        row[(column + index) / 2 * stored.dim_stride] = static_cast<uint8_t>(first | second << 4);
+      } else {
+        row[(column + index) * stored.dim_stride] = first;
+        row[(column + index + 1) * stored.dim_stride] = second;
+      }
     }
-    Bytes<kWidth / 2> pairs;
-    for (int index = 0; index < kWidth; index += 2)
-      pairs.each[index / 2] = static_cast<uint8_t>(codes.each[index] | codes.each[index + 1] << 4);
-    bytes_at<kWidth / 2>(row + column / 2) = pairs;
   }
 
   // This takes runs of kWidth elements, `step` apart. Its loops are plain enough to be vectorised.
   template <Element kElement, int kWidth, CacheFormat kFormat>
   RAPT_SHARED void dequantize(KeyPlace place, int32_t head, int32_t first, int32_t step) const {
     constexpr int kInByte = kFormat == CacheFormat::int4 ? 2 : 1;
-    using Run = Neighbours<kElement, kWidth>;
-    const auto* from = &bytes_at<kWidth / kInByte>(key_offset(stored, place, head));
+    using Codes = Bytes<kWidth / kInByte>;
+    const uint8_t* from = row_of(place, head);
+    const float* own = scales_of(head);
     const View to = floats;
     const int64_t row = key_offset(to, place, head);
-    const auto convert = [&](const auto& scale_of) RAPT_INLINED {
+    const auto convert = [&](const auto& codes_at, const auto& scale_at) RAPT_INLINED {
       for (int32_t column = first, end = dim; column < end; column += step) {
-        const auto codes = from[column / kWidth];
-        Run run;
+        const Codes codes = codes_at(column / kInByte);
+        Neighbours<kElement, kWidth> run;
         for (int index = 0; index < kWidth; ++index)
           run.set(index,
-                  decode<kFormat>(codes.each[index / kInByte], index) * scale_of(column + index));
+                  decode<kFormat>(codes.each[index / kInByte], index) * scale_at(column + index));
         run.store(to, row, column);
       }
     };
-    const float* own = scales + int64_t{head} * dim * scale_step;
-    if (scale_step == 0) return convert([one = *own](int32_t) RAPT_INLINED { return one; });
-    convert([own](int32_t column) RAPT_INLINED { return own[column]; });
+    const auto whole = [from](int32_t byte)
+                           RAPT_INLINED { return *reinterpret_cast<const Codes*>(from + byte); };
+    const auto gathered = [&](int32_t byte) RAPT_INLINED {
+      Codes codes;
+      for (uint8_t& code : codes.each) code = from[byte++ * stored.dim_stride];
+      return codes;
+    };
+    if (!in_runs) {
+      convert(gathered,
+              [&](int32_t column) RAPT_INLINED { return own[column * scales.dim_stride]; });
+    } else if (scales.dim_stride == 0) {
+      convert(whole, [one = *own](int32_t) RAPT_INLINED { return one; });
+    } else {
+      convert(whole, [own](int32_t column) RAPT_INLINED { return own[column]; });
+    }
   }
 };
 

@@ -66,7 +66,8 @@ class Cached(Cross):
                 granularity = self.pick("PER_TENSOR", "PER_CHANNEL")
             shape = (1,) if granularity == "PER_TENSOR" else (self.kv_heads, 1, self.dim)
             scale = generator.uniform(1.5, 3, shape).astype(np.float32) / LIMITS[self.stored][1]
-            self.feeds[f"{side}_scale"] = scale
+            flat = self.operator == "GroupQueryAttention" and self.chance(0.5)
+            self.feeds[f"{side}_scale"] = scale.ravel() if flat else scale
             self.scales.append(doubles(scale))
             self.attributes[f"{side}_quant_type"] = granularity
 
@@ -340,7 +341,7 @@ def test_a_bad_value_is_an_error_on_the_host_and_nan_on_a_gpu(target, name, plac
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"k_scale": np.ones(3, "f")}, r"k_scale has shape \(3,?\); it needs one element, or"),
+        ({"k_scale": np.ones(3, "f")}, r"k_scale has shape \(3,?\); it needs to broadcast to"),
         ({"v_scale": None}, "v_scale is missing; it is needed with a quantised cache"),
         ({"k_norm_weight": None}, "k_norm_weight is missing; it is needed with q_norm_weight"),
         ({"past_seqlens": np.int32([0])}, r"past_seqlens has shape \(1,?\); it needs"),

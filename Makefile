@@ -12,6 +12,8 @@ FUZZ_FLAGS ?=
 
 # Lets ccache, where there is one, share objects between checkouts.
 export CCACHE_BASEDIR ?= $(CURDIR)
+# ONNX Runtime reports its use unless told not to.
+export ORT_DISABLE_TELEMETRY := 1
 
 BIN := $(CURDIR)/.venv/bin
 CMAKE := $(BIN)/cmake
@@ -76,7 +78,7 @@ test-aarch64: .venv/has-build
 	$(BIN)/ctest --test-dir $(BUILD)/aarch64 --parallel 2 --output-on-failure --no-tests=error
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit.
-sanitize-gpu: build
+sanitize-gpu: plugin
 	$(RUN) tests/sanitize_gpu/run.py --logs $(BUILD)/sanitize-gpu
 
 # The CPU code under AddressSanitizer with UndefinedBehaviorSanitizer, and under ThreadSanitizer.

@@ -11,6 +11,7 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+from onnx_calls import operator_calls
 
 import rapt
 from rapt import _native
@@ -293,7 +294,8 @@ def helper_calls():
         "tiled scales": (tile_and_untile_scales, [rapt.quantize(x, "mxfp8")]),
         "copy and score matrix": (onnx_with_a_past, (*new, new[0], *normal(2, 2, 3, 9, 64))),
     }
-    return [(name, partial(compare_with_the_cpu, *call)) for name, call in calls.items()]
+    direct = [(name, partial(compare_with_the_cpu, *call)) for name, call in calls.items()]
+    return direct + operator_calls()
 
 
 def main(device, family, shard, shards):

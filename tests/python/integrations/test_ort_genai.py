@@ -28,6 +28,7 @@ def test_generation(tmp_path):
         eos_token_id=49, pad_token_id=49,
     )  # fmt: skip
     model = transformers.LlamaForCausalLM(config).eval()
+    model.lm_head.weight.data[config.eos_token_id] = 0  # so that it goes on
     model.save_pretrained(tmp_path / "source")
     words = Tokenizer(models.WordLevel({"a": 0}, "a"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(
@@ -41,7 +42,7 @@ def test_generation(tmp_path):
 
     done = python(EXAMPLE, tmp_path / "built", *PROMPT)
     [want] = model.double().generate(torch.tensor([PROMPT]), max_new_tokens=20, do_sample=False)
-    assert list(map(int, done.stdout.split())) == [x for x in want.tolist() if x != 49]
+    assert list(map(int, done.stdout.split())) == want.tolist()
     assert len(set(want[len(PROMPT) :].tolist())) > 5
     kernels = re.findall(r"runs on rapt kernel cpu_\w+_(\w+)", done.stderr)
     assert kernels == ["prefill", "prefill", "decode", "decode"]

@@ -404,3 +404,38 @@ def test_sparse_weights_are_kept():
     want = attention64(*(FEEDS[x] for x in "qkv"), mask=torch.from_numpy(FEEDS["mask"]))
     assert_close(z, want + 7 * (np.arange(16) == 3))
     assert ours.on_rapt() == [FUSED]
+
+
+def test_einsum():
+    first = 'Einsum<equation = "bhid, bhjd -> bhij">(q, k)'
+    body = changed("MatMul(q, kt)", first, "MatMul(w", 'Einsum<equation = "...ij,...jd->...id">(w')
+    assert FUSED in same_as_unfused(model_of(body))
+    with pytest.warns(UserWarning, match="its scores are not"):
+        same_as_unfused(model_of(body.replace("-> bhij", "-> bhji")))
+
+
+# As the hub's older exports of BART, Whisper and CLIP, with BLOOM's bias for each head.
+JOINED = """
+    q3 = Reshape(q, rows)  k3 = Reshape(k, rows)  v3 = Reshape(v, rows)
+    kt = Transpose<perm = [0, 2, 1]>(k3)  products = MatMul(q3, kt)  scaled = Mul(products, quarter)
+    sloped = Add(scaled, slopes)  apart = Reshape(sloped, separate)  masked = Add(apart, mask)
+    scores = Reshape(masked, together)  weights = Softmax(scores)
+    y3 = MatMul(weights, v3)  y = Reshape(y3, joined)
+"""
+
+
+def joined_model(separate, mask):
+    shapes = {"rows": [8, -1, 16], "separate": separate, "together": [8, 9, 9]}
+    feeds = shaped(slopes=(8, 1, 9), mask=mask)
+    return model_of(JOINED, feeds, MORE | {x: np.int64(each) for x, each in shapes.items()}), feeds
+
+
+@on_routes
+def test_a_batch_and_heads_that_are_joined(target):
+    assert FUSED in same_as_unfused(*joined_model([2, 4, 9, 9], (2, 1, 9, 9)), target)
+
+
+@pytest.mark.parametrize("shape", [[4, 2, 9, 9], [2, 9, 4, 9]])
+def test_scores_that_are_regrouped_otherwise_are_left_alone(shape):
+    with pytest.warns(UserWarning, match="it reshapes its scores"):
+        same_as_unfused(*joined_model(shape, (shape[0], 1, *shape[2:])))

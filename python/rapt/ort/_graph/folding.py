@@ -39,6 +39,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Sub": _arithmetic(operator.sub),
     "Mul": _arithmetic(operator.mul, product),
     "Div": _arithmetic(_divide, quotient),
+    "Mod": _arithmetic(lambda a, b: a % b if min(a, b) >= 0 else None),
     "Pow": _arithmetic(math.pow),
     "Neg": _arithmetic(operator.neg),
     "Sqrt": _arithmetic(math.sqrt),

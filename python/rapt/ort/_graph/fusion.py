@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from rapt.ort._graph.editing import Editor
 from rapt.ort._graph.facts import Fact, Facts
+from rapt.ort._graph.match import ABSORBS_SCORES, Match, reaches
 from rapt.ort._graph.operands import Operand, made_by, sources
-from rapt.ort._graph.spelt_out import ABSORBS_SCORES, Fill, SpeltOut, reaches
+from rapt.ort._graph.scores import Mask
 from rapt.ort._plugin import DOMAIN
 
 OPERATOR = "ScaledDotProductAttention"
@@ -29,9 +30,8 @@ def _trail(start: Operand, facts: Facts, *, scales: bool, repeats: int) -> Trail
     return None
 
 
-def _trails(found: SpeltOut, facts: Facts) -> tuple[Trail, Trail, Trail]:
-    plain = tuple(range(len(found.y_axes)))
-    q, k, v = Operand(found.q, plain), Operand(found.k, found.k_axes), Operand(found.v, plain)
+def _trails(found: Match, facts: Facts) -> tuple[Trail, Trail, Trail]:
+    q, k, v = found.q, found.k, found.v
     queries = _trail(q, facts, scales=True, repeats=1) or [q]
     most = max(each.repeats for each in sources(v, facts))
     keys = _trail(k, facts, scales=True, repeats=most)
@@ -75,7 +75,7 @@ def _concat_of_past(operand: Operand, graph: ir.Graph, facts: Facts) -> ir.Node 
 
 
 def _takeable_concats(
-    editor: Editor, found: SpeltOut, operands: list[Operand], facts: Facts
+    editor: Editor, found: Match, operands: list[Operand], facts: Facts
 ) -> list[ir.Node]:
     """The two nodes that join the past to the new keys and values, or none."""
     q, *cached = operands
@@ -100,27 +100,38 @@ def _new_tokens(concat: ir.Node, cached: Operand, facts: Facts) -> Trail:
     return [replace(each, factor=cached.factor, repeats=cached.repeats) for each in trail]
 
 
-def _bias(editor: Editor, masks: Sequence[ir.Value | Fill], facts: Facts) -> ir.Value | None:
-    added = {facts[each].dtype for each in masks if not isinstance(each, Fill)}
+def _with_separate_heads(editor: Editor, mask: Mask) -> ir.Value:
+    if not mask.heads:
+        return mask.value
+    inner = editor.value("Gather", editor.value("Shape", mask.value), editor.constant([1, 2]))
+    shape = editor.value("Concat", editor.constant([-1, mask.heads]), inner, axis=0)
+    return editor.value("Reshape", mask.value, shape)
+
+
+def _bias(editor: Editor, masks: Sequence[Mask], facts: Facts) -> ir.Value | None:
+    added = {facts[mask.scores].dtype for mask in masks}
     dtype = ir.DataType.DOUBLE if ir.DataType.DOUBLE in added else ir.DataType.FLOAT
-    if len(added) == 1 and not any(isinstance(each, Fill) for each in masks):
+    if len(added) == 1 and all(mask.fill is None for mask in masks):
         [dtype] = added
     bias = None
     for mask in masks:
-        if isinstance(mask, Fill):
+        value = _with_separate_heads(editor, mask)
+        if mask.fill is not None:
             lowest = float(np.finfo(dtype.numpy()).min)
-            hidden = mask.number == -np.inf or lowest <= mask.number <= ABSORBS_SCORES
-            filled = editor.constant(mask.number if hidden else lowest, dtype)
-            sides = bias or editor.constant(0, dtype), filled
-            bias = editor.value("Where", mask.condition, *(sides if mask.keeps else sides[::-1]))
+            absorbs = mask.fill == -np.inf or lowest <= mask.fill <= ABSORBS_SCORES
+            sides = (
+                bias or editor.constant(0, dtype),
+                editor.constant(mask.fill if absorbs else lowest, dtype),
+            )
+            bias = editor.value("Where", value, *(sides if mask.keeps else sides[::-1]))
         else:
-            if facts[mask].dtype != dtype:
-                mask = editor.value("Cast", mask, to=dtype)
-            bias = editor.value("Add", bias, mask) if bias else mask
+            if facts[mask.scores].dtype != dtype:
+                value = editor.value("Cast", value, to=dtype)
+            bias = editor.value("Add", bias, value) if bias else value
     return bias
 
 
-def fuse(found: SpeltOut, facts: Facts) -> ir.Node:
+def fuse(found: Match, facts: Facts) -> ir.Node:
     editor = Editor(found.softmax, facts)
     trails = _trails(found, facts)
     for trail in trails:

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import InlinePass
 from rapt.ort._graph import fusion, projection, spelt_out
 from rapt.ort._graph.editing import declare
 from rapt.ort._graph.facts import Facts
+from rapt.ort._graph.match import NotFusedError
 from rapt.ort._graph.served import why_not_served
 from rapt.ort._graph.sizes import Sizes, sizes_of
 from rapt.ort._graph.weights import ExternalWeights
@@ -88,7 +89,7 @@ class Plan:
             elif "Attention" not in operator and node.op_type != "TensorScatter":
                 return
             reason = why_not_served(node, self._facts)
-        except spelt_out.NotFusedError as error:
+        except NotFusedError as error:
             reason = str(error)
         if reason is None:
             self.served.append(node)

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from rapt.ort._graph.editing import Editor
 from rapt.ort._graph.facts import Fact, Facts
+from rapt.ort._graph.match import NotFusedError
 from rapt.ort._graph.served import why_not_served
-from rapt.ort._graph.spelt_out import NotFusedError
 from rapt.ort._plugin import DOMAIN
 
 OPERATOR = "ProjectedAttention"

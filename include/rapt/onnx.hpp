@@ -6,6 +6,9 @@
 
 namespace rapt::onnx {
 
+// For a quantised cache. One of int4 has the type uint8.
+inline constexpr DType int8{RAPT_INT8};
+
 // One node's inputs, outputs and attributes.
 struct Attention {
   Tensor q{}, k{}, v{}, attn_mask{}, past_key{}, past_value{}, nonpad_kv_seqlen{};

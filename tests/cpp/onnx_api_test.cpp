@@ -95,8 +95,8 @@ TEST(OnnxApi, PagedAttentionQuantisesIntoThePageThatTheTableNames) {
   const float scale = 0.5;
   std::vector<float> output(8);
   const PagedAttention node{.query = {packed.data(), {1, 24}},
-                            .key_cache = {keys.data(), {2, 2, 1, 4}},
-                            .value_cache = {values.data(), {2, 2, 1, 4}},
+                            .key_cache = {keys.data(), DType::uint8, {2, 2, 1, 4}},
+                            .value_cache = {values.data(), DType::uint8, {2, 2, 1, 4}},
                             .cumulative_sequence_length = {sums.data(), {2}},
                             .past_seqlens = {&one, {1}},
                             .block_table = {&one, {1, 1}},

@@ -77,7 +77,7 @@ struct ScaledCache {
     }
   }
 
-  // This takes runs of kWidth elements, `step` apart. Its loops are plain enough to be vectorised.
+  // This takes runs of kWidth elements, `step` apart.
   template <Element kElement, int kWidth, CacheFormat kFormat>
   RAPT_SHARED void dequantize(KeyPlace place, int32_t head, int32_t first, int32_t step) const {
     constexpr int kInByte = kFormat == CacheFormat::int4 ? 2 : 1;
@@ -96,20 +96,35 @@ struct ScaledCache {
         run.store(to, row, column);
       }
     };
-    const auto whole = [from](int32_t byte)
-                           RAPT_INLINED { return *reinterpret_cast<const Codes*>(from + byte); };
     const auto gathered = [&](int32_t byte) RAPT_INLINED {
       Codes codes;
       for (uint8_t& code : codes.each) code = from[byte++ * stored.dim_stride];
       return codes;
     };
+    const auto convert_whole = [&](const auto& scale_at) RAPT_INLINED {
+#ifdef __CUDA_ARCH__
+      convert([from](int32_t byte)
+                  RAPT_INLINED { return *reinterpret_cast<const Codes*>(from + byte); },
+              scale_at);
+#else
+      // One thread has the whole row, and compilers vectorise only so plain a loop.
+      auto* __restrict values = Neighbours<kElement, kWidth>::address(to, row, 0);
+      for (int32_t byte = 0, bytes = dim / kInByte; byte < bytes; ++byte) {
+        const uint8_t code = from[byte];
+        for (int index = 0; index < kInByte; ++index) {
+          const int32_t column = byte * kInByte + index;
+          store_real(values, kElement, column, decode<kFormat>(code, index) * scale_at(column));
+        }
+      }
+#endif
+    };
     if (!in_runs) {
       convert(gathered,
               [&](int32_t column) RAPT_INLINED { return own[column * scales.dim_stride]; });
     } else if (scales.dim_stride == 0) {
-      convert(whole, [one = *own](int32_t) RAPT_INLINED { return one; });
+      convert_whole([one = *own](int32_t) RAPT_INLINED { return one; });
     } else {
-      convert(whole, [own](int32_t column) RAPT_INLINED { return own[column]; });
+      convert_whole([own](int32_t column) RAPT_INLINED { return own[column]; });
     }
   }
 };

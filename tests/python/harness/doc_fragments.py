@@ -12,6 +12,7 @@ import torch
 from onnx import TensorProto, helper
 
 import rapt
+from harness import spelt_out
 from harness.reference import reference
 
 PYTHON = {}
@@ -122,6 +123,14 @@ def onnx_model(node, input_type, shape):
 
 def attention_model(source, result, element=TensorProto.FLOAT):
     return onnx_model(helper.make_node("Attention", [source] * 3, [result]), element, [1, 2, 3, 16])
+
+
+@around("onnx.md", "exported.onnx")
+def explained():
+    Path("exported.onnx").write_bytes(spelt_out.model_of(spelt_out.PLAIN).SerializeToString())
+    names = {}
+    yield names
+    assert names["attention"].kernel in rapt.kernels()
 
 
 @around("onnx.md", "model.onnx")

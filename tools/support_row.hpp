@@ -19,6 +19,7 @@ inline constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kT
     {"sm80_decode", "H100"},
     {"sm90_prefill", "H100"},
     {"sm90_latent", "H200"},
+    {"sm80_latent", "H200"},
     {"sm120_prefill", "H100"},
     {"sm80_prefill", "H100"},
     {"cudnn", "H100"},

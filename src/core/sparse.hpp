@@ -31,6 +31,12 @@ RAPT_SHARED int64_t list_offset(const KeyLists& lists, const Sequence& sequence,
          (sequence.first_query_row + list) * lists.list_stride;
 }
 
+// Whether a sequence's queries all have the same list. Under batch_invariant nothing may follow
+// from that, since a single query always has.
+RAPT_SHARED bool has_one_list_for_all(const Problem& problem) {
+  return problem.lists.list_stride == 0 && !problem.batch_invariant;
+}
+
 inline constexpr int32_t kNoKey = -1;
 
 // A list is walked as a sequence of its own: its entries' keys, back to back. This is how many

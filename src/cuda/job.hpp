@@ -73,6 +73,8 @@ struct Job {
   bool out_is_half4 = false;    // and they are whole vectors of four 16-bit elements
   bool native_mask = false;     // the mask is boolean, or of the kernel's 16-bit type
   bool aligned_mask = false;    // the mask is native, and its rows are contiguous pairs
+  bool lists_tiles = false;     // there are key lists, whose entries name whole key tiles
+  bool scattered = false;       // there are key lists, and a key tile holds keys from anywhere
 
   RAPT_SHARED int64_t work_tiles() const { return schedule.total(&core::Counts::work_tiles); }
 
@@ -87,9 +89,10 @@ struct Job {
 };
 
 // The tiling with its key count as a constant, which turns divisions into shifts.
-template <int Keys>
+template <int Keys, bool MayList = false>
 RAPT_SHARED core::Tiling tiling_with(const Job& job) {
-  return {job.tiling.heads, job.tiling.tokens, Keys, job.tiling.head_groups};
+  return {job.tiling.heads, job.tiling.tokens, Keys, job.tiling.head_groups,
+          MayList ? job.tiling.listed_keys : core::kNoKey};
 }
 
 // The combine works on vectors of four columns, to which a slot is padded. A row always has one,

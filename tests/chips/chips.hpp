@@ -64,6 +64,7 @@ inline constexpr Format kF32{core::Element::f32};
 inline constexpr Format kF64{core::Element::f64};
 inline constexpr Format kFp8{core::Element::e4m3, core::Scaling::per_head};
 inline constexpr Format kFp8E5m2{core::Element::e5m2, core::Scaling::per_head};
+inline constexpr Format kFp8Blocks{core::Element::e4m3, core::Scaling::fp8_blocks};
 inline constexpr Format kMx{core::Element::e4m3, core::Scaling::blocks_of_dims};
 inline constexpr Format kMxTokens{core::Element::e4m3, core::Scaling::blocks_of_tokens};
 
@@ -81,13 +82,16 @@ struct Call {
   double softcap = 0;
   int32_t num_splits = 0;
   bool batch_invariant = false;
+  bool qv = false;
+  bool key_ranges = false;
+  int32_t index_block = 0;  // rows and keys; 0 for no lists
 
   [[nodiscard]] core::Problem problem() const {
     alignas(256) static std::array<char, 256> memory;
     const auto operand = [](Format format, int64_t heads, int64_t tokens, int64_t size) {
       const core::View view{memory.data(), tokens * heads * size, size, heads * size, 1,
                             format.element};
-      return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling};
+      return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling, 128};
     };
     core::Problem problem;
     problem.batch = 2;
@@ -111,6 +115,14 @@ struct Call {
     problem.softcap = softcap;
     problem.num_splits = num_splits;
     problem.batch_invariant = batch_invariant;
+    if (qv) problem.qv = operand(q, problem.q_heads, queries, v_dim);
+    if (key_ranges) problem.ranges.bounds.data = memory.data();
+    if (index_block > 0)
+      problem.lists = {.entries = {memory.data(), 1},
+                       .list_stride = 16,
+                       .length = 16,
+                       .rows = index_block,
+                       .keys = index_block};
     return problem;
   }
 };

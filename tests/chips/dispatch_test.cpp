@@ -18,6 +18,7 @@ struct Expected {
 constexpr const char* kDecode = "sm80_decode";
 constexpr const char* kHopper = "sm90_prefill";
 constexpr const char* kLatent = "sm90_latent";
+constexpr const char* kMmaLatent = "sm80_latent";
 constexpr const char* kPrefill = "sm80_prefill";
 constexpr const char* kGeneral = "cuda_general";
 constexpr bool kCudnn = true;
@@ -55,8 +56,18 @@ const std::vector<Expected> kExpected{
     {"decode over MXFP8 pages", {.queries = 1, .k = kMx, .paged = true}, kDecode, kDecode},
     {"float32 over an FP8 cache", {.q = kF32, .k = kFp8}, kGeneral, kGeneral},
     {"float32", {.q = kF32}, kGeneral, kGeneral},
-    {"head size 512", {.dim = 512}, kLatent, kGeneral},
-    {"paged decode, head size 576", {.queries = 1, .dim = 576, .paged = true}, kLatent, kGeneral},
+    {"head size 512", {.dim = 512}, kLatent, kMmaLatent},
+    {"paged decode, head size 576", {.queries = 1, .dim = 576, .paged = true}, kLatent, kMmaLatent},
+    {"qv", {.queries = 1, .dim = 64, .v_dim = 512, .qv = true}, kLatent, kMmaLatent},
+    {"FP8 records",
+     {.queries = 1, .v = kFp8Blocks, .dim = 64, .v_dim = 512, .qv = true},
+     kLatent,
+     kGeneral},
+    {"lists of keys", {.index_block = 1}, kLatent, kMmaLatent},
+    {"lists of blocks", {.index_block = 128}, kHopper, kMmaLatent},
+    {"lists of small blocks", {.index_block = 64}, kLatent, kMmaLatent},
+    {"key ranges", {.key_ranges = true}, kHopper, kPrefill},
+    {"decode with key ranges", {.queries = 1, .key_ranges = true}, kHopper, kPrefill},
     {"head size 584", {.dim = 584}, kGeneral, kGeneral},
 };
 

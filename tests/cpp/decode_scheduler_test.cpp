@@ -16,17 +16,24 @@ namespace {
 using namespace core;
 using namespace core::test;
 
+template <uint32_t TileCost = 0>
 std::vector<WorkRange> ranges_of(const Problem& problem, const Tiling& tiling,
                                  const CtaGroups& groups, uint32_t cta) {
+  using Cursor = StreamKCursor<TileCost>;
   uint32_t total = 0;
   for (const Sequence& sequence : sequences_of(problem))
-    total += kv_blocks_of(sequence, tiling, groups).count;
-  StreamKCursor cursor;
+    total += Cursor::blocks_of(sequence, tiling, groups).count;
+  Cursor cursor;
   cursor.sequence = find_sequence(problem, 0, {});
-  cursor.blocks = kv_blocks_of(cursor.sequence, tiling, groups);
+  cursor.blocks = Cursor::blocks_of(cursor.sequence, tiling, groups);
   cursor.start(total, groups, cta);
   std::vector<WorkRange> ranges;
-  while (!cursor.done()) ranges.push_back(cursor.next(problem, tiling, groups, cta));
+  while (!cursor.done()) {
+    cursor.seek(problem, tiling, groups);
+    WorkRange range;
+    range.work.sequence = cursor.sequence;
+    if (cursor.take(problem, tiling, groups, cta, range)) ranges.push_back(range);
+  }
   return ranges;
 }
 
@@ -125,11 +132,30 @@ TEST(StreamK, CoversEachKeyTileOnceWithSlotsAndCountersOfItsOwn) {
   EXPECT_GT(split_tiles, 1000);
 }
 
+TEST(StreamK, DoesSoWithACostForEachTileAndAlongKeyLists) {
+  int64_t split_tiles = 0;
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Decode decode = random_decode(random);
+    auto& [problem, tiling, groups] = decode;
+    if (seed % 2 == 0) tiling.listed_keys = random.between(0, 100);
+    groups = form_groups(tiling, problem.batch, 25, random.pick({1, 3, 16, 66}));
+    groups.output_tiles = problem.batch;
+    Tiles tiles;
+    for (uint32_t cta = 0; cta < groups.ctas(); ++cta)
+      for (const WorkRange& range : ranges_of<2>(problem, tiling, groups, cta))
+        add(tiles, range, 0);
+    split_tiles += expect_each_tile_once(decode, tiles);
+  }
+  EXPECT_GT(split_tiles, 1000);
+}
+
 TEST(StreamK, SplitsNoTileWhereEachWorkerHasTheSameNumber) {
   for (const uint32_t tiles_each : {1, 2, 3})
     for (uint32_t per_tile = 1; per_tile < 9; ++per_tile) {
       const CtaGroups groups{256};
-      StreamKCursor cursor;
+      StreamKCursor<> cursor;
       cursor.start(groups.count * tiles_each * per_tile, groups, 0);
       EXPECT_EQ(cursor.blocks_per_group % per_tile, 0U)
           << "the host gives such a call no workspace";

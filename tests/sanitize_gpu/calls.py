@@ -30,7 +30,7 @@ RAGGED_DECODE = ((1, 1500), (1, 1), (1, 64), (1, 333))
 CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
 # These kernels keep counters at the end of their workspace, and by design read whatever lies there.
-COUNTER_BYTES = {"sm80_decode": 4096, "sm90_prefill": 1536}
+COUNTER_BYTES = {"sm80_decode": 4096, "sm90_prefill": 1536, "sm90_latent": 256}
 
 HALVES = (
     {},

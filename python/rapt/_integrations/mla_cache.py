@@ -1,6 +1,5 @@
 """A cache of FlashMLA: its formats, and its slots, as `rapt.attention` takes them."""
 
-import copy
 from typing import Any, TypeAlias
 
 import torch
@@ -39,6 +38,7 @@ class Cache:
         require_tensor(name, pages)
         require_shape(name, pages, pages=None, page_size=None, kv_heads=None, dim=None)
         self.name, self.pages, self.v_dim, self.has_records = name, pages, v_dim, has_records
+        self.q = q
         if has_records:
             self._check_records(q)
             self.pages = pages.view(torch.uint8)
@@ -72,8 +72,8 @@ class Cache:
         evenly_spaced = self.pages.stride(0) == page_size * self.pages.stride(1)
         has_scales_apart = self.has_records and width == V4_BYTES
         if count <= 1 or page_size == 0 or (evenly_spaced and not has_scales_apart):
-            whole = copy.copy(self)
-            whole.pages = self.pages.flatten(0, 1).expand(len(slots), -1, -1, -1)
+            pool = self.pages.flatten(0, 1).expand(len(slots), -1, -1, -1)
+            whole = Cache(self.name, pool, self.q, self.v_dim, self.has_records)
             return whole, options | {"indices": slots[:, None, None]}
         # Each entry gets a page of its own, since a table of the pool would grow with the cache.
         held = slots.clamp(0, count * page_size - 1)

@@ -21,6 +21,14 @@ void check_mask_covers(const Tensor& mask, int32_t extent, int64_t longest, cons
               " to cover the longest sequence");
 }
 
+// An axis of one element has a made-up stride, which must not hide that v lies inside k.
+void match_unused_strides(core::View& v, const core::View& k, const Extents& extents) {
+  if (v.data != k.data) return;
+  if (extents.outer == 1) v.outer_stride = k.outer_stride;
+  if (extents.heads == 1) v.head_stride = k.head_stride;
+  if (extents.tokens == 1) v.token_stride = k.token_stride;
+}
+
 }  // namespace
 
 AttentionCall::AttentionCall(const rapt_attention_args& args)
@@ -112,6 +120,9 @@ void AttentionCall::read_keys() {
   problem_.q = q_scales_.operand(q_, layout_, problem_.batch, kOnlyValues, problem_.kv_heads);
   problem_.k = k_scales_.operand(k_, layout, problem_.batch, kOnlyValues);
   problem_.v = v_scales_.operand(v_, layout, problem_.batch, nullptr);
+  match_unused_strides(problem_.v, problem_.k, extents);
+  if (problem_.v.scaling == problem_.k.scaling && problem_.k.scaling != core::Scaling::per_head)
+    match_unused_strides(problem_.v.scales, problem_.k.scales, extents);
 
   if (page_table_) {
     kv_lens_.require_given(" with page_table");

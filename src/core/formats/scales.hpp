@@ -27,16 +27,20 @@ RAPT_SHARED int64_t query_scale_offset(const Operand& q, const Sequence& sequenc
   return scale_offset(q, sequence.index, sequence.index, head, sequence.first_query_row + query);
 }
 
+// A scale of any float type, or E8M0.
+RAPT_SHARED float scale_at(const View& scales, int64_t offset) {
+  if (scales.element != Element::e8m0) return load_real<float>(scales.data, scales.element, offset);
+  return Format<Element::e8m0>::widen(static_cast<const uint8_t*>(scales.data)[offset]);
+}
+
 // The scale of one column of the row whose scale_offset is `row`.
 RAPT_SHARED float load_scale(const Operand& operand, int64_t row, int64_t column) {
   const View& scales = operand.scales;
   if (operand.scaling == Scaling::per_head)
     return load_real<float>(scales.data, scales.element, row);
-  if (operand.scaling == Scaling::fp8_blocks) {
-    const int64_t at = row + static_cast<uint32_t>(column) / operand.block * scales.dim_stride;
-    if (scales.element != Element::e8m0) return load_real<float>(scales.data, scales.element, at);
-    return Format<Element::e8m0>::widen(static_cast<const uint8_t*>(scales.data)[at]);
-  }
+  if (operand.scaling == Scaling::fp8_blocks)
+    return scale_at(scales,
+                    row + static_cast<uint32_t>(column) / operand.block * scales.dim_stride);
   const int64_t step =
       operand.scaling == Scaling::blocks_of_dims ? column / block_of(operand.element) : column;
   const uint8_t bits = static_cast<const uint8_t*>(scales.data)[row + step * scales.dim_stride];

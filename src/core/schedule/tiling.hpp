@@ -47,7 +47,7 @@ struct Tiling {
 // A tiling with at most `tokens` queries in a tile, and fewer if that many would not share a list.
 RAPT_SHARED Tiling tiling_of(const Problem& problem, int32_t heads, int32_t tokens, int32_t keys) {
   const KeyLists& lists = problem.lists;
-  while (lists.list_stride != 0 && lists.rows % tokens != 0) --tokens;
+  while (lists && !has_one_list_for_all(problem) && lists.rows % tokens != 0) --tokens;
   return {heads, tokens, keys, problem.q_heads / heads, lists ? listed_keys(lists) : kNoKey};
 }
 

@@ -11,6 +11,11 @@ RAPT_SHARED bool has_float32_scales(const core::Operand& operand) {
          (operand.scales.element == core::Element::f32);
 }
 
+inline bool has_float32_scales(const core::Problem& problem) {
+  return has_float32_scales(problem.q) && has_float32_scales(problem.k) &&
+         has_float32_scales(problem.v);
+}
+
 // It is 1 for an input that has no such scale. Float32 says that the type is known.
 template <bool Float32>
 RAPT_DEVICE float head_scale(const core::Operand& operand, const core::WorkTile& work, int head) {

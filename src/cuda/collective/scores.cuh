@@ -38,11 +38,23 @@ RAPT_DEVICE void add_alibi(float (&scores)[N], int r, float slope, int anchor_co
   }
 }
 
+template <int N>
+RAPT_DEVICE void scale_and_cap(float (&scores)[N], const Job& job, RowScales scales) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[Fragment::row(i)]);
+  if (job.softcap != 0) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(ptx::tanh(scores[i]), job.softcap);
+  }
+}
+
 }  // namespace detail
 
 // Gives make_scores a key tile's edges and mask, in a kernel with no producer to prepare them.
-template <core::Element E>
+template <core::Element E, bool MayHaveRanges = false>
 struct TileFromWork {
+  static constexpr bool kMayHaveRanges = MayHaveRanges;
+
   const Job& job;
   const core::WorkTile& work;
   int first_key;
@@ -66,12 +78,7 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
                              RowScales scales) {
   first_row = hint::no_hoist(first_row);
   if constexpr (HasModifiers) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(scores[i], scales.of[Fragment::row(i)]);
-    if (job.softcap != 0) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) scores[i] = __fmul_rn(ptx::tanh(scores[i]), job.softcap);
-    }
+    detail::scale_and_cap(scores, job, scales);
     if (job.problem.alibi_slopes) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -86,9 +93,16 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
     return;
   const core::Corner corner = tile.corner();
 #pragma unroll
-  for (int r = 0; r < 2; ++r)
-    detail::hide_outside(scores, r,
-                         corner.seen_by(token_of_row(job, Fragment::tile_row(first_row, r))));
+  for (int r = 0; r < 2; ++r) {
+    const int row = Fragment::tile_row(first_row, r);
+    core::Range seen = corner.seen_by(token_of_row(job, row));
+    if (HasModifiers && Tile::kMayHaveRanges && job.problem.ranges) {
+      const core::Range own =
+          core::key_range_of(job.problem.ranges, work.sequence, scoring_row(job, work, row).query);
+      seen = core::intersect(seen, {own.begin - first_key, own.end - first_key});
+    }
+    detail::hide_outside(scores, r, seen);
+  }
 }
 
 template <bool HasModifiers, int N, class Tile>

@@ -4,11 +4,13 @@
 #pragma once
 
 #include "cuda/collective/softmax.cuh"
+#include "cuda/ptx/convert.cuh"
 
 namespace rapt::cuda {
 
-// Lift is float16's for a sequence of ordinary length.
-template <core::Element E, bool HasModifiers, int Lift>
+// Lift is float16's for a sequence of ordinary length. With SumsPairs, a lane adds up a tile's P in
+// float16, two at a time, which suits only inputs that are far coarser than that.
+template <core::Element E, bool HasModifiers, int Lift, bool SumsPairs = false>
 class SpeculativeSoftmax : public Softmax<HasModifiers> {
   using Base = Softmax<HasModifiers>;
 
@@ -24,21 +26,32 @@ class SpeculativeSoftmax : public Softmax<HasModifiers> {
   }
 
   // Computes P, packed as the A operand of the PV matmul. `an_accum` is any result of the previous
-  // PV matmul, and only paces the instructions.
-  template <int N>
+  // PV matmul, and only paces the instructions, where registers are short.
+  template <bool Paced = true, int N>
   RAPT_DEVICE void compute_p(uint32_t (&p)[N / 2], const float (&scores)[N], RowScales scales,
                              float an_accum) {
     float offset[2] = {offset_of(0), offset_of(1)};
+    [[maybe_unused]] uint32_t pair_sums[2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int r = Fragment::row(i);
       // Two false dependencies keep the exponentials from running ahead.
-      if (i / 4 == 2) offset[r] = hint::after(an_accum, offset[r]);
-      if (i / 4 == N / 8 + 1) offset[r] = hint::after(__uint_as_float(p[i / 4]), offset[r]);
+      if (Paced && i / 4 == 2) offset[r] = hint::after(an_accum, offset[r]);
+      if (Paced && i / 4 == N / 8 + 1)
+        offset[r] = hint::after(__uint_as_float(p[i / 4]), offset[r]);
       const float low = ptx::exp2(fmaf(scores[i], scales.of[r], -offset[r]));
       const float high = ptx::exp2(fmaf(scores[i + 1], scales.of[r], -offset[r]));
-      tile_sum_[r] = (i < 4 ? low : tile_sum_[r] + low) + high;
       p[i / 2] = ptx::pack<E>(low, high);
+      if constexpr (SumsPairs)
+        pair_sums[r] = i < 4 ? p[i / 2] : ptx::add_f16_pairs(pair_sums[r], p[i / 2]);
+      else
+        tile_sum_[r] = (i < 4 ? low : tile_sum_[r] + low) + high;
+    }
+    if constexpr (SumsPairs) {
+      static_assert(E == core::Element::f16);
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        tile_sum_[r] = ptx::unpack_f16(pair_sums[r]).x + ptx::unpack_f16(pair_sums[r]).y;
     }
   }
 

@@ -26,7 +26,7 @@ class WarpAttention {
 
   // Takes Keys keys from row `stage_row` of the stage, the first of them being key `first_key`.
   // queries(to, m, step) gives the A operand for 16 rows and 16 columns of Q.
-  template <int Keys, class Stage, class Queries>
+  template <int Keys, bool MayHaveRanges = false, class Stage, class Queries>
   RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, int first_row,
                           const Queries& queries, const Stage& stage, int stage_row, int first_key,
                           TileNeeds needs) {
@@ -54,7 +54,8 @@ class WarpAttention {
 #pragma unroll
     for (int m = 0; m < MTiles; ++m) {
       make_scores<V::kHasModifiers>(scores[m], job, work, first_row + 16 * m, first_key, needs,
-                                    TileFromWork<V::kElement>{job, work, first_key}, scales_[m]);
+                                    TileFromWork<V::kElement, MayHaveRanges>{job, work, first_key},
+                                    scales_[m]);
       if (softmax[m].template compute_p<V::kOperand, SumRounded>(scores[m], job))
         softmax[m].rescale(o_accum[m]);
 #pragma unroll

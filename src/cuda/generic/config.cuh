@@ -16,6 +16,12 @@ inline constexpr int64_t kAbsent = INT64_MIN;
 template <core::Element E>
 using AccumOf = std::conditional_t<E == core::Element::f64, double, float>;
 
+// Where an input's rows of a tile are, and their scales if some input is quantised.
+struct TileRows {
+  int64_t data[kTile];
+  int64_t scales[kTile];
+};
+
 // Rows are padded against bank conflicts.
 template <class Real>
 struct SharedStorage {
@@ -28,12 +34,8 @@ struct SharedStorage {
   };
   Real p[kTile][kTile + 4];
   core::RowScorer<Real> scorers[kTile];
-  int64_t query_rows[kTile];
-  int64_t key_rows[kTile];
-  int64_t value_rows[kTile];
-  int64_t query_scales[kTile];  // these three only where some input is quantised
-  int64_t key_scales[kTile];
-  int64_t value_scales[kTile];
+  TileRows q, qv, k, v;
+  int32_t keys[kTile];  // of the key tile's rows, or core::kNoKey
 };
 
 template <core::Element E>

@@ -43,7 +43,8 @@ using core::Feature;
 extern constexpr core::Implementation cuda_general_kernel{
     .features =
         core::kAnyInputTypes | core::kRaggedBatches | core::kBands | core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+        core::Features{Feature::fp8_blocks, Feature::qv, Feature::indices, Feature::key_ranges,
+                       Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
     .fast_paths = kSharedFastPaths,
     .workspace_bytes =
         [](const core::Problem& problem, const core::Device& device) {

@@ -25,6 +25,7 @@ class Mainloop {
   RAPT_DEVICE Mainloop(const Job& job, const core::WorkTile& work, SharedStorage<Real>& memory)
       : job_(job),
         work_(work),
+        reach_(share_reach(job, work)),
         memory_(memory),
         first_row_(threadIdx.x / 16 * 4),
         column_(threadIdx.x % 16),
@@ -32,21 +33,27 @@ class Mainloop {
 
   RAPT_DEVICE void run() {
     if (threadIdx.x < kTile) find_query(threadIdx.x);
-    const KeyWalk<true> walk(job_, work_);
+    const ListWalk<kTile, true> walk(job_, work_, reach_);
     for (int first = 0; first < 4 * vecs_in_row(job_); first += kColumns) {
       core::SoftmaxState<Real> states[4];
       Real o_accum[4][8] = {};
-      for (int tile = walk.below(job_, work_.key_tiles.end); walk.holds(tile);
+      for (int tile = walk.below(job_, reach_.key_tiles.end); walk.holds(tile);
            tile = walk.below(job_, tile)) {
         __syncthreads();
-        if (threadIdx.x < kTile) find_key(threadIdx.x, int64_t{tile} * kTile + threadIdx.x);
+        if (threadIdx.x < kTile) find_key(threadIdx.x, walk.key_tile(job_, tile));
         // S = QK, and then P.
         Real dots[4][4] = {};
-        multiply_keys(dots);
+        __syncthreads();
+        const core::Problem& problem = job_.problem;
+#pragma unroll 1
+        for (int part = 0; part < 1 + problem.has_qv(); ++part)
+          multiply_keys(dots, part == 0 ? problem.q : problem.qv,
+                        part == 0 ? memory_.q : memory_.qv, part == 0 ? problem.k : problem.v,
+                        part == 0 ? memory_.k : memory_.v,
+                        part == 0 ? problem.qk_dim : problem.v_dim);
         Real rescale[4];
 #pragma unroll
-        for (int r = 0; r < 4; ++r)
-          rescale[r] = compute_p(dots[r], first_row_ + r, tile, states[r]);
+        for (int r = 0; r < 4; ++r) rescale[r] = compute_p(dots[r], first_row_ + r, states[r]);
         // O += PV. The tile is summed apart first, which keeps float32 accurate over millions of
         // keys.
         Real tile_accum[4][8] = {};
@@ -77,30 +84,33 @@ class Mainloop {
   RAPT_DEVICE void find_query(int tile_row) {
     const Row row = find_row(job_, work_, tile_row);
     const bool live = row.exists && row.query < work_.sequence.queries;
-    memory_.query_rows[tile_row] =
-        live ? core::query_offset(job_.problem.q, work_.sequence, row.head, row.query) : kAbsent;
-    if (Scaled && live)
-      memory_.query_scales[tile_row] =
-          core::query_scale_offset(job_.problem.q, work_.sequence, row.head, row.query);
+    const auto find = [&](const core::Operand& operand, TileRows& rows) {
+      rows.data[tile_row] =
+          live ? core::query_offset(operand, work_.sequence, row.head, row.query) : kAbsent;
+      if (Scaled && live)
+        rows.scales[tile_row] =
+            core::query_scale_offset(operand, work_.sequence, row.head, row.query);
+    };
+    find(job_.problem.q, memory_.q);
+    find(job_.problem.qv, memory_.qv);
     memory_.scorers[tile_row] =
         live ? core::RowScorer<Real>(job_.problem, work_.sequence, row.head, row.query)
              : core::RowScorer<Real>();
   }
 
-  RAPT_DEVICE void find_key(int row, int64_t key) {
-    memory_.key_rows[row] = memory_.value_rows[row] = kAbsent;
-    if (!work_.sequence.keys.contains(key)) return;
-    const core::KeyPlace place =
-        core::find_key(job_.problem, work_.sequence, static_cast<int32_t>(key));
-    memory_.key_rows[row] = core::key_offset(job_.problem.k, place, work_.kv_head);
-    memory_.value_rows[row] = core::key_offset(job_.problem.v, place, work_.kv_head);
-    if constexpr (Scaled) {
-      const int32_t sequence = work_.sequence.index;
-      memory_.key_scales[row] =
-          core::scale_offset(job_.problem.k, sequence, place.outer, work_.kv_head, place.token);
-      memory_.value_scales[row] =
-          core::scale_offset(job_.problem.v, sequence, place.outer, work_.kv_head, place.token);
-    }
+  RAPT_DEVICE void find_key(int row, int tile) {
+    const int32_t key = memory_.keys[row] = reach_.key_in(job_, tile, row, reach_.by_any);
+    memory_.k.data[row] = memory_.v.data[row] = kAbsent;
+    if (key == core::kNoKey) return;
+    const core::KeyPlace place = core::find_key(job_.problem, work_.sequence, key);
+    const auto find = [&](const core::Operand& operand, TileRows& rows) {
+      rows.data[row] = core::key_offset(operand, place, work_.kv_head);
+      if constexpr (Scaled)
+        rows.scales[row] = core::scale_offset(operand, work_.sequence.index, place.outer,
+                                              work_.kv_head, place.token);
+    };
+    find(job_.problem.k, memory_.k);
+    find(job_.problem.v, memory_.v);
   }
 
   static RAPT_DEVICE Real load(const core::Operand& operand, int64_t row, const int64_t& scale_row,
@@ -113,17 +123,17 @@ class Mainloop {
 
   template <int Width, int Rows, int Pitch>
   static RAPT_DEVICE void load_slice(Real (&to)[Rows][Pitch], const core::Operand& operand,
-                                     const int64_t* rows, const int64_t* scale_rows,
-                                     int first_column, int dim) {
+                                     const TileRows& rows, int first_row, int first_column,
+                                     int dim) {
     const int column = threadIdx.x % Width;
     constexpr int kAtOnce = kThreads / Width;
     Real loaded[Rows / kAtOnce];
 #pragma unroll
     for (int i = 0; i < Rows / kAtOnce; ++i) {
-      const int index = i * kAtOnce + threadIdx.x / Width;
-      const int64_t row = rows[index];
+      const int index = first_row + i * kAtOnce + threadIdx.x / Width;
+      const int64_t row = rows.data[index];
       loaded[i] = row != kAbsent && first_column + column < dim
-                      ? load(operand, row, scale_rows[index], first_column + column)
+                      ? load(operand, row, rows.scales[index], first_column + column)
                       : 0;
     }
 #pragma unroll
@@ -131,15 +141,13 @@ class Mainloop {
       to[i * kAtOnce + threadIdx.x / Width][column] = loaded[i];
   }
 
-  RAPT_DEVICE void multiply_keys(Real (&dots)[4][4]) {
-    const core::Problem& problem = job_.problem;
+  // Adds q.k, or qv.v.
+  RAPT_DEVICE void multiply_keys(Real (&dots)[4][4], const core::Operand& q, const TileRows& q_rows,
+                                 const core::Operand& k, const TileRows& k_rows, int dim) {
     auto& [queries, keys] = memory_.operands;
-    __syncthreads();
-    for (int first = 0; first < problem.qk_dim; first += kSlice) {
-      load_slice<kSlice>(queries, problem.q, memory_.query_rows, memory_.query_scales, first,
-                         problem.qk_dim);
-      load_slice<kSlice>(keys, problem.k, memory_.key_rows, memory_.key_scales, first,
-                         problem.qk_dim);
+    for (int first = 0; first < dim; first += kSlice) {
+      load_slice<kSlice>(queries, q, q_rows, 0, first, dim);
+      load_slice<kSlice>(keys, k, k_rows, 0, first, dim);
       __syncthreads();
 #pragma unroll 2
       for (int d = 0; d < (warp_has_rows_ ? kSlice : 0); d += 4)
@@ -158,13 +166,12 @@ class Mainloop {
   }
 
   // The online softmax. Leaves the row's P in shared memory, and returns its rescale factor.
-  RAPT_DEVICE Real compute_p(Real (&scores)[4], int row, int tile,
-                             core::SoftmaxState<Real>& state) {
+  RAPT_DEVICE Real compute_p(Real (&scores)[4], int row, core::SoftmaxState<Real>& state) {
     Real row_max = state.empty() ? kLowest : state.row_max;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      scores[k] = memory_.scorers[row].score(job_.problem, scores[k],
-                                             int64_t{tile} * kTile + 16 * k + column_);
+      scores[k] =
+          memory_.scorers[row].score(job_.problem, scores[k], memory_.keys[16 * k + column_]);
       row_max = fmax(row_max, scores[k]);
     }
     for (int distance = 1; distance < 16; distance *= 2)
@@ -182,8 +189,8 @@ class Mainloop {
   RAPT_DEVICE void multiply_values(Real (&o_accum)[4][8], int first_column) {
     for (int first = 0; first < kTile; first += kSlice) {
       if (first > 0) __syncthreads();
-      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.value_rows + first,
-                           memory_.value_scales + first, first_column, job_.problem.v_dim);
+      load_slice<kColumns>(memory_.values, job_.problem.v, memory_.v, first, first_column,
+                           job_.problem.v_dim);
       __syncthreads();
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
@@ -207,6 +214,7 @@ class Mainloop {
 
   const Job& job_;
   const core::WorkTile& work_;
+  const Reach& reach_;
   SharedStorage<Real>& memory_;
   const int first_row_;
   const int column_;

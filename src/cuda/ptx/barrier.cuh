@@ -18,6 +18,26 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // arrive_expecting, in place of `arrivals` threads.
+  RAPT_DEVICE void arrive_expecting(int bytes, int arrivals) {
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%0], %2;" ::"r"(address()),
+        "r"(bytes), "r"(arrivals)
+        : "memory");
+  }
+
+  // Writes `value` to the counterpart of `word` in CTA `rank`, where this barrier expects 4 bytes.
+  RAPT_DEVICE void send_to_cta(uint32_t rank, uint32_t& word, uint32_t value) {
+    asm volatile(
+        "{.reg .b32 to, landed; mapa.shared::cluster.u32 to, %0, %3;\n"
+        "mapa.shared::cluster.u32 landed, %2, %3;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [landed];}" ::"r"(
+            shared_address(&word)),
+        "r"(value), "r"(address()), "r"(rank)
+        : "memory");
+  }
+
   RAPT_DEVICE void arrive_if(bool wanted) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
@@ -30,7 +50,7 @@ class Barrier {
   RAPT_DEVICE void arrive_in_cta(uint32_t rank, bool wanted) {
     asm volatile(
         "{.reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0;\n"
-        "@p mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
         "@p mbarrier.arrive.shared::cluster.b64 _, [remote];}" ::"r"(address()),
         "r"(rank), "r"(int{wanted})
         : "memory");
@@ -94,15 +114,30 @@ RAPT_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Barrier& landed, 
       : "memory");
 }
 
-// load_box to the same place in both CTAs of a cluster of two, and on both their barriers.
-RAPT_DEVICE void load_box_for_pair(uint32_t to, const CUtensorMap& map, Barrier& landed, int column,
-                                   int head, int token, int outer) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
-      "l"(&map), "r"(landed.address()), "r"(column), "r"(head), "r"(token), "r"(outer),
-      "h"(uint16_t{3})
-      : "memory");
+// An L2 policy for data that is read once, or else the usual one.
+RAPT_DEVICE uint64_t l2_policy(bool evicts_first) {
+  uint64_t first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
+  return evicts_first ? first : usual;
+}
+
+// load_box under an L2 policy. With `for_pair` it writes to the same place in both CTAs of a
+// cluster of two, and completes on both their barriers.
+RAPT_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Barrier& landed, int column,
+                          int head, int token, int outer, uint64_t policy, bool for_pair) {
+#define RAPT_LOAD_BOX(qualifier, operands)                                                    \
+  asm volatile(                                                                               \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier \
+      ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], " operands ";" ::"r"(to),          \
+      "l"(&map), "r"(landed.address()), "r"(column), "r"(head), "r"(token), "r"(outer),       \
+      "l"(policy), "h"(uint16_t{3})                                                           \
+      : "memory")
+  if (for_pair)
+    RAPT_LOAD_BOX(".multicast::cluster", "%8, %7");
+  else
+    RAPT_LOAD_BOX("", "%7");
+#undef RAPT_LOAD_BOX
 }
 
 }  // namespace rapt::cuda::ptx

@@ -11,10 +11,14 @@ namespace rapt::cuda::ptx {
 template <int Span>
 class Descriptor {
  public:
-  // `box_bytes` steps from box to box, and matters only to a transposed operand. The address is
-  // the one that `lane` has.
-  RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes, int lane = 0)
-      : low_(__shfl_sync(kWholeWarp, address >> 4 | box_bytes >> 4 << 16, lane)) {}
+  // `box_bytes` steps from box to box, and matters only to a transposed operand.
+  RAPT_DEVICE Descriptor(uint32_t address, uint32_t box_bytes)
+      : low_(warp_uniform(low_word(address, box_bytes))) {}
+
+  // Where the compiler can see for itself that the address is warp-uniform.
+  static RAPT_DEVICE Descriptor of_uniform(uint32_t address, uint32_t box_bytes) {
+    return Descriptor(low_word(address, box_bytes));
+  }
 
   RAPT_DEVICE uint64_t at(uint32_t byte) const {
     constexpr uint64_t kEightRowsApart = uint64_t{8 * Span >> 4} << 32;
@@ -23,6 +27,12 @@ class Descriptor {
   }
 
  private:
+  RAPT_DEVICE explicit Descriptor(uint32_t low) : low_(low) {}
+
+  static RAPT_DEVICE uint32_t low_word(uint32_t address, uint32_t box_bytes) {
+    return address >> 4 | box_bytes >> 4 << 16;
+  }
+
   uint32_t low_;
 };
 

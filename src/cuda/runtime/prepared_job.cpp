@@ -45,7 +45,9 @@ PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tilin
   job.normalize_only = job.aligned_out && core::kNormalizeOnly.serves(problem);
   const int32_t page = problem.pages.page_size;
   job.run_keys = problem.keys.storage == core::Storage::paged ? page & -page : 1 << 30;
-  if (problem.mask) reserve_summary();
+  job.lists_tiles = problem.lists && problem.lists.keys % tiling.keys == 0;
+  job.scattered = problem.lists && !job.lists_tiles;
+  if (problem.mask && !job.scattered) reserve_summary();
 }
 
 void PreparedJob::reserve_summary() {

@@ -23,6 +23,10 @@ inline constexpr HeadSizeLimit kUpTo256{256,
 core::Support tensor_cores_can_implement(const core::Problem& problem,
                                          HeadSizeLimit limit = kUpTo256);
 
+// The same for the two latent kernels, and whether a problem is one that the others may decline.
+core::Support latent_kernels_can_implement(const core::Problem& problem);
+core::Support needs_latent_kernel(const core::Problem& problem, const core::Device& device);
+
 // The longest that a sequence's queries are likely to be. A packed batch can be longer only if some
 // of its sequences are empty, and then takes more tiles.
 inline int32_t likely_queries(const core::Problem& problem) {

@@ -22,7 +22,7 @@ struct CtaGroups {
   uint32_t count = 0;
   uint32_t member_bits = 0;   // a group has 2^member_bits workers, which divides the head groups
   uint32_t cluster_bits = 0;  // a worker has 2^cluster_bits CTAs
-  uint32_t output_tiles = 0;  // set only with clusters; `count` is then a multiple of it
+  uint32_t output_tiles = 0;  // the likely number; with clusters, `count` is a multiple of it
 
   RAPT_SHARED uint32_t members() const { return 1U << member_bits; }
   RAPT_SHARED uint32_t workers() const { return count << member_bits; }
@@ -120,8 +120,9 @@ RAPT_SHARED uint32_t least_blocks_per_group(uint32_t blocks) {
 
 // All of a KV head's query heads where they fit in `most_rows`, with as many queries as fit too.
 inline core::Tiling make_decode_tiling(const core::Problem& problem, int32_t most_queries,
-                                       int32_t most_rows, int32_t keys) {
-  const int32_t heads = core::most_heads_in(problem, most_rows);
+                                       int32_t most_rows, int32_t keys,
+                                       int32_t most_heads = INT32_MAX) {
+  const int32_t heads = core::most_heads_in(problem, core::lesser(most_rows, most_heads));
   return core::tiling_of(problem, heads, core::clamp(most_queries, 1, most_rows / heads), keys);
 }
 

@@ -8,15 +8,16 @@
 
 namespace rapt::cuda {
 
-// One whole warp uses it. It counts in 32 bits.
+// One whole warp uses it. It counts in 32 bits. With clusters, one CTA draws for each.
 class DynamicPersistentScheduler {
  public:
-  RAPT_DEVICE explicit DynamicPersistentScheduler(const Job& job) : job_(job) {
+  RAPT_DEVICE explicit DynamicPersistentScheduler(const Job& job, int cluster_bits = 0)
+      : job_(job), cluster_bits_(cluster_bits) {
     wait_for_plan(job);
     total_ = warp_uniform(static_cast<uint32_t>(job.work_tiles()));
   }
 
-  static RAPT_DEVICE uint32_t first() { return blockIdx.x; }
+  RAPT_DEVICE uint32_t first() const { return blockIdx.x >> cluster_bits_; }
   // An index from this one on means that no work is left.
   RAPT_DEVICE uint32_t end() const { return total_; }
 
@@ -24,18 +25,20 @@ class DynamicPersistentScheduler {
   // would hand long tiles to CTAs that are still busy. `calls` counts the CTA's earlier calls.
   template <class Wait>
   RAPT_DEVICE uint32_t next(uint32_t calls, Wait wait_until_needed) const {
+    const uint32_t workers = gridDim.x >> cluster_bits_;
     uint32_t index = total_;
-    if (total_ <= gridDim.x) return index;
+    if (total_ <= workers) return index;
     const Counter drawn(job_.counters, 0, total_);
     if (calls == 0 && lane_id() == 0) drawn.join();
     __syncwarp();
     wait_until_needed();
-    if (lane_id() == 0) index = gridDim.x + drawn.take();
+    if (lane_id() == 0) index = workers + drawn.take();
     return warp_uniform(index);
   }
 
  private:
   const Job& job_;
+  const int cluster_bits_;
   uint32_t total_;
 };
 

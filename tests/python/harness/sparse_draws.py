@@ -33,17 +33,19 @@ def draw_latent_shape(rng, case, kernel):
 def draw_latent_formats(rng, case, kernel):
     """Each operand has a format of its own, as a cache with a 16-bit rotary part does."""
     if kernel.tensor_cores:
+        case.dtype = torch.bfloat16
         case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
         if not kernel.takes(**case.needs):
             case.dim, case.v_dim = QV_DIMS[0]
 
-    def form(dim, chance):
-        blocks = [16, 64, 128, 128, dim] + ([] if kernel.tensor_cores else [5])
+    def form(dim, chance, has_blocks=True):
+        blocks = [64, 128, 128, dim] + ([] if kernel.tensor_cores else [5, 16])
+        blocks = blocks if has_blocks or not kernel.tensor_cores else []
         return rng.choice([*BY_HEAD, "dims", *blocks]) if rng.random() < chance else None
 
     of_queries = 0 if case.dtype == torch.float64 else 0.3
-    case.forms = (form(case.dim, of_queries), form(case.dim, 0.6), form(case.v_dim, 0.85))
-    case.qv_form = form(case.v_dim, of_queries) if case.qv else None
+    case.forms = (form(case.dim, of_queries, False), form(case.dim, 0.6), form(case.v_dim, 0.85))
+    case.qv_form = form(case.v_dim, of_queries, False) if case.qv else None
     case.elements = tuple(rng.choices(["e4m3", "e4m3", "e5m2"], k=3))
 
 

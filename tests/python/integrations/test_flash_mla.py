@@ -72,7 +72,8 @@ def is_hopper():
 def test_a_graph_follows_new_lists_and_lengths(seed):
     call = Draw(seed).call()
     named = on("cuda", call.named)
-    changing = [name for name in named if "indices" in name or name.endswith(("length", "lens"))]
+    lists = ("indices", "length", "lens")
+    changing = [n for n in named if named[n] is not None and any(word in n for word in lists)]
     for name in changing:
         named[name].zero_()
     replay = capture_any(lambda: run(flash_mla, call, named))

@@ -147,12 +147,16 @@ def test_a_scale_that_underflows_gives_finite_results(device, format, value):
 @pytest.mark.parametrize(
     "kernel", kernel_params(each for each in KERNELS if each not in ORDINARY_CORES)
 )
-def test_an_8_bit_k_beside_a_16_bit_v_goes_to_the_ordinary_cores(kernel):
+def test_only_the_hopper_latent_kernel_takes_an_8_bit_k_beside_a_16_bit_v(kernel):
     q = normal(kernel.device, 1, 2, 4, 64, dtype=torch.bfloat16)
     cache = rapt.quantize(q, "fp8")
+    if kernel.name == "sm90_latent":
+        assert rapt.explain(q, cache, q).kernel == kernel.name
+        return
     with pytest.raises(NotImplementedError, match="does not serve"):
         rapt.attention(q, cache, q, kernel=kernel.name)
-    assert rapt.explain(q, cache, q).kernel in [each.name for each in ORDINARY_CORES]
+    takers = ["sm90_latent", *(each.name for each in ORDINARY_CORES)]
+    assert rapt.explain(q, cache, q).kernel in takers
 
 
 @pytest.mark.gpu

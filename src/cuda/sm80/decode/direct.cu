@@ -18,7 +18,7 @@ struct Mainloops {
     if (dequantization.path == InputPath::two_terms)
       return sized<Element::f16, InputPath::two_terms, true>(problem, visit);
     return problem.k.scaling == core::Scaling::per_head
-               ? sized<Element::bf16, InputPath::dequantized>(problem, visit)
+               ? sized<Element::f16, InputPath::dequantized>(problem, visit)
                : sized<Element::bf16, InputPath::dequantized, true>(problem, visit);
   }
 

@@ -80,10 +80,8 @@ bool suits_direct_mainloop(const core::Problem& problem) {
       !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
-  if (!has_float32_scales(problem.q) || !has_float32_scales(problem.k) ||
-      !has_float32_scales(problem.v))
-    return false;
-  // Dequantising to float16 is so cheap that a deeper pipeline counts for more.
+  if (!has_float32_scales(problem)) return false;
+  // With a float16 or FP8 q, the staged loop's deeper pipeline counts for more.
   const Dequantization dequantization = dequantization_for(problem);
   if (dequantization.element == core::Element::f16 && dequantization.path == InputPath::dequantized)
     return false;

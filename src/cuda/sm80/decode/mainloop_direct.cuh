@@ -26,8 +26,9 @@ struct HeadRows {
   }
 };
 
-// With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are kCommonFp8, and
-// become bfloat16.
+// With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are kCommonFp8. With
+// block scales they become bfloat16. Without, they become float16, which takes a third of the
+// instructions, and so does q, which is then bfloat16.
 template <class Variant, bool BlockScaled = false>
 class DirectMainloop {
  public:
@@ -61,19 +62,11 @@ class DirectMainloop {
     interior_ = work.sequence.seen_by_all(live_queries(work));
   }
 
-  // Prefetches the first keys to the L2, which is safe at any time. Lanes 0 to 15 take K, the rest
-  // V.
+  // Prefetches the first keys to the L2, which is safe at any time.
   RAPT_DEVICE void prefetch() const {
     if (paged()) return;
-    const HeadRows rows = lane_id() < 16 ? k_ : v_;
-    const int bytes = kBytes * (lane_id() < 16 ? job_.problem.qk_dim : job_.problem.v_dim);
 #pragma unroll 1
-    for (int step = 0; step < min(left_, kPrefetchedSteps); ++step) {
-      const char* from = rows.at(0, token_of({0, 0, key_ + step * kKeys}, lane_id() % 16));
-#pragma unroll
-      for (int byte = 0; byte < kBytes * V::kQkDim; byte += 128)
-        ptx::prefetch_to_l2(from + byte, byte < bytes);
-    }
+    for (int step = 0; step < min(left_, kPrefetchedSteps); ++step) prefetch_step(step);
   }
 
   // Issues the first loads.
@@ -93,8 +86,11 @@ class DirectMainloop {
     clear(o_accum_);
     if (left_ == 0) return;
     RowScales scales{{job_.scale, job_.scale}};
-    if constexpr (V::kDequantizes && !BlockScaled)
+    if constexpr (V::kDequantizes && !BlockScaled) {
       scales = with_head_scales<true>(job_.scale, job_, work_, 0);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) scales.of[r] *= move_to_float16(r);
+    }
     ready_queries();
 #pragma unroll 1
     for (bool first = true; left_ > 0; first = false) {
@@ -108,6 +104,8 @@ class DirectMainloop {
         look_up();
       const Place next = next_place();
       if (kSetsKeysAside && left_ > 0) load_keys(next), load_values(next);
+      // One step of 8-bit keys is too few bytes in flight.
+      if (V::kDequantizes && !BlockScaled && !paged() && left_ > 1) prefetch_step(1);
 
       // S = QK.
       float scores[8] = {};
@@ -179,6 +177,16 @@ class DirectMainloop {
   };
 
   RAPT_DEVICE bool paged() const { return job_.problem.keys.storage == core::Storage::paged; }
+
+  // For keys in no pages, `step` steps from now. Lanes 0 to 15 take K, the rest V.
+  RAPT_DEVICE void prefetch_step(int step) const {
+    const HeadRows rows = lane_id() < 16 ? k_ : v_;
+    const int bytes = kBytes * (lane_id() < 16 ? job_.problem.qk_dim : job_.problem.v_dim);
+    const char* from = rows.at(0, token_of({0, 0, key_ + step * kKeys}, lane_id() % 16));
+#pragma unroll
+    for (int byte = 0; byte < kBytes * V::kQkDim; byte += 128)
+      ptx::prefetch_to_l2(from + byte, byte < bytes);
+  }
 
   template <int Bytes>
   RAPT_DEVICE HeadRows rows_of(const core::View& view) const {
@@ -291,13 +299,39 @@ class DirectMainloop {
     }
   }
 
-  // Pair number `pair` of an FP8 piece, as bfloat16.
+  // Turns a bfloat16 row of q into float16, times the power of 2 that brings its largest element
+  // near the top of that range. Elements down to 2^-31 of it stay exact. Returns the inverse.
+  RAPT_DEVICE float move_to_float16(int r) {
+    constexpr uint32_t kTopExponent = 14;
+    constexpr uint32_t kExponents = 0x7F807F80;
+    uint32_t largest = 0;
+#pragma unroll
+    for (int i = r; i < 8 * kKeyPieces; i += 2)
+      largest = __vmaxu2(largest, queries_[i / 4].high[i % 4] & kExponents);
+    largest = max(largest >> 16, largest & 0xFFFF) >> 7;
+    largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
+    largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
+    const uint32_t inverse = (max(largest, kTopExponent + 1) - kTopExponent)
+                             << core::kFloatMantissaBits;
+    const float factor =
+        __uint_as_float((2 * core::kFloatBias << core::kFloatMantissaBits) - inverse);
+#pragma unroll
+    for (int i = r; i < 8 * kKeyPieces; i += 2) {
+      uint32_t& pair = queries_[i / 4].high[i % 4];
+      pair = ptx::pack<core::Element::f16>(__uint_as_float(pair << 16) * factor,
+                                           __uint_as_float(pair & 0xFFFF0000) * factor);
+    }
+    return __uint_as_float(inverse);
+  }
+
+  // Pair number `pair` of an FP8 piece.
   static RAPT_DEVICE uint32_t dequantize(const uint32_t* piece, int pair, uint32_t factor) {
+    if constexpr (!BlockScaled) return ptx::fp8_to_f16<kCommonFp8>(piece[pair / 2], pair % 2);
     return scaled(ptx::fp8_to_bf16<kCommonFp8>(piece[pair / 2], pair % 2), factor);
   }
 
   static RAPT_DEVICE uint32_t scaled(uint32_t pair, uint32_t factor) {
-    return BlockScaled ? ptx::multiply_pairs<core::Element::bf16>(pair, factor) : pair;
+    return ptx::multiply_pairs<core::Element::bf16>(pair, factor);
   }
 
   RAPT_DEVICE void multiply_keys(const Pieces& now, float (&scores)[8]) const {
@@ -325,14 +359,17 @@ class DirectMainloop {
     const uint32_t* second = first + kWords;
     if constexpr (!V::kDequantizes)
       return __byte_perm(first[column / 2], second[column / 2], column % 2 == 0 ? 0x5410 : 0x7632);
+    if constexpr (!BlockScaled)
+      return ptx::fp8_to_f16<kCommonFp8>(
+          __byte_perm(first[column / 4], second[column / 4], column / 2 % 2 == 0 ? 0x5140 : 0x7362),
+          column % 2);
     const auto value = [column](const uint32_t* piece) {
       const float2 pair =
           ptx::unpack_f16(ptx::fp8_to_f16<kCommonFp8>(piece[column / 4], column / 2 % 2));
       return column % 2 == 0 ? pair.x : pair.y;
     };
-    return scaled(
-        ptx::truncate_to_bf16({value(first), value(second)}),
-        BlockScaled ? ptx::scales_in_bf16(now.value_scales[at], now.value_scales[at + 1]) : 0);
+    return scaled(ptx::truncate_to_bf16({value(first), value(second)}),
+                  ptx::scales_in_bf16(now.value_scales[at], now.value_scales[at + 1]));
   }
 
   RAPT_DEVICE void multiply_values(const Pieces& now, const float (&p)[8]) {

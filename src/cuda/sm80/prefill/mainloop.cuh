@@ -21,8 +21,14 @@ RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, uint32_t mem
   const int first_row = warp * kWarpRows;
   const typename Config::Queries queries{memory};
   const uint32_t stages = memory + Config::Queries::kBytes;
-  const KeyWalk<V::kHasModifiers> walk(job, work);
-  const core::Range interior = interior_tiles<Config::kKeys>(job, work);
+  core::Range key_tiles = work.key_tiles;
+  core::Range interior = interior_tiles<Config::kKeys>(job, work);
+  if (V::kHasModifiers && job.problem.ranges) {
+    const Reach reach = find_reach(job, work);
+    key_tiles = reach.key_tiles;
+    interior = tiling_with<Config::kKeys>(job).tiles_within(reach.by_all);
+  }
+  const KeyWalk<V::kHasModifiers> walk(job, work, key_tiles.begin);
   StageDequantizer<V, Stage> dequantizer(job, work);
   const auto landing = [&](int stage) {
     return V::kDequantizes ? LoadedStage(stages + Stage::kBytes, 0) : LoadedStage(stages, stage);
@@ -34,7 +40,7 @@ RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, uint32_t mem
   };
 
   // Prologue: start to load Q and the last key tile.
-  int tile = walk.below(job, work.key_tiles.end);
+  int tile = walk.below(job, key_tiles.end);
   if (walk.holds(tile)) {
     load(0, tile);
     load_warp_queries<V, kWarpRows>(job, work, first_row, queries.from_row(first_row));
@@ -71,9 +77,9 @@ RAPT_DEVICE void attend(const Job& job, const core::WorkTile& work, uint32_t mem
     const int keys = has_rows ? min(work.sequence.keys.end - first_key, Config::kKeys) : 0;
 #pragma unroll 1
     for (int key = 0; key < keys; key += kWarpKeys)
-      attention.template attend<kWarpKeys>(job, work, first_row, query_fragment,
-                                           Stage(stages, stage), key, first_key + key,
-                                           walk.needs(job, interior, tile));
+      attention.template attend<kWarpKeys, true>(job, work, first_row, query_fragment,
+                                                 Stage(stages, stage), key, first_key + key,
+                                                 walk.needs(job, interior, tile));
     tile = next;
   }
 

@@ -1,148 +1,85 @@
-// What the latent kernel is compiled for, and its shared memory. See docs/kernels/sm90_latent.md.
+// What the latent kernel is compiled for, and its arguments. See docs/kernels/sm90_latent.md.
 #pragma once
 
+#include "cuda/collective/latent_boxes.hpp"
 #include "cuda/collective/shared_tile.cuh"
-#include "cuda/ptx/barrier.cuh"
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/scheduler/stream_k.hpp"
 
 namespace rapt::cuda::sm90::latent {
 
 // Q, K and V pass through shared memory in boxes of 64 rows by 64 columns.
-inline constexpr int kBoxSize = 64;
 using Box = SharedTile<kBoxSize, kBoxSize>;
 
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kThreads = 3 * kWarpgroupThreads;
 inline constexpr int kLoaderWarps = 3;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kProducerRegisters = 40;
+inline constexpr int kProducerRegisters = 56;
+
+// Whether an input has float scales. E8M0 ones are powers of 2, which the loaders apply exactly.
+RAPT_SHARED bool has_float_scales(const core::Operand& operand) {
+  return core::is_quantized(operand) && operand.scales.element != core::Element::e8m0;
+}
+
+// An output tile's two ends take about as long as two key tiles.
+using Cursor = StreamKCursor<2>;
 
 // Head sizes are counted in boxes, and smaller ones are padded with zeros.
-template <core::Element E, bool HasModifiers, int QkBoxes, int VBoxes>
+//
+// An 8-bit value times a float scale does not fit 16 bits, and rounding it would spoil large
+// scores. With ScaleBoxes above 0 the boxes hold such values unscaled, and the consumers apply a
+// key's scale to its dot products and to its P. That many boxes of V share a scale.
+template <core::Element E, bool HasModifiers, int QkBoxes, int VBoxes, int ScaleBoxes = 0>
 struct Config {
   static constexpr core::Element kElement = E;
   static constexpr bool kHasModifiers = HasModifiers;
   static constexpr int kQkBoxes = QkBoxes;
   static constexpr int kVBoxes = VBoxes;
+  static constexpr int kScaleBoxes = ScaleBoxes;
+  static constexpr bool kScales = ScaleBoxes > 0;
   // The value warpgroup has registers for six boxes of O. The score warpgroup holds the rest, and
   // as much of Q as then fits: a wgmma that reads both operands from shared memory saturates it.
   static constexpr int kValueGroupBoxes = core::lesser(VBoxes, 6);
   static constexpr int kScoreGroupBoxes = VBoxes - kValueGroupBoxes;
   static constexpr int kRegisterQBoxes =
-      core::lesser(QkBoxes, (HasModifiers ? 7 : 8) - 2 * core::greater(kScoreGroupBoxes, 1));
+      core::lesser(QkBoxes, (kScales        ? 5
+                             : HasModifiers ? 7
+                                            : 8) -
+                                2 * core::greater(kScoreGroupBoxes, 1));
   static constexpr int kSharedQBoxes = QkBoxes - kRegisterQBoxes;
-  // 28 boxes fit a CTA, and one of them holds P.
-  static constexpr int kStages = 27 - kSharedQBoxes;
+  // 28 boxes fit a CTA, of which one holds P, and one the scales.
+  static constexpr int kStages = 27 - kSharedQBoxes - kScales;
+  // The boxes whose PV waits for the next softmax, beside which two more key tiles must fit.
+  static constexpr int kDeferredBoxes =
+      kScales ? 0 : core::clamp(kStages - 2 * QkBoxes, 1, core::lesser(kValueGroupBoxes, 4));
 };
 
 struct Arguments {
-  CUtensorMap k{}, v{};
+  CUtensorMap maps[2];  // for the key boxes, and for the value boxes
   Job job;
-  int32_t box_keys = 0;      // keys in one TMA copy; 0 where pages are too small for TMA
+  BoxLayout layout;
+  int32_t box_keys = 0;      // keys in one TMA copy; 0 where TMA cannot load them
   int32_t cluster_bits = 0;  // 2^this CTAs share a work tile's keys, and have 64 of its rows each
-  bool v_inside_k = false;   // V is K's first columns, and is not loaded again
+  bool defers = false;       // whether the pipeline has room for the deferred boxes
+  bool reads_once = false;   // whether the keys may leave the L2 first
+  bool fills_latent_boxes = false;  // k is 16-bit, has v inside it, and needs no padding
+  bool scales_queries = false;      // q or qv has float scales
+  int32_t knobs = 0;
+  long long* trace = nullptr;
+  CtaGroups groups;                 // of clusters, for stream-K; with none they follow job.schedule
+  WorkRange* fixup_list = nullptr;  // two entries for each cluster, unless nothing can be split
 
+  RAPT_DEVICE bool schedules_itself() const { return groups.count > 0; }
+  RAPT_DEVICE uint32_t cluster() const { return blockIdx.x >> cluster_bits; }
   RAPT_DEVICE int rank() const { return static_cast<int>(blockIdx.x) & cluster_bits; }
   RAPT_DEVICE int first_row() const { return rank() * kBoxSize; }
-
-  RAPT_DEVICE bool fits_tma(const core::Sequence& sequence, int tile) const {
-    return box_keys > 0 && is_whole_tile<kBoxSize>(job.problem.keys, sequence, tile);
-  }
-
-  // A key tile is K's boxes and then, unless they lie inside those, V's.
-  template <class C>
-  RAPT_DEVICE int first_value_box() const {
-    return v_inside_k ? 0 : C::kQkBoxes;
-  }
-  template <class C>
-  RAPT_DEVICE int tile_boxes() const {
-    return C::kQkBoxes + (v_inside_k ? 0 : C::kVBoxes);
-  }
-};
-
-// A place in the pipeline of boxes.
-template <int Stages>
-struct Position {
-  uint32_t stage = 0;
-  uint32_t phase = 0;
-
-  // For at most Stages boxes.
-  RAPT_DEVICE Position operator+(uint32_t boxes) const {
-    const uint32_t next = stage + boxes;
-    return next < Stages ? Position{next, phase} : Position{next - Stages, phase ^ 1};
-  }
-};
-
-// What the score warpgroup hands to the value warpgroup for each key tile, beside P.
-struct Handoff {
-  float4 softmax[kWarpgroupThreads];  // each thread's two row maxima, and its parts of their sums
-  uint32_t last;
-  ptx::Barrier full, empty;
-};
-
-template <class C>
-struct SharedStorage {
-  using Position = latent::Position<C::kStages>;
-  static constexpr int kWorkSlots = 2;
-
-  char stages[C::kStages][Box::kBytes];
-  // P lies as its fragments do in registers, since both warpgroups have the same ones. Q follows.
-  uint4 p_and_q[1 + C::kSharedQBoxes][4][kWarpgroupThreads];
-  Handoff handoff;
-  ptx::Barrier full[C::kStages], empty[C::kStages];
-  ptx::Barrier q_full, q_empty;
-  ptx::Barrier work_full[kWorkSlots], work_empty[kWorkSlots];
-  core::WorkTile works[kWorkSlots];  // one with no splits is the end
-
-  RAPT_DEVICE void init(const Arguments& arguments) {
-    if (threadIdx.x < C::kStages) {
-      full[threadIdx.x].init(32);
-      empty[threadIdx.x].init(4 << arguments.cluster_bits);  // one warpgroup in each CTA
-    } else if (threadIdx.x == 32) {
-      q_full.init(32);
-      handoff.full.init(kWarpgroupThreads);
-      handoff.empty.init(kWarpgroupThreads);
-      q_empty.init(4);
-      for (int slot = 0; slot < kWorkSlots; ++slot) {
-        work_full[slot].init(1);
-        work_empty[slot].init(32 * (kLoaderWarps + kConsumerWarps));
-      }
-    }
-    ptx::fence_barrier_init();
-  }
-
-  RAPT_DEVICE Box box(Position at) const {
-    return {ptx::shared_address(stages) + at.stage * Box::kBytes};
-  }
-  RAPT_DEVICE Box q_box(int index) const {
-    return {ptx::shared_address(p_and_q[1]) + index * Box::kBytes};
-  }
-
-  // These two are called by whole warps, and each lane takes one box.
-  RAPT_DEVICE void wait_for_boxes(Position first, int count) {
-    const Position own = first + min(lane_id(), count - 1);
-    full[own.stage].wait(own.phase);
-    __syncwarp();
-  }
-
-  // A box is refilled in all the cluster's CTAs at once, so each must hear from all.
-  RAPT_DEVICE void release_boxes(const Arguments& arguments, Position first, int count) {
-    const int box = lane_id();
-    ptx::Barrier& barrier = empty[(first + min(box, count)).stage];
-    barrier.arrive_if(box < count);
-    barrier.arrive_in_cta(arguments.rank() ^ 1, box < count && arguments.cluster_bits > 0);
-  }
-
-  template <class Serve>
-  RAPT_DEVICE void for_each_work_tile(Serve serve) {
-    for (uint32_t count = 0;; ++count) {
-      const uint32_t slot = count % kWorkSlots;
-      work_full[slot].wait(count / kWorkSlots % 2);
-      if (warp_uniform(works[slot].splits) == 0) return;
-      serve(works[slot]);
-      work_empty[slot].arrive();
-      __syncwarp();
-    }
+  RAPT_DEVICE void stamp(int role, uint32_t index) const {
+#ifdef RAPT_TRACE
+    if (trace != nullptr && blockIdx.x == 2 && threadIdx.x % 128 == (role >= 14 ? 96 : 0) &&
+        index < 256)
+      trace[role * 256 + index] = clock64();
+#endif
   }
 };
 

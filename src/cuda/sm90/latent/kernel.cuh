@@ -1,9 +1,12 @@
-// Attention for head sizes up to 576 on Hopper's wgmma. See docs/kernels/sm90_latent.md.
+// Latent, sparse and wide-head attention on Hopper's wgmma. See docs/kernels/sm90_latent.md.
 #pragma once
 
+#include "cuda/collective/unowned_rows.cuh"
 #include "cuda/ptx/cluster.cuh"
+#include "cuda/scheduler/stream_k_scheduler.cuh"
+#include "cuda/sm90/latent/loader.cuh"
 #include "cuda/sm90/latent/mainloop.cuh"
-#include "cuda/sm90/latent/producer.cuh"
+#include "cuda/sm90/latent/scheduler.cuh"
 
 namespace rapt::cuda::sm90::latent {
 
@@ -15,29 +18,44 @@ RAPT_DEVICE void consume(const Arguments& arguments, SharedStorage<C>& shared, i
   shared.for_each_work_tile([&](const core::WorkTile& work) { group.attend(work); });
 }
 
+// By the whole CTA. Returns whether its cluster has a stretch of the line.
+RAPT_DEVICE bool start_own_schedule(const Arguments& arguments) {
+  const core::Problem& problem = arguments.job.problem;
+  if (arguments.fixup_list != nullptr && arguments.rank() == 0 && threadIdx.x < 2)
+    arguments.fixup_list[2 * arguments.cluster() + threadIdx.x].work.splits = 1;
+  if (problem.fills_unowned_rows()) [[unlikely]]
+    fill_unowned_rows<kThreads>(problem, blockIdx.x, gridDim.x);
+  return __syncthreads_or(start_stream_k<kThreads>(
+      in_shared_memory<Cursor>(), problem.batch, tiling_with<kBoxSize, true>(arguments.job),
+      arguments.groups, arguments.cluster(), [&](auto count) { count(problem); }));
+}
+
 template <class C>
 __global__ __launch_bounds__(kThreads,
                              1) void sm90_latent(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
-  static_assert(sizeof(shared) <= 227 * 1024);
+  static_assert(sizeof(shared) <= 226 * 1024, "static variables take the other KB");
   const int warp = warp_id();
+  arguments.stamp(11, 0);
   shared.init(arguments);
   if (threadIdx.x == 64 && arguments.box_keys > 0)
-    ptx::prefetch_map(arguments.k), ptx::prefetch_map(arguments.v);
+    ptx::prefetch_map(arguments.maps[0]), ptx::prefetch_map(arguments.maps[1]);
   ptx::pdl_trigger();
-  ptx::fetch_argument(arguments.job);
+  ptx::fetch_argument(arguments);
   __syncthreads();
   ptx::cluster_sync();
+  arguments.stamp(11, 1);
   ptx::pdl_wait();
+  arguments.stamp(11, 2);
+  const bool has_stretch = arguments.schedules_itself() && start_own_schedule(arguments);
+  arguments.stamp(11, 3);
   if (warp < 4) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp < kLoaderWarps) {
-      Loader<C> loader(arguments, shared, warp);
-      shared.for_each_work_tile([&](const core::WorkTile& work) { loader.load(work); });
-    } else {
-      schedule_work(arguments, shared);
-    }
+    if (warp < kLoaderWarps)
+      Loader<C>(arguments, shared, warp).run();
+    else
+      Scheduler<C>(arguments, shared).run(has_stretch);
   } else if (warp < 8) {
     consume<ScoreGroup<C>>(arguments, shared, warp - 4);
   } else {
@@ -47,6 +65,7 @@ __global__ __launch_bounds__(kThreads,
   __syncwarp();
   ptx::cluster_arrive();
   ptx::cluster_wait();
+  arguments.stamp(11, 4);
 }
 
 }  // namespace rapt::cuda::sm90::latent

@@ -3,27 +3,32 @@
 #pragma once
 
 #include "cuda/collective/epilogue.cuh"
+#include "cuda/collective/head_scales.cuh"
+#include "cuda/collective/scattered_scores.cuh"
+#include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/collective/two_level_accumulator.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/latent/config.cuh"
+#include "cuda/sm90/latent/shared_storage.cuh"
 
 namespace rapt::cuda::sm90::latent {
 
 inline constexpr int kBoxSteps = Box::kSteps;      // of 16 columns, or 16 keys
 inline constexpr int kBoxElements = kBoxSize / 2;  // a thread's share of a box of accumulators
+inline constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
+using Descriptor = ptx::Descriptor<Box::kSpan>;
 using PFragments = uint32_t[4 * kBoxSteps];
 
-// O += P V for some boxes of V, which are then released.
-template <class C, int N>
-RAPT_DEVICE void add_values(float (&o_accum)[N], PFragments& p, const Arguments& arguments,
-                            SharedStorage<C>& shared, typename SharedStorage<C>::Position first) {
-  const uint32_t lane_address = shared.box(first + lane_id() % 16).address;
+// Issues O += P V for boxes Begin to End of those that start at `first`.
+template <int Begin, int End, class C, int N>
+RAPT_DEVICE void issue_pv(float (&o_accum)[N], PFragments& p, SharedStorage<C>& shared,
+                          typename SharedStorage<C>::Position first) {
   hint::fence_operand(o_accum);
   hint::fence_operand(p);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int box = 0; box < N / kBoxElements; ++box) {
-    const ptx::Descriptor<128> values(lane_address, Box::kBytes, box);
+  for (int box = Begin; box < End; ++box) {
+    const auto values =
+        Descriptor::of_uniform(shared.box((first + box).stage).address, Box::kBytes);
 #pragma unroll
     for (int step = 0; step < kBoxSteps; ++step)
       ptx::wgmma<C::kElement, true>(
@@ -31,35 +36,44 @@ RAPT_DEVICE void add_values(float (&o_accum)[N], PFragments& p, const Arguments&
           values.at(step * 16 * Box::kSpan), true);
   }
   ptx::wgmma_commit();
-  ptx::wgmma_wait<0>();
-  hint::fence_operand(o_accum);
-  hint::fence_operand(p);
-  shared.release_boxes(arguments, first, N / kBoxElements);
 }
 
-// The score warpgroup's softmax, of which the value warpgroup keeps a copy.
-template <bool HasModifiers>
-class SharedSoftmax : public Softmax<HasModifiers> {
- public:
-  RAPT_DEVICE float4 packed() const {
-    return {this->row_max_[0], this->row_max_[1], this->row_sum_[0], this->row_sum_[1]};
-  }
-
-  // Returns whether O must be rescaled.
-  RAPT_DEVICE bool follow(float4 state) {
-    const float old[2] = {this->row_max_[0], this->row_max_[1]};
-    this->row_max_[0] = state.x, this->row_max_[1] = state.y, this->row_sum_[0] = state.z,
-    this->row_sum_[1] = state.w;
+// The same where the keys have scales, and to the end. load_p(step, is_last) gives four
+// registers of P.
+template <class C, int N, class LoadP>
+RAPT_DEVICE void add_scaled_values(float (&o_accum)[N], LoadP load_p, const Arguments& arguments,
+                                   SharedStorage<C>& shared,
+                                   typename SharedStorage<C>::Position first) {
+  constexpr int kEach = C::kScaleBoxes;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) this->rescale_factor_[r] = this->rescale_since(r, old[r]);
-    return __any_sync(kWholeWarp, state.x != old[0] || state.y != old[1]);
+  for (int box = 0; box < N / kBoxElements; box += kEach) {
+    PFragments p;
+#pragma unroll
+    for (int step = 0; step < kBoxSteps; ++step) {
+      const uint4 pairs = load_p(step, box + kEach == N / kBoxElements && step == kBoxSteps - 1);
+      const float4 scales = shared.scales_of_lane((first + box).stage, step);
+      const auto scaled = [](uint32_t pair, float low, float high) {
+        return ptx::pack<core::Element::bf16>(__uint_as_float(pair << 16) * low,
+                                              __uint_as_float(pair & 0xFFFF0000) * high);
+      };
+      p[4 * step] = scaled(pairs.x, scales.x, scales.y),
+            p[4 * step + 1] = scaled(pairs.y, scales.x, scales.y);
+      p[4 * step + 2] = scaled(pairs.z, scales.z, scales.w),
+                   p[4 * step + 3] = scaled(pairs.w, scales.z, scales.w);
+    }
+    auto& own = reinterpret_cast<float(&)[kEach * kBoxElements]>(o_accum[box * kBoxElements]);
+    issue_pv<0, kEach>(own, p, shared, first + box);
+    ptx::wgmma_wait<0>();
+    hint::fence_operand(own);
+    hint::fence_operand(p);
+    shared.release_boxes(arguments, first + box, kEach);
   }
-};
+}
 
 template <class C>
 class ScoreGroup {
  public:
-  static constexpr int kRegisters = 224;
+  static constexpr int kRegisters = 208;
   static constexpr int kAccumulators = core::greater(C::kScoreGroupBoxes, 1) * kBoxElements;
 
   RAPT_DEVICE ScoreGroup(const Arguments& arguments, SharedStorage<C>& shared,
@@ -71,116 +85,265 @@ class ScoreGroup {
         first_row_(16 * warp) {}
 
   RAPT_DEVICE void attend(const core::WorkTile& work) {
-    const int first_row = arguments_.first_row() + first_row_;
-    const KeyWalk<C::kHasModifiers> walk(job_, work);
-    const core::Range interior = interior_tiles<kBoxSize>(job_, work);
-    SharedSoftmax<C::kHasModifiers> softmax;
-    float o_accum[kAccumulators] = {};
-    int tile = warp_uniform(walk.below(job_, work.key_tiles.end));
-    if (walk.holds(tile)) take_queries();
-    for (uint32_t step = 0; warp_uniform(walk.holds(tile)); ++step) {
-      // S = Q K^T. The next tile is looked up under it.
-      float scores[kBoxElements];
-      const bool gathered = !arguments_.fits_tma(work.sequence, tile);
-      wait_for_operand(at_, C::kQkBoxes, gathered);
-      start_scores(scores);
-      const int next = walk.below(job_, tile);
-      const bool last = !walk.holds(next);
-      const TileNeeds needs = walk.needs(job_, interior, tile);
-      end_scores(scores, last);
-
-      // The online softmax.
-      make_scores<C::kHasModifiers>(scores, job_, work, first_row, tile * kBoxSize, needs,
-                                    TileFromWork<C::kElement>{job_, work, tile * kBoxSize});
-      const bool rescales = softmax.template compute_p<C::kElement>(scores, job_);
-      PFragments p;
-      pack_p<C::kElement>(p, scores);
-
-      // O += P V, in both warpgroups.
-      const auto values = at_ + arguments_.first_value_box<C>();
-      if (!arguments_.v_inside_k) wait_for_operand(values, C::kVBoxes, gathered);
-      hand_off(p, softmax, last);
-      if constexpr (C::kScoreGroupBoxes > 0) {
-        if (rescales) softmax.rescale(o_accum);
-        if (const auto due = AccumFlush::at<kBoxSize>(step, last); due.any()) [[unlikely]]
-          outer_.exchange(due, o_accum, softmax);
-        add_values(o_accum, p, arguments_, shared_, values);
-      }
-      at_ = at_ + arguments_.tile_boxes<C>();
-      tile = next;
+    softmax_ = {};
+    clear(o_accum_);
+    const bool has_queries = warp_uniform(!work.key_tiles.empty());
+    if (has_queries) take_queries();
+    next_ = flags_of_step(step_at_);
+    if (ends(next_)) {
+      if (C::kSharedQBoxes > 0 && has_queries) shared_.release_shared_queries(arguments_);
+      ptx::named_sync(kHandoffTaken, kConsumerThreads);
+      hand_off(Handoff::Kind::no_keys);
+    } else {
+      attend_keys(work);
     }
-    if constexpr (C::kScoreGroupBoxes > 0)
-      store_rows<C::kElement>(o_accum, softmax, job_, work, first_row);
+    shared_.steps.consumer_release(step_at_++);
+    arguments_.stamp(5, step_at_);
+    if constexpr (kHasValues)
+      store_rows<C::kElement>(o_accum_, softmax_, job_, work, arguments_.first_row() + first_row_);
+    arguments_.stamp(6, step_at_);
   }
 
  private:
-  // Boxes that came by cp.async need a fence before wgmma reads them.
-  RAPT_DEVICE void wait_for_operand(typename SharedStorage<C>::Position first, int boxes,
-                                    bool gathered) {
-    shared_.wait_for_boxes(first, boxes);
-    if (gathered) ptx::fence_proxy_async();
+  using Position = typename SharedStorage<C>::Position;
+  static constexpr bool kHasValues = C::kScoreGroupBoxes > 0;
+  // QK starts once its first boxes have landed, and behind the PV before it. With too few stages,
+  // loading those boxes may have to wait for that PV's.
+  static constexpr int kFirstBoxes = C::kQkBoxes / 2;
+  static constexpr bool kQkFollowsPv = C::kStages - 2 * C::kVBoxes >= kFirstBoxes - 1;
+
+  static RAPT_DEVICE bool ends(uint32_t flags) { return (flags & Step::kEnds) != 0; }
+
+  RAPT_DEVICE void attend_keys(const core::WorkTile& work) {
+    if (C::kScales && arguments_.scales_queries) {
+      q_scales_ = head_scales_of(arguments_.layout.queries.of_key_boxes, work);
+      qv_scales_ = head_scales_of(arguments_.layout.queries.of_value_boxes, work);
+    }
+    float scores[kBoxElements];
+    multiply_keys<false>(scores);
+    for (uint32_t count = 0;; ++count) {
+      // The softmax, and then O += P V in both warpgroups.
+      modify(scores, work);
+      compute_p(scores, work.sequence);
+      const Position values = at_ + arguments_.layout.key_boxes;
+      at_ = values + C::kVBoxes;
+      if (arguments_.layout.key_boxes + C::kVBoxes > C::kQkBoxes)
+        wait_for_operand(values, C::kVBoxes);
+      const bool last = ends(next_);
+      if constexpr (C::kScales) ptx::named_sync(kHandoffTaken, kConsumerThreads);
+      hand_off(last ? Handoff::Kind::last : Handoff::Kind::more);
+      arguments_.stamp(4, step_at_);
+      shared_.steps.consumer_release(step_at_++);
+      if constexpr (kHasValues) {
+        if (const auto due = AccumFlush::at<kBoxSize>(count, last); due.any()) [[unlikely]]
+          outer_.exchange(due, o_accum_, softmax_);
+      }
+      if (last) break;
+      begin_pv();
+      multiply_keys<true>(scores);
+    }
+    begin_pv();
+    end_pv<0>();
+  }
+
+  // S = Q K^T for the next step.
+  template <bool AfterPv>
+  RAPT_DEVICE void multiply_keys(float (&scores)[kBoxElements]) {
+    step_ = next_;
+    arguments_.stamp(0, step_at_);
+    if constexpr (C::kScales) {
+      float dots[kBoxElements] = {};
+      add_scaled_dots<0>(scores, dots);
+      next_ = flags_of_step(step_at_ + 1);
+    } else {
+      issue_dots<AfterPv>(scores);
+      next_ = flags_of_step(step_at_ + 1);
+      ptx::wgmma_wait<0>();
+      hint::fence_operand(scores);
+    }
+    arguments_.stamp(3, step_at_);
+    shared_.release_boxes(arguments_, at_, arguments_.layout.key_boxes);
+    if (C::kSharedQBoxes > 0 && ends(next_)) shared_.release_shared_queries(arguments_);
+  }
+
+  // The value warpgroup's deferred PV is let in behind these.
+  template <bool AfterPv>
+  RAPT_DEVICE void issue_dots(float (&scores)[kBoxElements]) {
+    if constexpr (AfterPv && !kQkFollowsPv) end_pv<0>();
+    wait_for_operand(at_, kFirstBoxes);
+    arguments_.stamp(1, step_at_);
+    issue_qk<0, kFirstBoxes>(scores);
+    if constexpr (AfterPv && kQkFollowsPv) end_pv<1>();
+    wait_for_operand(at_ + kFirstBoxes, C::kQkBoxes - kFirstBoxes);
+    arguments_.stamp(2, step_at_);
+    issue_qk<kFirstBoxes, C::kQkBoxes - 1>(scores);
+    ptx::named_sync(kHandoffTaken, kConsumerThreads);
+    issue_qk<C::kQkBoxes - 1, C::kQkBoxes>(scores);
+  }
+
+  // One matmul for each run of boxes that share a scale, from box Begin on.
+  template <int Begin>
+  RAPT_DEVICE void add_scaled_dots(float (&scores)[kBoxElements], float (&dots)[kBoxElements]) {
+    constexpr int kEnd = Begin + (Begin < C::kQkBoxes - C::kVBoxes ? 1 : C::kScaleBoxes);
+    wait_for_operand(at_ + Begin, kEnd - Begin);
+    if (Begin < 2) arguments_.stamp(1 + Begin, step_at_);
+    issue_qk<Begin, kEnd, Begin>(dots);
+    float4 of_keys[kBoxSteps];
+#pragma unroll
+    for (int step = 0; step < kBoxSteps; ++step)
+      of_keys[step] = shared_.scales_of_lane((at_ + Begin).stage, step);
+    ptx::wgmma_wait<0>();
+    hint::fence_operand(dots);
+    if (arguments_.scales_queries) [[unlikely]] {
+      const RowScales of_rows = Begin < arguments_.layout.key_boxes ? q_scales_ : qv_scales_;
+#pragma unroll
+      for (int i = 0; i < kBoxElements; ++i) dots[i] *= of_rows.of[Fragment::row(i)];
+    }
+#pragma unroll
+    for (int i = 0; i < kBoxElements; ++i) {
+      const float scale = (&of_keys[i / 8].x)[i / 4 % 2 * 2 + i % 2];
+      scores[i] = Begin == 0 ? dots[i] * scale : fmaf(dots[i], scale, scores[i]);
+    }
+    hint::fence_operand(scores);
+    if constexpr (kEnd < C::kQkBoxes) add_scaled_dots<kEnd>(scores, dots);
+  }
+
+  RAPT_DEVICE RowScales head_scales_of(const Source& source, const core::WorkTile& work) const {
+    const core::Operand& operand = job_.problem.*source.operand;
+    const auto of_row = [&](int r) {
+      const int head =
+          find_row(job_, work, Fragment::tile_row(arguments_.first_row() + first_row_, r)).head;
+      return head_scale<false>(operand, work, operand.heads_per_scale > 1 ? work.kv_head : head);
+    };
+    return {{of_row(0), of_row(1)}};
+  }
+
+  // One lane reads a step, and later releases it.
+  RAPT_DEVICE uint32_t flags_of_step(uint32_t at) {
+    shared_.steps.consumer_wait(at);
+    return warp_uniform(lane_id() == 0 ? shared_.steps[at].flags : 0);
+  }
+
+  // Boxes that the loaders write fill in order, and need a fence before wgmma reads them.
+  RAPT_DEVICE void wait_for_operand(Position first, int boxes) {
+    if (!C::kScales && (step_ & Step::kGathered) == 0) return shared_.wait_for_boxes(first, boxes);
+    const Position last = first + (boxes - 1);
+    shared_.full[last.stage].wait(last.phase);
+    if ((arguments_.knobs & 4) == 0) ptx::fence_proxy_async();
   }
 
   RAPT_DEVICE void take_queries() {
     // One lane waits for a box, and one releases it. racecheck needs a barrier to follow that.
-    const auto sync_warpgroup = [] { ptx::named_sync(1, kWarpgroupThreads); };
+    const auto sync_warpgroup = [] { ptx::named_sync(kScoreGroupAlone, kWarpgroupThreads); };
     shared_.wait_for_boxes(at_, C::kRegisterQBoxes);
     sync_warpgroup();
 #pragma unroll
     for (int step = 0; step < C::kRegisterQBoxes * kBoxSteps; ++step)
       ptx::load_matrices(q_ + 4 * step,
-                         shared_.box(at_ + step / kBoxSteps)
+                         shared_.box((at_ + step / kBoxSteps).stage)
                              .fragment(hint::no_hoist(first_row_), step % kBoxSteps));
     hint::fence_operand(q_);
     sync_warpgroup();
     shared_.release_boxes(arguments_, at_, C::kRegisterQBoxes);
     at_ = at_ + C::kRegisterQBoxes;
-    if constexpr (C::kSharedQBoxes > 0) shared_.q_full.wait(q_phase_);
+    if constexpr (C::kSharedQBoxes > 0) shared_.wait_for_shared_queries(q_phase_);
     ptx::fence_proxy_async();
     q_phase_ ^= 1;
   }
 
-  RAPT_DEVICE void start_scores(float (&scores)[kBoxElements]) {
-    const uint32_t lane_address = shared_.box(at_ + lane_id() % 16).address;
-    const ptx::Descriptor<128> queries(shared_.q_box(0).address, 16);
-    hint::fence_operand(q_);
+  // The sums start from zero at box First.
+  template <int Begin, int End, int First = 0>
+  RAPT_DEVICE void issue_qk(float (&scores)[kBoxElements]) {
+    if constexpr (Begin == End) return;
+    // The broadcast keeps all of its descriptors from being hoisted out of the main loop.
+    const Descriptor queries(shared_.box(C::kStages).address, 16);
+    if constexpr (Begin == First) hint::fence_operand(q_);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int box = 0; box < C::kQkBoxes; ++box) {
-      const ptx::Descriptor<128> keys(lane_address, 16, box);
+    for (int box = Begin; box < End; ++box) {
+      const auto keys = Descriptor::of_uniform(shared_.box((at_ + box).stage).address, 16);
 #pragma unroll
       for (int step = 0; step < kBoxSteps; ++step) {
         const uint64_t b = keys.at(Box::step_offset(step));
         if (box < C::kRegisterQBoxes)
-          ptx::wgmma<C::kElement>(scores, q_ + 4 * (box * kBoxSteps + step), b, box + step > 0);
+          ptx::wgmma<C::kElement>(scores, q_ + 4 * (box * kBoxSteps + step), b, box + step > First);
         else
           ptx::wgmma<C::kElement>(
               scores, queries.at((box - C::kRegisterQBoxes) * Box::kBytes + Box::step_offset(step)),
-              b, true);
+              b, box + step > First);
       }
     }
     ptx::wgmma_commit();
   }
 
-  // Releases what PV will not read.
-  RAPT_DEVICE void end_scores(float (&scores)[kBoxElements], bool last) {
-    ptx::wgmma_wait<0>();
-    hint::fence_operand(scores);
-    const int shared_with_v = arguments_.v_inside_k ? C::kVBoxes : 0;
-    shared_.release_boxes(arguments_, at_ + shared_with_v, C::kQkBoxes - shared_with_v);
-    if (C::kSharedQBoxes > 0 && last && lane_id() == 0) shared_.q_empty.arrive();
+  // Those of the key tile before `at_`.
+  RAPT_DEVICE Position last_values() const { return at_ + (C::kStages - C::kVBoxes); }
+
+  RAPT_DEVICE void begin_pv() {
+    if constexpr (kHasValues && C::kScales) {
+      const auto load_p = [&](int step, bool) {
+        return uint4{p_[4 * step], p_[4 * step + 1], p_[4 * step + 2], p_[4 * step + 3]};
+      };
+      add_scaled_values(o_accum_, load_p, arguments_, shared_, last_values());
+    } else if constexpr (kHasValues)
+      issue_pv<0, C::kScoreGroupBoxes>(o_accum_, p_, shared_, last_values());
   }
 
-  RAPT_DEVICE void hand_off(const PFragments& p, const SharedSoftmax<C::kHasModifiers>& softmax,
-                            bool last) {
-    shared_.handoff.empty.wait(handoff_phase_ ^= 1);
+  template <int LaterGroups>
+  RAPT_DEVICE void end_pv() {
+    if constexpr (kHasValues && !C::kScales) {
+      ptx::wgmma_wait<LaterGroups>();
+      hint::fence_operand(o_accum_);
+      hint::fence_operand(p_);
+      shared_.release_boxes(arguments_, last_values(), C::kScoreGroupBoxes);
+    }
+  }
+
+  RAPT_DEVICE void modify(float (&scores)[kBoxElements], const core::WorkTile& work) {
+    if (!C::kHasModifiers && (step_ & (Step::kEdge | Step::kGaps)) == 0) [[likely]]
+      return;
+    const int first_row = arguments_.first_row() + first_row_;
+    const TileNeeds needs{(step_ & Step::kEdge) != 0, (step_ & Step::kMask) != 0};
+    const Step& step = shared_.steps[step_at_];
+    const int first_key = warp_uniform(lane_id() == 0 ? step.first_key : 0);
+    if (job_.scattered)
+      make_scattered_scores<C::kHasModifiers>(scores, job_, work, first_row, first_key,
+                                              warp_uniform(lane_id() == 0 ? step.named : 0),
+                                              needs.edge);
+    else
+      make_scores<C::kHasModifiers>(scores, job_, work, first_row, first_key, needs,
+                                    TileFromWork<C::kElement, true>{job_, work, first_key});
+  }
+
+  RAPT_DEVICE void compute_p(float (&scores)[kBoxElements], const core::Sequence& sequence) {
+    const float scale = Softmax<C::kHasModifiers>::scale_for(job_);
+    const RowScales scales{{scale, scale}};
+    if (!softmax_.has_row_max()) [[unlikely]] {
+      softmax_.find_row_max(scores, scales, sequence);
+      softmax_.rescale(o_accum_);
+    }
+    softmax_.template compute_p<false>(p_, scores, scales, 0);
+    if (softmax_.overflowed()) [[unlikely]] {
+      softmax_.raise_overflowed(scores, scales, sequence);
+      softmax_.rescale(o_accum_);
+      softmax_.template compute_p<false>(p_, scores, scales, 0);
+    }
+    softmax_.commit_row_sum();
+  }
+
+  RAPT_DEVICE void hand_off(Handoff::Kind kind) {
+    Handoff& handoff = in_shared_memory<Handoff>();
+    const uint32_t thread = threadIdx.x % kWarpgroupThreads;
 #pragma unroll
     for (int step = 0; step < kBoxSteps; ++step)
-      shared_.p_and_q[0][step][threadIdx.x % kWarpgroupThreads] = {
-          p[4 * step], p[4 * step + 1], p[4 * step + 2], p[4 * step + 3]};
-    shared_.handoff.softmax[threadIdx.x % kWarpgroupThreads] = softmax.packed();
-    if (threadIdx.x % kWarpgroupThreads == 0) shared_.handoff.last = last;
-    shared_.handoff.full.arrive();
+      shared_.p[step][thread] = {p_[4 * step], p_[4 * step + 1], p_[4 * step + 2],
+                                 p_[4 * step + 3]};
+    float4 state{softmax_.row_max(0), softmax_.row_max(1)};
+    if (kind != Handoff::Kind::more)
+      state.z = softmax_.state(0).row_sum, state.w = softmax_.state(1).row_sum;
+    if (thread % 4 == 0) handoff.softmax[thread / 4] = state;
+    if (thread == 0) handoff.kind = kind;
+    ptx::named_arrive(kHandoffFull, kConsumerThreads);
   }
 
   const Arguments& arguments_;
@@ -188,10 +351,37 @@ class ScoreGroup {
   SharedStorage<C>& shared_;
   TwoLevelAccumulator<kAccumulators>& outer_;
   const int first_row_;
-  typename SharedStorage<C>::Position at_;
+  Position at_;
+  uint32_t step_, next_;  // their flags
+  uint32_t step_at_ = 0;
   uint32_t q_phase_ = 0;
-  uint32_t handoff_phase_ = 0;
+  SpeculativeSoftmax<C::kElement, C::kHasModifiers, 8> softmax_;
   uint32_t q_[4 * kBoxSteps * C::kRegisterQBoxes];
+  RowScales q_scales_, qv_scales_;
+  PFragments p_;
+  float o_accum_[kAccumulators];
+};
+
+// The value warpgroup's copy of the score warpgroup's softmax.
+template <bool HasModifiers>
+class FollowingSoftmax : public Softmax<HasModifiers> {
+ public:
+  template <int N>
+  RAPT_DEVICE void follow(float2 row_max, float (&o_accum)[N], bool is_first) {
+    const float old[2] = {this->row_max_[0], this->row_max_[1]};
+    this->row_max_[0] = row_max.x, this->row_max_[1] = row_max.y;
+    if (!__any_sync(kWholeWarp, row_max.x != old[0] || row_max.y != old[1]) || is_first) [[likely]]
+      return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) this->rescale_factor_[r] = this->rescale_since(r, old[r]);
+    this->rescale(o_accum);
+  }
+
+  // One lane of the quad holds all of each.
+  RAPT_DEVICE void set_row_sums(float2 sums) {
+    this->row_sum_[0] = lane_id() % 4 == 0 ? sums.x : 0;
+    this->row_sum_[1] = lane_id() % 4 == 0 ? sums.y : 0;
+  }
 };
 
 template <class C>
@@ -202,44 +392,71 @@ class ValueGroup {
 
   RAPT_DEVICE ValueGroup(const Arguments& arguments, SharedStorage<C>& shared,
                          TwoLevelAccumulator<kAccumulators>& outer, int warp)
-      : arguments_(arguments), shared_(shared), outer_(outer), first_row_(16 * warp) {}
+      : arguments_(arguments), shared_(shared), outer_(outer), first_row_(16 * warp) {
+    ptx::named_arrive(kHandoffTaken, kConsumerThreads);
+  }
 
   RAPT_DEVICE void attend(const core::WorkTile& work) {
-    const Job& job = arguments_.job;
-    const KeyWalk<C::kHasModifiers> walk(job, work);
-    bool last = !warp_uniform(walk.holds(walk.below(job, work.key_tiles.end)));
-    if (!last) at_ = at_ + C::kRegisterQBoxes;
-    SharedSoftmax<C::kHasModifiers> softmax;
+    const Handoff& handoff = in_shared_memory<Handoff>();
+    const auto state = [&] {
+      return reinterpret_cast<const float2*>(
+          &handoff.softmax[hint::no_hoist_thread() % kWarpgroupThreads / 4]);
+    };
+    FollowingSoftmax<C::kHasModifiers> softmax;
     float o_accum[kAccumulators] = {};
-    for (uint32_t step = 0; !last; ++step) {
+    if (warp_uniform(!work.key_tiles.empty())) at_ = at_ + C::kRegisterQBoxes;
+    for (uint32_t count = 0;; ++count) {
       // The score warpgroup has waited for V before it hands off.
-      PFragments p;
-      float4 state;
-      last = take_handoff(p, state);
-      if (softmax.follow(state) && step > 0) softmax.rescale(o_accum);
-      if (const auto due = AccumFlush::at<kBoxSize>(step, last); due.any()) [[unlikely]]
+      ptx::named_sync(kHandoffFull, kConsumerThreads);
+      const auto kind = static_cast<Handoff::Kind>(warp_uniform(static_cast<int>(handoff.kind)));
+      if (kind == Handoff::Kind::no_keys) break;
+      const bool last = kind == Handoff::Kind::last;
+      softmax.follow(state()[0], o_accum, count == 0);
+      if (const auto due = AccumFlush::at<kBoxSize>(count, last); due.any()) [[unlikely]]
         outer_.exchange(due, o_accum, softmax);
-      const auto values = at_ + (arguments_.first_value_box<C>() + C::kScoreGroupBoxes);
-      add_values(o_accum, p, arguments_, shared_, values);
-      at_ = at_ + arguments_.tile_boxes<C>();
+      at_ = at_ + (arguments_.layout.key_boxes + C::kScoreGroupBoxes);
+      if constexpr (C::kScales)
+        add_scaled_values(
+            o_accum,
+            [&](int step, bool is_last) {
+              const uint4 pairs = ptx::load_shared(ptx::shared_address(
+                  &shared_.p[step][hint::no_hoist_thread() % kWarpgroupThreads]));
+              if (is_last && !last) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
+              return pairs;
+            },
+            arguments_, shared_, at_);
+      else
+        add_values(o_accum, last);
+      at_ = at_ + C::kValueGroupBoxes;
+      if (last) break;
     }
+    softmax.set_row_sums(state()[1]);
+    ptx::named_arrive(kHandoffTaken, kConsumerThreads);
     store_rows<C::kElement, false, C::kScoreGroupBoxes * kBoxSize>(
-        o_accum, softmax, job, work, arguments_.first_row() + first_row_);
+        o_accum, softmax, arguments_.job, work, arguments_.first_row() + first_row_);
   }
 
  private:
-  // Returns whether it is the work tile's last.
-  RAPT_DEVICE bool take_handoff(PFragments& p, float4& state) {
+  // Alone, the tensor cores would idle under each softmax. So the last boxes wait until the next
+  // QK has been issued.
+  RAPT_DEVICE void add_values(float (&o_accum)[kAccumulators], bool last) {
+    constexpr int kAtOnce = C::kValueGroupBoxes - C::kDeferredBoxes;
     const uint32_t thread = hint::no_hoist_thread() % kWarpgroupThreads;
-    shared_.handoff.full.wait(handoff_phase_);
-    handoff_phase_ ^= 1;
+    PFragments p;
 #pragma unroll
     for (int step = 0; step < kBoxSteps; ++step)
-      reinterpret_cast<uint4*>(p)[step] = shared_.p_and_q[0][step][thread];
-    state = shared_.handoff.softmax[thread];
-    const uint32_t last = shared_.handoff.last;
-    shared_.handoff.empty.arrive();
-    return warp_uniform(last) != 0;
+      reinterpret_cast<uint4*>(p)[step] = shared_.p[step][thread];
+    if (!last && !arguments_.defers) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
+    const auto add = [&]<int Begin, int End> {
+      issue_pv<Begin, End>(o_accum, p, shared_, at_);
+      ptx::wgmma_wait<0>();
+      hint::fence_operand(o_accum);
+      hint::fence_operand(p);
+      shared_.release_boxes(arguments_, at_ + Begin, End - Begin);
+    };
+    if constexpr (kAtOnce > 0) add.template operator()<0, kAtOnce>();
+    if (!last && arguments_.defers) ptx::named_sync(kHandoffTaken, kConsumerThreads);
+    add.template operator()<kAtOnce, C::kValueGroupBoxes>();
   }
 
   const Arguments& arguments_;
@@ -247,7 +464,6 @@ class ValueGroup {
   TwoLevelAccumulator<kAccumulators>& outer_;
   const int first_row_;
   typename SharedStorage<C>::Position at_;
-  uint32_t handoff_phase_ = 0;
 };
 
 }  // namespace rapt::cuda::sm90::latent

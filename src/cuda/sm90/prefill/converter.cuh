@@ -111,7 +111,7 @@ class Converter {
         const uint32_t at = query_at_++;
         if (Values) requantize_queries(work, at);
         RequantizeStep<Traits> step{problem_, shared_, 0, failed};
-        step.key_scale = choose_key_scale(work, at, step);
+        step.key_scale = warp_uniform(choose_key_scale(work, at, step));
         run(step);
       } else {
         if (Values) dequantize_queries(work);

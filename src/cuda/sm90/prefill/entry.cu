@@ -18,6 +18,10 @@ constexpr core::FastPath k8BitInputs{
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 k8BitInputs};
 
+int keys_in_tile(const core::Problem& problem) {
+  return HalfVariants::with(problem, []<class V>(V) { return sm90::Config<V>::kTraits.keys; });
+}
+
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
   if (const core::Support support = tensor_cores_can_implement(problem); !support) return support;
   if (core::has_quantized_input(problem) &&
@@ -25,10 +29,22 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
     return core::Support::cannot("it takes no float16 q over MXFP8");
   if (core::has_quantized_input(problem) && !k8BitInputs.serves(problem))
     return core::Support::cannot("it takes 8-bit inputs only with unmodified scores");
+  if (problem.lists && problem.lists.keys % keys_in_tile(problem) != 0)
+    return core::Support::cannot("it needs indices that name whole key tiles, most often of 128");
   if (!has_mappable_strides(problem.q) || !has_mappable_strides(problem.k) ||
       !has_mappable_strides(problem.v))
     return core::Support::cannot("TMA needs strides from 0 to 2^40 bytes");
   return has_32_bit_coordinates(problem);
+}
+
+core::Support is_default_for(const core::Problem& problem, const core::Device&) {
+  constexpr int kHalfTile = 64;
+  const core::KeyLists& lists = problem.lists;
+  const bool shared = core::has_one_list_for_all(problem);
+  if (lists &&
+      int64_t{shared ? likely_queries(problem) : lists.rows} * problem.group() <= kHalfTile)
+    return core::Support::cannot("a list serves too few rows to fill its tiles");
+  return {};
 }
 
 constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;
@@ -36,12 +52,13 @@ constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;
 }  // namespace
 
 extern constexpr core::Implementation sm90_prefill_kernel{
-    .features =
-        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-        core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                core::kScoreModifiers |
+                core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
+                               Feature::num_splits, Feature::batch_invariant},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
+    .is_default_for = is_default_for,
     .workspace_bytes = chosen_workspace<launcher_for>,
     .launch = launch_chosen<launcher_for>};
 

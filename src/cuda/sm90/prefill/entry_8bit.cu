@@ -13,10 +13,9 @@ InputPath path_for(const core::Problem& problem) {
   // One sequence's values can make the whole batch fall back.
   if (problem.batch_invariant) return InputPath::dequantized;
   if (problem.q.scaling == core::Scaling::blocks_of_dims) return InputPath::requantized_qk;
-  const bool float32_scales = has_float32_scales(problem.q) && has_float32_scales(problem.k) &&
-                              has_float32_scales(problem.v);
-  return problem.v.scaling == core::Scaling::per_head && float32_scales ? InputPath::fp8_qk
-                                                                        : InputPath::dequantized;
+  return problem.v.scaling == core::Scaling::per_head && has_float32_scales(problem)
+             ? InputPath::fp8_qk
+             : InputPath::dequantized;
 }
 
 struct Configs {

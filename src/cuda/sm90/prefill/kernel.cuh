@@ -45,7 +45,12 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   // Warp specialisation: a producer warpgroup, then the consumers, then any converters.
   if (warp < 4) {
     ptx::setmaxnreg_dec<Traits.producer_registers>();
-    produce<HasModifiers>(arguments, shared, warp);
+    if constexpr (!HasModifiers)
+      produce<Hiding::band>(arguments, shared, warp);
+    else if (arguments.job.lists_tiles || arguments.job.problem.ranges)
+      produce<Hiding::lists_or_ranges>(arguments, shared, warp);
+    else
+      produce<Hiding::mask>(arguments, shared, warp);
   } else if (Traits.converts() && warp >= 4 + 4 * Traits.consumers) {
     if constexpr (Traits.converts()) {
       ptx::setmaxnreg_dec<Traits.converter_registers>();

@@ -49,6 +49,8 @@ class Consumer {
 
   // What the producer has prepared for the current tile, as make_scores asks for it.
   struct PreparedTile {
+    static constexpr bool kMayHaveRanges = true;
+
     Consumer& consumer;
     const core::WorkTile& work;
     uint32_t at;
@@ -288,7 +290,8 @@ class Consumer {
   StageFlags flags_;
   StageFlags next_flags_{};
   // 8-bit inputs need less of a faint tail, and a step that is done again costs them more.
-  SpeculativeSoftmax<E, HasModifiers, Traits.fp8_qk() ? 4 : 8> softmax_;
+  SpeculativeSoftmax<E, HasModifiers, Traits.fp8_qk() ? 4 : 8, Traits.path == InputPath::fp8_qk>
+      softmax_;
   RowScales scales_;
   uint32_t odd_scales_ = 0;  // the lanes whose head scales cannot fold into exp2
   uint32_t queries_[4 * QueryTile::kSteps];

@@ -22,6 +22,7 @@ class Pipeline {
   }
 
   RAPT_DEVICE ptx::Barrier& full(uint32_t at) { return full_[stage(at)]; }
+  RAPT_DEVICE ptx::Barrier& empty(uint32_t at) { return empty_[stage(at)]; }
   RAPT_DEVICE void consumer_wait(uint32_t at) { full(at).wait(at / Stages % 2); }
   RAPT_DEVICE void producer_acquire(uint32_t at) { empty_[stage(at)].wait(at / Stages % 2 ^ 1); }
   RAPT_DEVICE void consumer_release(uint32_t at) {

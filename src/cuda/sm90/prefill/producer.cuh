@@ -25,18 +25,36 @@ RAPT_DEVICE void load_queries(const Arguments& arguments, SharedStorage<Traits>&
                   packed ? 0 : work.sequence.index);
 }
 
+// What may hide key tiles. The producer is compiled for each, since its every instruction counts
+// where work tiles are short.
+enum class Hiding { band, mask, lists_or_ranges };
+
+template <Hiding H, int Keys>
+RAPT_DEVICE auto walk_of(const Job& job, const core::WorkTile& work, const Reach& reach) {
+  if constexpr (H == Hiding::lists_or_ranges)
+    return ListWalk<Keys, true>(job, work, reach);
+  else
+    return KeyWalk<H == Hiding::mask>(job, work);
+}
+
 // Drops the hidden key tiles at the end of a work tile. Returns whether any are left.
-template <bool HasModifiers>
-RAPT_DEVICE WorkKind trim(const Job& job, WorkSlot& work_slot) {
-  const KeyWalk<HasModifiers> walk(job, work_slot.work);
-  const int last_shown = walk.below(job, work_slot.work.key_tiles.end);
+template <Hiding H, int Keys>
+RAPT_DEVICE WorkKind trim(const Job& job, core::WorkTile& work, Reach& reach) {
+  constexpr bool kSparse = H == Hiding::lists_or_ranges;
+  if constexpr (kSparse) {
+    const Reach found = find_reach(job, work);
+    if (lane_id() == 0) reach = found;
+    __syncwarp();
+  }
+  const auto walk = walk_of<H, Keys>(job, work, reach);
+  const int last_shown = walk.below(job, (kSparse ? reach.key_tiles : work.key_tiles).end);
   __syncwarp();
-  if (HasModifiers && lane_id() == 0) work_slot.work.key_tiles.end = last_shown + 1;
+  if (H != Hiding::band && lane_id() == 0) work.key_tiles.end = last_shown + 1;
   return warp_uniform(walk.holds(last_shown)) ? WorkKind::attends : WorkKind::sees_nothing;
 }
 
 // Hands the work tiles to the other warps, and loads the Q of each.
-template <bool HasModifiers, KernelTraits Traits>
+template <Hiding H, KernelTraits Traits>
 RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>& shared) {
   const Job& job = arguments.job;
   const DynamicPersistentScheduler scheduler(job);
@@ -46,10 +64,11 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     WorkSlot& work_slot = shared.work_slot(at);
     WorkKind kind = WorkKind::end;
     if (index < scheduler.end()) {
-      if (lane_id() == 0) get_work(job, index, work_slot.work);
+      if (lane_id() == 0)
+        get_work<Traits.keys, H == Hiding::lists_or_ranges>(job, index, work_slot.work);
       __syncwarp();
       ptx::pdl_wait();
-      kind = trim<HasModifiers>(job, work_slot);
+      kind = trim<H, Traits.keys>(job, work_slot.work, shared.reach_of(work_slot.work));
     }
     if (lane_id() == 0) {
       work_slot.kind = kind;
@@ -137,13 +156,17 @@ RAPT_DEVICE void write_metadata(const Job& job, SharedStorage<Traits>& shared, u
   if (needs.edge) metadata.corner = work.sequence.corner(work.queries.begin, tile * Traits.keys);
 }
 
-template <bool IsKeys, bool HasModifiers, KernelTraits Traits>
+template <bool IsKeys, Hiding H, KernelTraits Traits>
 RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<Traits>& shared,
                                      uint32_t& at, const core::WorkTile& work) {
   const Job& job = arguments.job;
   auto& pipeline = shared.template landing<IsKeys>();
-  const KeyWalk<HasModifiers> walk(job, work);
-  if (IsKeys && lane_id() == 0) shared.loading = {interior_tiles<Traits.keys>(job, work), at};
+  const auto walk = walk_of<H, Traits.keys>(job, work, shared.reach_of(work));
+  if (IsKeys && lane_id() == 0)
+    shared.loading = {H == Hiding::lists_or_ranges
+                          ? tiling_with<Traits.keys>(job).tiles_within(shared.reach_of(work).by_all)
+                          : interior_tiles<Traits.keys>(job, work),
+                      at};
   // Rows that came by cp.async need a fence once they have landed. The next tile's rows are found
   // meanwhile.
   bool copying = false;
@@ -162,6 +185,8 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
     const bool nears_end =
         !walk.holds(next - 1) && (walk.holds(tile - 1) || tile == work.key_tiles.end - 1);
     if (IsKeys && nears_end && lane_id() == 0) shared.next_work_wanted.arrive();
+    tile = walk.key_tile(job, tile);
+    if constexpr (H == Hiding::lists_or_ranges) tile = warp_uniform(tile);
     const auto claim = [&] {
       end_copying();
       if (IsKeys && lane_id() == 0)
@@ -188,15 +213,16 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
   end_copying();
 }
 
-template <KernelTraits Traits>
+template <Hiding H, KernelTraits Traits>
 RAPT_DEVICE void load_mask(const Arguments& arguments, SharedStorage<Traits>& shared, uint32_t& at,
                            const core::WorkTile& work) {
   using Tile = typename SharedStorage<Traits>::Masks::Tile;
   const Job& job = arguments.job;
   static_assert(Traits.mask_stages == 0 || Traits.keys <= 128, "booleans must fit one box");
-  const KeyWalk<true> walk(job, work);
+  const auto walk = walk_of<H, Traits.keys>(job, work, shared.reach_of(work));
   const int boxes = job.problem.mask.element == core::Element::boolean ? 1 : Tile::kBoxes;
-  for (int tile = work.key_tiles.end - 1; walk.holds(tile); tile = walk.below(job, tile)) {
+  for (int step = work.key_tiles.end - 1; walk.holds(step); step = walk.below(job, step)) {
+    const int tile = walk.key_tile(job, step);
     if (!walk.needs(job, {}, tile).mask) continue;
     shared.masks.producer_acquire(at);
     if (lane_id() == 0) {
@@ -212,28 +238,28 @@ RAPT_DEVICE void load_mask(const Arguments& arguments, SharedStorage<Traits>& sh
   }
 }
 
-template <bool HasModifiers, KernelTraits Traits>
+template <Hiding H, KernelTraits Traits>
 RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shared, int warp) {
   uint32_t at = 0;
   if (warp == 0) {
-    schedule_work<HasModifiers>(arguments, shared);
+    schedule_work<H>(arguments, shared);
   } else if (warp == 1) {
     if constexpr (Traits.fp8_qk()) failure_flag(arguments, Failure::large_scores) = 0;
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends)
-        load_keys_or_values<true, HasModifiers>(arguments, shared, at, work);
+        load_keys_or_values<true, H>(arguments, shared, at, work);
       else if (lane_id() == 0)
         shared.next_work_wanted.arrive();
     });
   } else if (warp == 2) {
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
-      if (attends) load_keys_or_values<false, HasModifiers>(arguments, shared, at, work);
+      if (attends) load_keys_or_values<false, H>(arguments, shared, at, work);
     });
   } else if constexpr (Traits.fp8_qk()) {
     sample_products(arguments, shared);
   } else if (Traits.mask_stages > 0 && arguments.stages_mask) {
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
-      if (attends) load_mask(arguments, shared, at, work);
+      if (attends) load_mask<H>(arguments, shared, at, work);
     });
   }
 }

@@ -71,7 +71,7 @@ struct SharedStorage {
   // they copied.
   static constexpr int kLandingLanes = Traits.converts() ? 32 : 1;
   // Metadata is written before K's stage is empty, and read after it has been released.
-  static constexpr int kMetadataSlots = 8;
+  static constexpr int kMetadataSlots = Traits.mask_stages > 0 ? 4 : 8;  // masks leave little room
   static_assert(Traits.key_stages + kDequantizesKeys * Traits.byte_stages + 2 <= kMetadataSlots);
 
   using Queries =
@@ -103,6 +103,7 @@ struct SharedStorage {
   const char* row_lists[2][Traits.keys];  // for V and for K, where TMA cannot load a tile
   std::conditional_t<Traits.path == InputPath::requantized_qk, RequantizeState, char> requantize;
   Loading loading;
+  Reach reaches[kWorkSlots];  // set only with key lists or ranges
 
   static RAPT_DEVICE bool dequantizes_queries(const core::Problem& problem) {
     return kDequantizesKeys && core::is_quantized(problem.q);
@@ -165,6 +166,10 @@ struct SharedStorage {
   RAPT_DEVICE void release_work(uint32_t at) {
     work_pipeline.consumer_release_by_lane(at);
     __syncwarp();
+  }
+
+  RAPT_DEVICE Reach& reach_of(const core::WorkTile& work) {
+    return reaches[reinterpret_cast<const WorkSlot*>(&work) - work_slots];
   }
 
   template <class Serve>

@@ -38,8 +38,7 @@ RAPT_SHARED int32_t qv_dims(const core::Problem& problem) {
 // The most queries that a tile may hold, since they must share a list.
 RAPT_SHARED int32_t queries_per_list(const core::Problem& problem) {
   const core::KeyLists& lists = problem.lists;
-  const bool differ = lists && (lists.list_stride != 0 || problem.batch_invariant);
-  return differ ? lists.rows : core::kMaxTokens;
+  return lists && !core::has_one_list_for_all(problem) ? lists.rows : core::kMaxTokens;
 }
 
 // All that a worker needs to know of a call.

@@ -38,22 +38,6 @@ RAPT_DEVICE void check_pages(const DecodeJob& decode, WorkRange& range) {
     atomicExch(&work.sequence.poison, NAN);
 }
 
-// ptx::fetch_argument, less the two parts of the job that a decode seldom or never reads. A warp
-// fetches its lines one after another.
-RAPT_DEVICE void fetch_job(const DecodeJob& decode) {
-  static_assert(offsetof(DecodeJob, job) == 0 && offsetof(Job, problem) == 0);
-  constexpr uint32_t kLine = 64;
-  const uint32_t byte = (lane_id() * kWarps + threadIdx.x / 32) * kLine;
-  const auto lies_within = [byte](size_t begin, size_t end) {
-    return byte >= begin && byte + kLine <= end;
-  };
-  const bool skipped = byte >= sizeof decode ||
-                       lies_within(offsetof(core::Problem, ranges), offsetof(Job, tiling)) ||
-                       lies_within(offsetof(Job, schedule), offsetof(Job, summary));
-  hint::keep_load(
-      reinterpret_cast<const int*>(&decode)[(skipped ? threadIdx.x / 32 * kLine : byte) / 4]);
-}
-
 // A Mainloop, DirectMainloop or StagedMainloop, takes each warp through one work range's keys.
 template <class Mainloop>
 __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode(
@@ -62,7 +46,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
   extern __shared__ __align__(128) char memory[];
   const Job& job = decode.job;
   ptx::pdl_trigger();
-  fetch_job(decode);
+  ptx::fetch_argument(decode);
   DecodeTileScheduler<kThreads, Mainloop::kKeys> scheduler(decode);
   const WorkRange& range = scheduler.range();
   for (;;) {

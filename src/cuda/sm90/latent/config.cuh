@@ -63,8 +63,8 @@ struct Arguments {
   int32_t cluster_bits = 0;  // 2^this CTAs share a work tile's keys, and have 64 of its rows each
   bool defers = false;       // whether the pipeline has room for the deferred boxes
   bool reads_once = false;   // whether the keys may leave the L2 first
-  bool fills_latent_boxes = false;  // k is 16-bit, has v inside it, and needs no padding
-  bool scales_queries = false;      // q or qv has float scales
+  bool is_usual_cache = false;  // one that gather_latent or gather_records loads
+  bool scales_queries = false;  // q or qv has float scales
   int32_t knobs = 0;
   long long* trace = nullptr;
   CtaGroups groups;                 // of clusters, for stream-K; with none they follow job.schedule

@@ -105,8 +105,10 @@ class Loader {
 
   RAPT_DEVICE void fill(Load::Kind kind, const core::WorkTile& work, OwnRow row) {
     const BoxLayout& layout = arguments_.layout;
-    if (!C::kScales && kind == Load::Kind::keys && arguments_.fills_latent_boxes)
-      return gather_latent(row);
+    if (kind == Load::Kind::keys && arguments_.is_usual_cache) {
+      if constexpr (!C::kScales) return gather_latent(row);
+      if constexpr (C::kScaleBoxes == 2) return gather_records(row);
+    }
     const Sources& sources = kind == Load::Kind::keys ? layout.keys : layout.queries;
     const int begin = kind == Load::Kind::shared_queries ? C::kRegisterQBoxes : 0;
     const int end = kind == Load::Kind::keys               ? layout.key_boxes + C::kVBoxes
@@ -175,66 +177,99 @@ class Loader {
           kWholeWarp, reinterpret_cast<uintptr_t>(own), own_lane() / Lanes + 32 / Lanes * i));
   }
 
-  // Copies 16 bytes of each box of each of the lane's rows, by cp.async. Lanes lanes have a row,
-  // and `place` is the lane's first chunk in box 0. Calls issued(stage, box) after each box.
-  template <int Lanes, class Issued>
-  RAPT_DEVICE void copy_rows(const Part& part, OwnRow row, Position& at, uint32_t place,
-                             Issued issued) {
-    constexpr int kRowsAtOnce = 32 / Lanes;
-    constexpr int kRounds = kWarpRows / kRowsAtOnce;
-    constexpr int kBytes = Lanes / 4;  // of an element
-    const int column = part.column + own_lane() % Lanes * (kBoxSize / Lanes);
+  // The lane's 16 bytes of each of its rows. Lanes lanes share a row of a box: 8 for 16-bit
+  // elements, and 4 for 8-bit ones, which land on the first of the two chunks that they become.
+  template <int Lanes>
+  struct Rows {
+    static constexpr int kAtOnce = 32 / Lanes;
+    static constexpr int kRounds = kWarpRows / kAtOnce;
+    static constexpr int kBoxBytes = 16 * Lanes;
+
     const char* from[kRounds];
-    spread<Lanes>(from, row_address<kBytes>(part.operand,
-                                            part.operand.offset(row.outer, row.head, row.token)));
-    uint32_t present = __ballot_sync(kWholeWarp, row.present) >> own_lane() / Lanes;
+    uint32_t present;  // bit kAtOnce * i is for from[i]
+    uint32_t place;    // of the first row, in stage 0
+  };
+
+  template <int Lanes>
+  RAPT_DEVICE Rows<Lanes> rows_of(const core::View& view, OwnRow row, int column) const {
+    const int lane = own_lane();
+    Rows<Lanes> rows;
+    spread<Lanes>(rows.from, row_address<Lanes / 4>(
+                                 view, view.offset(row.outer, row.head, row.token) + column));
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) from[i] += kBytes * column;
+    for (const char*& from : rows.from) from += lane % Lanes * 16;
+    rows.present = __ballot_sync(kWholeWarp, row.present) >> lane / Lanes;
+    rows.place = shared_.box(0).chunk(kWarpRows * warp_ + lane / Lanes, lane % Lanes * (8 / Lanes));
+    return rows;
+  }
+
+  template <int Lanes>
+  RAPT_DEVICE void copy_box(const Rows<Lanes>& rows, int box, Position at) {
+    const uint32_t to = rows.place + at.stage * Box::kBytes;
+    acquire(at);
+#pragma unroll
+    for (int i = 0; i < rows.kRounds; ++i)
+      ptx::copy_async_if(has_row(rows.kAtOnce * i), Box::below(to, rows.kAtOnce * i),
+                         rows.from[i] + box * rows.kBoxBytes,
+                         (rows.present >> rows.kAtOnce * i & 1) != 0);
+  }
+
+  // These two call issued(stage, box) after each box.
+  template <int Begin, int End, int Lanes, class Issued>
+  RAPT_DEVICE void copy_unrolled(const Rows<Lanes>& rows, Position& at, Issued issued) {
+#pragma unroll
+    for (int box = Begin; box < End; ++box, advance(at))
+      copy_box(rows, box, at), issued(at.stage, box);
+  }
+
+  template <int Lanes, class Issued>
+  RAPT_DEVICE void copy_part(const Part& part, Rows<Lanes> rows, Position& at, Issued issued) {
+    const int columns = part.dim - part.column - own_lane() % Lanes * (kBoxSize / Lanes);
 #pragma unroll 1
     for (int box = 0; box < part.boxes; ++box, advance(at)) {
-      const uint32_t to = place + at.stage * Box::kBytes;
-      if (column + kBoxSize * box >= part.dim) present = 0;
-      acquire(at);
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i)
-        ptx::copy_async_if(has_row(kRowsAtOnce * i), Box::below(to, kRowsAtOnce * i),
-                           from[i] + box * kBytes * kBoxSize,
-                           (present >> kRowsAtOnce * i & 1) != 0);
+      if (kBoxSize * box >= columns) rows.present = 0;
+      copy_box(rows, box, at);
       issued(at.stage, box);
     }
   }
 
-  RAPT_DEVICE uint32_t first_chunk() const {
-    return shared_.box(0).chunk(kWarpRows * warp_ + own_lane() / 8, own_lane() % 8);
-  }
-
   RAPT_DEVICE void gather(const Part& part, OwnRow row, bool of_keys) {
-    copy_rows<8>(part, row, at_, first_chunk(), [&](uint32_t stage, int) {
+    copy_part(part, rows_of<8>(part.operand, row, part.column), at_, [&](uint32_t stage, int) {
       if (of_keys) copy_scale(stage, &kOne, true);
       shared_.full[stage].arrive_after_copies();
     });
   }
 
-  // A latent cache that fills its boxes, in a third of gather()'s instructions.
+  // A 16-bit latent cache that fills its boxes, in a third of gather()'s instructions.
   RAPT_DEVICE void gather_latent(OwnRow row) {
-    constexpr int kRounds = kWarpRows / 4;
-    const core::View& k = arguments_.job.problem.k;
-    const char* from[kRounds];
-    spread<8>(from, row_address(k, k.offset(row.outer, row.head, row.token)));
-    const uint32_t present = __ballot_sync(kWholeWarp, row.present) >> own_lane() / 8;
-    const uint32_t place = first_chunk();
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) from[i] += own_lane() % 8 * 16;
-#pragma unroll
-    for (int box = 0; box < C::kQkBoxes; ++box, advance(at_)) {
-      const uint32_t to = place + at_.stage * Box::kBytes;
-      acquire(at_);
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i)
-        ptx::copy_async_if(has_row(4 * i), Box::below(to, 4 * i),
-                           from[i] + (box + C::kVBoxes) % C::kQkBoxes * Box::kSpan,
-                           (present >> 4 * i & 1) != 0);
-      shared_.full[at_.stage].arrive_after_copies();
+    const Rows<8> rows = rows_of<8>(arguments_.job.problem.k, row, 0);
+    const auto hand_over = [&](uint32_t stage, int) { shared_.full[stage].arrive_after_copies(); };
+    copy_unrolled<C::kVBoxes, C::kQkBoxes>(rows, at_, hand_over);
+    copy_unrolled<0, C::kVBoxes>(rows, at_, hand_over);
+  }
+
+  // The same for DeepSeek's records. The last boxes become free late, so the first do not wait for
+  // them.
+  RAPT_DEVICE void gather_records(OwnRow row) {
+    const core::Operand& v = arguments_.job.problem.v;
+    const float* scales =
+        static_cast<const float*>(v.scales.data) + v.scales.offset(row.outer, row.head, row.token);
+    const auto copy_scales = [&](uint32_t stage, int box) {
+      if (box % 2 == 0) copy_scale(stage, scales + box / 2, row.present);
+    };
+    copy_unrolled<0, 1>(rows_of<8>(arguments_.job.problem.k, row, 0), at_,
+                        [&](uint32_t stage, int) {
+                          copy_scale(stage, &kOne, true);
+                          shared_.full[stage].arrive_after_copies();
+                        });
+    const Rows<4> rows = rows_of<4>(v, row, 0);
+    Position ahead = at_;
+    copy_unrolled<0, 4>(rows, ahead, copy_scales);
+#pragma unroll 1
+    for (int pair = 0; pair < 4; ++pair) {
+      if (pair == 1) copy_unrolled<4, 8>(rows, ahead, copy_scales);
+      if (pair % 2 == 0) ptx::cp_async_commit(), ptx::cp_async_wait<0>();
+      convert<kCommonFp8, 2>(2, rows.place, [](int, int) { return NoFactor{}; });
     }
   }
 
@@ -247,14 +282,14 @@ class Loader {
     }
   }
 
-  // A lane lands 16 bytes on the first of the two chunks that they become, and converts them in
-  // place. Each becomes bfloat16 exactly.
+  // Each lane converts the bytes that it has copied, in place.
   RAPT_DEVICE void dequantize(const Part& part, const core::WorkTile& work, OwnRow row,
                               bool of_keys) {
     const core::Operand& operand = part.operand;
     const core::View& scales = operand.scales;
     const int lane = own_lane();
-    const uint32_t place = shared_.box(0).chunk(kWarpRows * warp_ + lane / 4, lane % 4 * 2);
+    const Rows<4> rows = rows_of<4>(operand, row, part.column);
+    const uint32_t place = rows.place;
     const int64_t own_scales =
         scales.offset(operand.scaling == core::Scaling::per_head ? work.sequence.index : row.outer,
                       of_keys || !has_float_scales(operand) ? row.head : 0, row.token);
@@ -266,7 +301,7 @@ class Loader {
     };
 
     Position ahead = at_;
-    copy_rows<4>(part, row, ahead, place, [&](uint32_t stage, int box) {
+    copy_part(part, rows, ahead, [&](uint32_t stage, int box) {
       if (!C::kScales || !of_keys) return;
       const int column = part.column + kBoxSize * box;
       const int64_t at = own_scales + scale_offset(column);
@@ -283,7 +318,7 @@ class Loader {
     ptx::cp_async_wait<0>();
 
     if (has_float_scales(operand) && operand.element == kCommonFp8) [[likely]]
-      return convert<kCommonFp8>(part, place, [](int, int) { return NoFactor{}; });
+      return convert<kCommonFp8>(part.boxes, place, [](int, int) { return NoFactor{}; });
     const char* scale_rows[kWarpRows / 8];
     spread<4>(scale_rows, static_cast<const char*>(scales.data) + own_scales);
     const uint32_t present =
@@ -295,25 +330,25 @@ class Loader {
           reads ? static_cast<uint8_t>(scale_rows[i][scale_offset(column)]) : ptx::kUnitScale;
       return ptx::scales_in_bf16(byte, byte);
     };
-    operand.element == kCommonFp8 ? convert<kCommonFp8>(part, place, factor)
-                                  : convert<kRareFp8>(part, place, factor);
+    operand.element == kCommonFp8 ? convert<kCommonFp8>(part.boxes, place, factor)
+                                  : convert<kRareFp8>(part.boxes, place, factor);
   }
 
   struct NoFactor {};
 
   // factor(box, i) gives the E8M0 scale of the lane's row i, as a pair of bfloat16.
-  template <core::Element Fp8, class Factor>
-  RAPT_DEVICE void convert(const Part& part, uint32_t place, Factor factor) {
+  template <core::Element Fp8, int Unrolled = 1, class Factor>
+  RAPT_DEVICE void convert(int boxes, uint32_t place, Factor factor) {
     constexpr int kRounds = kWarpRows / 8;
-#pragma unroll 1
-    for (int box = 0; box < part.boxes; ++box, advance(at_)) {
+#pragma unroll Unrolled
+    for (int box = 0; box < boxes; ++box, advance(at_)) {
       const uint32_t chunk = place + at_.stage * Box::kBytes;
       uint4 bits[kRounds];
       decltype(factor(0, 0)) factors[kRounds];
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         factors[i] = factor(box, i);
-        if (has_row(8 * i)) bits[i] = ptx::load_shared(Box::below(chunk, 8 * i));
+        bits[i] = ptx::load_shared(Box::below(chunk, has_row(8 * i) ? 8 * i : 0));
       }
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {

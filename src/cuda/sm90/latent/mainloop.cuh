@@ -110,7 +110,7 @@ class ScoreGroup {
   // QK starts once its first boxes have landed, and behind the PV before it. With too few stages,
   // loading those boxes may have to wait for that PV's.
   static constexpr int kFirstBoxes = C::kQkBoxes / 2;
-  static constexpr bool kQkFollowsPv = C::kStages - 2 * C::kVBoxes >= kFirstBoxes - 1;
+  static constexpr bool kQkFollowsPv = C::kStages - C::kVBoxes >= C::kQkBoxes + 4;
 
   static RAPT_DEVICE bool ends(uint32_t flags) { return (flags & Step::kEnds) != 0; }
 
@@ -127,22 +127,22 @@ class ScoreGroup {
       compute_p(scores, work.sequence);
       const Position values = at_ + arguments_.layout.key_boxes;
       at_ = values + C::kVBoxes;
-      if (arguments_.layout.key_boxes + C::kVBoxes > C::kQkBoxes)
-        wait_for_operand(values, C::kVBoxes);
+      if (!qk_reads_all_boxes()) wait_for_operand(values, C::kVBoxes);
       const bool last = ends(next_);
       if constexpr (C::kScales) ptx::named_sync(kHandoffTaken, kConsumerThreads);
       hand_off(last ? Handoff::Kind::last : Handoff::Kind::more);
       arguments_.stamp(4, step_at_);
-      shared_.steps.consumer_release(step_at_++);
       if constexpr (kHasValues) {
         if (const auto due = AccumFlush::at<kBoxSize>(count, last); due.any()) [[unlikely]]
           outer_.exchange(due, o_accum_, softmax_);
       }
       if (last) break;
       begin_pv();
+      shared_.steps.consumer_release(step_at_++);
       multiply_keys<true>(scores);
     }
     begin_pv();
+    shared_.steps.consumer_release(step_at_++);
     end_pv<0>();
   }
 
@@ -157,28 +157,43 @@ class ScoreGroup {
       next_ = flags_of_step(step_at_ + 1);
     } else {
       issue_dots<AfterPv>(scores);
-      next_ = flags_of_step(step_at_ + 1);
       ptx::wgmma_wait<0>();
       hint::fence_operand(scores);
     }
     arguments_.stamp(3, step_at_);
-    shared_.release_boxes(arguments_, at_, arguments_.layout.key_boxes);
-    if (C::kSharedQBoxes > 0 && ends(next_)) shared_.release_shared_queries(arguments_);
+    if (ends(next_) | !releases_keys_late()) [[unlikely]] {
+      shared_.release_boxes(arguments_, at_,
+                            releases_keys_late() ? 0 : arguments_.layout.key_boxes);
+      if (C::kSharedQBoxes > 0 && ends(next_)) shared_.release_shared_queries(arguments_);
+    }
   }
 
-  // The value warpgroup's deferred PV is let in behind these.
+  // Where QK reads all of a tile's boxes, the key boxes are released with the PV that follows them,
+  // which keeps that off the way to the softmax.
+  RAPT_DEVICE bool releases_keys_late() const {
+    return kHasValues && !C::kScales && qk_reads_all_boxes();
+  }
+  RAPT_DEVICE bool qk_reads_all_boxes() const {
+    return arguments_.layout.key_boxes == C::kQkBoxes - C::kVBoxes;
+  }
+
+  // The value warpgroup's deferred PV is let in behind these. Gathered boxes are waited for at
+  // once, since each wait needs a slow fence.
   template <bool AfterPv>
   RAPT_DEVICE void issue_dots(float (&scores)[kBoxElements]) {
+    const bool at_once =
+        (step_ & Step::kGathered) != 0 && qk_reads_all_boxes() && (arguments_.knobs & 2) == 0;
     if constexpr (AfterPv && !kQkFollowsPv) end_pv<0>();
-    wait_for_operand(at_, kFirstBoxes);
+    wait_for_operand(at_, at_once ? C::kQkBoxes : kFirstBoxes);
     arguments_.stamp(1, step_at_);
     issue_qk<0, kFirstBoxes>(scores);
     if constexpr (AfterPv && kQkFollowsPv) end_pv<1>();
-    wait_for_operand(at_ + kFirstBoxes, C::kQkBoxes - kFirstBoxes);
+    if (!at_once) wait_for_operand(at_ + kFirstBoxes, C::kQkBoxes - kFirstBoxes);
     arguments_.stamp(2, step_at_);
     issue_qk<kFirstBoxes, C::kQkBoxes - 1>(scores);
-    ptx::named_sync(kHandoffTaken, kConsumerThreads);
+    next_ = flags_of_step(step_at_ + 1);
     issue_qk<C::kQkBoxes - 1, C::kQkBoxes>(scores);
+    ptx::named_sync(kHandoffTaken, kConsumerThreads);
   }
 
   // One matmul for each run of boxes that share a scale, from box Begin on.
@@ -255,8 +270,11 @@ class ScoreGroup {
   template <int Begin, int End, int First = 0>
   RAPT_DEVICE void issue_qk(float (&scores)[kBoxElements]) {
     if constexpr (Begin == End) return;
-    // The broadcast keeps all of its descriptors from being hoisted out of the main loop.
-    const Descriptor queries(shared_.box(C::kStages).address, 16);
+    // With scales, a broadcast keeps all of Q's descriptors from being hoisted out of the main
+    // loop.
+    const uint32_t q_address = shared_.box(C::kStages).address;
+    const auto queries =
+        C::kScales ? Descriptor(q_address, 16) : Descriptor::of_uniform(q_address, 16);
     if constexpr (Begin == First) hint::fence_operand(q_);
     ptx::wgmma_fence();
 #pragma unroll
@@ -295,7 +313,10 @@ class ScoreGroup {
       ptx::wgmma_wait<LaterGroups>();
       hint::fence_operand(o_accum_);
       hint::fence_operand(p_);
-      shared_.release_boxes(arguments_, last_values(), C::kScoreGroupBoxes);
+      constexpr int kKeyBoxes = C::kQkBoxes - C::kVBoxes;
+      const int late = releases_keys_late() ? kKeyBoxes : 0;
+      shared_.release_boxes(arguments_, at_ + (C::kStages - C::kVBoxes - late),
+                            late + C::kScoreGroupBoxes);
     }
   }
 

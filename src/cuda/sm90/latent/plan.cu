@@ -43,6 +43,20 @@ bool suits_stream_k(const Problem& problem, const core::Tiling& tiling) {
          most_blocks < INT32_MAX;
 }
 
+bool fills_boxes(const Problem& problem, int qk_boxes) {
+  return !problem.has_qv() && core::has_v_inside_k(problem) && !core::is_quantized(problem.k) &&
+         problem.qk_dim == qk_boxes * kBoxSize;
+}
+
+// A 16-bit k of one box, beside an e4m3 v of eight with a float32 scale for each two.
+bool has_records(const Problem& problem) {
+  const core::Operand& v = problem.v;
+  return problem.has_qv() && !core::is_quantized(problem.k) && problem.qk_dim == kBoxSize &&
+         problem.v_dim == 8 * kBoxSize && v.element == kCommonFp8 &&
+         v.scaling == core::Scaling::fp8_blocks && v.block == 2 * kBoxSize &&
+         v.scales.element == core::Element::f32 && v.scales.dim_stride == 1;
+}
+
 }  // namespace
 
 int scale_boxes_for(const Problem& problem) {
@@ -118,9 +132,8 @@ Arguments Plan::arguments(const Sizes& sizes) const {
   arguments.defers = sizes.deferred_boxes > 0 && sizes.deferred_boxes + arguments.layout.key_boxes +
                                                          sizes.v_boxes + sizes.qk_boxes <=
                                                      sizes.stages;
-  arguments.fills_latent_boxes = arguments.layout.keys.of_value_boxes.operand == &Problem::k &&
-                                 !core::is_quantized(problem.k) &&
-                                 problem.qk_dim == sizes.qk_boxes * kBoxSize;
+  arguments.is_usual_cache =
+      scale_boxes_for(problem) > 0 ? has_records(problem) : fills_boxes(problem, sizes.qk_boxes);
   arguments.scales_queries = has_float_scales(problem.q) || has_float_scales(problem.qv);
   arguments.reads_once = groups_.count > 0 && !getenv("K_NOEVICT");
   if (getenv("K_NODEFER")) arguments.defers = false;

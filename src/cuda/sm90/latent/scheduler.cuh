@@ -135,7 +135,8 @@ class Scheduler {
       const bool edge =
           C::kHasModifiers &&
           __any_sync(kWholeWarp, reach().is_edge(job_, keys.x) || reach().is_edge(job_, keys.y));
-      if (arguments_.knobs & 1) prefetch_keys(shared_.works[slot].work, keys);
+      if (C::kScales != ((arguments_.knobs & 1) != 0))
+        prefetch_keys(shared_.works[slot].work, keys);
       push(Step{edge * Step::kEdge | Step::kGathered | (~named != 0) * Step::kGaps,
                 uint32_t(tile) * kBoxSize, named});
       push({Load::Kind::keys, slot, tile}, keys);

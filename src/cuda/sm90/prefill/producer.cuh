@@ -68,7 +68,8 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
         get_work<Traits.keys, H == Hiding::lists_or_ranges>(job, index, work_slot.work);
       __syncwarp();
       ptx::pdl_wait();
-      kind = trim<H, Traits.keys>(job, work_slot.work, shared.reach_of(work_slot.work));
+      if constexpr (H == Hiding::lists_or_ranges) at = hint::no_hoist(at);
+      kind = trim<H, Traits.keys>(job, work_slot.work, shared.reaches[at % kWorkSlots]);
     }
     if (lane_id() == 0) {
       work_slot.kind = kind;

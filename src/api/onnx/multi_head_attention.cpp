@@ -113,8 +113,8 @@ rapt_onnx_shapes MultiHeadAttention::shapes() const {
 
 // Gives the past and the new tokens as one tensor. New ones that get a bias are not yet in it.
 Heads MultiHeadAttention::gather(Steps& steps, const Tensor& past, const Heads& fresh,
-                                 const Tensor& present, const OutputSpec& spec) const {
-  if (!present && past_tokens_ == 0 && !biases_keys()) return fresh;
+                                 const Tensor& present, const OutputSpec& spec, bool biased) const {
+  if (!present && past_tokens_ == 0 && !biased) return fresh;
   const Heads whole =
       present ? spec.heads_of(present) : steps.scratch(query_.element(), spec.extents);
   if (past && !same_view(past, present)) {
@@ -123,7 +123,7 @@ Heads MultiHeadAttention::gather(Steps& steps, const Tensor& past, const Heads& 
     steps.copy(held, whole.some_tokens(0, past_tokens_));
     steps.copy(held.some_tokens(total_tokens_, spare), whole.some_tokens(total_tokens_, spare));
   }
-  if (!biases_keys()) steps.copy(fresh, whole.some_tokens(past_tokens_, fresh.extents.tokens));
+  if (!biased) steps.copy(fresh, whole.some_tokens(past_tokens_, fresh.extents.tokens));
   return whole.some_tokens(0, total_tokens_);
 }
 
@@ -132,18 +132,17 @@ void MultiHeadAttention::plan(Steps& steps) const {
   std::optional<Heads> output;
   if (output_) output = output_spec.heads_of(output_);
   const Heads q = bias_ ? steps.scratch(query_.element(), queries_.extents) : queries_;
-  const Heads k = gather(steps, past_key_, keys_, present_key_, key_spec);
-  const Heads v = gather(steps, past_value_, values_, present_value_, value_spec);
+  const Heads k = gather(steps, past_key_, keys_, present_key_, key_spec, biases_keys());
+  const Heads v = gather(steps, past_value_, values_, present_value_, value_spec, biases_values());
   if (bias_) {
     const auto add = [&](const Heads& from, const Heads& to, int64_t part) {
       const int64_t first = part * q.extents.heads * q.extents.dim;
       return weighted_rows(from, to, bias_, first, from.extents.dim);
     };
     core::BiasAdd step{add(queries_, q, 0), {}, {}};
-    if (biases_keys()) {
-      step.k = add(keys_, k.some_tokens(past_tokens_, keys_.extents.tokens), 1);
-      step.v = add(values_, v.some_tokens(past_tokens_, keys_.extents.tokens), 2);
-    }
+    const int64_t fresh = keys_.extents.tokens;
+    if (biases_keys()) step.k = add(keys_, k.some_tokens(past_tokens_, fresh), 1);
+    if (biases_values()) step.v = add(values_, v.some_tokens(past_tokens_, fresh), 2);
     steps.before_append.emplace_back(step);
   }
 

@@ -26,10 +26,14 @@ class MultiHeadAttention {
   void read_cache();
   void read_scores();
   [[nodiscard]] PaddingMask padding() const;
-  [[nodiscard]] bool biases_keys() const { return bias_ && key_.rank() == query_.rank(); }
+  [[nodiscard]] bool biases_values() const { return bias_ && key_.rank() == query_.rank(); }
+  // A bias on every key adds the same to each score of a row, which the softmax cannot see.
+  [[nodiscard]] bool biases_keys() const {
+    return biases_values() && (present_key_ || past_tokens_ > 0);
+  }
   [[nodiscard]] std::array<OutputSpec, 3> output_specs() const;
   [[nodiscard]] Heads gather(Steps& steps, const Tensor& past, const Heads& fresh,
-                             const Tensor& present, const OutputSpec& spec) const;
+                             const Tensor& present, const OutputSpec& spec, bool biased) const;
 
   const rapt_multi_head_attention_args& args_;
   Tensor query_, key_, value_, bias_, mask_, attention_bias_, past_key_, past_value_;

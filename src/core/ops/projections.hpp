@@ -23,6 +23,8 @@ struct WeightedRows : Transfer {
   int32_t heads = 0;
   double epsilon = 0;  // of a norm
 
+  RAPT_SHARED int64_t count() const { return outer * tokens; }
+
   template <class Fits>
   [[nodiscard]] bool all_rows(const Fits& fits) const {
     return outer == 0 || (fits(from, dim) && fits(to, dim) && fits(weights, dim));
@@ -34,7 +36,7 @@ struct BiasAdd {
   static constexpr bool kNeedsRuns = false;
   WeightedRows q, k, v;
 
-  RAPT_SHARED int64_t items() const { return q.outer * q.tokens + 2 * k.outer * k.tokens; }
+  RAPT_SHARED int64_t items() const { return q.count() + k.count() + v.count(); }
   [[nodiscard]] int64_t item_elements() const { return int64_t{q.heads} * q.dim; }
   [[nodiscard]] Element element() const { return q.to.element; }
   template <class Fits>
@@ -45,9 +47,10 @@ struct BiasAdd {
   template <Element kElement, int kWidth>
   RAPT_SHARED void run(int64_t item, ThreadSlice thread) const {
     using Run = Neighbours<kElement, kWidth>;
-    const int64_t key = item - q.outer * q.tokens;
-    const WeightedRows& rows = key < 0 ? q : key % 2 == 0 ? k : v;
-    const int64_t row = key < 0 ? item : key / 2;
+    const int64_t key = item - q.count();
+    const int64_t value = key - k.count();
+    const WeightedRows& rows = key < 0 ? q : value < 0 ? k : v;
+    const int64_t row = key < 0 ? item : value < 0 ? key : value;
     const int64_t from = rows.from.offset(row / rows.tokens, 0, row % rows.tokens);
     const int64_t to = rows.to.offset(row / rows.tokens, 0, row % rows.tokens);
     const auto dim = static_cast<uint32_t>(rows.dim);
@@ -68,8 +71,8 @@ struct RmsNorm {
   static constexpr bool kNeedsRuns = false;
   WeightedRows q, k;
 
-  RAPT_SHARED int64_t query_items() const { return q.outer * q.tokens * q.heads; }
-  RAPT_SHARED int64_t items() const { return query_items() + k.outer * k.tokens * k.heads; }
+  RAPT_SHARED int64_t query_items() const { return q.count() * q.heads; }
+  RAPT_SHARED int64_t items() const { return query_items() + k.count() * k.heads; }
   [[nodiscard]] int64_t item_elements() const { return q.dim; }
   [[nodiscard]] Element element() const { return q.to.element; }
   template <class Fits>

@@ -138,25 +138,23 @@ struct ScaledCaches {
   [[nodiscard]] Element element() const { return k.floats.element; }
 };
 
-// Stores the new tokens that an append has staged. An item is a token.
+// Stores the new tokens that an append has staged. An item is one head of one token.
 template <class AppendStep>
 struct Quantization : ScaledCaches {
   AppendStep append;
 
-  RAPT_SHARED int64_t items() const { return append.rows(); }
-  [[nodiscard]] int64_t item_elements() const { return int64_t{heads} * (k.dim + v.dim); }
+  RAPT_SHARED int64_t items() const { return append.rows() * heads; }
+  [[nodiscard]] int64_t item_elements() const { return k.dim + v.dim; }
 
   template <Element kElement, int kWidth>
   RAPT_SHARED void run(int64_t item, ThreadSlice thread) const {
     const bool sorted = sum_over_slice(sums_are_sound(append, thread) ? 0 : 1) == 0;
-    const Move move = find_move(append, item, sorted);
-    const int32_t width = k.dim + v.dim;
-    for (int64_t place = int64_t{thread.index} * kWidth;
-         move.valid && place < int64_t{heads} * width; place += int64_t{thread.count} * kWidth) {
-      const auto column = static_cast<int32_t>(place % width);
+    const Move move = find_move(append, item / heads, sorted);
+    const auto head = static_cast<int32_t>(item % heads);
+    for (int32_t column = thread.index * kWidth; move.valid && column < k.dim + v.dim;
+         column += thread.count * kWidth) {
       (column < k.dim ? k : v)
-          .template quantize<kElement, kWidth>(move.from, move.to,
-                                               static_cast<int32_t>(place / width),
+          .template quantize<kElement, kWidth>(move.from, move.to, head,
                                                column < k.dim ? column : column - k.dim);
     }
   }

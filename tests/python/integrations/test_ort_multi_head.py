@@ -25,6 +25,8 @@ class MultiHead(Cross):
         self.dim = self.pick(16, 32, 64, 80, *[] if self.plain else [5])
         self.past = self.pick(0, 0, 1, 7, 130)
         self.v_dim = self.dim if self.past else self.pick(self.dim, self.dim, 24)
+        # With another head size for v, the CUDA provider of 1.32 is often far from float64.
+        self.plain &= self.v_dim == self.dim or self.peer == "cpu"
         self.attributes["num_heads"] = self.heads
         self.q, self.k, self.v = self.add_operands()
         self.total = self.past + self.k.shape[2]
@@ -65,12 +67,17 @@ class MultiHead(Cross):
         widths = [each.shape[2] for each in operands]
         self.feeds["bias"] = self.normal(sum(widths)) / self.dtype(2)
         biases = doubles(self.feeds["bias"]).split(widths)
-        return [self.rounded(x + bias) for x, bias in zip(operands, biases, strict=True)]
+        q, k, v = (x + bias for x, bias in zip(operands, biases, strict=True))
+        return self.rounded(q), k, self.rounded(v)  # k is rounded only if it is kept
 
     def add_past(self):
+        presents = self.past or (
+            self.form == "hidden" and self.dim == self.v_dim and self.chance(0.3)
+        )
+        self.k = self.rounded(self.k) if presents else self.k
         self.presents = [self.k, self.v]
         if not self.past:
-            if self.form == "hidden" and self.dim == self.v_dim and self.chance(0.3):
+            if presents:
                 self.feed_past(None)
             return
         spare = self.pick(None, None, 0, 9) if self.may_share() else None

@@ -201,6 +201,8 @@ class GroupQuery(Cached):
             self.attributes["kv_cache_bit_width"] = 4 if self.stored == "int4" else 8
         norms = on_gpu and (self.stored is None or self.chance(0.5))
         self.add_options(norms)
+        # With sinks, the CUDA provider of 1.32 is sometimes percents from float64.
+        self.plain &= "head_sink" not in self.feeds or self.peer == "cpu"
         if norms and self.chance(0.3):
             self.attributes[self.pick("q_norm_epsilon", "k_norm_epsilon")] = 0.9
 

@@ -77,7 +77,7 @@ requires(N > 128) RAPT_DEVICE void store_16_bit(uint16_t* to, const float (&o_ac
 #pragma unroll
   for (int i = 0; i < N; i += 32)
     store_16_bit(to + 2 * i, reinterpret_cast<const float(&)[32]>(o_accum[i]), r, scale, pack,
-                 columns - 2 * i);
+                 hint::no_hoist(columns - 2 * i));
 }
 
 template <int N, class Scale>

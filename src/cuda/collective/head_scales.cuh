@@ -25,12 +25,12 @@ RAPT_DEVICE float head_scale(const core::Operand& operand, const core::WorkTile&
                                 operand.scales.offset(work.sequence.index, head, 0));
 }
 
-// float32 has code of its own. With a branch on the type, each load waits for the one before.
-template <bool Float32 = false>
+// With Branches, float32 has code of its own. Otherwise each load waits for the one before.
+template <bool Float32 = false, bool Branches = !Float32>
 RAPT_DEVICE RowScales with_head_scales(float scale, const Job& job, const core::WorkTile& work,
                                        int first_row) {
   const core::Problem& problem = job.problem;
-  if constexpr (!Float32) {
+  if constexpr (Branches) {
     if (has_float32_scales(problem.q) & has_float32_scales(problem.k)) [[likely]]
       return with_head_scales<true>(scale, job, work, first_row);
   }

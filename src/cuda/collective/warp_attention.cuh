@@ -20,7 +20,8 @@ class WarpAttention {
     static_assert(V::kHasModifiers || !V::kDequantizes, "a head's scale may be of any sign");
 #pragma unroll
     for (int m = 0; m < MTiles; ++m)
-      scales_[m] = V::kDequantizes ? with_head_scales(job.scale, job, work, first_row + 16 * m)
+      scales_[m] = V::kDequantizes ? with_head_scales<false, !Terms<V>::kTwo>(job.scale, job, work,
+                                                                              first_row + 16 * m)
                                    : RowScales{{job.scale, job.scale}};
   }
 

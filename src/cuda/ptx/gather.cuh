@@ -1,4 +1,4 @@
-// Forms of cp.async for rows that come from anywhere.
+// Loads for rows that come from anywhere.
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
@@ -12,6 +12,10 @@ RAPT_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool 
       "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}" ::"r"(to),
       "l"(from), "r"(int{read}), "r"(int{wanted})
       : "memory");
+}
+
+RAPT_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Copies 4 bytes, or writes zeros without reading.

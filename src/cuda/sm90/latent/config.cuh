@@ -63,10 +63,8 @@ struct Arguments {
   int32_t cluster_bits = 0;  // 2^this CTAs share a work tile's keys, and have 64 of its rows each
   bool defers = false;       // whether the pipeline has room for the deferred boxes
   bool reads_once = false;   // whether the keys may leave the L2 first
-  bool is_usual_cache = false;  // one that gather_latent or gather_records loads
-  bool scales_queries = false;  // q or qv has float scales
-  int32_t knobs = 0;
-  long long* trace = nullptr;
+  bool is_usual_cache = false;      // one that gather_latent or gather_records loads
+  bool scales_queries = false;      // q or qv has float scales
   CtaGroups groups;                 // of clusters, for stream-K; with none they follow job.schedule
   WorkRange* fixup_list = nullptr;  // two entries for each cluster, unless nothing can be split
 
@@ -74,13 +72,6 @@ struct Arguments {
   RAPT_DEVICE uint32_t cluster() const { return blockIdx.x >> cluster_bits; }
   RAPT_DEVICE int rank() const { return static_cast<int>(blockIdx.x) & cluster_bits; }
   RAPT_DEVICE int first_row() const { return rank() * kBoxSize; }
-  RAPT_DEVICE void stamp(int role, uint32_t index) const {
-#ifdef RAPT_TRACE
-    if (trace != nullptr && blockIdx.x == 2 && threadIdx.x % 128 == (role >= 14 ? 96 : 0) &&
-        index < 256)
-      trace[role * 256 + index] = clock64();
-#endif
-  }
 };
 
 }  // namespace rapt::cuda::sm90::latent

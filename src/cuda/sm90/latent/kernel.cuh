@@ -5,8 +5,9 @@
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/scheduler/stream_k_scheduler.cuh"
 #include "cuda/sm90/latent/loader.cuh"
-#include "cuda/sm90/latent/mainloop.cuh"
 #include "cuda/sm90/latent/scheduler.cuh"
+#include "cuda/sm90/latent/score_group.cuh"
+#include "cuda/sm90/latent/value_group.cuh"
 
 namespace rapt::cuda::sm90::latent {
 
@@ -37,7 +38,6 @@ __global__ __launch_bounds__(kThreads,
   auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
   static_assert(sizeof(shared) <= 226 * 1024, "static variables take the other KB");
   const int warp = warp_id();
-  arguments.stamp(11, 0);
   shared.init(arguments);
   if (threadIdx.x == 64 && arguments.box_keys > 0)
     ptx::prefetch_map(arguments.maps[0]), ptx::prefetch_map(arguments.maps[1]);
@@ -45,11 +45,8 @@ __global__ __launch_bounds__(kThreads,
   ptx::fetch_argument(arguments);
   __syncthreads();
   ptx::cluster_sync();
-  arguments.stamp(11, 1);
   ptx::pdl_wait();
-  arguments.stamp(11, 2);
   const bool has_stretch = arguments.schedules_itself() && start_own_schedule(arguments);
-  arguments.stamp(11, 3);
   if (warp < 4) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp < kLoaderWarps)
@@ -65,7 +62,6 @@ __global__ __launch_bounds__(kThreads,
   __syncwarp();
   ptx::cluster_arrive();
   ptx::cluster_wait();
-  arguments.stamp(11, 4);
 }
 
 }  // namespace rapt::cuda::sm90::latent

@@ -15,20 +15,13 @@ struct Configs {
     };
     if constexpr (E == core::Element::bf16) {
       if (const int scale_boxes = scale_boxes_for(problem); scale_boxes > 0) {
-#ifdef RAPT_ONE
-        return visit(Config<E, false, 9, 8, 2>{});
-#else
         if (fits(2, 2)) return visit(Config<E, true, 2, 2, 1>{});
         if (fits(5, 4)) return visit(Config<E, true, 5, 4, 1>{});
         return scale_boxes == 2 && has_unmodified_scores(problem, kBoxSize)
                    ? visit(Config<E, false, 9, 8, 2>{})
                    : visit(Config<E, true, 9, 8, 1>{});
-#endif
       }
     }
-#ifdef RAPT_ONE
-    return visit(Config<E, false, 9, 8>{});
-#else
     if (has_unmodified_scores(problem, kBoxSize)) {
       if (fits(2, 2)) return visit(Config<E, false, 2, 2>{});
       if (fits(5, 4)) return visit(Config<E, false, 5, 4>{});
@@ -40,7 +33,6 @@ struct Configs {
     if (fits(5, 4)) return visit(Config<E, true, 5, 4>{});
     if (fits(8, 8)) return visit(Config<E, true, 8, 8>{});
     return visit(Config<E, true, 9, 9>{});
-#endif
   }
 };
 

@@ -22,7 +22,6 @@ class Loader {
     uint32_t q_phase = 0;
     for (uint32_t at = 0;; ++at) {
       shared_.loads.consumer_wait(at);
-      arguments_.stamp(12, at);
       const Load& load = shared_.loads[at];
       const Load::Header header = load.header;
       const auto kind = static_cast<Load::Kind>(warp_uniform(static_cast<int>(header.kind)));
@@ -41,7 +40,6 @@ class Loader {
              kind == Load::Kind::keys ? find_key_row(work, load) : find_query_row(work));
         stays ? void(q_phase ^= 1) : void(in_pipeline = at_);
       }
-      arguments_.stamp(13, at);
       shared_.loads.consumer_release_by_lane(at);
       __syncwarp();
     }

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "cuda/sm90/latent/plan.cuh"
 
 namespace rapt::cuda::sm90::latent {
@@ -81,7 +79,6 @@ int cluster_bits_for(const Problem& problem) {
   const bool own_lists = problem.lists && !core::has_one_list_for_all(problem);
   const int64_t queries =
       core::lesser(queries_to_tile_for(problem), own_lists ? problem.lists.rows : INT32_MAX);
-  if (getenv("K_NOCLUSTER")) return 0;
   return queries * problem.group() > kBoxSize ? 1 : 0;
 }
 
@@ -91,7 +88,7 @@ Plan::Plan(const Problem& problem, const core::Device& device, void* workspace, 
   Job& job = prepared.job;
   job.aligned_mask &= problem.mask.element == core::Element::boolean ||
                       problem.mask.element == matmul_element(problem);
-  if (suits_stream_k(problem, job.tiling) && !getenv("K_PLAN")) {
+  if (suits_stream_k(problem, job.tiling)) {
     use_stream_k();
     return;
   }
@@ -135,14 +132,9 @@ Arguments Plan::arguments(const Sizes& sizes) const {
   arguments.is_usual_cache =
       scale_boxes_for(problem) > 0 ? has_records(problem) : fills_boxes(problem, sizes.qk_boxes);
   arguments.scales_queries = has_float_scales(problem.q) || has_float_scales(problem.qv);
-  arguments.reads_once = groups_.count > 0 && !getenv("K_NOEVICT");
-  if (getenv("K_NODEFER")) arguments.defers = false;
-  arguments.knobs =
-      (getenv("K_PF") ? 1 : 0) | (getenv("K_NOPF") ? 2 : 0) | (getenv("K_NOFENCE") ? 4 : 0);
-  if (const char* t = getenv("K_TRACE"))
-    arguments.trace = reinterpret_cast<long long*>(strtoull(t, nullptr, 10));
+  arguments.reads_once = groups_.count > 0;
   if (job.scattered || scale_boxes_for(problem) > 0 || core::is_quantized(problem.k) ||
-      core::is_quantized(problem.v) || getenv("K_GATHER"))
+      core::is_quantized(problem.v))
     return arguments;
   arguments.box_keys = keys_in_box(problem, kBoxSize);
   if (arguments.box_keys == 0) return arguments;

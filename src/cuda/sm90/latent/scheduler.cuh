@@ -2,6 +2,7 @@
 // tiles ahead of the other warps, so that they never wait for a length, a list or a page table.
 #pragma once
 
+#include "cuda/ptx/gather.cuh"
 #include "cuda/scheduler/page_check.cuh"
 #include "cuda/scheduler/persistent_scheduler.cuh"
 #include "cuda/sm90/latent/shared_storage.cuh"
@@ -30,7 +31,6 @@ class Scheduler {
         shared_.works.full(at).arrive();
       }
       __syncwarp();
-      arguments_.stamp(14, at);
       if (warp_uniform(range.work.splits) == 0) break;
       walk(range.work, static_cast<int16_t>(at % 2));
     }
@@ -135,8 +135,6 @@ class Scheduler {
       const bool edge =
           C::kHasModifiers &&
           __any_sync(kWholeWarp, reach().is_edge(job_, keys.x) || reach().is_edge(job_, keys.y));
-      if (C::kScales != ((arguments_.knobs & 1) != 0))
-        prefetch_keys(shared_.works[slot].work, keys);
       push(Step{edge * Step::kEdge | Step::kGathered | (~named != 0) * Step::kGaps,
                 uint32_t(tile) * kBoxSize, named});
       push({Load::Kind::keys, slot, tile}, keys);
@@ -160,36 +158,12 @@ class Scheduler {
     const core::KeyLists& lists = job_.problem.lists;
     const int64_t entry = reach().list + (tile * kBoxSize + 2 * lane_id()) * lists.entries.stride;
     if (tile >= 0 && lists.keys == 1)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(lists.entries.data) +
-                                                    entry * (lists.entries.wide ? 8 : 4)));
-  }
-
-  // 8-bit rows are dequantised once they have landed, which leaves less time to wait for them.
-  RAPT_DEVICE void prefetch_keys(const core::WorkTile& work, int2 keys) const {
-#pragma unroll 1
-    for (int half = arguments_.rank(); half < 2; half += 1 + arguments_.cluster_bits) {
-      const int key = half == 0 ? keys.x : keys.y;
-      if (key == core::kNoKey) continue;
-      const core::KeyPlace place = core::find_key(job_.problem, work.sequence, key);
-#pragma unroll 1
-      for (int part = 0; part < 2; ++part) {
-        const Source& source =
-            part == 0 ? arguments_.layout.keys.of_key_boxes : arguments_.layout.keys.of_value_boxes;
-        const core::Operand& operand = job_.problem.*source.operand;
-        const int bytes = core::is_quantized(operand) ? 1 : 2;
-        const char* row = static_cast<const char*>(operand.data) +
-                          bytes * core::key_offset(operand, place, work.kv_head);
-#pragma unroll 1
-        for (int byte = bytes * source.first_column; byte < bytes * source.dim; byte += 128)
-          ptx::prefetch_to_l2(row + byte);
-        ptx::prefetch_to_l2(row + bytes * source.dim - 1);
-      }
-    }
+      ptx::prefetch_to_l1(static_cast<const char*>(lists.entries.data) +
+                          entry * (lists.entries.wide ? 8 : 4));
   }
 
   RAPT_DEVICE void push(Step step) {
     shared_.steps.producer_acquire(step_at_);
-    arguments_.stamp(15, step_at_);
     __syncwarp();
     if (lane_id() == 0) {
       shared_.steps[step_at_] = step;

@@ -45,7 +45,9 @@ struct alignas(16) Step {
 struct Handoff {
   enum class Kind : int32_t { more, last, no_keys };
 
-  float4 softmax[kWarpgroupThreads / 4];  // each quad's two row maxima and, at last, row sums
+  // For each quad's two rows. The sums come with the last tile.
+  float2 row_maxima[kWarpgroupThreads / 4];
+  float2 row_sums[kWarpgroupThreads / 4];
   Kind kind;
 };
 
@@ -113,16 +115,18 @@ struct SharedStorage {
   }
 
   RAPT_DEVICE void wait_for_shared_queries(uint32_t phase) {
-    full[C::kStages + min(lane_id(), C::kSharedQBoxes - 1)].wait(phase);
+    full[kBoxes - 1].wait(phase);
     __syncwarp();
   }
 
   RAPT_DEVICE void release_boxes(const Arguments& arguments, Position first, int count) {
-    release(arguments, (first + min(lane_id(), count)).stage, lane_id() < count);
+    const int lane = C::kHasModifiers ? hint::no_hoist_thread() % 32 : lane_id();
+    release(arguments, (first + min(lane, count)).stage, lane < count);
   }
 
   RAPT_DEVICE void release_shared_queries(const Arguments& arguments) {
-    release(arguments, C::kStages + lane_id(), lane_id() < C::kSharedQBoxes);
+    const int lane = hint::no_hoist_thread() % 32;
+    release(arguments, C::kStages + lane, lane < C::kSharedQBoxes);
   }
 
   template <class Serve>

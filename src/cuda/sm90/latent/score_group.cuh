@@ -1,5 +1,5 @@
-// The latent kernel's two consumer warpgroups, which share 64 rows. The score warpgroup takes QK
-// and the softmax, and hands P to the value warpgroup. Each adds up PV for its own columns.
+// The latent kernel's score warpgroup. It takes QK and the softmax, hands P to the value warpgroup,
+// and adds up the columns of O for which that has no registers.
 #pragma once
 
 #include "cuda/collective/epilogue.cuh"
@@ -7,68 +7,9 @@
 #include "cuda/collective/scattered_scores.cuh"
 #include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/collective/two_level_accumulator.cuh"
-#include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/latent/shared_storage.cuh"
+#include "cuda/sm90/latent/pv.cuh"
 
 namespace rapt::cuda::sm90::latent {
-
-inline constexpr int kBoxSteps = Box::kSteps;      // of 16 columns, or 16 keys
-inline constexpr int kBoxElements = kBoxSize / 2;  // a thread's share of a box of accumulators
-inline constexpr int kConsumerThreads = 2 * kWarpgroupThreads;
-using Descriptor = ptx::Descriptor<Box::kSpan>;
-using PFragments = uint32_t[4 * kBoxSteps];
-
-// Issues O += P V for boxes Begin to End of those that start at `first`.
-template <int Begin, int End, class C, int N>
-RAPT_DEVICE void issue_pv(float (&o_accum)[N], PFragments& p, SharedStorage<C>& shared,
-                          typename SharedStorage<C>::Position first) {
-  hint::fence_operand(o_accum);
-  hint::fence_operand(p);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int box = Begin; box < End; ++box) {
-    const auto values =
-        Descriptor::of_uniform(shared.box((first + box).stage).address, Box::kBytes);
-#pragma unroll
-    for (int step = 0; step < kBoxSteps; ++step)
-      ptx::wgmma<C::kElement, true>(
-          reinterpret_cast<float(&)[kBoxElements]>(o_accum[box * kBoxElements]), p + 4 * step,
-          values.at(step * 16 * Box::kSpan), true);
-  }
-  ptx::wgmma_commit();
-}
-
-// The same where the keys have scales, and to the end. load_p(step, is_last) gives four
-// registers of P.
-template <class C, int N, class LoadP>
-RAPT_DEVICE void add_scaled_values(float (&o_accum)[N], LoadP load_p, const Arguments& arguments,
-                                   SharedStorage<C>& shared,
-                                   typename SharedStorage<C>::Position first) {
-  constexpr int kEach = C::kScaleBoxes;
-#pragma unroll
-  for (int box = 0; box < N / kBoxElements; box += kEach) {
-    PFragments p;
-#pragma unroll
-    for (int step = 0; step < kBoxSteps; ++step) {
-      const uint4 pairs = load_p(step, box + kEach == N / kBoxElements && step == kBoxSteps - 1);
-      const float4 scales = shared.scales_of_lane((first + box).stage, step);
-      const auto scaled = [](uint32_t pair, float low, float high) {
-        return ptx::pack<core::Element::bf16>(__uint_as_float(pair << 16) * low,
-                                              __uint_as_float(pair & 0xFFFF0000) * high);
-      };
-      p[4 * step] = scaled(pairs.x, scales.x, scales.y),
-            p[4 * step + 1] = scaled(pairs.y, scales.x, scales.y);
-      p[4 * step + 2] = scaled(pairs.z, scales.z, scales.w),
-                   p[4 * step + 3] = scaled(pairs.w, scales.z, scales.w);
-    }
-    auto& own = reinterpret_cast<float(&)[kEach * kBoxElements]>(o_accum[box * kBoxElements]);
-    issue_pv<0, kEach>(own, p, shared, first + box);
-    ptx::wgmma_wait<0>();
-    hint::fence_operand(own);
-    hint::fence_operand(p);
-    shared.release_boxes(arguments, first + box, kEach);
-  }
-}
 
 template <class C>
 class ScoreGroup {
@@ -88,20 +29,22 @@ class ScoreGroup {
     softmax_ = {};
     clear(o_accum_);
     const bool has_queries = warp_uniform(!work.key_tiles.empty());
+    clear(q_);  // or the last work tile's would hold their registers through its epilogue
+    q_scales_ = qv_scales_ = {};
     if (has_queries) take_queries();
     next_ = flags_of_step(step_at_);
     if (ends(next_)) {
-      if (C::kSharedQBoxes > 0 && has_queries) shared_.release_shared_queries(arguments_);
+      if (has_queries) release_shared_queries();
       ptx::named_sync(kHandoffTaken, kConsumerThreads);
+      hand_off_sums();
       hand_off(Handoff::Kind::no_keys);
     } else {
       attend_keys(work);
     }
     shared_.steps.consumer_release(step_at_++);
-    arguments_.stamp(5, step_at_);
-    if constexpr (kHasValues)
-      store_rows<C::kElement>(o_accum_, softmax_, job_, work, arguments_.first_row() + first_row_);
-    arguments_.stamp(6, step_at_);
+    __syncwarp();
+    if constexpr (kHasValues) store<0, 2>(work);
+    if constexpr (C::kScoreGroupBoxes > 2) store<2, C::kScoreGroupBoxes>(work);
   }
 
  private:
@@ -114,6 +57,15 @@ class ScoreGroup {
 
   static RAPT_DEVICE bool ends(uint32_t flags) { return (flags & Step::kEnds) != 0; }
 
+  // The registers suffice to store two boxes at a time.
+  template <int Begin, int End>
+  RAPT_DEVICE void store(const core::WorkTile& work) const {
+    store_rows<C::kElement, false, Begin * kBoxSize>(
+        reinterpret_cast<const float(&)[(End - Begin) * kBoxElements]>(
+            o_accum_[Begin * kBoxElements]),
+        softmax_, job_, work, arguments_.first_row() + first_row_);
+  }
+
   RAPT_DEVICE void attend_keys(const core::WorkTile& work) {
     if (C::kScales && arguments_.scales_queries) {
       q_scales_ = head_scales_of(arguments_.layout.queries.of_key_boxes, work);
@@ -122,25 +74,34 @@ class ScoreGroup {
     float scores[kBoxElements];
     multiply_keys<false>(scores);
     for (uint32_t count = 0;; ++count) {
-      // The softmax, and then O += P V in both warpgroups.
-      modify(scores, work);
-      compute_p(scores, work.sequence);
+      // The softmax. A jump over rare code misses the instruction cache, so there are only two.
+      const bool last = ends(next_);
+      if (modifies() | last | !softmax_.has_row_max()) {
+        if (last) release_shared_queries();
+        prepare_scores(scores, work);
+      }
+      compute_p(scores);
       const Position values = at_ + arguments_.layout.key_boxes;
       at_ = values + C::kVBoxes;
       if (!qk_reads_all_boxes()) wait_for_operand(values, C::kVBoxes);
-      const bool last = ends(next_);
       if constexpr (C::kScales) ptx::named_sync(kHandoffTaken, kConsumerThreads);
-      hand_off(last ? Handoff::Kind::last : Handoff::Kind::more);
-      arguments_.stamp(4, step_at_);
-      if constexpr (kHasValues) {
-        if (const auto due = AccumFlush::at<kBoxSize>(count, last); due.any()) [[unlikely]]
+      const bool overflowed = softmax_.overflowed();
+      if (overflowed | last | AccumFlush::at<kBoxSize>(count, false).any()) [[unlikely]] {
+        if (overflowed) recompute_p(scores, work.sequence);
+        if (const auto due = AccumFlush::at<kBoxSize>(count, last); kHasValues && due.any())
           outer_.exchange(due, o_accum_, softmax_);
       }
+      softmax_.commit_row_sum();
       if (last) break;
+
+      // O += P V in both warpgroups, and the next QK.
+      hand_off(Handoff::Kind::more);
       begin_pv();
       shared_.steps.consumer_release(step_at_++);
       multiply_keys<true>(scores);
     }
+    hand_off_sums();
+    hand_off(Handoff::Kind::last);
     begin_pv();
     shared_.steps.consumer_release(step_at_++);
     end_pv<0>();
@@ -150,7 +111,6 @@ class ScoreGroup {
   template <bool AfterPv>
   RAPT_DEVICE void multiply_keys(float (&scores)[kBoxElements]) {
     step_ = next_;
-    arguments_.stamp(0, step_at_);
     if constexpr (C::kScales) {
       float dots[kBoxElements] = {};
       add_scaled_dots<0>(scores, dots);
@@ -160,12 +120,11 @@ class ScoreGroup {
       ptx::wgmma_wait<0>();
       hint::fence_operand(scores);
     }
-    arguments_.stamp(3, step_at_);
-    if (ends(next_) | !releases_keys_late()) [[unlikely]] {
-      shared_.release_boxes(arguments_, at_,
-                            releases_keys_late() ? 0 : arguments_.layout.key_boxes);
-      if (C::kSharedQBoxes > 0 && ends(next_)) shared_.release_shared_queries(arguments_);
-    }
+    if (!releases_keys_late()) shared_.release_boxes(arguments_, at_, arguments_.layout.key_boxes);
+  }
+
+  RAPT_DEVICE void release_shared_queries() {
+    if constexpr (C::kSharedQBoxes > 0) shared_.release_shared_queries(arguments_);
   }
 
   // Where QK reads all of a tile's boxes, the key boxes are released with the PV that follows them,
@@ -181,15 +140,12 @@ class ScoreGroup {
   // once, since each wait needs a slow fence.
   template <bool AfterPv>
   RAPT_DEVICE void issue_dots(float (&scores)[kBoxElements]) {
-    const bool at_once =
-        (step_ & Step::kGathered) != 0 && qk_reads_all_boxes() && (arguments_.knobs & 2) == 0;
+    const bool at_once = (step_ & Step::kGathered) != 0 && qk_reads_all_boxes();
     if constexpr (AfterPv && !kQkFollowsPv) end_pv<0>();
     wait_for_operand(at_, at_once ? C::kQkBoxes : kFirstBoxes);
-    arguments_.stamp(1, step_at_);
     issue_qk<0, kFirstBoxes>(scores);
     if constexpr (AfterPv && kQkFollowsPv) end_pv<1>();
     if (!at_once) wait_for_operand(at_ + kFirstBoxes, C::kQkBoxes - kFirstBoxes);
-    arguments_.stamp(2, step_at_);
     issue_qk<kFirstBoxes, C::kQkBoxes - 1>(scores);
     next_ = flags_of_step(step_at_ + 1);
     issue_qk<C::kQkBoxes - 1, C::kQkBoxes>(scores);
@@ -201,7 +157,6 @@ class ScoreGroup {
   RAPT_DEVICE void add_scaled_dots(float (&scores)[kBoxElements], float (&dots)[kBoxElements]) {
     constexpr int kEnd = Begin + (Begin < C::kQkBoxes - C::kVBoxes ? 1 : C::kScaleBoxes);
     wait_for_operand(at_ + Begin, kEnd - Begin);
-    if (Begin < 2) arguments_.stamp(1 + Begin, step_at_);
     issue_qk<Begin, kEnd, Begin>(dots);
     float4 of_keys[kBoxSteps];
 #pragma unroll
@@ -244,7 +199,7 @@ class ScoreGroup {
     if (!C::kScales && (step_ & Step::kGathered) == 0) return shared_.wait_for_boxes(first, boxes);
     const Position last = first + (boxes - 1);
     shared_.full[last.stage].wait(last.phase);
-    if ((arguments_.knobs & 4) == 0) ptx::fence_proxy_async();
+    ptx::fence_proxy_async();
   }
 
   RAPT_DEVICE void take_queries() {
@@ -303,8 +258,9 @@ class ScoreGroup {
         return uint4{p_[4 * step], p_[4 * step + 1], p_[4 * step + 2], p_[4 * step + 3]};
       };
       add_scaled_values(o_accum_, load_p, arguments_, shared_, last_values());
-    } else if constexpr (kHasValues)
+    } else if constexpr (kHasValues) {
       issue_pv<0, C::kScoreGroupBoxes>(o_accum_, p_, shared_, last_values());
+    }
   }
 
   template <int LaterGroups>
@@ -320,9 +276,11 @@ class ScoreGroup {
     }
   }
 
+  RAPT_DEVICE bool modifies() const {
+    return C::kHasModifiers || (step_ & (Step::kEdge | Step::kGaps)) != 0;
+  }
+
   RAPT_DEVICE void modify(float (&scores)[kBoxElements], const core::WorkTile& work) {
-    if (!C::kHasModifiers && (step_ & (Step::kEdge | Step::kGaps)) == 0) [[likely]]
-      return;
     const int first_row = arguments_.first_row() + first_row_;
     const TileNeeds needs{(step_ & Step::kEdge) != 0, (step_ & Step::kMask) != 0};
     const Step& step = shared_.steps[step_at_];
@@ -336,20 +294,32 @@ class ScoreGroup {
                                     TileFromWork<C::kElement, true>{job_, work, first_key});
   }
 
-  RAPT_DEVICE void compute_p(float (&scores)[kBoxElements], const core::Sequence& sequence) {
+  RAPT_DEVICE RowScales scales() const {
     const float scale = Softmax<C::kHasModifiers>::scale_for(job_);
-    const RowScales scales{{scale, scale}};
-    if (!softmax_.has_row_max()) [[unlikely]] {
-      softmax_.find_row_max(scores, scales, sequence);
-      softmax_.rescale(o_accum_);
-    }
-    softmax_.template compute_p<false>(p_, scores, scales, 0);
-    if (softmax_.overflowed()) [[unlikely]] {
-      softmax_.raise_overflowed(scores, scales, sequence);
-      softmax_.rescale(o_accum_);
-      softmax_.template compute_p<false>(p_, scores, scales, 0);
-    }
-    softmax_.commit_row_sum();
+    return {{scale, scale}};
+  }
+
+  RAPT_DEVICE void prepare_scores(float (&scores)[kBoxElements], const core::WorkTile& work) {
+    if (modifies()) modify(scores, work);
+    if (softmax_.has_row_max()) return;
+    softmax_.find_row_max(scores, scales(), work.sequence);
+    softmax_.rescale(o_accum_);
+  }
+
+  RAPT_DEVICE void compute_p(const float (&scores)[kBoxElements]) {
+    softmax_.template compute_p<false>(p_, scores, scales(), 0);
+  }
+
+  RAPT_DEVICE void recompute_p(float (&scores)[kBoxElements], const core::Sequence& sequence) {
+    softmax_.raise_overflowed(scores, scales(), sequence);
+    softmax_.rescale(o_accum_);
+    compute_p(scores);
+  }
+
+  RAPT_DEVICE void hand_off_sums() {
+    const float2 sums{softmax_.state(0).row_sum, softmax_.state(1).row_sum};
+    if (lane_id() % 4 == 0)
+      in_shared_memory<Handoff>().row_sums[threadIdx.x % kWarpgroupThreads / 4] = sums;
   }
 
   RAPT_DEVICE void hand_off(Handoff::Kind kind) {
@@ -359,10 +329,8 @@ class ScoreGroup {
     for (int step = 0; step < kBoxSteps; ++step)
       shared_.p[step][thread] = {p_[4 * step], p_[4 * step + 1], p_[4 * step + 2],
                                  p_[4 * step + 3]};
-    float4 state{softmax_.row_max(0), softmax_.row_max(1)};
-    if (kind != Handoff::Kind::more)
-      state.z = softmax_.state(0).row_sum, state.w = softmax_.state(1).row_sum;
-    if (thread % 4 == 0) handoff.softmax[thread / 4] = state;
+    if (thread % 4 == 0)
+      handoff.row_maxima[thread / 4] = {softmax_.row_max(0), softmax_.row_max(1)};
     if (thread == 0) handoff.kind = kind;
     ptx::named_arrive(kHandoffFull, kConsumerThreads);
   }
@@ -381,110 +349,6 @@ class ScoreGroup {
   RowScales q_scales_, qv_scales_;
   PFragments p_;
   float o_accum_[kAccumulators];
-};
-
-// The value warpgroup's copy of the score warpgroup's softmax.
-template <bool HasModifiers>
-class FollowingSoftmax : public Softmax<HasModifiers> {
- public:
-  template <int N>
-  RAPT_DEVICE void follow(float2 row_max, float (&o_accum)[N], bool is_first) {
-    const float old[2] = {this->row_max_[0], this->row_max_[1]};
-    this->row_max_[0] = row_max.x, this->row_max_[1] = row_max.y;
-    if (!__any_sync(kWholeWarp, row_max.x != old[0] || row_max.y != old[1]) || is_first) [[likely]]
-      return;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) this->rescale_factor_[r] = this->rescale_since(r, old[r]);
-    this->rescale(o_accum);
-  }
-
-  // One lane of the quad holds all of each.
-  RAPT_DEVICE void set_row_sums(float2 sums) {
-    this->row_sum_[0] = lane_id() % 4 == 0 ? sums.x : 0;
-    this->row_sum_[1] = lane_id() % 4 == 0 ? sums.y : 0;
-  }
-};
-
-template <class C>
-class ValueGroup {
- public:
-  static constexpr int kRegisters = 240;
-  static constexpr int kAccumulators = C::kValueGroupBoxes * kBoxElements;
-
-  RAPT_DEVICE ValueGroup(const Arguments& arguments, SharedStorage<C>& shared,
-                         TwoLevelAccumulator<kAccumulators>& outer, int warp)
-      : arguments_(arguments), shared_(shared), outer_(outer), first_row_(16 * warp) {
-    ptx::named_arrive(kHandoffTaken, kConsumerThreads);
-  }
-
-  RAPT_DEVICE void attend(const core::WorkTile& work) {
-    const Handoff& handoff = in_shared_memory<Handoff>();
-    const auto state = [&] {
-      return reinterpret_cast<const float2*>(
-          &handoff.softmax[hint::no_hoist_thread() % kWarpgroupThreads / 4]);
-    };
-    FollowingSoftmax<C::kHasModifiers> softmax;
-    float o_accum[kAccumulators] = {};
-    if (warp_uniform(!work.key_tiles.empty())) at_ = at_ + C::kRegisterQBoxes;
-    for (uint32_t count = 0;; ++count) {
-      // The score warpgroup has waited for V before it hands off.
-      ptx::named_sync(kHandoffFull, kConsumerThreads);
-      const auto kind = static_cast<Handoff::Kind>(warp_uniform(static_cast<int>(handoff.kind)));
-      if (kind == Handoff::Kind::no_keys) break;
-      const bool last = kind == Handoff::Kind::last;
-      softmax.follow(state()[0], o_accum, count == 0);
-      if (const auto due = AccumFlush::at<kBoxSize>(count, last); due.any()) [[unlikely]]
-        outer_.exchange(due, o_accum, softmax);
-      at_ = at_ + (arguments_.layout.key_boxes + C::kScoreGroupBoxes);
-      if constexpr (C::kScales)
-        add_scaled_values(
-            o_accum,
-            [&](int step, bool is_last) {
-              const uint4 pairs = ptx::load_shared(ptx::shared_address(
-                  &shared_.p[step][hint::no_hoist_thread() % kWarpgroupThreads]));
-              if (is_last && !last) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
-              return pairs;
-            },
-            arguments_, shared_, at_);
-      else
-        add_values(o_accum, last);
-      at_ = at_ + C::kValueGroupBoxes;
-      if (last) break;
-    }
-    softmax.set_row_sums(state()[1]);
-    ptx::named_arrive(kHandoffTaken, kConsumerThreads);
-    store_rows<C::kElement, false, C::kScoreGroupBoxes * kBoxSize>(
-        o_accum, softmax, arguments_.job, work, arguments_.first_row() + first_row_);
-  }
-
- private:
-  // Alone, the tensor cores would idle under each softmax. So the last boxes wait until the next
-  // QK has been issued.
-  RAPT_DEVICE void add_values(float (&o_accum)[kAccumulators], bool last) {
-    constexpr int kAtOnce = C::kValueGroupBoxes - C::kDeferredBoxes;
-    const uint32_t thread = hint::no_hoist_thread() % kWarpgroupThreads;
-    PFragments p;
-#pragma unroll
-    for (int step = 0; step < kBoxSteps; ++step)
-      reinterpret_cast<uint4*>(p)[step] = shared_.p[step][thread];
-    if (!last && !arguments_.defers) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
-    const auto add = [&]<int Begin, int End> {
-      issue_pv<Begin, End>(o_accum, p, shared_, at_);
-      ptx::wgmma_wait<0>();
-      hint::fence_operand(o_accum);
-      hint::fence_operand(p);
-      shared_.release_boxes(arguments_, at_ + Begin, End - Begin);
-    };
-    if constexpr (kAtOnce > 0) add.template operator()<0, kAtOnce>();
-    if (!last && arguments_.defers) ptx::named_sync(kHandoffTaken, kConsumerThreads);
-    add.template operator()<kAtOnce, C::kValueGroupBoxes>();
-  }
-
-  const Arguments& arguments_;
-  SharedStorage<C>& shared_;
-  TwoLevelAccumulator<kAccumulators>& outer_;
-  const int first_row_;
-  typename SharedStorage<C>::Position at_;
 };
 
 }  // namespace rapt::cuda::sm90::latent

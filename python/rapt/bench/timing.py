@@ -43,7 +43,8 @@ def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
         stream.synchronize()
         graph.capture_begin()
         try:
-            results = [call() for call in turn]
+            # The graph has the addresses of what the calls hold and return, so both must last.
+            results = [(call, call()) for call in turn]
         finally:
             graph.capture_end()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

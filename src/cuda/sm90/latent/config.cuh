@@ -15,7 +15,6 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kThreads = 3 * kWarpgroupThreads;
 inline constexpr int kLoaderWarps = 3;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr int kProducerRegisters = 56;
 
 // Whether an input has float scales. E8M0 ones are powers of 2, which the loaders apply exactly.
 RAPT_SHARED bool has_float_scales(const core::Operand& operand) {
@@ -42,6 +41,8 @@ struct Config {
   // as much of Q as then fits: a wgmma that reads both operands from shared memory saturates it.
   static constexpr int kValueGroupBoxes = core::lesser(VBoxes, 6);
   static constexpr int kScoreGroupBoxes = VBoxes - kValueGroupBoxes;
+  // The value warpgroup takes 240 of the 504 registers, and the score warpgroup what these leave.
+  static constexpr int kProducerRegisters = kScoreGroupBoxes > 2 ? 48 : 56;
   static constexpr int kRegisterQBoxes =
       core::lesser(QkBoxes, (kScales        ? 5
                              : HasModifiers ? 7

@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kThreads,
   ptx::pdl_wait();
   const bool has_stretch = arguments.schedules_itself() && start_own_schedule(arguments);
   if (warp < 4) {
-    ptx::setmaxnreg_dec<kProducerRegisters>();
+    ptx::setmaxnreg_dec<C::kProducerRegisters>();
     if (warp < kLoaderWarps)
       Loader<C>(arguments, shared, warp).run();
     else

@@ -14,7 +14,7 @@ namespace rapt::cuda::sm90::latent {
 template <class C>
 class ScoreGroup {
  public:
-  static constexpr int kRegisters = 208;
+  static constexpr int kRegisters = 504 - 240 - C::kProducerRegisters;
   static constexpr int kAccumulators = core::greater(C::kScoreGroupBoxes, 1) * kBoxElements;
 
   RAPT_DEVICE ScoreGroup(const Arguments& arguments, SharedStorage<C>& shared,
@@ -43,8 +43,8 @@ class ScoreGroup {
     }
     shared_.steps.consumer_release(step_at_++);
     __syncwarp();
-    if constexpr (kHasValues) store<0, 2>(work);
-    if constexpr (C::kScoreGroupBoxes > 2) store<2, C::kScoreGroupBoxes>(work);
+    if constexpr (kHasValues)
+      store_rows<C::kElement>(o_accum_, softmax_, job_, work, arguments_.first_row() + first_row_);
   }
 
  private:
@@ -56,15 +56,6 @@ class ScoreGroup {
   static constexpr bool kQkFollowsPv = C::kStages - C::kVBoxes >= C::kQkBoxes + 4;
 
   static RAPT_DEVICE bool ends(uint32_t flags) { return (flags & Step::kEnds) != 0; }
-
-  // The registers suffice to store two boxes at a time.
-  template <int Begin, int End>
-  RAPT_DEVICE void store(const core::WorkTile& work) const {
-    store_rows<C::kElement, false, Begin * kBoxSize>(
-        reinterpret_cast<const float(&)[(End - Begin) * kBoxElements]>(
-            o_accum_[Begin * kBoxElements]),
-        softmax_, job_, work, arguments_.first_row() + first_row_);
-  }
 
   RAPT_DEVICE void attend_keys(const core::WorkTile& work) {
     if (C::kScales && arguments_.scales_queries) {

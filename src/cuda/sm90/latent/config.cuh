@@ -24,6 +24,9 @@ RAPT_SHARED bool has_float_scales(const core::Operand& operand) {
 // An output tile's two ends take about as long as two key tiles.
 using Cursor = StreamKCursor<2>;
 
+// A cluster's two entries in the fix-up list. One of zeros is empty.
+inline constexpr int kFixupWords = 2 * sizeof(WorkRange) / 4;
+
 // Head sizes are counted in boxes, and smaller ones are padded with zeros.
 //
 // An 8-bit value times a float scale does not fit 16 bits, and rounding it would spoil large

@@ -43,12 +43,12 @@ RAPT_DEVICE void merge_rows(const Job& job, const WorkRange& range, uint32_t thr
 
 __global__ __launch_bounds__(kFixupThreads,
                              4) void latent_fixup(const __grid_constant__ FixupJob fixup) {
-  constexpr int kWords = 2 * sizeof(WorkRange) / 4;
   auto& ranges = in_shared_memory<WorkRange[2]>();
   ptx::pdl_trigger_and_wait(fixup);
   const auto* words =
       reinterpret_cast<const uint32_t*>(fixup.list + 2 * (blockIdx.x >> fixup.cta_bits));
-  if (threadIdx.x < kWords) reinterpret_cast<uint32_t*>(ranges)[threadIdx.x] = words[threadIdx.x];
+  if (threadIdx.x < kFixupWords)
+    reinterpret_cast<uint32_t*>(ranges)[threadIdx.x] = words[threadIdx.x];
   __syncthreads();
   const uint32_t each = kFixupThreads << fixup.cta_bits;
 #pragma unroll 1

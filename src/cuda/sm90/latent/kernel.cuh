@@ -22,8 +22,8 @@ RAPT_DEVICE void consume(const Arguments& arguments, SharedStorage<C>& shared, i
 // By the whole CTA. Returns whether its cluster has a stretch of the line.
 RAPT_DEVICE bool start_own_schedule(const Arguments& arguments) {
   const core::Problem& problem = arguments.job.problem;
-  if (arguments.fixup_list != nullptr && arguments.rank() == 0 && threadIdx.x < 2)
-    arguments.fixup_list[2 * arguments.cluster() + threadIdx.x].work.splits = 1;
+  if (arguments.fixup_list != nullptr && arguments.rank() == 0 && threadIdx.x < kFixupWords)
+    reinterpret_cast<uint32_t*>(arguments.fixup_list + 2 * arguments.cluster())[threadIdx.x] = 0;
   if (problem.fills_unowned_rows()) [[unlikely]]
     fill_unowned_rows<kThreads>(problem, blockIdx.x, gridDim.x);
   return __syncthreads_or(start_stream_k<kThreads>(

@@ -11,13 +11,15 @@ int32_t queries_to_tile_for(const Problem& problem) {
   return problem.batch_invariant ? 2 * kBoxSize : likely_queries(problem);
 }
 
+int64_t tiles_of(const Problem& problem, const core::Tiling& tiling) {
+  return int64_t{ceil_div(queries_to_tile_for(problem), tiling.tokens)} * tiling.head_groups;
+}
+
 // The tiling with the fewest tiles. Among equals, one that has all of a decode's queries lets its
 // head groups read the same keys at the same time.
 core::Tiling tiling_for(const Problem& problem, int rows) {
   const int32_t queries = queries_to_tile_for(problem);
-  const auto tiles = [queries](const core::Tiling& tiling) {
-    return int64_t{ceil_div(queries, tiling.tokens)} * tiling.head_groups;
-  };
+  const auto tiles = [&](const core::Tiling& tiling) { return tiles_of(problem, tiling); };
   core::Tiling best = core::make_tiling(problem, rows, kBoxSize);
   for (const int most_heads : {rows, core::greater(rows / queries, 1)}) {
     const core::Tiling other = make_decode_tiling(problem, queries, rows, kBoxSize, most_heads);
@@ -32,9 +34,11 @@ int64_t most_tile_blocks(const Problem& problem, const core::Tiling& tiling) {
 }
 
 // Stream-K gives each cluster other keys, which suits a decode. In a prefill, clusters should read
-// the same keys at about the same time.
+// the same keys at about the same time. Lists that the host can plan start sooner on its schedule,
+// which also evens out their padding.
 bool suits_stream_k(const Problem& problem, const core::Tiling& tiling) {
   constexpr int kMostQueries = 16;
+  if (problem.lists && core::kEqualLengths.serves(problem)) return false;
   const double most_blocks = static_cast<double>(problem.query_capacity()) * tiling.head_groups *
                              static_cast<double>(most_tile_blocks(problem, tiling) + 4);
   return core::splits_follow_batch(problem) && likely_queries(problem) <= kMostQueries &&
@@ -76,10 +80,9 @@ core::Element matmul_element(const Problem& problem) {
 }
 
 int cluster_bits_for(const Problem& problem) {
-  const bool own_lists = problem.lists && !core::has_one_list_for_all(problem);
-  const int64_t queries =
-      core::lesser(queries_to_tile_for(problem), own_lists ? problem.lists.rows : INT32_MAX);
-  return queries * problem.group() > kBoxSize ? 1 : 0;
+  // Sharing the loads is worth about a sixteenth of the time.
+  const int64_t alone = tiles_of(problem, tiling_for(problem, kBoxSize));
+  return 2 * tiles_of(problem, tiling_for(problem, 2 * kBoxSize)) <= alone + alone / 16 ? 1 : 0;
 }
 
 Plan::Plan(const Problem& problem, const core::Device& device, void* workspace, int clusters)

@@ -17,7 +17,7 @@ core::Element matmul_element(const core::Problem& problem);
 // The most ScaleBoxes that a problem allows, or 0 if it has no float scales.
 int scale_boxes_for(const core::Problem& problem);
 
-// One CTA reads K faster than the L2 can serve all of them, so where a KV head has rows for two
+// One CTA reads K faster than the L2 can serve all of them, so where a KV head's rows fill two
 // CTAs, those form a cluster and share each load.
 int cluster_bits_for(const core::Problem& problem);
 

@@ -141,6 +141,7 @@ class ScoreGroup {
     next_ = flags_of_step(step_at_ + 1);
     issue_qk<C::kQkBoxes - 1, C::kQkBoxes>(scores);
     ptx::named_sync(kHandoffTaken, kConsumerThreads);
+    if (AfterPv && arguments_.defers) ptx::named_arrive(kQkIssued, kConsumerThreads);
   }
 
   // One matmul for each run of boxes that share a scale, from box Begin on.

@@ -52,7 +52,7 @@ struct Handoff {
 };
 
 // Named barriers.
-enum : int { kHandoffFull = 1, kHandoffTaken, kScoreGroupAlone, kLoadersAlone };
+enum : int { kHandoffFull = 1, kHandoffTaken, kQkIssued, kScoreGroupAlone, kLoadersAlone };
 
 // Items that one warp writes and others read. `at` counts them.
 template <class Item, int Slots>

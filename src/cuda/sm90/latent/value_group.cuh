@@ -88,7 +88,7 @@ class ValueGroup {
 #pragma unroll
     for (int step = 0; step < kBoxSteps; ++step)
       reinterpret_cast<uint4*>(p)[step] = shared_.p[step][thread];
-    if (!last && !arguments_.defers) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
+    if (!last) ptx::named_arrive(kHandoffTaken, kConsumerThreads);
     const auto add = [&]<int Begin, int End> {
       issue_pv<Begin, End>(o_accum, p, shared_, at_);
       ptx::wgmma_wait<0>();
@@ -97,7 +97,7 @@ class ValueGroup {
       shared_.release_boxes(arguments_, at_ + Begin, End - Begin);
     };
     if constexpr (kAtOnce > 0) add.template operator()<0, kAtOnce>();
-    if (!last && arguments_.defers) ptx::named_sync(kHandoffTaken, kConsumerThreads);
+    if (!last && arguments_.defers) ptx::named_sync(kQkIssued, kConsumerThreads);
     add.template operator()<kAtOnce, C::kValueGroupBoxes>();
   }
 

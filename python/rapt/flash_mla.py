@@ -133,6 +133,8 @@ def flash_mla_sparse_fwd(
     require_tensors(q=q, kv=kv)
     require_shape("q", q, queries=None, heads=None, dim=None)
     require_shape("kv", kv, keys=None, kv_heads=1, dim=q.shape[-1])
+    if sm_scale is None:
+        raise TypeError("sm_scale is None; it needs a number")
     cache = Cache("kv", kv[None], q, d_v, False)
     out, sink = _read_out(out, q, d_v), _read_sink(attn_sink, q)
     rows = q[:, None]  # each query is a sequence

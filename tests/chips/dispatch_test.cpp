@@ -122,6 +122,16 @@ TEST_P(Dispatch, APreferredKernelTakesWhatItCanImplement) {
   EXPECT_EQ(chosen({.q = kF32}, nullptr, preference), kGeneral);
 }
 
+TEST_P(Dispatch, ScalesOfQvWithANegativeStrideGoToTheGeneralKernel) {
+  core::Problem problem = Call{.q = kMx, .dim = 64, .v_dim = 512, .qv = true}.problem();
+  const auto kernel = [&] {
+    return api::choose_kernel(problem, GetParam().device(), nullptr, nullptr, {}).name;
+  };
+  EXPECT_STREQ(kernel(), chip() == 90 ? kLatent : kGeneral);
+  problem.qv.scales.dim_stride = -1;
+  EXPECT_STREQ(kernel(), kGeneral);
+}
+
 TEST_P(Dispatch, EveryKernelAndFastPathDeclinesAMadeUpFeature) {
   for (const Expected& each : kExpected)
     expect_made_up_feature_declined(each.call.problem(), GetParam().device());

@@ -44,6 +44,10 @@ class Cache:
             self.pages = pages.view(torch.uint8)
         elif pages.dtype.itemsize == 1:
             raise TypeError(f"{name} has type {pages.dtype}; it needs q's, or is_fp8_kvcache")
+        elif pages.shape[-1] != q.shape[-1]:
+            raise ValueError(
+                f"{name} has shape {tuple(pages.shape)}; it needs q's head size, {q.shape[-1]}"
+            )
         elif not 0 < v_dim <= q.shape[-1]:
             raise ValueError(f"the values' head size is {v_dim}; it needs 1 to q's, {q.shape[-1]}")
 

@@ -28,12 +28,13 @@ int64_t stride_before(const Tensor& tensor, int32_t after) {
 }
 
 // A block that holds every key names no more by being wider, but would take longer to walk. It
-// stays a multiple of every key tile, so that the capacity has no say in the choice of kernel.
+// shrinks by a multiple of every key tile, so that the capacity has no say in the choice of kernel.
 int32_t useful_width(int64_t keys, const core::Problem& problem) {
-  constexpr int64_t kStep = 1024;
-  const int64_t capacity = core::clamp<int64_t>(problem.keys.capacity, 1, core::kMaxTokens);
-  const int64_t widest = core::ceil_div(capacity, kStep) * kStep;
-  return static_cast<int32_t>(core::lesser(keys, core::lesser<int64_t>(widest, core::kMaxTokens)));
+  constexpr int64_t kStep = int64_t{1024} * 3 * 5;
+  const int64_t spare =
+      core::greater<int64_t>(keys - core::greater<int64_t>(problem.keys.capacity, 1), 0);
+  return static_cast<int32_t>(
+      core::lesser<int64_t>(keys - spare / kStep * kStep, core::kMaxTokens));
 }
 
 }  // namespace

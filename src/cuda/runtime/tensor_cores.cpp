@@ -22,7 +22,7 @@ Support can_load_8_bits(const core::Problem& problem) {
   };
   if (is_odd(problem.qk_dim, problem.q, problem.k) || is_odd(problem.v_dim, problem.qv, problem.v))
     return Support::cannot("it needs 8-bit head sizes that are multiples of 16");
-  for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v}) {
+  for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v, &problem.qv}) {
     const core::View& scales = operand->scales;
     if (static_cast<uint64_t>(scales.dim_stride | scales.token_stride) > INT32_MAX)
       return Support::cannot("it needs scales from 0 to 2^31 bytes apart");

@@ -28,7 +28,7 @@ struct StreamKCursor {
 
   // A sequence without keys still has one block in each output tile, so that a CTA writes its
   // zeros.
-  static RAPT_SHARED KvBlocks blocks_of(const core::Sequence& sequence, const core::Tiling& tiling,
+  RAPT_SHARED static KvBlocks blocks_of(const core::Sequence& sequence, const core::Tiling& tiling,
                                         const CtaGroups& groups) {
     const uint32_t tiles = sequence.rows <= tiling.tokens ? core::lesser(sequence.rows, 1)
                                                           : tiling.query_tiles(sequence);

@@ -180,6 +180,8 @@ def listed_call():
         ({"extra_topk_length": [1, 1]}, ValueError, "needs extra_k_cache"),
         ({"extra_k_cache": torch.zeros(3, 8, 1, 656).byte()}, ValueError, "extra_indices_in"),
         ({"softmax_scale": math.nan}, ValueError, "^softmax_scale"),
+        ({"k_cache": torch.ones(4, 64, 1, 512).bfloat16(), "is_fp8_kvcache": False}, ValueError,
+         r"shape \(4, 64, 1, 512\); it needs q's head size"),
         ({"out": torch.ones(2, 1, 4, 512)}, TypeError, "out has type"),
         ({"out": torch.ones(2, 1, 4, 576).bfloat16()}, ValueError, r"needs \(2, 1, 4, 512\)"),
     ],

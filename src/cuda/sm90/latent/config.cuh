@@ -45,7 +45,8 @@ struct Config {
   static constexpr int kValueGroupBoxes = core::lesser(VBoxes, 6);
   static constexpr int kScoreGroupBoxes = VBoxes - kValueGroupBoxes;
   // The value warpgroup takes 240 of the 504 registers, and the score warpgroup what these leave.
-  static constexpr int kProducerRegisters = kScoreGroupBoxes > 2 ? 48 : 56;
+  static constexpr int kProducerRegisters =
+      HasModifiers && !kScales && kScoreGroupBoxes > 0 ? 48 : 56;
   static constexpr int kRegisterQBoxes =
       core::lesser(QkBoxes, (kScales        ? 5
                              : HasModifiers ? 7

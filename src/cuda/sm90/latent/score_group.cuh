@@ -186,12 +186,14 @@ class ScoreGroup {
     return warp_uniform(lane_id() == 0 ? shared_.steps[at].flags : 0);
   }
 
-  // Boxes that the loaders write fill in order, and need a fence before wgmma reads them.
+  // Boxes that the loaders write fill in order, so it first waits for the last, which takes fewer
+  // of their issue slots than a spinning lane for each. They need a fence before wgmma reads them.
   RAPT_DEVICE void wait_for_operand(Position first, int boxes) {
-    if (!C::kScales && (step_ & Step::kGathered) == 0) return shared_.wait_for_boxes(first, boxes);
+    const bool gathered = C::kScales || (step_ & Step::kGathered) != 0;
     const Position last = first + (boxes - 1);
-    shared_.full[last.stage].wait(last.phase);
-    ptx::fence_proxy_async();
+    if (gathered) shared_.full[last.stage].wait(last.phase);
+    if (!gathered || boxes > 1) shared_.wait_for_boxes(first, boxes);
+    if (gathered) ptx::fence_proxy_async();
   }
 
   RAPT_DEVICE void take_queries() {

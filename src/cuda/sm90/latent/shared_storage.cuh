@@ -115,7 +115,7 @@ struct SharedStorage {
   }
 
   RAPT_DEVICE void wait_for_shared_queries(uint32_t phase) {
-    full[kBoxes - 1].wait(phase);
+    full[C::kStages + min(hint::no_hoist_thread() % 32, C::kSharedQBoxes - 1)].wait(phase);
     __syncwarp();
   }
 

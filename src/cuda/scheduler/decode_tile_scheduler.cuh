@@ -7,7 +7,6 @@
 // starts over if one has changed.
 #pragma once
 
-#include "cuda/collective/unowned_rows.cuh"
 #include "cuda/scheduler/fixed_split_scheduler.cuh"
 #include "cuda/scheduler/planned_scheduler.cuh"
 #include "cuda/scheduler/stream_k_scheduler.cuh"
@@ -24,11 +23,8 @@ class DecodeTileScheduler {
  public:
   RAPT_DEVICE explicit DecodeTileScheduler(const DecodeJob& decode)
       : speculating_(decode.key_lengths_only) {
-    if (speculating_) [[likely]]
-      return;
-    wait_for_earlier_kernels(decode);
-    if (decode.job.problem.fills_unowned_rows() && decode.schedules_itself()) [[unlikely]]
-      fill_unowned_rows<Threads>(decode.job.problem, blockIdx.x, gridDim.x);
+    if (!speculating_) [[unlikely]]
+      wait_for_earlier_kernels(decode);
   }
 
   // Puts the next work range in range(). Returns whether there was one.

@@ -47,6 +47,17 @@ def test_an_entry_counts_from_its_own_sequence(kernel):
     assert_rows(result, [3, 3, EMPTY])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "width"), [(128, 1500), (256, 1920), (128, 2**40 + 1)])
+def test_the_capacity_has_no_say_in_the_kernel(dim, width):
+    def kernel_for(capacity):
+        q, k = (normal("cuda", 1, 1, tokens, dim, dtype=BF16) for tokens in (256, capacity))
+        lists = {"indices": [0], "index_block": (128, width)}
+        return rapt.explain(q, k, k, kv_lens=[900], batch_invariant=True, **lists).kernel
+
+    assert kernel_for(1000) == kernel_for(4000) == kernel_for(40000)
+
+
 @on_lists
 @pytest.mark.parametrize("block", [(1, 2**40), (2**40, 11)], ids=str)
 def test_a_block_may_be_larger_than_the_sequence(kernel, block):

@@ -1,6 +1,7 @@
 // Decode on mma.sync. See docs/kernels/sm80_decode.md.
 #pragma once
 
+#include "cuda/collective/unowned_rows.cuh"
 #include "cuda/scheduler/counter.cuh"
 #include "cuda/scheduler/decode_tile_scheduler.cuh"
 #include "cuda/scheduler/page_check.cuh"
@@ -53,7 +54,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
     // Find the next work range. Even a CTA with none must check its speculation.
     if (!scheduler.advance(decode)) {
       if (scheduler.mispredicted(scheduler.reread_length(decode))) continue;
-      return;
+      break;
     }
 
     // Start the loads. A speculative range is only prefetched until the earlier kernels have ended.
@@ -91,9 +92,15 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
     }
     // The other CTAs of the cluster may still be reading this one's shared memory.
     if (decode.groups.cluster_bits > 0) ptx::cluster_wait();
-    if (scheduler.is_last_range()) return;
+    if (scheduler.is_last_range()) break;
     scheduler.end_range();
   }
+
+  // This comes last, where no call has to jump over it.
+  if (!job.problem.fills_unowned_rows() || !decode.schedules_itself()) [[likely]]
+    return;
+  __syncthreads();
+  fill_unowned_rows<kThreads>(job.problem, blockIdx.x, gridDim.x);
 }
 
 }  // namespace rapt::cuda::decode

@@ -1,7 +1,6 @@
 #include "api/validate/append_call.hpp"
 
 #include "api/dispatch/execution.hpp"
-#include "api/validate/formats.hpp"
 #include "api/validate/lengths.hpp"
 #include "api/validate/rotary_tables.hpp"
 #include "api/validate/scales.hpp"
@@ -17,17 +16,14 @@ struct Tensors {
   Tensor new_kv_lens, rotary_cos, rotary_sin, rotary_positions, q, rotated_q, cu_seqlens_q;
 };
 
-bool has_8_bits(const Tensor& tensor) {
-  return is_of_kind(tensor.dtype(), core::FormatKind::quantized);
-}
-
 // Rotation is linear, so 8-bit tokens need no scales to go into a cache of their own type.
 bool rotates_8_bits(const Tensors& given) {
-  return given.rotary_cos && has_8_bits(given.k_cache) && !given.k_scales && !given.v_scales;
+  return given.rotary_cos && has_quantized_type(given.k_cache) && !given.k_scales &&
+         !given.v_scales;
 }
 
 void require_float_of_any_width(const Tensor& tensor) {
-  if (!has_8_bits(tensor)) tensor.require_float(", or 8 bits");
+  if (!has_quantized_type(tensor)) tensor.require_float(", or 8 bits");
 }
 
 void require_types(const Tensors& given) {

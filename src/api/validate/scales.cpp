@@ -4,13 +4,10 @@
 #include "core/formats/float8.hpp"
 
 namespace rapt::api {
-namespace {
 
 bool has_quantized_type(const Tensor& tensor) {
   return is_of_kind(tensor.dtype(), core::FormatKind::quantized);
 }
-
-}  // namespace
 
 Scales::Scales(Name name, const rapt_scales& raw) : tensor_(name, raw.tensor), raw_(&raw) {
   if (raw.format == RAPT_FP8_BLOCKS(fp8_block())) {

@@ -5,6 +5,8 @@
 
 namespace rapt::api {
 
+bool has_quantized_type(const Tensor& tensor);
+
 class Scales {
  public:
   // `raw` must outlive this.

@@ -163,7 +163,7 @@ typedef struct rapt_merge_args {
 
 typedef struct rapt_append_args {
   size_t size;
-  rapt_tensor k_cache, v_cache, k, v;
+  rapt_tensor k_cache, v_cache, k, v; /* a latent cache leaves out v_cache and v */
   rapt_tensor kv_lens, cu_seqlens, page_table;
   int64_t layout;
   rapt_scales k_scales, v_scales; /* of the caches: RAPT_FP8 ones are read, the others written */
@@ -181,6 +181,10 @@ typedef struct rapt_append_args {
   /* For RAPT_FP8 caches. A new value that the scale would clip does not saturate: it is an error on
    * the CPU, and is stored as NaN on a GPU. */
   int32_t k_must_fit, v_must_fit;
+
+  /* (T,), in place of kv_lens, cu_seqlens and page_table: token t of packed k and v goes to row
+   * slots[t] % page_size of page slots[t] / page_size. A negative slot is skipped. */
+  rapt_tensor slots;
 } rapt_append_args;
 
 /* How a block's scale becomes a power of two: so that nothing clips, or by OCP's rule. */
@@ -217,7 +221,7 @@ RAPT_API rapt_status rapt_explain_in(const rapt_attention_args* args, const rapt
 RAPT_API rapt_status rapt_merge(const rapt_merge_args* args, const rapt_context* context);
 RAPT_API size_t rapt_merge_workspace_bytes(size_t parts);
 
-/* Writes new tokens into a cache, after the first kv_lens of each sequence. Needs no workspace. */
+/* Writes new tokens into a cache, after each sequence's kv_lens or at slots. Needs no workspace. */
 RAPT_API rapt_status rapt_append(const rapt_append_args* args, const rapt_context* context);
 
 /* From `values` to `data` and `scales`, and back. Neither needs a workspace. */

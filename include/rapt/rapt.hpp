@@ -211,6 +211,8 @@ struct AppendOptions {
   // For fp8 caches: a value that the scale would clip is an error, or NaN on a GPU.
   bool k_must_fit = false;
   bool v_must_fit = false;
+
+  Tensor slots{};  // in place of kv_lens, which is then {}
 };
 
 struct Explanation {
@@ -354,6 +356,7 @@ inline void append(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k
   args.q_at_first_position = options.q_at_first_position ? 1 : 0;
   args.k_must_fit = options.k_must_fit ? 1 : 0;
   args.v_must_fit = options.v_must_fit ? 1 : 0;
+  args.slots = options.slots.descriptor();
   detail::check(rapt_append(&args, &context));
 }
 

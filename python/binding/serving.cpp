@@ -48,30 +48,36 @@ struct GivenAppend {
   nb::handle k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table;
 };
 
-rapt_append_args read_append(Tensors& tensors, const GivenAppend& given) {
+rapt_append_args read_append(Tensors& tensors, const GivenAppend& given, nb::handle slots) {
   rapt_append_args args{};
   args.size = sizeof args;
   args.k_cache = tensors.write("k_cache", data_of(given.k_cache));
-  args.v_cache = tensors.write("v_cache", data_of(given.v_cache));
+  if (!given.v_cache.is_none()) args.v_cache = tensors.write("v_cache", data_of(given.v_cache));
   args.k_scales = scales_of(tensors, "k_cache.scale", given.k_cache, args.k_cache, true);
   args.v_scales = scales_of(tensors, "v_cache.scale", given.v_cache, args.v_cache, true);
   args.k = tensors.read("k", given.k);
-  args.v = tensors.read("v", given.v);
-  args.kv_lens = tensors.read("kv_lens", given.kv_lens, Lists::integers);
+  args.v = tensors.read_optional("v", given.v, Lists::refused);
+  args.kv_lens = tensors.read_optional("kv_lens", given.kv_lens, Lists::integers);
   args.cu_seqlens = tensors.read_optional("cu_seqlens", given.cu_seqlens, Lists::integers);
   args.page_table = tensors.read_optional("page_table", given.page_table, Lists::integers);
   args.layout = read_layout(given.layout);
-  check_axes("k_cache", given.k_cache, args.layout, !given.page_table.is_none());
-  check_axes("v_cache", given.v_cache, args.layout, !given.page_table.is_none());
+  args.slots = tensors.read_optional("slots", slots, Lists::integers);
+  const bool paged = !given.page_table.is_none() || !slots.is_none();
+  check_axes("k_cache", given.k_cache, args.layout, paged);
+  check_axes("v_cache", given.v_cache, args.layout, paged);
   args.k_must_fit = must_fit(given.k_cache);
   args.v_must_fit = must_fit(given.v_cache);
   return args;
 }
 
 void append(const nb::tuple& values) {
-  const auto given = unpack<GivenAppend>(values);
-  Tensors tensors("k_cache", data_of(given.k_cache));
-  Runner(tensors).run(rapt_append, read_append(tensors, given));
+  struct Given {
+    GivenAppend append;
+    nb::handle slots;
+  };
+  const auto given = unpack<Given>(values);
+  Tensors tensors("k_cache", data_of(given.append.k_cache));
+  Runner(tensors).run(rapt_append, read_append(tensors, given.append, given.slots));
 }
 
 // An append that gives the new lengths, and the rotated q if there is one.
@@ -82,7 +88,7 @@ nb::tuple step_cache(const nb::tuple& values) {
   };
   const auto given = unpack<Given>(values);
   Tensors tensors("k_cache", data_of(given.append.k_cache));
-  rapt_append_args args = read_append(tensors, given.append);
+  rapt_append_args args = read_append(tensors, given.append, nb::none());
   args.rotary_cos = tensors.read_optional("rotary_cos", given.cos, Lists::refused);
   args.rotary_sin = tensors.read_optional("rotary_sin", given.sin, Lists::refused);
   args.rotary_positions = tensors.read_optional("rotary_seqlens", given.positions, Lists::integers);

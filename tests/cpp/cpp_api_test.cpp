@@ -98,6 +98,15 @@ TEST_F(CppApi, AppendWritesPackedTokens) {
   EXPECT_EQ(values_, (std::array<float, 4>{1, 2, 9, 4}));
 }
 
+TEST_F(CppApi, AppendWritesALatentCacheAtSlots) {
+  const std::array<float, 3> fresh{7, 8, 9};
+  const std::array<int64_t, 3> slots{3, -1, 0};
+  std::array<float, 4> pool{};
+  rapt::append({pool.data(), {2, 1, 2, 1}}, {}, {fresh.data(), {3, 1, 1}}, {}, {},
+               {.slots = {slots.data(), {3}}});
+  EXPECT_EQ(pool, (std::array<float, 4>{9, 0, 0, 7}));
+}
+
 TEST_F(CppApi, AppendRotatesAndGivesTheNewLengths) {
   // Position 1 is a quarter turn, and position 2 a half turn.
   const std::array<float, 6> cosines{1, 1, 0, 0, -1, -1};

@@ -7,19 +7,25 @@ namespace {
 class AppendMaker {
  public:
   explicit AppendMaker(Trial& trial) : trial_(trial), memory_(trial.memory) {
-    const bool steps = trial.one_in(2);
+    const bool steps = (!at_slots_ || trial.breaks_contract()) && trial.one_in(2);
     const bool rotates = steps && dim_ >= 2 && trial.one_in(2);
     if (rotates && trial.one_in(4)) type_ = trial.float8_type();
     const int64_t layout = packed_ ? RAPT_THD : layout_;
     const int64_t rows = packed_ ? times(batch_, tokens_) : tokens_;
     args.k = memory_.input(type_, laid_out(layout, batch_, heads_, rows, dim_));
     args.v = memory_.input(type_, laid_out(layout, batch_, heads_, rows, v_dim_));
-    if (packed_) args.cu_seqlens = make_prefix_sums();
-    args.kv_lens = make_lengths();
+    if (!at_slots_ || trial.breaks_contract()) {
+      if (packed_) args.cu_seqlens = make_prefix_sums();
+      args.kv_lens = make_lengths();
+    }
     if (rotates) make_rotation();
     if (steps && trial.one_in(2)) args.new_kv_lens = memory_.output(RAPT_INT32, {batch_});
     make_caches(!steps || trial.breaks_contract());
     args.layout = trial.integer(layout_);
+    if ((!steps || trial.breaks_contract()) && trial.one_in(8)) {
+      args.v = args.v_cache = {};
+      args.v_scales = {};
+    }
   }
 
   rapt_append_args args{};
@@ -58,7 +64,13 @@ class AppendMaker {
     args.v_must_fit = trial_.one_in(4) ? 1 : 0;
     int64_t outer = batch_;
     int64_t tokens = capacity_;
-    if (trial_.one_in(2)) {
+    if (at_slots_) {
+      outer = trial_.extent(6, 1);
+      tokens = trial_.extent(20, 1);
+      args.slots = memory_.integers({times(batch_, tokens_)}, each_sequence(7, [&](int64_t) {
+                                      return plus(trial_.up_to(times(outer, tokens)), -1);
+                                    }));
+    } else if (trial_.one_in(2)) {
       outer = trial_.extent(6, 1);
       tokens = trial_.extent(20, 1);
       args.page_table = memory_.integers(
@@ -68,7 +80,7 @@ class AppendMaker {
     const auto cache = [&](int64_t dim, rapt_scales& scales) {
       const Numbers shape = laid_out(cache_layout_, outer, heads_, tokens, dim);
       if (!may_be_quantized || !trial_.one_in(2)) return memory_.output(type_, shape);
-      scales = trial_.one_in(2) ? trial_.head_scales(batch_, heads_)
+      scales = trial_.one_in(2) ? trial_.head_scales(at_slots_ ? 1 : batch_, heads_)
                                 : trial_.block_scales(shape, 0, true);
       return memory_.output(trial_.float8_type(), shape);
     };
@@ -84,7 +96,8 @@ class AppendMaker {
   Memory& memory_;
   const int64_t layout_ = trial_.up_to(RAPT_THD);
   const int64_t cache_layout_ = layout_ == RAPT_BHSD ? RAPT_BHSD : RAPT_BSHD;
-  const bool packed_ = layout_ == RAPT_THD || trial_.one_in(4);
+  const bool at_slots_ = trial_.one_in(4);
+  const bool packed_ = at_slots_ || layout_ == RAPT_THD || trial_.one_in(4);
   rapt_dtype type_ = trial_.float_type();
   const int64_t batch_ = trial_.extent(5);
   const int64_t heads_ = trial_.extent(4);

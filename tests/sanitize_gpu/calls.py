@@ -243,6 +243,11 @@ def append(k_cache, v_cache, k, v, lens, table=None, sums=None):
     return k_cache, v_cache
 
 
+def append_at(k_cache, v_cache, k, v, slots):
+    rapt.append(k_cache, v_cache, k, v, slots=slots, layout="thd")
+    return k_cache, v_cache
+
+
 def rotate_and_append(k_cache, v_cache, k, v, lens, cos, sin, q):
     arguments = (k_cache, v_cache, k, v, lens, "bshd", None, None, cos, sin, None, q, None)
     return k_cache, v_cache, *_native.step_cache((*arguments, True, False))
@@ -281,6 +286,7 @@ def helper_calls():
         "append in fp8": (append, (*fp8, *new, lens, table)),
         "append in mxfp8": (append, (*mxfp8, *new, lens, table)),
         "append in fp8 blocks": (append, (*blocks, *new, lens, table)),
+        "append at slots": (append_at, (*pools, *packed, np.int64([39, -1, 0, 7, 8]))),
         "rotary append": (rotate_and_append, step),
         "rotary append in 8 bits": (
             rotate_and_append,

@@ -33,7 +33,8 @@ def _leaves(given: Any) -> list[Any]:
 def _written(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
     """What a call writes in place, by name."""
     if name in ("append", "step_cache"):
-        return {"k_cache": arguments[0][0], "v_cache": arguments[0][1]}
+        caches = {"k_cache": arguments[0][0], "v_cache": arguments[0][1]}
+        return {name: cache for name, cache in caches.items() if cache is not None}
     out = None
     if name == "attention":
         out = arguments[-1].get("out")

@@ -190,20 +190,27 @@ def _append_to_parts(
     read_scales: list[torch.Tensor | None],
     formats: str,
     block_axes: list[int],
-    *rest: Any,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    kv_lens: torch.Tensor | None,
+    layout: str,
+    cu_seqlens: torch.Tensor | None,
+    page_table: torch.Tensor | None,
+    slots: torch.Tensor | None = None,
 ) -> None:
     written = iter(written_scales)
     scales = [
         next(written) if format in _BLOCKED else scale
         for format, scale in zip(formats.split(), read_scales, strict=True)
     ]
-    _native.append((*_put_together(caches, scales, formats, block_axes), *rest))
+    k_cache, v_cache = [*_put_together(caches, scales, formats, block_axes), None][:2]
+    _native.append((k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table, slots))
 
 
 _append = _define_write(
     "append(Tensor(a!)[] caches, Tensor(b!)[] written_scales, Tensor?[] read_scales, str formats, "
-    "int[] block_axes, Tensor k, Tensor v, Tensor kv_lens, str layout, Tensor? cu_seqlens, "
-    "Tensor? page_table) -> ()",
+    "int[] block_axes, Tensor k, Tensor? v, Tensor? kv_lens, str layout, Tensor? cu_seqlens, "
+    "Tensor? page_table, Tensor? slots=None) -> ()",
     _append_to_parts,
     lambda *_arguments: None,
     "k_cache or v_cache",
@@ -212,17 +219,18 @@ _append = _define_write(
 
 def trace_append(arguments: tuple[Any, ...]) -> None:
     """What `rapt.append` is while PyTorch traces it. It writes the scales of blocks alone."""
-    caches, scales, formats, block_axes = _take_apart(arguments[:2])
-    k, v, kv_lens, layout, cu_seqlens, page_table = arguments[2:]
-    _check_axes(layout, page_table is not None, k_cache=arguments[0], v_cache=arguments[1])
-    require_tensor("v_cache", caches[1])
-    k, v = _beside(caches[0], k=k, v=v)
+    k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table, slots = arguments
+    paged = page_table is not None or slots is not None
+    _check_axes(layout, paged, k_cache=k_cache, v_cache=v_cache)
+    caches, scales, formats, block_axes = _take_apart(arguments[: 1 if v_cache is None else 2])
+    require_tensor("v_cache", caches[-1])
+    k, v = (*_beside(caches[0], k=k), None) if v is None else _beside(caches[0], k=k, v=v)
     by_format = list(zip(formats.split(), scales, strict=True))
     written = [scale for format, scale in by_format if format in _BLOCKED]
     read = [None if format in _BLOCKED else scale for format, scale in by_format]
     _append(
         caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
-        as_tensor(cu_seqlens, k), as_tensor(page_table, k),
+        as_tensor(cu_seqlens, k), as_tensor(page_table, k), as_tensor(slots, k),
     )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ struct Tensors {
   Tensor k_cache, v_cache, k, v, kv_lens, cu_seqlens, page_table;
   Scales k_scales, v_scales;
   Tensor new_kv_lens, rotary_cos, rotary_sin, rotary_positions, q, rotated_q, cu_seqlens_q;
+  Tensor slots;
 };
 
 // Rotation is linear, so 8-bit tokens need no scales to go into a cache of their own type.
@@ -35,36 +36,60 @@ void require_types(const Tensors& given) {
     if (given.q) require_float_of_any_width(given.q);
     return;
   }
+  if (!given.v_cache) {
+    require_one_float_type({{&given.k_cache, &given.k_scales}, {&given.k, nullptr}});
+    return;
+  }
   require_one_float_type({{&given.k_cache, &given.k_scales},
                           {&given.v_cache, &given.v_scales},
                           {&given.k, nullptr},
                           {&given.v, nullptr}});
 }
 
-core::Append read_problem(const Tensors& given, int64_t layout) {
-  const Layout& named = layout_named(layout);
-  for (const Tensor* tensor : {&given.k_cache, &given.v_cache, &given.k, &given.v, &given.kv_lens})
-    tensor->require_given();
+void require_tokens_and_caches(const Tensors& given) {
+  given.k_cache.require_given();
+  given.k.require_given();
+  if (given.v || given.v_cache || given.v_scales || given.new_kv_lens || given.rotary_cos) {
+    given.v_cache.require_given();
+    given.v.require_given();
+  }
   require_types(given);
+}
+
+// The tokens' places come from slots, or else from lengths.
+void require_places(const Tensors& given, const Layout& named) {
+  if (given.slots) {
+    for (const Tensor* tensor : {&given.kv_lens, &given.cu_seqlens, &given.page_table,
+                                 &given.new_kv_lens, &given.rotary_cos})
+      tensor->require_absent("with slots");
+    return;
+  }
+  given.kv_lens.require_given(", or slots in its place");
   if (named.packed()) {
     given.cu_seqlens.require_given(" with layout \"thd\"");
   } else if (given.k.rank() != kThd.rank) {
     given.cu_seqlens.require_absent("unless k and v are packed, (T, H, D)");
   }
+}
 
-  const Layout& fresh_layout = given.cu_seqlens ? kThd : named;
-  const Layout& cache_layout = given.page_table ? pool_layout(layout) : dense_layout(layout);
+core::Append read_problem(const Tensors& given, int64_t layout) {
+  const Layout& named = layout_named(layout);
+  require_tokens_and_caches(given);
+  require_places(given, named);
+
+  const bool pooled = given.page_table || given.slots;
+  const Layout& fresh_layout = given.cu_seqlens || given.slots ? kThd : named;
+  const Layout& cache_layout = pooled ? pool_layout(layout) : dense_layout(layout);
   Extents cache = cache_layout.extents_of(given.k_cache);
   Extents fresh = fresh_layout.extents_of(given.k);
 
   core::Append append;
-  append.batch = given.cu_seqlens   ? batch_of_prefix_sums(given.cu_seqlens)
-                 : given.page_table ? static_cast<int32_t>(fresh.outer)
-                                    : static_cast<int32_t>(cache.outer);
+  append.batch = given.cu_seqlens ? batch_of_prefix_sums(given.cu_seqlens)
+                                  : static_cast<int32_t>(pooled ? fresh.outer : cache.outer);
   append.heads = static_cast<int32_t>(cache.heads);
   fresh.outer = append.batch;
   fresh.heads = cache.heads;
-  if (!given.page_table) cache.outer = append.batch;
+  if (!pooled) cache.outer = append.batch;
 
   const auto transfer = [&](const Tensor& from, const Tensor& to,
                             const Scales& scales) -> core::CacheTransfer {
@@ -78,9 +103,9 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
             static_cast<int32_t>(cache.dim)};
   };
   append.k = transfer(given.k, given.k_cache, given.k_scales);
-  append.v = transfer(given.v, given.v_cache, given.v_scales);
+  if (given.v) append.v = transfer(given.v, given.v_cache, given.v_scales);
 
-  append.fresh.storage = given.cu_seqlens ? core::Storage::packed : core::Storage::dense;
+  append.fresh.storage = fresh_layout.packed() ? core::Storage::packed : core::Storage::dense;
   append.fresh.capacity = fresh.tokens;
   append.fresh.offsets = prefix_sums(given.cu_seqlens, append.batch);
   append.held.capacity = cache.tokens;
@@ -88,6 +113,12 @@ core::Append read_problem(const Tensors& given, int64_t layout) {
     const PagedCache paged = paged_cache(given.page_table, append.batch, given.k_cache, cache);
     append.held = paged.tokens;
     append.pages = paged.pages;
+  }
+  if (given.slots) {
+    given.slots.require_integer();
+    given.slots.require_shape({1, {fresh.tokens}}, "(T,)");
+    append.slots = given.slots.integers();
+    append.pages = pages_of(given.k_cache, cache);
   }
   append.held.lens = per_sequence(given.kv_lens, append.batch);
   return append;
@@ -175,9 +206,16 @@ void check_fit(const core::Append& append, const core::CacheTransfer& transfer, 
   }
 }
 
-void check_values(core::CacheStep step, const Tensors& given, const core::Launch& launch) {
-  HostIntegers host(launch);
-  if (!host.readable()) return;
+void check_slots(const core::Append& append) {
+  const int64_t pool_slots = int64_t{append.pages.pool_pages} * append.pages.page_size;
+  for (int64_t row = 0; row < append.rows(); ++row) {
+    if (append.slots[row] >= pool_slots)
+      bad_value(Name{"slots", row}, " is ", append.slots[row], "; it needs to be below the pool's ",
+                pool_slots, " slots, or negative to skip its token");
+  }
+}
+
+void check_sequences(core::CacheStep& step, const Tensors& given, HostIntegers& host) {
   core::Append& append = step.append;
   step.queries.offsets = host.read(given.cu_seqlens_q);
   step.first_positions = host.read(given.rotary_positions);
@@ -197,6 +235,14 @@ void check_values(core::CacheStep step, const Tensors& given, const core::Launch
     if (given.page_table) check_pages(append.pages, index, {held, held + fresh});
     if (given.rotary_cos) check_positions(step, index);
   }
+}
+
+void check_values(core::CacheStep step, const Tensors& given, const core::Launch& launch) {
+  HostIntegers host(launch);
+  if (!host.readable()) return;
+  core::Append& append = step.append;
+  append.slots = host.read(given.slots);
+  given.slots ? check_slots(append) : check_sequences(step, given, host);
   if (launch.device.kind != core::DeviceKind::cpu) return;
   check_fit(append, append.k, "k");
   check_fit(append, append.v, "v");
@@ -220,7 +266,8 @@ void append(const rapt_append_args& args, const rapt_context* context) {
                       {{"rotary_positions"}, args.rotary_positions},
                       {{"q"}, args.q},
                       {{"rotated_q"}, args.rotated_q},
-                      {{"cu_seqlens_q"}, args.cu_seqlens_q}};
+                      {{"cu_seqlens_q"}, args.cu_seqlens_q},
+                      {{"slots"}, args.slots}};
   const core::CacheStep step = read_step(given, args);
   const core::Append& problem = step.append;
   // The scales of blocks are written, and those of heads are read.
@@ -243,7 +290,8 @@ void append(const rapt_append_args& args, const rapt_context* context) {
                         &given.rotary_sin,
                         &given.rotary_positions,
                         &given.q,
-                        &given.cu_seqlens_q};
+                        &given.cu_seqlens_q,
+                        &given.slots};
   const std::array written{
       &given.k_cache,     &given.v_cache,  if_written(given.k_scales), if_written(given.v_scales),
       &given.new_kv_lens, &given.rotated_q};
@@ -258,7 +306,7 @@ void append(const rapt_append_args& args, const rapt_context* context) {
   } else if (problem.heads > 0 && problem.rows() > 0) {
     (execution.on_cpu() ? cpu::append : cuda::append)(problem, execution.launch());
   }
-  execution.finish(given.kv_lens.data());
+  execution.finish((given.slots ? given.slots : given.kv_lens).data());
 }
 
 }  // namespace rapt::api

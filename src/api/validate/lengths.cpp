@@ -45,20 +45,25 @@ int32_t batch_of_prefix_sums(const Tensor& tensor) {
   return tensor.limited_extent(0, "an extent") - 1;
 }
 
+core::PageTable pages_of(const Tensor& pool, const Extents& extents) {
+  if (extents.tokens == 0) bad_value(pool.has_shape(), "; it needs a page size of 1 or more");
+  return {{}, 0, static_cast<int32_t>(extents.tokens), static_cast<int32_t>(extents.outer)};
+}
+
 PagedCache paged_cache(const Tensor& table, int32_t batch, const Tensor& pool,
                        const Extents& extents) {
   table.require_integer();
   table.require_rank(2, "(B, max_pages)");
   const int64_t width = table.limited_extent(1, "max_pages");
   table.require_shape({2, {batch, width}}, "(B, max_pages)");
-  if (extents.tokens == 0) bad_value(pool.has_shape(), "; it needs a page size of 1 or more");
 
   PagedCache cache;
   cache.tokens.storage = core::Storage::paged;
   cache.tokens.capacity =
       extents.outer > 0 ? core::lesser<int64_t>(width * extents.tokens, core::kMaxTokens) : 0;
-  cache.pages = {table.integers(), table.stride(0), static_cast<int32_t>(extents.tokens),
-                 static_cast<int32_t>(extents.outer)};
+  cache.pages = pages_of(pool, extents);
+  cache.pages.entries = table.integers();
+  cache.pages.sequence_stride = table.stride(0);
   return cache;
 }
 

@@ -19,6 +19,9 @@ struct PagedCache {
   core::PageTable pages;
 };
 
+// A pool's pages, with no table.
+core::PageTable pages_of(const Tensor& pool, const Extents& extents);
+
 PagedCache paged_cache(const Tensor& table, int32_t batch, const Tensor& pool,
                        const Extents& extents);
 

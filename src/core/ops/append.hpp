@@ -30,6 +30,8 @@ struct Append {
   Tokens fresh;  // dense, or packed with prefix sums
   Tokens held;   // what the cache has already: dense or paged
   PageTable pages;
+  Integers
+      slots;  // optional: each packed token's place in the pool, in a batch of 1 with no `held`
 
   RAPT_SHARED int64_t rows() const { return rows_of(fresh, batch); }
 };
@@ -61,7 +63,16 @@ RAPT_SHARED Move find_move(const Append& append, const FreshToken& token) {
   return move_to_key(append, token.place, token.sequence, held + token.index);
 }
 
+// A slot outside the pool gives no place. No attention can read it, so nothing need mark the loss.
+RAPT_SHARED Move move_to_slot(const Append& append, int64_t row) {
+  const int64_t slot = append.slots[row];
+  const int64_t page = slot / append.pages.page_size;
+  if (slot < 0 || !is_in_pool(append.pages, page)) return {};
+  return {{0, row}, {static_cast<int32_t>(page), slot % append.pages.page_size}, true};
+}
+
 RAPT_SHARED Move find_move(const Append& append, int64_t row, bool sorted = true) {
+  if (append.slots) return move_to_slot(append, row);
   return find_move(append, find_fresh(append.fresh, append.batch, row, sorted));
 }
 

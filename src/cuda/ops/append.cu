@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(kThreads)
     copy_token<Quantizes>(append.k, move, append.heads, arguments.k_in_packets);
     copy_token<Quantizes>(append.v, move, append.heads, arguments.v_in_packets);
   }
+  if (append.slots) return;
   // From the far end of the grid, which has threads to spare for this.
   for (int64_t sequence = int64_t{gridDim.x - 1 - blockIdx.x} * kThreads + threadIdx.x;
        sequence < append.batch; sequence += int64_t{gridDim.x} * kThreads)

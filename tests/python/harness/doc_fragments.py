@@ -63,6 +63,13 @@ def serving_step(device):
     return names, options | {"kv_lens": tensors["cached"] + 3, "page_table": tensors["table"]}
 
 
+@around("serving.md", "slots=")
+def at_slots():
+    names, _ = serving_step("cpu")
+    yield (names := names | {"slots": torch.tensor([5, 6, 7])})
+    assert torch.equal(names["v_pool"][1, 1:], names["v"])
+
+
 @around("serving.md", "rapt.append")
 def step():
     names, options = serving_step("cpu")

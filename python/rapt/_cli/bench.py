@@ -13,9 +13,11 @@ from rapt.bench import report
 from rapt.bench.results import Record, select
 
 SHAPE_HELP = """your own shape in place of the rows, such as batch=4,sq=1,skv=8192; may be repeated.
-Names: batch, sq, skv, heads, kv_heads, d, dv, dtype, causal, capacity, page_size, num_splits,
-batch_invariant, kernel; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens);
-least_skv for ragged lengths; latent for v inside k, and kv=records; listed and block for lists"""
+Names: batch, sq, skv, heads, kv_heads, d, dv, dtype, causal, window, mask, capacity, page_size,
+token_innermost, num_splits, batch_invariant, kernel, after_matmul; least_sq and least_skv for
+ragged lengths; for a step packed, decodes, decode_skv, least_decode_skv, empty, spare_rows and
+shared_prefix; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens); latent for v
+inside k, and kv=records; listed and block for lists"""
 PICTURES = (".png", ".svg", ".pdf")
 MEASURING = ("device", "shape", "sweep", "seed", "family", "peers", "kernel", "quick")
 
@@ -44,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sweep", metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
     add("--family", type=parse_name, choices=["general", "latent"], help="of the random shapes")
-    add("--peers", **words, help="such as cudnn,fa3 or torch,ort; or none (default: all installed)")
+    add("--peers", **words, help="such as cudnn,fa3 or torch,ort; all (the default) or none")
     add("--kernel", type=parse_name, help="force one of rapt's kernels")
     add("--quick", action="store_true", help="rapt alone: no ceilings, 5 rounds")
     add("--json", **file, help="also write the results here")

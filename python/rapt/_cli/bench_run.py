@@ -42,6 +42,8 @@ def choose_peers(arguments: argparse.Namespace) -> list[str]:
     if arguments.peers is None:
         return [] if arguments.quick else known
     names = [name for name in parse_list(arguments.peers) if name != "none"]
+    if names == ["all"]:
+        return known
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no peer {unknown[0]} on {arguments.device}; there are {known}")
     return names
@@ -94,7 +96,7 @@ class Run:
 
     def measure_row(self, row: Row, best: Ceilings | None) -> Result:
         def race(rounds: int) -> Result:
-            return measure(row, self.device, self.peers, rounds, best, not self.sweep)
+            return measure(row, self.device, self.peers, rounds, best, self.sweep)
 
         try:
             result = sweep.measure_shape(race, self.device) if self.sweep else race(self.rounds)

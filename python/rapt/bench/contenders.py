@@ -1,21 +1,19 @@
-"""rapt and the peers that take PyTorch tensors, each as a list of ready calls."""
+"""rapt and FlashAttention-3 as lists of ready calls, and what all peers share."""
 
 import importlib
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
 from rapt._integrations.mla_records import LATENT_DIM, v32_views
 from rapt.bench.formats import RECORDS
-from rapt.bench.rows import FP8, Options
+from rapt.bench.rows import FP8, Options, Row
 from rapt.bench.workload import Inputs, Workload
 
 FA3_MODULES = ("flash_attn_interface", "flash_attn_3.flash_attn_interface", "fa3_fwd_interface")
@@ -52,70 +50,25 @@ def rapt_contender(work: Workload, variant: Options) -> Contender:
     return Contender(list(calls), work.row.causal, kernel=kernel)
 
 
-def exact_tensors(work: Workload) -> list[list[torch.Tensor]]:
-    """Head-major q, k and v of each set, cut to the valid keys, for peers that take no lengths."""
-    if work.row.quantized:
-        raise DeclinedError("takes no 8-bit inputs")
-    if work.row.listed:
-        raise DeclinedError("takes no lists")
-    if not work.row.uniform:
-        raise DeclinedError("needs a dense batch of equal lengths")
-    keys = work.row.kv_lens[0]
-    return [
-        [work.head_major(each.q), *(work.head_major(x)[:, :, :keys] for x in (each.k, each.v))]
-        for each in work.sets
-    ]
+def aligned_sizes(row: Row, unequal: bool) -> tuple[int, int]:
+    """The next head sizes whose rows are a multiple of 16 bytes, as fused peers need."""
+    step = 16 if row.quantized else 16 // row.dtype.itemsize
+    dim, v_dim = (-(-size // step) * step for size in (row.dim, row.v_dim))
+    return (dim, v_dim) if unequal else (max(dim, v_dim),) * 2
 
 
-def top_left_causal(work: Workload) -> bool:
-    """Peers that anchor causality at the top left run a chunk over a cache unmasked."""
-    return work.row.causal and work.row.q_lens == work.row.kv_lens
+def aligning(attend: Callable[..., Any], row: Row, sizes: tuple[int, int]) -> Callable[..., Any]:
+    """Pads or transposes q, k and v where it must, inside the call, and cuts the result."""
 
+    def align(x: torch.Tensor, size: int) -> torch.Tensor:
+        x = x if x.stride(-1) == 1 else x.contiguous()
+        return x if x.shape[-1] == size else torch.nn.functional.pad(x, (0, size - x.shape[-1]))
 
-@contextmanager
-def only_backend(backend: SDPBackend) -> Iterator[None]:
-    with warnings.catch_warnings(), sdpa_kernel(backend):
-        warnings.simplefilter("ignore")  # a refusal warns once for every other backend
-        yield
+    def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **rest: Any) -> Any:
+        result = attend(align(q, sizes[0]), align(k, sizes[0]), align(v, sizes[1]), **rest)
+        return (result[0] if isinstance(result, tuple) else result)[..., : row.v_dim]
 
-
-def sdpa_contender(work: Workload, backend: SDPBackend | None = None) -> Contender:
-    row, causal = work.row, top_left_causal(work)
-    if backend == SDPBackend.FLASH_ATTENTION and (row.mask or row.dim != row.v_dim):
-        raise DeclinedError("takes no mask, and one head size")
-    if backend is not None and row.dim > 256:
-        raise DeclinedError("takes head sizes up to 256")
-    attend = partial(
-        torch.nn.functional.scaled_dot_product_attention,
-        attn_mask=None if work.mask is None else work.mask[None, None],
-        is_causal=causal,
-        enable_gqa=row.heads != row.kv_heads,
-    )
-    return Contender(
-        [partial(attend, *tensors) for tensors in exact_tensors(work)],
-        causal,
-        as_out=work.head_major,
-        context=nullcontext if backend is None else partial(only_backend, backend),
-    )
-
-
-def efficient_contender(work: Workload) -> Contender:
-    """It lacks grouped heads, so a group's queries are stacked, or if causal its keys copied."""
-    row, causal = work.row, top_left_causal(work)
-    if row.mask or (max(row.dim, row.v_dim) <= 256 and row.dtype.itemsize == 2):
-        raise DeclinedError("is raced only where FlashAttention lacks the head size or the type")
-    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
-    calls: list[Callable[[], Any]] = []
-    for q, k, v in exact_tensors(work):
-        if causal:
-            k, v = (x.repeat_interleave(row.heads // row.kv_heads, 1) for x in (k, v))
-        calls.append(partial(attend, q.reshape(*k.shape[:2], -1, row.dim), k, v))
-    return Contender(
-        calls,
-        causal,
-        as_out=lambda out: work.head_major(out.reshape(row.batch, row.heads, -1, row.v_dim)),
-        context=partial(only_backend, SDPBackend.EFFICIENT_ATTENTION),
-    )
+    return call
 
 
 def import_first(*names: str) -> ModuleType:
@@ -135,6 +88,15 @@ def fa3_descales(work: Workload, inputs: Inputs) -> dict[str, torch.Tensor]:
     }
 
 
+def fa3_sizes(row: Row) -> tuple[int, int]:
+    """Declines what no build of FlashAttention-3 takes."""
+    if row.mask or row.dtype.itemsize != 2:
+        raise DeclinedError("takes no mask, and no float32 or float64")
+    if row.quantized and (row.formats != FP8 or row.listed):
+        raise DeclinedError("takes 8 bits only as FP8 e4m3 in all of q, k and v")
+    return aligned_sizes(row, unequal=128 < row.dim <= 192 and 96 < row.v_dim <= 128)
+
+
 def fa3_call(attend: Callable[..., Any], work: Workload, inputs: Inputs) -> Callable[[], Any]:
     tensors = (x.data if work.row.quantized else x for x in (inputs.q, inputs.k, inputs.v))
     return partial(attend, *tensors, **fa3_descales(work, inputs))
@@ -142,12 +104,9 @@ def fa3_call(attend: Callable[..., Any], work: Workload, inputs: Inputs) -> Call
 
 def fa3_contender(work: Workload) -> Contender:
     fa3, row, options = import_first(*FA3_MODULES), work.row, work.options
-    if row.mask or row.listed:
-        raise DeclinedError("takes no mask or lists")
-    if row.dim > 256:
-        raise DeclinedError("takes a q and k of head sizes up to 256")
-    if row.quantized and row.formats != FP8:
-        raise DeclinedError("takes 8 bits only as FP8 e4m3 in all of q, k and v")
+    sizes = fa3_sizes(row)
+    if row.listed or max(sizes) > 256:
+        raise DeclinedError("takes no lists, and head sizes up to 256")
     packed_queries = {"cu_seqlens_q": options.get("cu_seqlens_q"), "max_seqlen_q": max(row.q_lens)}
     if "kv_lens" in options:
         attend = partial(
@@ -166,9 +125,8 @@ def fa3_contender(work: Workload) -> Contender:
     else:
         attend = partial(fa3.flash_attn_func)
     # A split count of 0 lets it choose.
-    attend = partial(attend, causal=row.causal, num_splits=0)
-    return Contender(
-        [fa3_call(attend, work, each) for each in work.sets],
-        row.causal,
-        as_out=lambda result: result[0] if isinstance(result, tuple) else result,
+    attend = partial(
+        attend, causal=row.causal, window_size=row.window, softmax_scale=row.dim**-0.5, num_splits=0
     )
+    calls = [fa3_call(aligning(attend, row, sizes), work, each) for each in work.sets]
+    return Contender(calls, row.causal)

@@ -1,8 +1,9 @@
-"""The memory that a row takes, found before any of it is allocated."""
+"""The work and the memory that a row takes, found before any of it is allocated."""
 
 import math
 import re
 import resource
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ CONTAINER_LIMITS = (
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
 CHECKED_QUERIES = 8
+NOMINAL_FLOPS, NOMINAL_BYTES = 8e14, 3.1e12  # an H100's, each second
 
 
 def query_bytes(row: Row) -> int:
@@ -36,7 +38,9 @@ def key_bytes(row: Row) -> int:
 def read_keys(row: Row) -> int:
     """With lists this is an upper bound, since two may name the same key."""
     if not row.listed:
-        return sum(row.kv_lens)
+        left, pairs = row.reach[0], zip(row.q_lens, row.kv_lens, strict=True)
+        seen = [min(keys, queries + left) for queries, keys in pairs if queries]
+        return sum(seen) - (0 if row.windowed else (len(seen) - 1) * row.shared_prefix)
     named = math.ceil(row.q_lens[0] / row.index_block[0]) * row.listed * row.index_block[1]
     return sum(min(keys, named) for keys in row.kv_lens)
 
@@ -46,9 +50,34 @@ def moved_bytes(row: Row) -> int:
     return sum(row.q_lens) * query_bytes(row) + read_keys(row) * key_bytes(row)
 
 
+def reached_pairs(row: Row) -> int:
+    """The pairs of a query and a key that causality and the window leave."""
+
+    def triangle(side: int) -> int:
+        return max(side, 0) * (side + 1) // 2
+
+    (left, right), pairs = row.reach, 0
+    for (queries, keys), count in Counter(zip(row.q_lens, row.kv_lens, strict=True)).items():
+        before = triangle(keys - 1 - left) - triangle(keys - 1 - left - queries)
+        after = triangle(queries - 1 - right) - triangle(queries - 1 - right - keys)
+        pairs += count * (queries * keys - before - after)
+    return pairs
+
+
+def flops_of(row: Row, pairs: int) -> int:
+    return 2 * pairs * row.heads * (row.dim + row.v_dim)
+
+
+def nominal_seconds(row: Row) -> float:
+    """About the least that a GPU takes, if no mask hides anything."""
+    listed = sum(row.q_lens) * row.listed * row.index_block[1]
+    flops = flops_of(row, listed or reached_pairs(row))
+    return max(flops / NOMINAL_FLOPS, moved_bytes(row) / NOMINAL_BYTES)
+
+
 def caches_overlap(row: Row, device: str) -> bool:
     """A lone cache's unused tail can hold the next sets' keys, so capacity costs no memory."""
-    plain = not (row.packed or row.page_size or row.formats.kv)
+    plain = not (row.packed or row.page_size or row.formats.kv or row.token_innermost)
     return device == "cuda" and row.batch == 1 and plain
 
 
@@ -68,8 +97,13 @@ def needed_bytes(row: Row, device: str) -> int:
     sets, keys = count_sets(row, device), max(row.kv_lens)
     slots = -(-keys // row.page_size) * row.page_size if row.page_size else row.capacity or keys
     held = (sets - 1) * keys + slots if caches_overlap(row, device) else sets * row.batch * slots
-    queries = sum(row.q_lens)
+    if row.packed and not row.page_size:
+        held = sets * sum(row.kv_lens)
+    queries = sum(row.q_lens) + row.spare_rows
     inputs = sets * queries * query_bytes(row) + held * key_bytes(row)
+    if row.mask:
+        planes = {"padding": 0, "head_bias": row.heads}.get(row.mask, 1)
+        inputs += planes * max(row.q_lens) * keys * row.dtype.itemsize
     key_values = row.kv_heads * (row.dim + row.v_dim)
     # The check holds 8-bit inputs in float32, and one sequence's keys and scores in float64.
     quantized = queries * row.heads * row.dim if row.formats.q else 0

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 
 from rapt._integrations.mla_records import LATENT_DIM, ROTARY_DIM
-from rapt.bench.contenders import Contender, DeclinedError, fa3_descales, import_first
-from rapt.bench.rows import FP8
+from rapt.bench.contenders import (
+    Contender,
+    DeclinedError,
+    aligning,
+    fa3_descales,
+    fa3_sizes,
+    import_first,
+)
 from rapt.bench.workload import Inputs, Workload
 
 PAGE_SIZE = 64  # FlashMLA's only one
@@ -51,6 +57,8 @@ def flash_mla_contender(work: Workload) -> Contender:
     sizes_fit = row.v_dim == LATENT_DIM and row.dim - row.v_dim in (0, ROTARY_DIM)
     if not (row.v_inside_k and sizes_fit and row.kv_heads == 1) or row.packed or row.mask:
         raise DeclinedError("takes only a latent cache of 576 or 512, dense queries and no mask")
+    if row.windowed:
+        raise DeclinedError("takes no window")
     if row.formats.q or (row.formats.kv and not row.listed):
         raise DeclinedError("takes 8 bits only as records, with lists")
     calls = sparse_calls(module, work) if row.listed else dense_calls(module, work)
@@ -133,24 +141,25 @@ def vllm_fa3_contender(work: Workload) -> Contender:
     fa3 = import_first("vllm_fa3.flash_attn_interface", "vllm.vllm_flash_attn.flash_attn_interface")
     row = work.row
     has_qv = row.v_inside_k and row.dim - row.v_dim == ROTARY_DIM and row.v_dim in (256, 512)
-    if row.mask or (row.dim > 256 and not has_qv):
-        raise DeclinedError("takes no mask, and head sizes above 256 only as q_v")
-    if row.quantized and (row.formats != FP8 or row.listed):
-        raise DeclinedError("takes 8 bits only as FP8 e4m3 in all of q, k and v")
+    sizes = fa3_sizes(row)
+    if has_qv:
+        sizes = (ROTARY_DIM, row.v_dim)
+    elif max(sizes) > 256:
+        raise DeclinedError("takes head sizes above 256 only as q_v")
     options = fa3_lengths(work)
-    options.update(causal=row.causal, softmax_scale=row.dim**-0.5)
+    options.update(causal=row.causal, window_size=row.window, softmax_scale=row.dim**-0.5)
     sets = [fa3_operands(work, each, has_qv) for each in work.sets]
     if "seqused_k" in options:
         k = sets[0]["k"]
         options["scheduler_metadata"] = fa3.get_scheduler_metadata(
             len(options["seqused_k"]), options["max_seqlen_q"], options["max_seqlen_k"], row.heads,
-            row.kv_heads, k.shape[-1], options["seqused_k"], qkv_dtype=k.dtype, headdim_v=row.v_dim,
-            cu_seqlens_q=options["cu_seqlens_q"], causal=row.causal,
+            row.kv_heads, sizes[0], options["seqused_k"], qkv_dtype=k.dtype, headdim_v=sizes[1],
+            cu_seqlens_q=options["cu_seqlens_q"], causal=row.causal, window_size=row.window,
             page_size=k.shape[1] if "block_table" in options else None,
         )  # fmt: skip
 
     def as_out(out: torch.Tensor) -> torch.Tensor:
         return out if row.packed else work.token_major(out.unflatten(0, (row.batch, -1)))
 
-    attend = partial(fa3.flash_attn_varlen_func, fa_version=3, **options)
+    attend = aligning(partial(fa3.flash_attn_varlen_func, fa_version=3, **options), row, sizes)
     return Contender([partial(attend, **operands) for operands in sets], row.causal, as_out)

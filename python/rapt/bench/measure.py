@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from torch.nn.attention import SDPBackend
-
-from rapt.bench import onnx_runtime, timing
+from rapt.bench import onnx_runtime, timing, torch_peers
 from rapt.bench.contenders import (
     Contender,
     DeclinedError,
-    efficient_contender,
     fa3_contender,
     rapt_contender,
-    sdpa_contender,
 )
+from rapt.bench.footprint import nominal_seconds
 from rapt.bench.latent_peers import flash_mla_contender, vllm_fa3_contender
 from rapt.bench.results import Ceilings, Entry, Result
 from rapt.bench.rows import Row
@@ -25,15 +22,17 @@ Maker = Callable[[Workload], Contender]
 
 PEERS: dict[str, dict[str, Maker]] = {
     "cuda": {
-        "cudnn": partial(sdpa_contender, backend=SDPBackend.CUDNN_ATTENTION),
-        "flash": partial(sdpa_contender, backend=SDPBackend.FLASH_ATTENTION),
-        "efficient": efficient_contender,
+        "cudnn": torch_peers.cudnn_contender,
+        "flash": torch_peers.flash_contender,
+        "efficient": torch_peers.efficient_contender,
+        "math": torch_peers.math_contender,
         "fa3": fa3_contender,
         "vllm-fa3": vllm_fa3_contender,
         "flashmla": flash_mla_contender,
     },
     "cpu": {
-        "torch": sdpa_contender,
+        "torch": torch_peers.cpu_contender,
+        "torch-loop": torch_peers.loop_contender,
         "ort": onnx_runtime.attention_contender,
         "ort-cache": partial(onnx_runtime.model_contender, with_plugin=False),
         "ort-gqa": onnx_runtime.group_query_contender,
@@ -70,8 +69,8 @@ def checked_timer(
         if work.device == "cpu":
             return timing.cpu_timer(contender.calls, rounds)
         if not work.row.host_time:
-            rough_seconds = max(work.flops / 6e14, work.bytes / 3e12)
-            return timing.graph_timer(contender.calls, rough_seconds)
+            make = timing.after_matmul_timer if work.row.after_matmul else timing.graph_timer
+            return make(contender.calls, nominal_seconds(work.row))
     submit = timing.host_timer(contender.calls)
 
     def timer() -> float:
@@ -87,14 +86,14 @@ def measure(
     peers: list[str],
     rounds: int,
     ceilings: Ceilings | None,
-    with_plugin: bool = True,
+    sweeping: bool = False,
 ) -> Result:
     work = Workload(row, device)
     makers: dict[str, Maker] = {}
     for variant in ({}, *row.variants):
         label = ",".join(f"{name}={value}" for name, value in variant.items())
         makers[label or "rapt"] = partial(rapt_contender, variant=variant)
-    if with_plugin and "ort" in peers:
+    if not sweeping and "ort" in peers:
         makers["plugin"] = partial(onnx_runtime.model_contender, with_plugin=True)
     makers |= {name: PEERS[device][name] for name in peers}
 
@@ -107,7 +106,7 @@ def measure(
             entries[name].declined = str(reason)
         except Exception as error:
             entries[name].failure = first_line(error)
-    for name, seconds in timing.race(timers, device, rounds).items():
+    for name, seconds in timing.race(timers, device, rounds, brief=sweeping).items():
         entries[name].seconds = seconds
 
     has_dots = ceilings is not None and ceilings.bf16_dot_flops > 0
@@ -121,4 +120,5 @@ def measure(
         target_us=row.target_us,
         cpu_target=(row.cpu_target_with_bf16_dot if has_dots else None) or row.cpu_target,
         work=title_of(row),
+        after_matmul=row.after_matmul and device == "cuda",
     )

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import rapt
-from rapt.bench.contenders import Contender, DeclinedError, exact_tensors, top_left_causal
+from rapt.bench.contenders import Contender, DeclinedError
+from rapt.bench.dense_form import DenseForm, dense_form
 from rapt.bench.workload import Workload
 
 Tensors = dict[str, torch.Tensor]
@@ -82,8 +83,8 @@ def bind(session: Any, inputs: Tensors, outputs: Tensors) -> Callable[[], torch.
 def make_contender(
     work: Workload, node: Node, sets: list[tuple[Tensors, Tensors]], causal: bool
 ) -> Contender:
-    if work.row.mask:
-        raise DeclinedError("is not raced with a mask")
+    if work.row.token_innermost:
+        raise DeclinedError("takes only contiguous tensors")
     session = open_session(node, *sets[0])
 
     def as_out(out: torch.Tensor) -> torch.Tensor:
@@ -100,13 +101,22 @@ def blank_out(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     return q.new_empty(*q.shape[:3], v.shape[3])
 
 
+def maskless_form(work: Workload) -> DenseForm:
+    if (form := dense_form(work)).bias is not None:
+        raise DeclinedError("is not raced with a mask")
+    return form
+
+
 def attention_contender(work: Workload) -> Contender:
-    causal = top_left_causal(work)
-    sets = [
-        ({"q": q, "k": k.contiguous(), "v": v.contiguous()}, {"out": blank_out(q, v)})
-        for q, k, v in exact_tensors(work)
-    ]
-    return make_contender(work, Node("Attention", "", {"is_causal": int(causal)}), sets, causal)
+    form, sets = dense_form(work), []
+    bias = {}
+    if form.bias is not None:
+        bias["bias"] = form.bias.expand(-1, -1, work.row.q_lens[0], -1).contiguous()
+    for q, k, v in form.sets:
+        inputs = {"q": q, "k": k.contiguous(), "v": v.contiguous()}
+        sets.append((inputs | bias, {"out": blank_out(q, v)}))
+    node = Node("Attention", "", {"is_causal": int(form.is_causal)})
+    return make_contender(work, node, sets, form.causal)
 
 
 def model_contender(work: Workload, with_plugin: bool) -> Contender:
@@ -114,8 +124,8 @@ def model_contender(work: Workload, with_plugin: bool) -> Contender:
     row = work.row
     if row.packed or row.page_size or row.quantized or set(row.options) - {"kernel"}:
         raise DeclinedError("has no such option")
-    if row.listed or row.v_inside_k:
-        raise DeclinedError("takes no lists, and no v inside k")
+    if row.listed or row.v_inside_k or row.mask or row.windowed:
+        raise DeclinedError("is not raced with lists, a mask, a window or v inside k")
     node = Node("Attention", "", provider_options=row.options if with_plugin else None)
     lengths = {}
     if row.capacity or row.q_lens != row.kv_lens:
@@ -133,7 +143,7 @@ def model_contender(work: Workload, with_plugin: bool) -> Contender:
 
 
 def multi_head_contender(work: Workload) -> Contender:
-    row, causal = work.row, top_left_causal(work)
+    row, form = work.row, maskless_form(work)
     if row.heads != row.kv_heads:
         raise DeclinedError("has no grouped heads")
     sets = [
@@ -141,22 +151,24 @@ def multi_head_contender(work: Workload) -> Contender:
             {"q": merge_heads(q), "k": k.contiguous(), "v": v.contiguous()},
             {"out": merge_heads(blank_out(q, v))},
         )
-        for q, k, v in exact_tensors(work)
+        for q, k, v in form.sets
     ]
-    attributes = {"num_heads": row.heads, "unidirectional": int(causal)}
+    attributes = {"num_heads": row.heads, "unidirectional": int(form.is_causal)}
     return make_contender(
-        work, Node("MultiHeadAttention", "com.microsoft", attributes), sets, causal
+        work, Node("MultiHeadAttention", "com.microsoft", attributes), sets, form.causal
     )
 
 
 def group_query_contender(work: Workload) -> Contender:
     """Shares one cache between past and present; the newest keys are appended where they lie."""
     row = work.row
-    if not row.causal or row.dim != row.v_dim:
-        raise DeclinedError("is causal, with one head size")
+    if not row.causal or row.dim != row.v_dim or row.dim % 8:
+        raise DeclinedError("is causal, with one head size that is a multiple of 8")
+    if row.mask or row.windowed or not row.equal_lengths:
+        raise DeclinedError("is not raced with a mask, a window or ragged lengths")
     queries, keys = row.q_lens[0], row.kv_lens[0]
     sets = []
-    for (q, k, v), whole in zip(exact_tensors(work), work.sets, strict=True):
+    for (q, k, v), whole in zip(dense_form(work).sets, work.sets, strict=True):
         k_cache, v_cache = whole.k.clone(), whole.v.clone()
         inputs = {
             "q": merge_heads(q),

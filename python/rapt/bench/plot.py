@@ -22,7 +22,9 @@ PEER_TITLES = {
     "efficient": "PyTorch's memory-efficient",
     "vllm-fa3": "vLLM's FlashAttention-3",
     "flashmla": "FlashMLA",
+    "math": "PyTorch's plain operators",
     "torch": "PyTorch",
+    "torch-loop": "PyTorch, for each sequence",
     "ort": "ONNX Runtime",
 }
 CEILING_STYLE: dict[str, Any] = {"color": "black", "linewidth": 1.2}

@@ -37,6 +37,8 @@ def headline(result: Result, seconds: float, device: str) -> list[str]:
     target = result.cpu_target
     words = [f"{result.entries['rapt'].kernel:<20} {microseconds(seconds):>10}"]
     words.append(speed(result, seconds, device))
+    if result.after_matmul:
+        words.append("after a matmul")
     if result.target_us:
         words.append(f"{seconds * 1e6 / result.target_us:.2f}x target {result.target_us:g}")
     if result.ceiling_seconds:

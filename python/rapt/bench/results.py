@@ -61,6 +61,7 @@ class Result:
     target_us: float | None = None
     cpu_target: CpuTarget | None = None
     work: str = ""  # in words
+    after_matmul: bool = False
 
     @property
     def failed(self) -> bool:

@@ -5,45 +5,48 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rapt.bench.footprint import flops_of, moved_bytes, reached_pairs
 from rapt.bench.results import Result
-from rapt.bench.rows import Row
+from rapt.bench.rows import Options, Row
 from rapt.bench.shapes import parse_shape
 
-SQUARE_SHARE = 0.25
-CAUSAL_KEYS_PER_QUERY = 16
-CLOSE_LEAD = 1.25
+DTYPES = {"bfloat16": 9, "float16": 6, "float32": 4, "float64": 1}  # and how often each is drawn
+USUAL_HEAD_SIZES = (
+    (32, 32), (64, 64), (64, 64), (72, 72), (80, 80), (96, 96), (128, 128), (128, 128), (128, 128),
+    (192, 128), (256, 256),
+)  # fmt: skip
+MOST_HEADS = 128
+LEAST_CHECKED_VALUES = 32  # of a query, since fewer can cancel by chance
+LATENT_LIMITS = {"cuda": (256, 1e9, 4e12), "cpu": (4, 4e7, 2e10)}  # batch, cache elements, FLOPs
 
 
 @dataclass(frozen=True)
 class Ranges:
-    queries: tuple[int, int]
-    keys: tuple[int, int]
-    square: tuple[int, int]
-    batch: tuple[int, int]
-    groups: tuple[int, ...]  # query heads for each KV head
-    head_sizes: tuple[tuple[int, int], ...]
-    dtypes: tuple[str, ...]
-    most_flops: float  # larger shapes are drawn again
-    most_cache_elements: float
+    queries: int  # the most of a chunk
+    keys: int
+    prompt: int
+    batch: int
+    most_flops: dict[int, float]  # by the bytes of an element; larger shapes are drawn again
+    most_bytes: float
+    packed_dtypes: tuple[str, ...]  # those in which some peer takes packed inputs
+    paged_dtypes: tuple[str, ...]
     rounds: int
     margin: float  # by which a peer must be faster to count as ahead
-    close_rounds: int = 0  # for a second race, where a few rounds cannot tell who is ahead
+    close_rounds: int = 0  # for a second race, where a few rounds put a peer ahead
 
 
 RANGES = {
     "cuda": Ranges(
-        queries=(1, 512), keys=(64, 131072), square=(128, 16384), batch=(1, 256),
-        groups=tuple(range(1, 17)),
-        head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)),
-        dtypes=("bfloat16", "float16"),
-        most_flops=4e12, most_cache_elements=1e9, rounds=7, margin=0.05,
+        queries=2048, keys=131072, prompt=8192, batch=256,
+        most_flops={2: 4e11, 4: 3e10, 8: 5e9}, most_bytes=5e8,
+        packed_dtypes=("bfloat16", "float16", "float32"), paged_dtypes=("bfloat16", "float16"),
+        rounds=5, margin=0.05,
     ),
     "cpu": Ranges(
-        queries=(1, 2048), keys=(64, 32768), square=(64, 2048), batch=(1, 4),
-        groups=(1, 1, 2, 3, 4, 6, 7, 8),
-        head_sizes=((64, 64), (80, 80), (96, 96), (128, 128), (256, 256)),
-        dtypes=("float32", "bfloat16", "float16"),
-        most_flops=2e10, most_cache_elements=4e7, rounds=3, margin=0, close_rounds=21,
+        queries=512, keys=32768, prompt=2048, batch=16,
+        most_flops={2: 5e9, 4: 5e9, 8: 2e9}, most_bytes=1e8,
+        packed_dtypes=tuple(DTYPES), paged_dtypes=tuple(DTYPES),
+        rounds=3, margin=0.25, close_rounds=11,
     ),
 }  # fmt: skip
 
@@ -52,27 +55,112 @@ def log_uniform(rng: random.Random, least: int, most: int) -> int:
     return min(int(least * ((most + 1) / least) ** rng.random()), most)
 
 
-def draw_shape(rng: random.Random, ranges: Ranges) -> str:
-    """In the words of --shape, so that one row can be run again alone."""
-    square = rng.random() < SQUARE_SHARE
-    dtype = rng.choice(ranges.dtypes)
+def shortest(rng: random.Random, longest: int, least: int = 1) -> int:
+    return max(least, longest // rng.choice((2, 4, 16, 64)))
+
+
+def draw_prompts(rng: random.Random, ranges: Ranges) -> Options:
+    tokens = log_uniform(rng, 257, ranges.prompt)
+    words = {"batch": log_uniform(rng, 1, ranges.batch), "sq": tokens}
+    if words["batch"] > 1 and rng.random() < 0.35:
+        words["least_sq"] = shortest(rng, tokens)
+    return words | {"causal": int(rng.random() < 0.6)}
+
+
+def draw_short(rng: random.Random, _ranges: Ranges) -> Options:
+    """Many short texts or windows of an image, or many queries over a short text."""
+    keys = log_uniform(rng, 1 if rng.random() < 0.3 else 16, 256)
+    if rng.random() < 0.2:
+        queries = log_uniform(rng, 1, 4096)
+        return {"batch": log_uniform(rng, 1, 2048), "sq": queries, "skv": keys, "causal": 0}
+    words = {"batch": log_uniform(rng, 8, 20000), "sq": keys}
+    if rng.random() < 0.35:
+        words |= {"least_sq": shortest(rng, keys), "packed": 1}
+    return words | {"causal": int(rng.random() < 0.3)}
+
+
+def draw_chunk(rng: random.Random, ranges: Ranges) -> Options:
+    queries = log_uniform(rng, 5, ranges.queries)
+    keys = log_uniform(rng, max(queries, 64), ranges.keys)
+    batch = log_uniform(rng, 1, ranges.batch)
+    return {"batch": batch, "sq": queries, "skv": keys, "causal": int(rng.random() < 0.8)}
+
+
+def draw_decode(rng: random.Random, ranges: Ranges) -> Options:
+    queries, keys = rng.choice((1, 1, 1, 1, 2, 4)), log_uniform(rng, 64, ranges.keys)
+    words: Options = {"batch": log_uniform(rng, 1, ranges.batch), "sq": queries, "skv": keys}
+    if words["batch"] > 1 and rng.random() < 0.35:
+        words["least_skv"] = shortest(rng, keys, queries)
+    elif rng.random() < 0.15:
+        words["token_innermost"] = rng.choice(("k", "k", "kv"))
+    return words | {"causal": 1}
+
+
+def draw_step(rng: random.Random, ranges: Ranges) -> Options:
+    """Decodes, chunks or both over pages, at times with a graph's padding."""
+    keys = log_uniform(rng, 128, ranges.keys // 4)
+    words = {"batch": log_uniform(rng, 1, ranges.batch), "sq": 1, "skv": keys}
+    if rng.random() < 0.7:
+        queries = log_uniform(rng, 2, min(keys, ranges.queries))
+        words |= {"batch": rng.choice((1, 1, 2, 4)), "sq": queries}
+        if rng.random() < 0.7:
+            decodes, most = log_uniform(rng, 1, ranges.batch), log_uniform(rng, 64, keys)
+            words |= {"decodes": decodes, "decode_skv": most}
+            words["least_decode_skv"] = shortest(rng, most)
+    if words["batch"] > 1:
+        words["least_skv"] = shortest(rng, keys, words["sq"])
+    if rng.random() < 0.3:
+        words |= {"empty": log_uniform(rng, 1, 256), "spare_rows": log_uniform(rng, 1, 256)}
+    page_size = rng.choice((1, 16, 16, 16, 32, 64, 256, rng.randint(2, 100)))
+    return words | {"packed": 1, "page_size": page_size, "causal": 1}
+
+
+KINDS = {draw_prompts: 4, draw_short: 6, draw_chunk: 2, draw_decode: 4, draw_step: 5}
+
+
+def draw_heads(rng: random.Random, grouped: bool, sizes: tuple[int, int]) -> Options:
     while True:
-        queries = log_uniform(rng, *(ranges.square if square else ranges.queries))
-        keys = queries if square else log_uniform(rng, *ranges.keys)
-        batch, kv_heads = log_uniform(rng, *ranges.batch), rng.choice((1, 2, 3, 4, 8, 12, 16))
-        heads, (dim, v_dim) = kv_heads * rng.choice(ranges.groups), rng.choice(ranges.head_sizes)
-        # Some peers run a chunk over a cache unmasked, which is fair only if little is hidden.
-        causal = rng.random() < 0.7 if square else keys >= CAUSAL_KEYS_PER_QUERY * queries
-        elements = batch * keys * (dim + v_dim)
+        kv_heads = rng.choice((1, 2, 3, 4, 8, 8, 12, 16, 32))
+        heads = kv_heads * (rng.choice((1, 2, 4, 4, 8, rng.randint(1, 16))) if grouped else 1)
+        if heads <= MOST_HEADS and heads * sizes[1] >= LEAST_CHECKED_VALUES:
+            return {"heads": heads, "kv_heads": kv_heads, "d": sizes[0], "dv": sizes[1]}
+
+
+def draw_head_sizes(rng: random.Random) -> tuple[int, int]:
+    if rng.random() < 0.65:
+        return rng.choice(USUAL_HEAD_SIZES)
+    size = rng.randint(1, 256) if rng.random() < 0.6 else log_uniform(rng, 2, 64)
+    return size, size
+
+
+def draw_visibility(rng: random.Random, words: Options) -> Options:
+    keys, chance = words.get("skv") or words["sq"], rng.random()
+    if chance < 0.15 and keys >= max(16, words["sq"]):
+        return {"window": log_uniform(rng, max(4, keys // 64), keys // 2)}
+    plain = not {"packed", "least_sq", "least_skv", "token_innermost"} & set(words)
+    if chance < 0.4 and plain and words["sq"] * keys <= 1 << 20:
+        return {"mask": rng.choice(("padding", "padding", "bias", "head_bias")), "causal": 0}
+    return {}
+
+
+def draw_shape(rng: random.Random, device: str) -> str:
+    """The kind, the type and the head size are kept while sizes are drawn again."""
+    ranges = RANGES[device]
+    (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
+    dtypes = ranges.paged_dtypes if kind is draw_step else tuple(DTYPES)
+    (dtype,) = rng.choices(dtypes, [DTYPES[name] for name in dtypes])
+    sizes = draw_head_sizes(rng)
+    while True:
+        words = kind(rng, ranges)
+        words |= draw_heads(rng, bool(words["causal"]), sizes) | draw_visibility(rng, words)
+        words["dtype"] = dtype
+        row = parse_shape(",".join(f"{name}={value}" for name, value in words.items()))
         if (
-            heads <= 128
-            and elements * kv_heads <= ranges.most_cache_elements
-            and 2 * elements * heads * queries <= ranges.most_flops
+            (dtype in ranges.packed_dtypes or not row.packed)
+            and moved_bytes(row) <= ranges.most_bytes
+            and flops_of(row, reached_pairs(row)) <= ranges.most_flops[row.dtype.itemsize]
         ):
-            return (
-                f"batch={batch},sq={queries},skv={keys},heads={heads},kv_heads={kv_heads},"
-                f"d={dim},dv={v_dim},dtype={dtype},causal={int(causal)}"
-            )
+            return row.name
 
 
 def draw_cache(rng: random.Random) -> tuple[int, int, int, str]:
@@ -92,15 +180,16 @@ def draw_cache(rng: random.Random) -> tuple[int, int, int, str]:
     return keys, listed, 576, words + (",kv=records" if kind == "records" else "")
 
 
-def draw_latent_shape(rng: random.Random, ranges: Ranges) -> str:
+def draw_latent_shape(rng: random.Random, device: str) -> str:
     """A decode over a latent cache, with or without lists, or over wide heads."""
+    most_batch, most_elements, most_flops = LATENT_LIMITS[device]
     while True:
-        batch, queries = log_uniform(rng, *ranges.batch), rng.choice((1, 1, 2, 3, 4))
+        batch, queries = log_uniform(rng, 1, most_batch), rng.choice((1, 1, 2, 3, 4))
         heads = rng.choice((8, 16, 16, 24, 32, 40, 64, 96, 128, 128))
         keys, read, elements, words = draw_cache(rng)
         if (
-            batch * keys * elements <= ranges.most_cache_elements
-            and 4 * batch * queries * heads * read * elements <= ranges.most_flops
+            batch * keys * elements <= most_elements
+            and 4 * batch * queries * heads * read * elements <= most_flops
         ):
             return f"batch={batch},sq={queries},skv={keys},heads={heads},{words}"
 
@@ -110,14 +199,14 @@ FAMILIES = {"general": draw_shape, "latent": draw_latent_shape}
 
 def sample_rows(device: str, count: int, seed: int, family: str = "general") -> list[Row]:
     rng = random.Random(seed)
-    return [parse_shape(FAMILIES[family](rng, RANGES[device])) for _ in range(count)]
+    return [parse_shape(FAMILIES[family](rng, device)) for _ in range(count)]
 
 
 def measure_shape(measure: Callable[[int], Result], device: str) -> Result:
     """`measure` takes a count of rounds. A second race replaces the first, whoever wins it."""
     ranges = RANGES[device]
     result = measure(ranges.rounds)
-    is_close = result.lead is not None and result.lead < CLOSE_LEAD
+    is_close = result.lead is not None and result.lead < 1
     return measure(ranges.close_rounds) if is_close and ranges.close_rounds else result
 
 
@@ -137,7 +226,7 @@ def summarise(results: list[Result], device: str) -> str:
     lines = [
         f"Timed {len(races)} of {len(results)} shapes. Lead: least {races[0][0]:.2f}x, "
         f"geometric mean {mean:.2f}x, most {races[-1][0]:.2f}x",
-        f"A peer is ahead{f' by over {margin:.0%}' if margin else ''} on {len(behind)}",
+        f"A peer is ahead by over {margin:.0%} on {len(behind)}",
     ]
     lines += [f"{lead:.2f}x {peer} {kernel} --shape {row}" for lead, peer, kernel, row in behind]
     return "\n".join(lines)

@@ -5,6 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,11 @@ Timer = Callable[[], float]
 
 # The rest lets a GPU's clocks recover, and the last contender's CPU threads stop spinning.
 REST_SECONDS = {"cuda": 0.01, "cpu": 0.1}
+BRIEF_REST_SECONDS = {"cuda": 0.002, "cpu": 0.1}
+HOPELESS = 2  # times the fastest contender's time
 LEAST_GRAPH_CALLS = 4
+MATMUL_WEIGHTS = (32, 2048, 2048)  # in rotation, so that they are cold with or without the call
+MATMUL_ROWS = 16
 GRAPH_SECONDS = 1e-3
 CPU_TURN_SECONDS = 0.03
 CPU_STATISTICS = Path("/proc/stat")
@@ -32,14 +37,22 @@ def rotation(calls: Sequence[Call], least: float) -> list[Call]:
     return list(calls) * max(1, -int(-least // len(calls)))
 
 
-def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
+def graph_turn(calls: Sequence[Call], rough_seconds: float) -> list[Call]:
     """Short calls get a longer graph, so that the graph's own launch does not count."""
-    least = max(LEAST_GRAPH_CALLS, min(GRAPH_SECONDS / rough_seconds, HOST_CALLS))
-    turn = rotation(calls, least)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    return rotation(calls, max(LEAST_GRAPH_CALLS, min(GRAPH_SECONDS / rough_seconds, HOST_CALLS)))
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream()
+
+
+def replay_timer(turn: Sequence[Call]) -> Timer:
+    graph, stream = torch.cuda.CUDAGraph(), capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        calls[0]()
+        turn[0]()
         stream.synchronize()
         graph.capture_begin()
         try:
@@ -59,6 +72,35 @@ def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
         return float(start.elapsed_time(end)) / 1e3 / len(results)
 
     return timer
+
+
+def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
+    return replay_timer(graph_turn(calls, rough_seconds))
+
+
+@cache
+def matmuls() -> list[Call]:
+    weights = torch.randn(MATMUL_WEIGHTS, dtype=torch.bfloat16, device="cuda")
+    rows, out = weights.new_ones(2, MATMUL_ROWS, weights.shape[-1])
+    return [partial(torch.mm, rows, each.T, out=out) for each in weights]
+
+
+@cache
+def matmul_timer(count: int) -> Timer:
+    return replay_timer(rotation(matmuls(), count)[:count])
+
+
+def after_matmul_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
+    """What a call adds to the matmul before it, as in a model, where no call follows another."""
+
+    def layer(matmul: Call, call: Call) -> Any:
+        matmul()
+        return call()
+
+    turn = rotation(graph_turn(calls, rough_seconds), len(matmuls()))
+    pairs = zip(rotation(matmuls(), len(turn)), turn, strict=False)
+    both, alone = replay_timer([partial(layer, *pair) for pair in pairs]), matmul_timer(len(turn))
+    return lambda: both() - alone()
 
 
 def wall_timer(turn: Sequence[Call]) -> Timer:
@@ -114,13 +156,21 @@ def host_timer(calls: Sequence[Call]) -> Timer:
     return wall_timer(rotation(calls[:1], HOST_CALLS))
 
 
-def race(timers: dict[str, Timer], device: str, rounds: int) -> dict[str, float]:
-    """The median of each timer, taken in turn after one round of warm-up."""
+def race(
+    timers: dict[str, Timer], device: str, rounds: int, brief: bool = False
+) -> dict[str, float]:
+    """The median of each timer, taken in turn after one round of warm-up.
+
+    A brief race rests less, and takes no third turn of a contender that is hopelessly behind.
+    """
     samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(rounds + 1):
+    for index in range(rounds + 1):
         for name, timer in timers.items():
             if device == "cuda":
                 torch.cuda.synchronize()
-            time.sleep(REST_SECONDS[device])
+            time.sleep((BRIEF_REST_SECONDS if brief else REST_SECONDS)[device])
             samples[name].append(timer())
+        if brief and index == 1 and timers:
+            bar = HOPELESS * min(max(times) for times in samples.values())
+            timers = {name: timer for name, timer in timers.items() if min(samples[name]) < bar}
     return {name: statistics.median(times[1:]) for name, times in samples.items()}

@@ -1,10 +1,9 @@
 """A row's work in a few words."""
 
 from rapt.bench.formats import RECORDS
-from rapt.bench.rows import Row
+from rapt.bench.rows import MASKS, Row
 
 DEFAULT_ROW = Row("", [], [])
-MASKS = {"documents": "document mask", "bias": "bias"}
 
 
 def span(lens: list[int]) -> str:
@@ -35,12 +34,20 @@ def title_of(row: Row) -> str:
         words.append(row.formats.kv.upper() + ("" if row.formats.q else " cache"))
     if row.page_size or row.packed:
         words.append(f"pages of {row.page_size}" if row.page_size else "packed")
+    if row.shared_prefix:
+        words.append(f"{row.shared_prefix} shared")
+    if row.options.get("batch_invariant"):
+        words.append("invariant")
+    if row.windowed:
+        words.append(f"window of {row.window[0]}")
     if row.listed:
         words.append(f"lists of {row.listed} {'keys' if row.index_block[1] == 1 else 'blocks'}")
     elif row.mask_as_ranges:
         words.append("documents as ranges")
     elif row.mask or not row.causal:
         words.append(MASKS[row.mask] if row.mask else "no mask")
+    if row.after_matmul:
+        words.append("after a matmul")
     if row.host_time:
         words.append("host time")
     return ", ".join(words)

@@ -37,16 +37,18 @@ def exact_rows(work: Workload, index: int, rows: list[int], causal: bool) -> tor
     k, v = work.exact_keys_and_values(index)
     positions = work.integers(rows)[:, None] + row.kv_lens[index] - row.q_lens[index]
     distance = positions - torch.arange(len(k), device=k.device)
-    mask = None if work.mask is None else work.mask[rows]
+    if (mask := work.mask_of(index)) is not None:
+        mask = mask[:, rows]
     if work.indices is not None:
         mask = listed_mask(row, work.indices[index], rows, len(k))
-    return exact_attention(torch, q, k, v, distance, causal=causal, mask=mask)[0]
+    return exact_attention(torch, q, k, v, distance, causal=causal, window=row.window, mask=mask)[0]
 
 
 def relative_error(work: Workload, out: torch.Tensor, causal: bool) -> float:
     """The worst sampled query's error over all its heads, for a result of the first input set."""
     errors = []
-    for index in sample(work.row.batch, 2):
+    asking = [index for index, queries in enumerate(work.row.q_lens) if queries]
+    for index in (asking[place] for place in sample(len(asking), 2)):
         rows = sample(work.row.q_lens[index], CHECKED_QUERIES - 2)
         want = exact_rows(work, index, rows, causal).flatten(1)
         got = work.queries_of(out, index)[rows].flatten(1)

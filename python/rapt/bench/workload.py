@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from rapt._core.reference import values_of
-from rapt.bench.footprint import caches_overlap, count_sets, moved_bytes
+from rapt.bench.footprint import caches_overlap, count_sets, flops_of, moved_bytes, reached_pairs
 from rapt.bench.formats import RECORDS, from_records
-from rapt.bench.rows import Options, Row
+from rapt.bench.rows import Options, Row, geometric
 
 DOCUMENT_TOKENS = 1000
+MOST_PADDING = 8  # the longest sequence under a padding mask, over the shortest
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,19 @@ class Workload:
         self.mask = self.make_mask()
         self.page_table = self.make_page_table()
         self.indices = self.make_lists()
-        self.flops = 2 * self.visible_pairs() * row.heads * (row.dim + row.v_dim)
+        self.flops = flops_of(row, self.visible_pairs())
         self.bytes = moved_bytes(row)
 
         count = count_sets(row, device)
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
-        keys: list[Any] = [store(cache, "k") for cache in self.make_caches(count, row.dim)]
+        keys: list[Any] = [store(cache, "k") for cache in self.make_caches(count, row.dim, "k")]
         if row.formats.kv == RECORDS:
             values = keys
         elif row.v_inside_k:
             values = [cache[..., : row.v_dim] for cache in keys]
         else:
-            values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim)]
+            values = [store(cache, "v") for cache in self.make_caches(count, row.v_dim, "v")]
         self.sets = [Inputs(*tensors) for tensors in zip(queries, keys, values, strict=True)]
         self.options = self.make_options()
 
@@ -76,22 +77,48 @@ class Workload:
     def head_major(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.token_major(tensor).transpose(1, 2)
 
+    def distances(self, queries: int, keys: int) -> torch.Tensor:
+        """(queries, keys): each query's position less each key's."""
+        positions = torch.arange(keys - queries, keys, device=self.device)
+        return positions[:, None] - torch.arange(keys, device=self.device)
+
+    def within_reach(self, distances: torch.Tensor) -> torch.Tensor:
+        left, right = self.row.reach
+        return (distances <= left) & (distances >= -right)
+
     def make_mask(self) -> torch.Tensor | None:
-        tokens = self.row.q_lens[0]
-        if self.row.mask == "bias":
-            return self.normal(tokens, tokens)
-        if self.row.mask == "documents":
-            document = torch.arange(tokens, device=self.device) // DOCUMENT_TOKENS
-            return (document[:, None] == document[None, :]).tril()
+        """With four axes, which broadcast to (B, Hq, Sq, Skv)."""
+        row = self.row
+        queries, keys = max(row.q_lens), max(row.kv_lens)
+        if row.mask in ("bias", "head_bias"):
+            return self.normal(1, row.heads if row.mask == "head_bias" else 1, queries, keys)
+        if row.mask == "padding":
+            lengths = self.integers(geometric(row.batch, math.ceil(keys / MOST_PADDING), keys))
+            return torch.arange(keys, device=self.device) < lengths.view(-1, 1, 1, 1)
+        if row.mask == "documents":
+            document = torch.arange(keys, device=self.device) // DOCUMENT_TOKENS
+            return (document[-queries:, None] == document).tril(keys - queries)[None, None]
         return None
 
-    def make_page_table(self) -> torch.Tensor | None:
-        if not self.row.page_size:
+    def mask_of(self, index: int) -> torch.Tensor | None:
+        """Sequence `index` of the mask, as (heads or 1, queries, keys)."""
+        if self.mask is None:
             return None
-        counts = [math.ceil(keys / self.row.page_size) for keys in self.row.kv_lens]
-        self.pool_pages = sum(counts)
+        queries, keys = self.row.q_lens[index], self.row.kv_lens[index]
+        return self.mask[index % len(self.mask), :, :queries, :keys].expand(-1, queries, -1)
+
+    def make_page_table(self) -> torch.Tensor | None:
+        row = self.row
+        if not row.page_size:
+            return None
+        shared = row.shared_prefix // row.page_size
+        counts = torch.tensor([math.ceil(keys / row.page_size) for keys in row.kv_lens])
+        places = torch.arange(int(counts.max()))
+        owned = (places >= shared) & (places < counts[:, None])
+        self.pool_pages = shared + int(owned.sum())
         pages = torch.randperm(self.pool_pages, generator=torch.Generator().manual_seed(0))
-        table = torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), batch_first=True)
+        table = pages.new_zeros(owned.shape).masked_scatter_(owned, pages[shared:])
+        table[:, :shared] = pages[:shared]
         return table.to(self.device, torch.int32)
 
     def make_lists(self) -> torch.Tensor | None:
@@ -117,22 +144,26 @@ class Workload:
     def visible_pairs(self) -> int:
         if self.indices is not None:
             return self.listed_pairs(self.indices)
-        if self.mask is not None and self.mask.dtype == torch.bool:
-            return int(self.mask.sum()) * self.row.batch
-        pairs = 0
-        for queries, keys in zip(self.row.q_lens, self.row.kv_lens, strict=True):
-            seeing = min(queries, keys)
-            causal_pairs = seeing * keys - seeing * (seeing - 1) // 2
-            pairs += causal_pairs if self.row.causal else queries * keys
-        return pairs
+        row = self.row
+        if self.mask is None or self.mask.dtype != torch.bool:
+            return reached_pairs(row)
+        reached = self.within_reach(self.distances(row.q_lens[0], row.kv_lens[0]))
+        return int((self.mask.sum(0) * reached).sum()) * row.batch // len(self.mask)
 
     def make_queries(self) -> torch.Tensor:
         row = self.row
         if row.packed:
-            return self.normal(sum(row.q_lens), row.heads, row.dim)
+            return self.normal(sum(row.q_lens) + row.spare_rows, row.heads, row.dim)
         return self.dense(row.batch, row.q_lens[0], row.heads, row.dim)
 
-    def make_caches(self, count: int, dim: int) -> list[torch.Tensor]:
+    def make_caches(self, count: int, dim: int, name: str) -> list[torch.Tensor]:
+        caches = self.make_plain_caches(count, dim)
+        if name not in self.row.token_innermost:
+            return caches
+        axis = -2 if self.layout == "bhsd" else -3
+        return [each.movedim(axis, -1).contiguous().movedim(-1, axis) for each in caches]
+
+    def make_plain_caches(self, count: int, dim: int) -> list[torch.Tensor]:
         row = self.row
         keys = max(row.kv_lens)
         capacity = row.capacity or keys
@@ -154,6 +185,10 @@ class Workload:
             options["key_ranges"] = torch.stack([last - last % DOCUMENT_TOKENS, last + 1], 1)
         elif self.mask is not None:
             options["mask"] = self.mask
+        if row.windowed:
+            options["window"] = row.window
+        if row.shared_prefix:
+            options["shared_prefix"] = row.shared_prefix
         if row.listed:
             options |= {"indices": self.indices, "index_block": row.index_block}
         if row.packed:
@@ -183,7 +218,9 @@ class Workload:
     def keys_of(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
         """Sequence `index` of k or v, as (tokens, heads, dim)."""
         if self.page_table is not None:
-            stored = self.token_major(tensor)[self.page_table[index].long()].flatten(0, 1)
+            pool = self.token_major(tensor)
+            pages = math.ceil(self.row.kv_lens[index] / pool.shape[1])
+            stored = pool[self.page_table[index, :pages]].flatten(0, 1)
         elif self.row.packed:
             stored = tensor[self.kv_starts[index] :]
         else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from rapt.bench import footprint, report, sweep, timing
 from rapt.bench.footprint import needed_bytes
 from rapt.bench.measure import PEERS, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result
-from rapt.bench.rows import Row
+from rapt.bench.rows import GPU_ROWS, Row
 from rapt.bench.shapes import parse_shape
 from rapt.bench.workload import Workload
 
@@ -70,6 +71,59 @@ def test_latent_and_listed_shapes_are_checked_and_counted(
     assert result.bytes == 4 * 8 * 2 * 1088 + key_bytes
 
 
+STEP = "sq=5,skv=70,decodes=3,least_decode_skv=10,decode_skv=40,empty=2,spare_rows=3,page_size=4"
+
+
+@pytest.mark.parametrize(
+    ("words", "pairs", "keys"),
+    [
+        (STEP, 5 * 68 + 70, 140),
+        (f"{STEP},window=9", 8 * 10, 14 + 30),
+        ("batch=3,sq=20,least_sq=5", 15 + 55 + 210, 35),
+        ("batch=3,sq=20,least_sq=5,causal=0,d=13", 25 + 100 + 400, 35),
+        ("batch=2,sq=16,mask=padding,causal=0", 16 * (2 + 16), 32),
+        ("batch=2,sq=9,mask=head_bias", 2 * 45, 18),
+        ("sq=7,skv=20,mask=documents,causal=0", 7 * 17, 20),
+        ("sq=4,skv=90,window=7", 4 * 8, 11),
+        ("sq=30,window=3,causal=0", 30 * 7 - 12, 30),
+        ("batch=3,sq=2,skv=90,least_skv=10", 2 * 130 - 3, 130),
+        ("batch=2,skv=90,token_innermost=kv,d=5", 180, 180),
+    ],
+)
+def test_steps_masks_and_windows_are_checked_and_counted(device, monkeypatch, words, pairs, keys):
+    monkeypatch.setitem(footprint.ROTATED_BYTES, device, 1)
+    monkeypatch.setitem(timing.REST_SECONDS, device, 0)
+    row = parse_shape(f"heads=8,kv_heads=2,dtype=float16,{words}")
+    result = measure(row, device, list(PEERS[device]), 1, None)
+    assert not any(entry.failure for entry in result.entries.values()), result
+    assert result.entries["rapt"].error <= 1e-3
+    assert result.peer_seconds or (row.page_size and device == "cuda")
+    assert result.flops == 4 * pairs * 8 * row.dim
+    assert result.bytes == 4 * row.dim * (8 * sum(row.q_lens) + 2 * keys)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("R5", "batch=64,skv=8448,packed=1,page_size=16,shared_prefix=8192,after_matmul=0"),
+        ("R7", "sq=40,skv=600,decodes=8,least_decode_skv=100,decode_skv=1500,page_size=16"),
+        ("R8", "sq=200,skv=8192,empty=255,spare_rows=56,page_size=16,after_matmul=0"),
+        ("V9", "batch=512,sq=128,least_sq=8,heads=12,kv_heads=12,d=32,causal=0,after_matmul=0"),
+        ("F2", "batch=2,sq=2048,dtype=float32"),
+    ],
+)
+def test_a_shape_says_what_a_row_does(name, words):
+    (row,) = (each for each in GPU_ROWS if each.name == name)
+    assert dataclasses.replace(parse_shape(words), name=name, target_us=row.target_us) == row
+
+
+def test_a_shared_prefix_is_held_and_counted_once():
+    work = Workload(parse_shape("batch=3,skv=40,page_size=8,shared_prefix=32"), "cpu")
+    assert (work.page_table[:, :4] == work.page_table[0, :4]).all()
+    assert len(work.page_table.unique()) == len(work.sets[0].k) == 4 + 3
+    assert work.bytes == 512 * (3 * 32 + (32 + 3 * 8) * 8)
+
+
 def test_documents_as_ranges_are_held_to_their_mask(device):
     row = Row("", [1100], [1100], 2, 2, causal=False, mask="documents", mask_as_ranges=True)
     assert "mask" not in Workload(row, device).options
@@ -101,24 +155,30 @@ def test_a_cache_is_timed_as_an_onnx_model_with_and_without_the_plugin():
 
 
 def test_a_sweep_follows_its_seed_and_names_the_shapes_where_a_peer_is_ahead():
-    for device, most_keys in (("cpu", 32768), ("cuda", 131072)):
+    for device in ("cpu", "cuda"):
         drawn = sweep.sample_rows(device, 100, 1)
         assert drawn == sweep.sample_rows(device, 100, 1) != sweep.sample_rows(device, 100, 2)
         assert all(row == parse_shape(row.name) for row in drawn)
-        assert all(64 <= row.kv_lens[0] <= most_keys for row in drawn)
+        assert len({row.dtype for row in drawn}) == 4
+        assert {row.mask for row in drawn} == {None, "padding", "bias", "head_bias"}
+        assert any(row.dim % 2 for row in drawn) and any(row.dim < 16 for row in drawn)
+        assert any(row.batch > 1000 and max(row.kv_lens) <= 256 for row in drawn)
+        for name in ("packed", "page_size", "spare_rows", "windowed", "token_innermost"):
+            assert any(getattr(row, name) for row in drawn), name
 
     def result(name, peer_seconds):
         own, peer = Entry(False, seconds=1), Entry(True, seconds=peer_seconds)
         return Result(name, {"rapt": own, "peer": peer})
 
-    results = [result("sq=1", 2), result("sq=2", 0.97), result("sq=3", 0.5)]
+    results = [result("sq=1", 2), result("sq=2", 0.9), result("sq=3", 0.5)]
+    results.append(result("sq=4", 0.97))
     on_cpu, on_gpu = (sweep.summarise(results, device) for device in ("cpu", "cuda"))
-    assert "sq=1" not in on_cpu and on_cpu.index("sq=3") < on_cpu.index("sq=2")
-    assert "sq=2" not in on_gpu and "sq=3" in on_gpu
+    assert re.findall("--shape (.*)", on_gpu) == ["sq=3", "sq=2"]
+    assert re.findall("--shape (.*)", on_cpu) == ["sq=3"]
 
 
 @pytest.mark.parametrize(
-    ("leads", "rounds"), [([2], [3]), ([1.2, 0.9], [3, 21]), ([0.9, 1.2], [3, 21])]
+    ("leads", "rounds"), [([1.1], [3]), ([0.9, 0.7], [3, 11]), ([0.9, 1.2], [3, 11])]
 )
 def test_a_close_race_of_a_cpu_sweep_is_decided_by_a_longer_one(leads, rounds):
     asked = []
@@ -169,7 +229,7 @@ def test_a_cpu_turn_is_retaken_while_the_host_steals_from_it(monkeypatch, tmp_pa
 )
 def test_a_shape_as_people_type_it(typed):
     want = Row("", [4, 4], [4096, 4096], kv_heads=4, dtype=torch.float16, causal=False)
-    assert dataclasses.replace(parse_shape(typed), name="") == want
+    assert dataclasses.replace(parse_shape(typed), name="", after_matmul=False) == want
 
 
 def test_a_shape_that_the_shell_cut_is_saved_and_found_again(tmp_path, monkeypatch, capsys):
@@ -292,6 +352,11 @@ def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
         (["--shape", "listed=4,causal=1"], None, "listed needs causal=0"),
         (["--shape", "block=4"], None, "block needs listed"),
         (["--shape", "skv=4,least_skv=5"], None, "least_skv must be at most skv"),
+        (["--shape", "sq=4,decodes=2,packed=0"], None, "need packed=1"),
+        (["--shape", "packed=1,capacity=8"], None, "capacity needs packed=0"),
+        (["--shape", "skv=64,page_size=16,shared_prefix=8"], None, "must be whole pages"),
+        (["--shape", "batch=2,sq=4,least_sq=2,mask=padding"], None, "needs equal lengths"),
+        (["--shape", "d=0"], None, "at least 1, got d=0"),
         (["--family", "latent"], None, "--family needs --sweep"),
         (["--sweep", "200000000"], None, "at most 100000 shapes"),
     ],

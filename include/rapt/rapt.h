@@ -152,6 +152,16 @@ typedef struct rapt_explanation {
   const char* declined;
 } rapt_explanation;
 
+/* An attention call as its kernel gets it. `queries` and `keys` are what the tensors have room for:
+ * in a sequence, or in the whole batch where they are packed. */
+typedef struct rapt_call {
+  size_t size;
+  const char* kernel;
+  const char* features; /* its types and options, with "; " between them */
+  int64_t batch, q_heads, kv_heads, queries, keys, head_size, v_head_size;
+} rapt_call;
+typedef void (*rapt_observer)(const rapt_call* call);
+
 typedef struct rapt_merge_args {
   size_t size;
   size_t parts;
@@ -237,6 +247,10 @@ RAPT_API rapt_status rapt_tiled_scales_bytes(const rapt_tiled_scales_args* args,
 
 /* The kernels that can run on this machine, fastest first on each device; NULL past the last. */
 RAPT_API const char* rapt_kernel_name(size_t index);
+
+/* Has `observer` told of each attention call of the process, on the calling thread and before the
+ * kernel runs. `call` lasts until it returns. NULL ends that, but for calls that are under way. */
+RAPT_API void rapt_set_observer(rapt_observer observer);
 
 /* How many plans the `cudnn` kernel has tried to compile in this process. */
 RAPT_API size_t rapt_cudnn_plans_built(void);

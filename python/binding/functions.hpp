@@ -8,6 +8,7 @@
 namespace rapt::python {
 
 void define_attention(nb::module_& module);
+void define_observer(nb::module_& module);
 void define_onnx(nb::module_& module);
 void define_quantization(nb::module_& module);
 void define_serving(nb::module_& module);

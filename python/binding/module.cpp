@@ -34,6 +34,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   load_helpers();
   define_attention(module);
+  define_observer(module);
   define_onnx(module);
   define_quantization(module);
   define_serving(module);

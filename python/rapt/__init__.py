@@ -7,10 +7,12 @@ from rapt import _native, ort
 from rapt._api.attention import Explanation, attention, explain
 from rapt._api.machine import cudnn_plans_built, kernels, num_threads, set_num_threads
 from rapt._api.onnx import explain_onnx_attention, onnx_attention
+from rapt._api.record import Call, record
 from rapt._api.serving import append, merge
 from rapt._quantized import Quantized, quantize
 
 __all__ = [
+    "Call",
     "Explanation",
     "Quantized",
     "append",
@@ -24,6 +26,7 @@ __all__ = [
     "onnx_attention",
     "ort",
     "quantize",
+    "record",
     "set_num_threads",
 ]
 __version__ = _native.version()

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 
+#include "api/dispatch/call_log.hpp"
 #include "api/dispatch/execution.hpp"
 #include "api/dispatch/kernel_table.hpp"
 #include "api/onnx/attention.hpp"
@@ -83,6 +84,7 @@ void attend(const rapt_attention_args& args, const rapt_context* context) {
   const auto run = [&](const core::Problem& problem, const char* forced) {
     const core::Kernel& kernel =
         execution.choose_kernel(problem, /*lengths_have_memory=*/true, forced);
+    if (&problem == &call.problem()) log_call(problem, kernel);
     if (!has_rows(problem) || call.footprint().writes_nothing()) return;
     execution.reserve_workspace(kernel.workspace_bytes(problem, launch.device), call.footprint());
     kernel.launch(problem, launch);
@@ -199,6 +201,8 @@ const char* rapt_kernel_name(size_t index) {
   });
   return name;
 }
+
+void rapt_set_observer(rapt_observer observer) { rapt::api::set_observer(observer); }
 
 size_t rapt_cudnn_plans_built() { return rapt::cuda::cudnn::plans_built; }
 

@@ -1,6 +1,7 @@
 // Explaining and running an operator: Attention, or a class with its members.
 #pragma once
 
+#include "api/dispatch/call_log.hpp"
 #include "api/dispatch/execution.hpp"
 #include "api/dispatch/kernel_table.hpp"
 #include "api/onnx/steps.hpp"
@@ -40,6 +41,7 @@ void run(const Args& args, const rapt_context* context, const char** kernel_name
   const core::Kernel& kernel =
       execution.choose_kernel(steps.problem, call.lengths_have_memory(), args.kernel);
   if (kernel_name != nullptr) *kernel_name = kernel.name;
+  log_call(steps.problem, kernel);
   if (call.footprint().writes_nothing()) return;
   execution.reserve_workspace(workspace_bytes(steps, kernel, launch.device), call.footprint());
   if (steps.scratch_bytes() > 0) {

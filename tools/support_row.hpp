@@ -183,7 +183,7 @@ class Row {
     for (size_t index = 0; index < core::kFeatureNames.size(); ++index) {
       const auto feature = static_cast<core::Feature>(index);
       const bool is_option =
-          !core::kAnyInputTypes.has(feature) && feature != core::Feature::made_up;
+          !core::kAnyInputTypes.has(feature) && !core::kInternalFeatures.has(feature);
       if (is_option && !kernel_.features.has(feature))
         names.emplace_back(core::kFeatureNames[index]);
     }

@@ -47,6 +47,8 @@ namespace rapt::core {
   FEATURE(fill, "filling the rows of no sequence")                     \
   FEATURE(num_splits, "num_splits")                                    \
   FEATURE(batch_invariant, "batch_invariant")                          \
+  FEATURE(head_scales, "head scales beside 16-bit inputs")             \
+  FEATURE(some_sequences, "only some of a batch's sequences")          \
   FEATURE(made_up, "a made-up feature")
 // clang-format on
 
@@ -107,6 +109,9 @@ inline constexpr Features kRaggedBatches{
 inline constexpr Features kBands{Feature::right_bound, Feature::left_bound, Feature::q_offset};
 inline constexpr Features kScoreModifiers{Feature::odd_scale, Feature::softcap, Feature::mask,
                                           Feature::alibi};
+// No caller can ask for these. Only the problems that rapt derives from a call have them.
+inline constexpr Features kInternalFeatures{Feature::head_scales, Feature::some_sequences,
+                                            Feature::made_up};
 
 RAPT_SHARED Features features_of(const Problem& problem) {
   // This names every field, so a new one does not compile until it has been thought of here.
@@ -114,7 +119,8 @@ RAPT_SHARED Features features_of(const Problem& problem) {
                                 keys, kv_starts, pages, left, right, q_offsets, q_offset,
                                 least_q_offset, most_q_offset, bottom_right, scale, softcap, mask,
                                 alibi_slopes, sinks, num_splits, batch_invariant, fills_out,
-                                fills_lse, ranges, lists, qv, has_made_up_feature] = problem;
+                                fills_lse, served, ranges, lists, qv, has_made_up_feature] =
+      problem;
   static_assert(kFormatCount == 8, "a new format needs a feature below");
   Features features;
   const Operand* first_float = nullptr;
@@ -131,6 +137,7 @@ RAPT_SHARED Features features_of(const Problem& problem) {
     features.add(Feature::mxfp8, input->scaling == Scaling::blocks_of_tokens);
     features.add(Feature::blocks_of_tokens, input->scaling == Scaling::blocks_of_tokens);
     if (is_quantized(*input)) continue;
+    features.add(Feature::head_scales, input->scales.data != nullptr);
     if (first_float == nullptr) first_float = input;
     features.add(Feature::mixed_floats, input->element != first_float->element);
   }
@@ -159,6 +166,7 @@ RAPT_SHARED Features features_of(const Problem& problem) {
   features.add(Feature::fill, fills_out || fills_lse);
   features.add(Feature::num_splits, num_splits != 0);
   features.add(Feature::batch_invariant, batch_invariant);
+  features.add(Feature::some_sequences, served.least > 0 || served.most < kMaxTokens);
   features.add(Feature::made_up, has_made_up_feature);
   return features;
 }
@@ -179,7 +187,8 @@ inline constexpr FastPath kEqualLengths{
     "equal lengths",
     kAnyInputTypes | kBands | kScoreModifiers |
         Features{Feature::fp8_blocks, Feature::qv, Feature::indices, Feature::key_ranges,
-                 Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant}};
+                 Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
+                 Feature::head_scales}};
 
 // Nothing but its key length tells one sequence from another: see `with_key_length`.
 inline constexpr FastPath kKeyLengthsOnly{
@@ -192,7 +201,8 @@ inline constexpr FastPath kKeyLengthsOnly{
 inline constexpr FastPath kUnmodifiedScores{
     "unmodified scores", kAnyInputTypes | kRaggedBatches | kBands |
                              Features{Feature::fp8_blocks, Feature::qv, Feature::sinks,
-                                      Feature::lse, Feature::num_splits, Feature::batch_invariant}};
+                                      Feature::lse, Feature::num_splits, Feature::batch_invariant,
+                                      Feature::head_scales, Feature::some_sequences}};
 
 // A row that sees a key is finished by `normalize`, with no need of `finish_row`.
 inline constexpr FastPath kNormalizeOnly{
@@ -200,6 +210,7 @@ inline constexpr FastPath kNormalizeOnly{
     kAnyInputTypes | kRaggedBatches | kBands |
         Features{Feature::fp8_blocks, Feature::odd_scale, Feature::softcap, Feature::mask,
                  Feature::qv, Feature::indices, Feature::key_ranges, Feature::lse,
-                 Feature::num_splits, Feature::batch_invariant}};
+                 Feature::num_splits, Feature::batch_invariant, Feature::head_scales,
+                 Feature::some_sequences}};
 
 }  // namespace rapt::core

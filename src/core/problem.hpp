@@ -136,6 +136,14 @@ RAPT_SHARED bool folds_into_exp2(Real scale) {
   return scale > Real{0x1p-60} && scale < Real{0x1p30};
 }
 
+// Where two launches share a step, each serves the sequences with so many queries.
+struct QueryCounts {
+  int32_t least = 0;
+  int32_t most = kMaxTokens;
+
+  RAPT_SHARED bool contains(int32_t queries) const { return least <= queries && queries <= most; }
+};
+
 struct Problem {
   int32_t batch = 0;
   int32_t q_heads = 0;
@@ -172,6 +180,8 @@ struct Problem {
   // Whether the packed rows of no sequence get zeros in `out`, and -inf in `lse`.
   bool fills_out = false;
   bool fills_lse = false;
+
+  QueryCounts served;  // any other sequence has no rows
 
   // Latent and sparse attention, last so that other calls touch fewer cache lines.
   KeyRanges ranges;

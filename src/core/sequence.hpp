@@ -150,8 +150,10 @@ RAPT_SHARED Sequence find_sequence(const Problem& problem, int32_t index, Tokens
   sequence.rows = problem.queries.storage == Storage::dense
                       ? static_cast<int32_t>(problem.queries.capacity)
                       : queries.length;
+  const bool served = problem.served.contains(queries.length);
+  if (!served) sequence.rows = 0;
   sequence.poison = valid ? 0 : NAN;
-  sequence.queries = valid ? lesser(queries.length, problem.mask.queries) : 0;
+  sequence.queries = valid && served ? lesser(queries.length, problem.mask.queries) : 0;
   sequence.keys.end = lesser(keys.length, problem.mask.keys);
   sequence.keys.begin = static_cast<int32_t>(clamp<int64_t>(start, 0, sequence.keys.end));
   sequence.band_begin =
@@ -183,6 +185,7 @@ RAPT_SHARED Problem with_key_length(Problem problem, int32_t length) {
   problem.queries = {Storage::dense, static_cast<uint16_t>(problem.queries.capacity), {}, {}};
   problem.keys = {Storage::dense, length, {}, {}};
   problem.kv_starts = problem.q_offsets = {};
+  problem.served = {};
   problem.left = kOpenWindow;
   problem.bottom_right = true;
   problem.mask.queries = problem.mask.keys = kMaxTokens;

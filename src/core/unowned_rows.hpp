@@ -25,10 +25,10 @@ RAPT_SHARED RowGap gap_after(const Problem& problem, int32_t index, TokensBefore
           first_query_row(problem, index + 1, step_past(problem, index, before))};
 }
 
-// Writes one such row. `threads` threads share it.
-RAPT_SHARED void fill_row(const Problem& problem, int64_t row, int32_t thread, int32_t threads) {
+// These write one such row. `threads` threads share it.
+RAPT_SHARED void fill_out_row(const Problem& problem, int64_t row, int32_t thread,
+                              int32_t threads) {
   const View& out = problem.out;
-  const View& lse = problem.lse;
   RAPT_NO_UNROLL
   for (int32_t head = 0; problem.fills_out && head < problem.q_heads; ++head) {
     const int64_t first = out.offset(0, head, row);
@@ -36,9 +36,19 @@ RAPT_SHARED void fill_row(const Problem& problem, int64_t row, int32_t thread, i
     for (int32_t column = thread; column < problem.v_dim; column += threads)
       store_real<float>(out.data, out.element, first + column * out.dim_stride, 0);
   }
+}
+
+RAPT_SHARED void fill_lse_row(const Problem& problem, int64_t row, int32_t thread,
+                              int32_t threads) {
+  const View& lse = problem.lse;
   RAPT_NO_UNROLL
   for (int64_t head = thread; problem.fills_lse && head < problem.q_heads; head += threads)
     store_real<float>(lse.data, lse.element, lse.offset(0, head, row), -INFINITY);
+}
+
+RAPT_SHARED void fill_row(const Problem& problem, int64_t row, int32_t thread, int32_t threads) {
+  fill_out_row(problem, row, thread, threads);
+  fill_lse_row(problem, row, thread, threads);
 }
 
 }  // namespace rapt::core

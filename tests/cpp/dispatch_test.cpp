@@ -47,7 +47,7 @@ TEST_F(Dispatch, TheLastKernelOfEachDeviceDeclaresEveryRealFeature) {
     const core::Kernel& last = *dispatch_order(device).back();
     for (size_t index = 0; last.absence == nullptr && index < core::kFeatureNames.size(); ++index) {
       const auto feature = static_cast<core::Feature>(index);
-      EXPECT_EQ(last.features.has(feature), feature != core::Feature::made_up)
+      EXPECT_EQ(last.features.has(feature), !core::kInternalFeatures.has(feature))
           << last.name << ": " << core::kFeatureNames[index];
     }
   }

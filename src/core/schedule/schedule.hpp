@@ -77,10 +77,14 @@ struct UniformRuns {
   Run last_wave;
 };
 
+// Of K and V, for one KV head.
+RAPT_SHARED int32_t bytes_of_key(const Problem& problem) {
+  return (problem.qk_dim + problem.v_dim) * bytes_of(problem.k.element);
+}
+
 RAPT_SHARED Run make_run(const Problem& problem, const Tiling& tiling, const Machine& machine,
                          const Sequence& sequence, int32_t copies, int32_t splits) {
-  const int64_t kv_head_bytes = int64_t{greater(sequence.keys.size(), 1)} *
-                                (problem.qk_dim + problem.v_dim) * bytes_of(problem.k.element);
+  const int64_t kv_head_bytes = int64_t{greater(sequence.keys.size(), 1)} * bytes_of_key(problem);
   const int64_t fitting =
       greater<int64_t>(machine.cache_bytes / greater<int64_t>(kv_head_bytes, 1), 1) *
       ceil_div(problem.group(), tiling.heads);

@@ -65,9 +65,10 @@ struct Forecast {
   }
 };
 
+inline constexpr float kWorkTileSteps = 0.5F;  // starting and finishing a work tile
+
 RAPT_SHARED Forecast forecast_of(const Load& load, int32_t splits) {
-  constexpr float kWorkTileSteps = 0.5F;  // starting and finishing a work tile
-  constexpr float kPartialSteps = 1.5F;   // the same, when it writes a partial result
+  constexpr float kPartialSteps = 1.5F;  // the same, when it writes a partial result
   const float overhead = splits > 1 ? kPartialSteps : kWorkTileSteps;
   const auto work_tiles = static_cast<float>(load.tiles * splits);
   const float steps = static_cast<float>(load.mean_steps) / static_cast<float>(splits) + overhead;
@@ -96,17 +97,21 @@ RAPT_SHARED bool splits_follow_batch(const Problem& problem) {
   return problem.num_splits == 0 && !problem.batch_invariant;
 }
 
-// `batch_steps` and `work_tiles` matter only where splits_follow_batch.
-RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
-                              const Sequence& sequence, const Load& load, int64_t batch_steps,
-                              int64_t work_tiles) {
+// Where they do not follow the batch.
+RAPT_SHARED int32_t fixed_splits(const Problem& problem, const Tiling& tiling,
+                                 const Sequence& sequence) {
   if (problem.num_splits > 0)
     return forced_splits(problem, tiling.tiles_walked(sequence.keys).size());
   // Lists are padded to the batch's longest, so their length may not decide anything.
-  if (problem.batch_invariant)
-    return tiling.listed_keys == kNoKey ? invariant_splits(sequence.queries, sequence.keys.size())
-                                        : 1;
-  return proportional_splits(load, batch_steps, work_tiles);
+  return tiling.listed_keys == kNoKey ? invariant_splits(sequence.queries, sequence.keys.size())
+                                      : 1;
+}
+
+RAPT_SHARED int32_t splits_of(const Problem& problem, const Tiling& tiling,
+                              const Sequence& sequence, const Load& load, int64_t batch_steps,
+                              int64_t work_tiles) {
+  return splits_follow_batch(problem) ? proportional_splits(load, batch_steps, work_tiles)
+                                      : fixed_splits(problem, tiling, sequence);
 }
 
 // An upper bound on any sequence's splits, from the shapes alone.

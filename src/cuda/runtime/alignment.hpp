@@ -6,7 +6,7 @@
 namespace rapt::cuda {
 
 // Whether rows are contiguous and each starts on a multiple of `bytes`, which is a power of 2.
-inline bool has_aligned_rows(const core::View& view, int bytes) {
+RAPT_SHARED bool has_aligned_rows(const core::View& view, int bytes) {
   const auto strides =
       static_cast<uint64_t>(view.outer_stride | view.head_stride | view.token_stride);
   const uint64_t bits = reinterpret_cast<uintptr_t>(view.data) | strides * bytes_of(view.element);

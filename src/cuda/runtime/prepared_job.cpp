@@ -79,7 +79,7 @@ void PreparedJob::reserve_summary() {
   job.aligned_mask = job.native_mask && has_aligned_rows(mask, 2 * bytes_of(mask.element));
 }
 
-void PreparedJob::schedule(const core::Device& device, int workers) {
+void PreparedJob::schedule(const core::Device& device, int workers, const OwnPlanning& own) {
   const core::Problem& problem = job.problem;
   // Each of the two L2 partitions keeps its own copy of what its multiprocessors read.
   plan_.machine = {.workers = workers, .cache_bytes = device.l2_bytes / 3, .combine_steps = 4.5F};
@@ -95,12 +95,17 @@ void PreparedJob::schedule(const core::Device& device, int workers) {
   } else {
     job.schedule.run_count = problem.batch;
     job.schedule.runs = arena.take<core::Run>(int64_t{problem.batch} + 1);
-    if (problem.keys.storage == core::Storage::paged)
+    plans_itself_ = problem.batch <= own.most_sequences;
+    plan_.reading_steps = own.reading_steps;
+    plan_.cached_keys = static_cast<float>(plan_.machine.cache_bytes) /
+                        static_cast<float>(core::bytes_of_key(problem));
+    if (problem.keys.storage == core::Storage::paged && !plans_itself_)
       job.schedule.bad_pages = arena.take<uint64_t>(problem.batch);
-    if (problem.batch > kPlanThreads) plan_.entries = arena.take<PlanEntry>(problem.batch);
+    if (problem.batch > kPlanThreads && !plans_itself_)
+      plan_.entries = arena.take<PlanEntry>(problem.batch);
     plan_.partial_slots = core::most_partials(problem, job.tiling, workers);
     most_split_rows_ = lesser(plan_.partial_slots / 2, problem.query_capacity() * problem.q_heads);
-    likely_splits_ = core::most_splits(problem, job.tiling);
+    likely_splits_ = plan_.most_splits = core::most_splits(problem, job.tiling);
     const int64_t tiles = most_query_tiles(problem, job.tiling) * job.tiling.head_groups;
     most_work_tiles_ = tiles * likely_splits_;
     if (core::splits_follow_batch(problem)) {

@@ -51,6 +51,20 @@ struct PlanSettings {
   core::Machine machine;
   int64_t partial_slots = 0;
   PlanEntry* entries = nullptr;
+
+  // These are for a kernel that plans for itself.
+  int32_t most_splits = 1;
+  float cached_keys = 0;  // of one KV head, in the machine's cache_bytes
+  // How many steps it takes to read a key tile that no other query tile reads. Above 1, such
+  // sequences are memory-bound.
+  int32_t reading_steps = 1;
+};
+
+// For an attention kernel whose CTAs each plan a batch of up to `most_sequences` themselves. They
+// then also check the page table, and fill the rows of no sequence.
+struct OwnPlanning {
+  int32_t most_sequences = 0;
+  int32_t reading_steps = 1;
 };
 
 void launch_mask_scan(const Job& job, const SummaryShape& shape, const core::Launch& launch);
@@ -64,12 +78,15 @@ class PreparedJob {
 
   // Gives the job a planned schedule for `workers` CTAs at a time, and room for its partial
   // results.
-  void schedule(const core::Device& device, int workers);
+  void schedule(const core::Device& device, int workers, const OwnPlanning& own = {});
   void reserve_partials(int64_t slots);
   void reserve_counters(int count);
 
   // An upper bound, if the lengths are valid.
   [[nodiscard]] int64_t most_work_tiles() const { return most_work_tiles_; }
+
+  // Null unless the attention kernel has to plan.
+  [[nodiscard]] const PlanSettings* own_plan() const { return plans_itself_ ? &plan_ : nullptr; }
 
   // A grid with a CTA for each work tile.
   [[nodiscard]] Grid grid(int threads, int shared_bytes) const {
@@ -79,7 +96,7 @@ class PreparedJob {
   template <class LaunchAttention>
   void run(const core::Launch& launch, LaunchAttention launch_attention) const {
     if (summary_.tiles() > 0) launch_mask_scan(job, summary_, launch);
-    if (job.schedule.runs != nullptr) launch_plan(job, plan_, launch);
+    if (job.schedule.runs != nullptr && !plans_itself_) launch_plan(job, plan_, launch);
     launch_attention();
     if (most_split_rows_ > 0) launch_combine(job, most_split_rows_, likely_splits_, launch);
   }
@@ -92,6 +109,7 @@ class PreparedJob {
 
   SummaryShape summary_;
   PlanSettings plan_;
+  bool plans_itself_ = false;
   int64_t most_work_tiles_ = 0;
   int64_t most_split_rows_ = 0;
   int likely_splits_ = 1;

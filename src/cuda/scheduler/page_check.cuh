@@ -6,12 +6,9 @@
 
 namespace rapt::cuda {
 
-// Whether this thread finds one. `Threads` threads check one of `parts` parts of the sequence's
-// entries.
+// Whether this thread finds one. `Threads` threads check a sequence's entries for `pages`.
 template <int Threads, int InFlight>
-RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, const core::Sequence& sequence,
-                                int32_t part, int32_t parts) {
-  const core::Range pages = core::part_of(core::pages_holding(table, sequence.keys), part, parts);
+RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, int32_t sequence, core::Range pages) {
   const uint32_t end = pages.end;
   bool bad = false;
 #pragma unroll 1
@@ -20,11 +17,19 @@ RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, const core::Sequen
     int64_t entries[InFlight];
 #pragma unroll
     for (int i = 0; i < InFlight; ++i)
-      entries[i] = core::page_entry(table, sequence.index, min(first + i * Threads, end - 1));
+      entries[i] = core::page_entry(table, sequence, min(first + i * Threads, end - 1));
 #pragma unroll
     for (const int64_t entry : entries) bad |= !core::is_in_pool(table, entry);
   }
   return bad;
+}
+
+// The same for one of `parts` parts of all the entries that the sequence reaches.
+template <int Threads, int InFlight>
+RAPT_DEVICE bool finds_bad_page(const core::PageTable& table, const core::Sequence& sequence,
+                                int32_t part, int32_t parts) {
+  return finds_bad_page<Threads, InFlight>(
+      table, sequence.index, core::part_of(core::pages_holding(table, sequence.keys), part, parts));
 }
 
 }  // namespace rapt::cuda

@@ -17,6 +17,14 @@ class DynamicPersistentScheduler {
     total_ = warp_uniform(static_cast<uint32_t>(job.work_tiles()));
   }
 
+  // For a CTA that knows how many work tiles there are.
+  RAPT_DEVICE DynamicPersistentScheduler(const Job& job, const uint32_t* known_total)
+      : job_(job), cluster_bits_(0) {
+    if (known_total == nullptr) wait_for_plan(job);
+    total_ = warp_uniform(known_total != nullptr ? *known_total
+                                                 : static_cast<uint32_t>(job.work_tiles()));
+  }
+
   RAPT_DEVICE uint32_t first() const { return blockIdx.x >> cluster_bits_; }
   // An index from this one on means that no work is left.
   RAPT_DEVICE uint32_t end() const { return total_; }

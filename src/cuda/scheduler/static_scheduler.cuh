@@ -28,8 +28,10 @@ RAPT_DEVICE void for_each_work_tile(const Job& job, Body body) {
 // Job::work_tile for one lane of a producer warp, with `work` in shared memory. The sequence is
 // copied first, which keeps it out of the few registers. The page flag loads under the divisions.
 template <int Keys, bool MayList>
-RAPT_DEVICE void get_work(const Job& job, uint32_t index, core::WorkTile& work) {
-  const core::Run& run = job.schedule.run_of(&core::Counts::work_tiles, index);
+RAPT_DEVICE void get_work(const Job& job, uint32_t index, core::WorkTile& work,
+                          const core::Run* known_run = nullptr) {
+  const core::Run& run =
+      known_run != nullptr ? *known_run : job.schedule.run_of(&core::Counts::work_tiles, index);
   work.sequence = run.sequence;
   const uint64_t bad_pages = job.schedule.bad_pages_of(run.sequence);
   hint::memory_fence();

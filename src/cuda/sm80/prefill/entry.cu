@@ -7,10 +7,11 @@ using core::Feature;
 constexpr auto launcher_for = by_input_width<sm80::Call, sm80::for_8_bit_inputs>;
 
 extern constexpr core::Implementation sm80_prefill_kernel{
-    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-                core::kScoreModifiers |
-                core::Features{Feature::key_ranges, Feature::sinks, Feature::lse,
-                               Feature::num_splits, Feature::batch_invariant},
+    .features =
+        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::kScoreModifiers |
+        core::Features{Feature::key_ranges, Feature::sinks, Feature::lse, Feature::num_splits,
+                       Feature::batch_invariant, Feature::some_sequences},
     .fast_paths = kSharedFastPaths,
     .can_implement = [](const core::Problem& problem,
                         const core::Device&) { return tensor_cores_can_implement(problem); },

@@ -14,7 +14,7 @@ using core::Feature;
 constexpr core::FastPath k8BitInputs{
     "8-bit inputs", core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
                         core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
-                                       Feature::batch_invariant}};
+                                       Feature::batch_invariant, Feature::some_sequences}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 k8BitInputs};
 
@@ -52,10 +52,11 @@ constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;
 }  // namespace
 
 extern constexpr core::Implementation sm90_prefill_kernel{
-    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-                core::kScoreModifiers |
-                core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
-                               Feature::num_splits, Feature::batch_invariant},
+    .features =
+        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::kScoreModifiers |
+        core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
+                       Feature::num_splits, Feature::batch_invariant, Feature::some_sequences},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

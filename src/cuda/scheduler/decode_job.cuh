@@ -20,6 +20,8 @@ struct DecodeJob {
   bool key_lengths_only = false;
 
   RAPT_DEVICE bool schedules_itself() const { return groups.count > 0; }
+  // A prefill follows for the longer sequences. It may start only once the lengths are final.
+  RAPT_DEVICE bool shares_step() const { return job.problem.served.most < core::kMaxTokens; }
   RAPT_DEVICE int first_row() const { return (warp_id() & ((1 << row_warp_bits) - 1)) * 16; }
   RAPT_DEVICE bool lists_fixups() const {
     return fixup_list != nullptr && groups.rank_of(blockIdx.x) == 0;

@@ -86,6 +86,7 @@ class DecodeTileScheduler {
   // Only then may the workspace be written, so the worker's fix-up entries are emptied here.
   static RAPT_DEVICE void wait_for_earlier_kernels(const DecodeJob& decode) {
     ptx::pdl_wait();
+    if (decode.shares_step()) ptx::pdl_trigger();
     if (decode.lists_fixups() && threadIdx.x < 2) decode.fixup_entry(threadIdx.x).work.splits = 1;
   }
 

@@ -19,7 +19,7 @@ double most_kv_blocks(const core::Problem& problem) {
 // The most keys that one warp may add up. Warps divide the keys, unless the rows need them.
 // The widest variant has keys for only two.
 double most_keys_of_warp(const core::Problem& problem, const core::Device& device) {
-  const int64_t rows = int64_t{likely_queries(problem)} * problem.group();
+  const int64_t rows = int64_t{decode_tile_queries(problem)} * problem.group();
   const bool two_warps = rows > 16 || problem.v_dim > 128 || problem.qk_dim > 192;
   const double warp_fraction = rows > 32 ? 1 : two_warps ? 0.5 : 0.25;
   const double tiles = static_cast<double>(problem.batch) * problem.kv_heads;
@@ -43,7 +43,7 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
 }
 
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
-  const int64_t queries = likely_queries(problem);
+  const int64_t queries = decode_tile_queries(problem);
   if (queries > kMostQueries) return core::Support::cannot("a sequence may have over 16 queries");
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
       most_keys_of_warp(problem, device) > decode::kMostKeysInSplit)
@@ -68,14 +68,14 @@ constexpr core::FastPath kDirect{
     "direct mainloop",
     core::kHalfTypes | core::kRaggedBatches | core::kBands |
         core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
-                       Feature::sinks, Feature::lse, Feature::num_splits}};
+                       Feature::sinks, Feature::lse, Feature::num_splits, Feature::some_sequences}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 core::kKeyLengthsOnly, kDirect};
 
 bool suits_direct_mainloop(const core::Problem& problem) {
   const bool whole_runs =
       problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
-  const int64_t rows = int64_t{likely_queries(problem)} * problem.group();
+  const int64_t rows = int64_t{decode_tile_queries(problem)} * problem.group();
   if (!kDirect.serves(problem) || !whole_runs || !has_near_rows(problem.k) ||
       !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
@@ -102,9 +102,10 @@ const Launcher& launcher_for(const core::Problem& problem) {
 
 // It lacks batch_invariant, since its split of the keys follows the whole batch.
 extern constexpr core::Implementation sm80_decode_kernel{
-    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-                core::kScoreModifiers |
-                core::Features{Feature::sinks, Feature::lse, Feature::num_splits},
+    .features =
+        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::kScoreModifiers |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::some_sequences},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
   constexpr int kVDim = Mainloop::V::kVDim;
   extern __shared__ __align__(128) char memory[];
   const Job& job = decode.job;
-  ptx::pdl_trigger();
+  if (!decode.shares_step()) ptx::pdl_trigger();
   ptx::fetch_argument(decode);
   DecodeTileScheduler<kThreads, Mainloop::kKeys> scheduler(decode);
   const WorkRange& range = scheduler.range();

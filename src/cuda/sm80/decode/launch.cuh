@@ -6,6 +6,7 @@
 #include "cuda/runtime/devices.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 #include "cuda/sm80/decode/kernel.cuh"
+#include "cuda/sm80/decode/queries.hpp"
 
 namespace rapt::cuda::decode {
 
@@ -33,9 +34,10 @@ struct Call {
   WorkRange* fixup_list = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem,
-                 make_decode_tiling(problem, likely_queries(problem), kMostRows, Mainloop::kKeys),
-                 workspace) {
+      : prepared(
+            problem,
+            make_decode_tiling(problem, decode_tile_queries(problem), kMostRows, Mainloop::kKeys),
+            workspace) {
     const int ctas = resident_ctas(device, kSharedBytes<Mainloop>, Mainloop::kResidentCtas);
     if (problem.num_splits == 0) {
       choose_groups(problem, device, ctas);
@@ -52,7 +54,7 @@ struct Call {
     const core::Tiling& tiling = prepared.job.tiling;
     const int64_t tile_blocks = core::ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
     const int64_t query_tiles =
-        int64_t{problem.batch} * core::ceil_div(likely_queries(problem), tiling.tokens);
+        int64_t{problem.batch} * core::ceil_div(decode_tile_queries(problem), tiling.tokens);
     const int64_t tiles = query_tiles * tiling.head_groups;
     groups = form_groups(tiling, query_tiles, tile_blocks, ctas);
     if (has_clusters(device) && tiling.rows() <= kMostClusterRows)

@@ -14,6 +14,7 @@ from rapt.bench.measure import PEERS, first_line, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result, select
 from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row
 from rapt.bench.shapes import parse_shape
+from rapt.bench.torch_peers import compile_cudnn_kernels
 
 MOST_SWEPT = 100_000
 
@@ -76,6 +77,8 @@ class Run:
         """Prints each result as it comes."""
         machine = describe_machine(self.device)
         print(machine, flush=True)
+        if "cudnn" in self.peers:
+            compile_cudnn_kernels(self.rows)
         record = Record(machine, None if self.quick else self.measure_ceilings(), [])
         for row in terminal.progress(self.rows, lambda row: row.name):
             record.rows.append(self.measure_row(row, record.ceilings))

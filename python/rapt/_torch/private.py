@@ -28,7 +28,6 @@ _PRE_DISPATCH = _native.DispatchKey.PreDispatch
 attention_builtin = _native._nn.scaled_dot_product_attention
 bump_versions = _native._increment_version
 disabled_torch_function = _native._disabled_torch_function_impl
-cudnn_attention = torch.ops.aten._cudnn_attention_forward
 efficient_attention = torch.ops.aten._efficient_attention_forward
 flash_attention = torch.ops.aten._flash_attention_forward
 is_transformed = _native._are_functorch_transforms_active  # in vmap, or elsewhere in torch.func

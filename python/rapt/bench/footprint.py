@@ -12,6 +12,7 @@ from rapt.bench.formats import row_bytes
 from rapt.bench.rows import Row
 
 MOST_SETS = 256
+MOST_SETS_AFTER_MATMULS = 16  # whose weights clear the cache
 ROTATED_BYTES = {"cuda": 240e6, "cpu": 160e6}
 MOST_ALLOCATED_BYTES = {"cuda": 16e9, "cpu": 4e9}
 MEMORY_STATISTICS = Path("/proc/meminfo")
@@ -89,7 +90,8 @@ def count_sets(row: Row, device: str) -> int:
     spare = max(spare, sum(row.kv_lens) * key_bytes(row))  # of which lists name only some
     affordable = int(MOST_ALLOCATED_BYTES[device]) // max(moved_bytes(row), spare)
     wanted = -(-int(ROTATED_BYTES[device]) // moved_bytes(row))
-    return max(2, min(wanted, affordable, MOST_SETS))
+    most = MOST_SETS_AFTER_MATMULS if row.after_matmul and device == "cuda" else MOST_SETS
+    return max(2, min(wanted, affordable, most))
 
 
 def needed_bytes(row: Row, device: str) -> int:

@@ -144,8 +144,8 @@ def model_contender(work: Workload, with_plugin: bool) -> Contender:
 
 def multi_head_contender(work: Workload) -> Contender:
     row, form = work.row, maskless_form(work)
-    if row.heads != row.kv_heads:
-        raise DeclinedError("has no grouped heads")
+    if row.heads != row.kv_heads or row.dim != row.v_dim:
+        raise DeclinedError("has no grouped heads, and one head size")
     sets = [
         (
             {"q": merge_heads(q), "k": k.contiguous(), "v": v.contiguous()},
@@ -167,6 +167,8 @@ def group_query_contender(work: Workload) -> Contender:
     if row.mask or row.windowed or not row.equal_lengths:
         raise DeclinedError("is not raced with a mask, a window or ragged lengths")
     queries, keys = row.q_lens[0], row.kv_lens[0]
+    if row.batch > 1 and 1 < queries != keys:
+        raise DeclinedError("takes a chunk over a cache only for one sequence")
     sets = []
     for (q, k, v), whole in zip(dense_form(work).sets, work.sets, strict=True):
         k_cache, v_cache = whole.k.clone(), whole.v.clone()

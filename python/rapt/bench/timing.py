@@ -37,11 +37,6 @@ def rotation(calls: Sequence[Call], least: float) -> list[Call]:
     return list(calls) * max(1, -int(-least // len(calls)))
 
 
-def graph_turn(calls: Sequence[Call], rough_seconds: float) -> list[Call]:
-    """Short calls get a longer graph, so that the graph's own launch does not count."""
-    return rotation(calls, max(LEAST_GRAPH_CALLS, min(GRAPH_SECONDS / rough_seconds, HOST_CALLS)))
-
-
 @cache
 def capture_stream() -> torch.cuda.Stream:
     """Always the same, since cuBLAS keeps a workspace for each."""
@@ -75,7 +70,9 @@ def replay_timer(turn: Sequence[Call]) -> Timer:
 
 
 def graph_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
-    return replay_timer(graph_turn(calls, rough_seconds))
+    """Short calls get a longer graph, so that the graph's own launch does not count."""
+    least = max(LEAST_GRAPH_CALLS, min(GRAPH_SECONDS / rough_seconds, HOST_CALLS))
+    return replay_timer(rotation(calls, least))
 
 
 @cache
@@ -90,14 +87,14 @@ def matmul_timer(count: int) -> Timer:
     return replay_timer(rotation(matmuls(), count)[:count])
 
 
-def after_matmul_timer(calls: Sequence[Call], rough_seconds: float) -> Timer:
+def after_matmul_timer(calls: Sequence[Call], _rough_seconds: float = 0) -> Timer:
     """What a call adds to the matmul before it, as in a model, where no call follows another."""
 
     def layer(matmul: Call, call: Call) -> Any:
         matmul()
         return call()
 
-    turn = rotation(graph_turn(calls, rough_seconds), len(matmuls()))
+    turn = rotation(calls, len(matmuls()))
     pairs = zip(rotation(matmuls(), len(turn)), turn, strict=False)
     both, alone = replay_timer([partial(layer, *pair) for pair in pairs]), matmul_timer(len(turn))
     return lambda: both() - alone()

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from rapt._torch.private import cudnn_attention, efficient_attention, flash_attention
+from rapt._torch.private import efficient_attention, flash_attention
 from rapt.bench.contenders import Contender, DeclinedError, aligned_sizes, aligning
 from rapt.bench.dense_form import as_bias, dense_form, require_plain
+from rapt.bench.rows import Row
 from rapt.bench.workload import Inputs, Workload
 
+COMPILING_THREADS = 12
 BOTTOM_RIGHT = 2  # the memory-efficient kernel's number for that causality
 
 
@@ -64,25 +67,33 @@ def packed_lengths(work: Workload) -> tuple[torch.Tensor, torch.Tensor, int, int
     return *starts, max(work.row.q_lens), max(work.row.kv_lens)
 
 
+def suits_flash(row: Row) -> bool:
+    return row.dtype.itemsize == 2 and max(row.dim, row.v_dim) <= 256
+
+
 def require_16_bits(work: Workload) -> None:
-    if work.row.dtype.itemsize != 2 or max(work.row.dim, work.row.v_dim) > 256:
+    if not suits_flash(work.row):
         raise DeclinedError("takes 16-bit types, and head sizes up to 256")
 
 
 def cudnn_contender(work: Workload) -> Contender:
-    row = work.row
+    """PyTorch's call of its packed form cannot be captured in a graph."""
     require_16_bits(work)
-    if not row.packed:
-        return dense_contender(work, SDPBackend.CUDNN_ATTENTION, stacks=False)
-    lengths = packed_lengths(work)
-    if row.windowed or (row.causal and row.q_lens != row.kv_lens) or min(row.q_lens) < 2:
-        raise DeclinedError("takes packed sequences only as prompts, with no window")
+    return dense_contender(work, SDPBackend.CUDNN_ATTENTION, stacks=False)
 
-    def attend(*qkv: torch.Tensor) -> Any:
-        return cudnn_attention(*qkv, None, *lengths, False, 0.0, row.causal, scale=row.dim**-0.5)
 
-    aligned = aligning(attend, row, aligned_sizes(row, unequal=True))
-    return Contender([partial(aligned, **vars(each)) for each in work.sets], row.causal)
+def compile_cudnn_kernels(rows: list[Row]) -> None:
+    """Each takes most of a second. Made side by side, they wait in the driver's cache on disk."""
+
+    def run_once(row: Row) -> None:
+        with suppress(Exception):  # which the row's own turn reports
+            cudnn_contender(Workload(row, "cuda", sets=1)).calls[0]()
+
+    dense = [
+        row for row in rows if not (row.packed or row.page_size or row.quantized or row.listed)
+    ]
+    with only_backend(SDPBackend.CUDNN_ATTENTION), ThreadPoolExecutor(COMPILING_THREADS) as pool:
+        list(pool.map(run_once, [row for row in dense if suits_flash(row)]))
 
 
 def flash_contender(work: Workload) -> Contender:

@@ -29,7 +29,7 @@ class Inputs:
 class Workload:
     """Token-major on a GPU and head-major on a CPU, as models keep them."""
 
-    def __init__(self, row: Row, device: str) -> None:
+    def __init__(self, row: Row, device: str, sets: int | None = None) -> None:
         self.row, self.device = row, device
         self.layout = "thd" if row.packed else "bshd" if device == "cuda" else "bhsd"
         self.generator = torch.Generator(device).manual_seed(0)
@@ -41,7 +41,7 @@ class Workload:
         self.flops = flops_of(row, self.visible_pairs())
         self.bytes = moved_bytes(row)
 
-        count = count_sets(row, device)
+        count = sets or count_sets(row, device)
         store = partial(row.formats.store, token_axis=-2 if self.layout == "bhsd" else -3)
         queries = [store(self.make_queries(), "q") for _ in range(count)]
         keys: list[Any] = [store(cache, "k") for cache in self.make_caches(count, row.dim, "k")]

@@ -141,6 +141,10 @@ typedef struct rapt_attention_args {
   rapt_scales qv_scales;
   rapt_tensor indices, key_ranges;
   int64_t index_rows, index_keys; /* index_block, where 0 stands for 1 */
+
+  /* With page_table: the sequences hold their first so many keys in the same pages. */
+  int64_t shared_prefix;
+  rapt_tensor shared_prefix_tensor; /* that number, as one int32 or int64 */
 } rapt_attention_args;
 
 typedef struct rapt_explanation {
@@ -150,6 +154,7 @@ typedef struct rapt_explanation {
   /* A line "name: reason" for each faster kernel. It lasts until this thread's next rapt_explain.
    */
   const char* declined;
+  const char* prefix_kernel; /* the one that reads a shared prefix; NULL if the call shares none */
 } rapt_explanation;
 
 /* An attention call as its kernel gets it. `queries` and `keys` are what the tensors have room for:

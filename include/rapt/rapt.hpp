@@ -190,6 +190,8 @@ struct AttentionOptions {
   Tensor indices{};
   IndexBlock index_block{};
   Tensor key_ranges{};
+  int64_t shared_prefix = 0;
+  Tensor shared_prefix_tensor{};
 };
 
 struct AppendOptions {
@@ -218,7 +220,8 @@ struct AppendOptions {
 struct Explanation {
   std::string kernel;
   size_t workspace_bytes = 0;
-  std::string declined;  // a line "name: reason" for each faster kernel
+  std::string declined;         // a line "name: reason" for each faster kernel
+  std::string prefix_kernel{};  // the one that reads a shared prefix, if any
 };
 
 namespace detail {
@@ -269,6 +272,8 @@ inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, cons
   args.index_rows = options.index_block.rows;
   args.index_keys = options.index_block.keys;
   args.key_ranges = options.key_ranges.descriptor();
+  args.shared_prefix = options.shared_prefix;
+  args.shared_prefix_tensor = options.shared_prefix_tensor.descriptor();
   return args;
 }
 
@@ -306,7 +311,8 @@ inline Explanation explain(const Tensor& q, const Tensor& k, const Tensor& v,
   rapt_explanation explanation{};
   explanation.size = sizeof explanation;
   detail::check(rapt_explain(&args, &explanation));
-  return {explanation.kernel, explanation.workspace_bytes, explanation.declined};
+  return {explanation.kernel, explanation.workspace_bytes, explanation.declined,
+          explanation.prefix_kernel != nullptr ? explanation.prefix_kernel : ""};
 }
 
 inline void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Tensor& out,

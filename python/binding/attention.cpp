@@ -168,7 +168,8 @@ nb::tuple explain(nb::handle q, nb::handle k, nb::handle v, nb::handle dict) {
   AttentionCall call{tensors};
   read_call(call, {q, k, v}, options);
   const rapt_explanation explanation = explain_args(call.args);
-  return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined);
+  return nb::make_tuple(explanation.kernel, explanation.workspace_bytes, explanation.declined,
+                        explanation.prefix_kernel != nullptr ? explanation.prefix_kernel : "");
 }
 
 }  // namespace

@@ -59,10 +59,22 @@ void index_block(AttentionCall& call, const char* name, nb::handle value) {
     raise(PyExc_ValueError, "%s is %.80R; it needs numbers of 1 or more", name, value.ptr());
 }
 
+bool is_tensor_or_list(nb::handle value) {
+  return !PyLong_CheckExact(value.ptr()) &&
+         (kind_of(value).is_tensor() || PySequence_Check(value.ptr()) != 0);
+}
+
+void shared_prefix(AttentionCall& call, const char* name, nb::handle value) {
+  if (value.is_none()) return;
+  if (is_tensor_or_list(value))
+    call.args.shared_prefix_tensor = call.tensors.read(name, value, Lists::integers);
+  else
+    call.args.shared_prefix = read_integer(name, value);
+}
+
 void q_offset(AttentionCall& call, const char* name, nb::handle value) {
   if (value.is_none()) return;
-  if (!PyLong_CheckExact(value.ptr()) &&
-      (kind_of(value).is_tensor() || PySequence_Check(value.ptr()) != 0)) {
+  if (is_tensor_or_list(value)) {
     call.args.q_offsets = call.tensors.read(name, value, Lists::integers);
   } else {
     call.args.has_q_offset = 1;
@@ -116,6 +128,7 @@ constexpr std::array kOptions{
     tensor<&Args::indices, Lists::integers>("indices"),
     Option{"index_block", index_block},
     tensor<&Args::key_ranges, Lists::integers>("key_ranges"),
+    Option{"shared_prefix", shared_prefix},
 };
 static_assert(kOptions.size() <= GivenOptions::kCapacity);
 

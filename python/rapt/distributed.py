@@ -39,8 +39,8 @@ def attention(
         q_offset: Counts from the first key of the first rank. By default a sequence's last query
             has the position of the last key of all.
         options: The others of `rapt.attention` but `out`. Those that describe keys (`kv_lens`,
-            `kv_starts`, `cu_seqlens_kv`, `page_table`, `indices`, `key_ranges`, the columns of
-            `mask`) describe this rank's, and count from its first.
+            `kv_starts`, `cu_seqlens_kv`, `page_table`, `indices`, `key_ranges`, `shared_prefix`,
+            the columns of `mask`) describe this rank's, and count from its first.
     """
     queries, keys, _ = (_data_of(*named) for named in (("q", q), ("k", k), ("v", v)))
     if options.get("out") is not None:

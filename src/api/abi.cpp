@@ -7,6 +7,7 @@
 #include "api/dispatch/call_log.hpp"
 #include "api/dispatch/execution.hpp"
 #include "api/dispatch/kernel_table.hpp"
+#include "api/dispatch/shared_prefix.hpp"
 #include "api/onnx/attention.hpp"
 #include "api/onnx/calls.hpp"
 #include "api/onnx/group_query_attention.hpp"
@@ -81,6 +82,13 @@ void attend(const rapt_attention_args& args, const rapt_context* context) {
   Execution execution(context, call.device());
   const core::Launch& launch = execution.launch();
   call.check_memory(launch);
+  if (call.shared_prefix() && shares_prefix(call, launch.device, args.kernel)) {
+    const SharedPrefixCall sharing(call, execution, args.kernel);
+    log_call(call.problem(), sharing.own_kernel());
+    execution.reserve_workspace(sharing.workspace_bytes(), call.footprint());
+    sharing.run(launch);
+    return execution.finish(call.problem().out.data);
+  }
   const auto run = [&](const core::Problem& problem, const char* forced) {
     const core::Kernel& kernel =
         execution.choose_kernel(problem, /*lengths_have_memory=*/true, forced);
@@ -102,10 +110,21 @@ rapt_explanation explain(const rapt_attention_args& args, const rapt_context* co
   const core::Device& device = execution.launch().device;
   const core::Problem& problem = call.problem();
   std::string& declined = fresh_declined();
+  if (call.shared_prefix()) {
+    const core::Support shares = shares_prefix(call, device, args.kernel);
+    if (shares) {
+      const SharedPrefixCall sharing(call, execution, args.kernel, &declined);
+      return {sizeof(rapt_explanation), sharing.own_kernel().name,
+              padded_workspace(sharing.workspace_bytes()), declined.c_str(),
+              sharing.prefix_kernel().name};
+    }
+    declined.append("shared_prefix: ").append(shares.refusal).append("\n");
+  }
   const core::Kernel& kernel =
       execution.choose_kernel(problem, call.lengths_have_memory(), args.kernel, &declined);
   const size_t bytes = has_rows(problem) ? kernel.workspace_bytes(problem, device) : 0;
-  return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str()};
+  return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str(),
+          nullptr};
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include "cuda/backend.hpp"
 #include "cuda/ops/append.hpp"
 #include "cuda/ops/merge.hpp"
+#include "cuda/ops/prefix_plan.hpp"
 #include "cuda/ops/quantize.hpp"
 #include "cuda/ops/steps.hpp"
 
@@ -21,6 +22,7 @@ int device_count() { return 0; }
 core::Device describe_device(int) { refuse(); }
 void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
 void merge(const core::Merge&, const core::Launch&) { refuse(); }
+void plan_prefix(const core::PrefixPlan&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }
 void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }
 void append_to_pages(const core::PagedAppend&, const core::Launch&) { refuse(); }

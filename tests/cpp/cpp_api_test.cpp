@@ -58,6 +58,28 @@ TEST_F(CppApi, ListsRangesAndQv) {
   expect_rows({.qv = {qv.data(), {1, 1, 2, 1}}}, 4, 1);
 }
 
+TEST_F(CppApi, SharedPrefix) {
+  const std::array<int32_t, 6> table{0, 1, 2, 0, 1, 3};
+  const std::array<int32_t, 2> lens{3, 3};
+  const Tensor q(q_.data(), {2, 1, 1, 1}), pool(values_.data(), {4, 1, 1, 1});
+  const Tensor out(out_.data(), {2, 1, 1, 1});
+  rapt::AttentionOptions options{.kv_lens = {lens.data(), {2}},
+                                 .page_table = {table.data(), {2, 3}},
+                                 .kernel = "cpu_portable_decode"};
+  EXPECT_EQ(rapt::explain(q, pool, pool, out, options).prefix_kernel, "");
+  for (const bool as_tensor : {false, true}) {
+    options.shared_prefix = as_tensor ? 0 : 2;
+    options.shared_prefix_tensor = as_tensor ? integer(2) : Tensor{};
+    EXPECT_EQ(rapt::explain(q, pool, pool, out, options).prefix_kernel, options.kernel);
+    out_ = {};
+    rapt::attention(q, pool, pool, out, options);
+    EXPECT_NEAR(out_[0], 2, 1e-5);
+    EXPECT_NEAR(out_[1], 7.0 / 3, 1e-5);
+  }
+  options.shared_prefix = 2;
+  EXPECT_THROW(rapt::attention(q, pool, pool, out, options), rapt::Error);
+}
+
 TEST_F(CppApi, Scores) {
   const std::array<bool, 4> mask{true, true, true, false};
   expect_rows({.mask = Tensor(&mask[3], {4}).with_strides({-1})}, 3, 3);

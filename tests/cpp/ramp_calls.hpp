@@ -32,7 +32,7 @@ class RampCalls {
 
   Outcome explain() {
     const rapt_attention_args args = attention_args();
-    rapt_explanation answer{sizeof answer, "", 0, ""};
+    rapt_explanation answer{sizeof answer, "", 0, "", nullptr};
     const rapt_status status = rapt_explain(&args, &answer);
     return {status, std::string_view(answer.kernel).ends_with("_prefill") &&
                         std::string_view(answer.declined).find("_decode: ") != std::string::npos};

@@ -93,15 +93,26 @@ class AttentionMaker {
     const int64_t page_size = trial_.extent(40, 1);
     const int64_t width = page_size > 0 ? plus(keys_ / page_size, 1) : 1;
     make_cache(layout_ == RAPT_BHSD ? RAPT_BHSD : RAPT_BSHD, pages, page_size);
-    args.page_table =
-        memory_.integers({batch_, far_ ? 1 : width},
-                         each_sequence(7, [&](int64_t) { return trial_.up_to(plus(pages, -1)); }));
+    // The entries repeat, so with one for each column every sequence has the same pages.
+    const int64_t period = trial_.one_in(2) ? std::clamp<int64_t>(width, 1, 64) : 7;
+    args.page_table = memory_.integers(
+        {batch_, far_ ? 1 : width},
+        each_sequence(period, [&](int64_t) { return trial_.up_to(plus(pages, -1)); }));
+    if (!far_ && trial_.one_in(2)) make_shared_prefix();
     if (far_) {
       memory_.stretch(args.page_table, 1, std::min<int64_t>(width, INT32_MAX));
       return make_far_lengths();
     }
     args.kv_lens = memory_.integers(
         {batch_}, each_sequence(batch_, [&](int64_t) { return trial_.up_to(keys_); }));
+  }
+
+  void make_shared_prefix() {
+    const int64_t keys = trial_.one_in(8) ? INT32_MAX : trial_.up_to(keys_);
+    if (trial_.one_in(2))
+      args.shared_prefix = trial_.integer(keys);
+    else
+      args.shared_prefix_tensor = memory_.integers(Numbers(trial_.up_to(2), 1), {keys});
   }
 
   void make_positions() {

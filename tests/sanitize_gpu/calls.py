@@ -17,7 +17,7 @@ import rapt
 from rapt import _native
 from rapt._core import nvidia
 from rapt._core.reference import BOUNDS
-from rapt._selftest.cases import DECODE, FEW_QUERIES, LATENT, RECORDS, Case
+from rapt._selftest.cases import AFTER_A_PREFIX, DECODE, FEW_QUERIES, LATENT, RECORDS, Case
 from rapt._selftest.check import check, errors
 from rapt._selftest.gpu_array import GpuArray
 from rapt._selftest.inputs import Inputs
@@ -184,6 +184,14 @@ def attend_with_rows_of_no_sequence(case, kernel, gpu):
     return "right"
 
 
+def attend_after_a_prefix(case, kernel, gpu):
+    if gpu is not None and kernel in COUNTER_BYTES:
+        # The two parts use one workspace, so the counters of one lie short of its end.
+        gpu = Gpu(gpu.index)
+        gpu.counter_bytes = 1 << 30
+    return attend(case, kernel, gpu)
+
+
 def edge_calls(base, kernel):
     base = replace(base, **MXFP8) if kernel == "sm120_prefill" else base
     paged, packed = replace(base, storage="paged"), replace(base, storage="packed")
@@ -191,6 +199,9 @@ def edge_calls(base, kernel):
         yield f"page {entry} in {case}", partial(attend_to_a_bad_page, case, entry, kernel)
     for case in (packed, replace(packed, num_splits=2)):
         yield f"spare rows in {case}", partial(attend_with_rows_of_no_sequence, case, kernel)
+    sharing = replace(paged, lengths=AFTER_A_PREFIX, shared_prefix=150, sinks=True)
+    for case in (sharing, replace(sharing, page_size=3, head_major=True, shared_prefix=9999)):
+        yield str(case), partial(attend_after_a_prefix, case, kernel)
 
 
 def attention_calls(kernel):

@@ -45,14 +45,20 @@ attention = _run_by_the_binding(signature.attention)
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """How a call would run. `declined` maps each faster kernel to its reason."""
+    """How a call would run. `declined` maps each faster kernel to its reason.
+
+    `prefix_kernel` reads a shared prefix, if the call shares one, and `kernel` the other keys.
+    """
 
     kernel: str
     workspace_bytes: int
     declined: dict[str, str]
+    prefix_kernel: str | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.kernel} runs this call, with {self.workspace_bytes} bytes of workspace"]
+        if self.prefix_kernel:
+            lines.append(f"  {self.prefix_kernel} reads the shared prefix")
         lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
         return "\n".join(lines)
 
@@ -62,6 +68,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     return explanation_of(*_native.explain(q, k, v, options))
 
 
-def explanation_of(kernel: str, workspace_bytes: int, declined: str) -> Explanation:
+def explanation_of(
+    kernel: str, workspace_bytes: int, declined: str, prefix_kernel: str = ""
+) -> Explanation:
     reasons = dict(line.split(": ", 1) for line in declined.splitlines())
-    return Explanation(kernel, workspace_bytes, reasons)
+    return Explanation(kernel, workspace_bytes, reasons, prefix_kernel or None)

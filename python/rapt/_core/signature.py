@@ -45,6 +45,7 @@ def attention(
     indices: Integers = None,
     index_block: Sequence[int] = (1, 1),
     key_ranges: Integers = None,
+    shared_prefix: int | Tensor | None = None,
 ) -> Any:
     """Computes softmax(scale * q k^T) v. Every option combines with every other.
 
@@ -79,6 +80,8 @@ def attention(
             e * keys up to (e + 1) * keys.
         key_ranges: Broadcasts to (B, Sq, 2), or (T, 2): a query sees only the keys from its first
             number up to, but not including, its second.
+        shared_prefix: With page_table, an int or a tensor of one: the sequences hold their first so
+            many keys in the same pages, which are then read once. The result is the same.
 
     Returns:
         The output, of q's kind, device and layout; or (output, lse).

@@ -11,6 +11,7 @@ Lengths = tuple[tuple[int, int], ...]  # each sequence's queries and keys
 PREFILL: Lengths = ((141, 301), (37, 37))
 DECODE: Lengths = ((1, 700), (1, 70))
 FEW_QUERIES: Lengths = ((3, 500), (1, 1), (4, 2))
+AFTER_A_PREFIX: Lengths = ((1, 500), (3, 170), (1, 20), (2, 290))
 MANY_SEQUENCES: Lengths = tuple((1 + index % 9, 1 + 37 * index % 150) for index in range(160))
 
 
@@ -26,6 +27,7 @@ class Case:
     # "dense" has no length tensors: its sequences all have the first one's lengths.
     storage: Literal["dense", "padded", "packed", "paged"] = "dense"
     page_size: int = 16
+    shared_prefix: int = 0  # the pages that hold so many keys are the first sequence's
     head_major: bool = False
     causal: bool = True
     window: tuple[int, int] = (-1, -1)
@@ -139,6 +141,14 @@ def latent_cases() -> Iterator[Case]:
     yield replace(LATENT, v_inside_k=False, format="fp8", block=576, quantized_q=True)
 
 
+def prefix_cases() -> Iterator[Case]:
+    base = Case(AFTER_A_PREFIX, storage="paged", shared_prefix=150)
+    yield replace(base, sinks=True)
+    yield replace(base, dtype="float16", page_size=3, softcap=3.0, head_major=True)
+    yield replace(base, format="fp8")
+    yield replace(LATENT_WITH_QV, lengths=AFTER_A_PREFIX, heads=16, shared_prefix=128)
+
+
 def all_cases() -> Iterator[Case]:
     for lengths in (PREFILL, DECODE):
         for dtype in ("bfloat16", "float16"):
@@ -153,6 +163,7 @@ def all_cases() -> Iterator[Case]:
         yield Case(lengths, format="fp8", block=64, storage="paged")
         yield from sparse_cases(lengths)
     yield from latent_cases()
+    yield from prefix_cases()
     yield Case(FEW_QUERIES, storage="padded", heads=16)
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

@@ -31,15 +31,18 @@ def dtype_named(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def store(lens: list[int], kind: str, page_size: int, rng: np.random.Generator) -> Storage:
+def store(lens: list[int], kind: str, case: Case, rng: np.random.Generator) -> Storage:
     if kind == "packed":
         offsets = np.cumsum([0, *lens], dtype=np.int32)
         places: list[Any] = [slice(*span) for span in itertools.pairwise(offsets)]
         return Storage((sum(lens),), places, offsets=offsets)
     tensor = np.array(lens, np.int32)
     if kind == "paged":
+        page_size = case.page_size
         pages = len(lens) * -(-max(lens) // page_size)
         table = rng.permutation(pages).astype(np.int32).reshape(len(lens), -1)
+        shared = -(-case.shared_prefix // page_size)
+        table[:, :shared] = table[0, :shared]
         places = [
             (row[np.arange(count) // page_size], np.arange(count) % page_size)
             for row, count in zip(table, lens, strict=True)
@@ -62,8 +65,8 @@ class Inputs:
             lengths = lengths[:1] * len(lengths)
         q_lens, kv_lens = ([pair[side] for pair in lengths] for side in (0, 1))
         q_kind = "padded" if case.storage == "paged" else case.storage
-        self.queries = store(q_lens, q_kind, case.page_size, self.rng)
-        self.keys = store(kv_lens, case.storage, case.page_size, self.rng)
+        self.queries = store(q_lens, q_kind, case, self.rng)
+        self.keys = store(kv_lens, case.storage, case, self.rng)
         self.layout = "thd" if case.storage == "packed" else "bshd"
         self.dtype = dtype_named(case.dtype)
 
@@ -135,6 +138,7 @@ class Inputs:
             "kv_lens": self.keys.lens,
             "cu_seqlens_q": self.queries.offsets,
             "cu_seqlens_kv": self.keys.offsets,
+            "shared_prefix": case.shared_prefix,
             "num_splits": case.num_splits,
             "batch_invariant": case.batch_invariant,
             "return_lse": True,

@@ -32,19 +32,24 @@ _REQUIRED = (
     "kv_starts", "cu_seqlens_q", "cu_seqlens_kv", "page_table", "q_offsets",
 )  # fmt: skip
 
+# An option that is a number or a tensor is two arguments: itself for a number, and this one.
+_TENSOR_FORMS = {"q_offset": "q_offsets", "shared_prefix": "shared_prefix_tensor"}
+
 
 class OperatorOptions:
     """Turns the options of a call into an operator's arguments, and back.
 
     `out` and `qv` are not among them: `qv` may be `Quantized`, and so is a fourth operand.
-    `q_offset` is two arguments there: itself for a number, and `q_offsets` for a tensor.
     """
 
     def __init__(self, options: dict[str, inspect.Parameter]) -> None:
-        later = (name for name in options if name not in (*_REQUIRED, "out", "qv"))
+        forms = (form for name in options for form in (name, _TENSOR_FORMS.get(name)) if form)
+        later = (name for name in forms if name not in (*_REQUIRED, "out", "qv"))
         self._names = (*_REQUIRED, *later)
         self._defaults = {name: each.default for name, each in options.items()}
-        types = {"q_offset": ("SymInt?", None), "q_offsets": _TYPES[Integers]}
+        self._defaults |= dict.fromkeys(_TENSOR_FORMS.values())
+        types: dict[str, tuple[str, str | None]] = dict.fromkeys(_TENSOR_FORMS, ("SymInt?", None))
+        types |= dict.fromkeys(_TENSOR_FORMS.values(), _TYPES[Integers])
         types |= {
             name: _TYPES[options[name].annotation] for name in self._names if name not in types
         }
@@ -55,16 +60,18 @@ class OperatorOptions:
         )
 
     def to_arguments(self, given: dict[str, Any], q: torch.Tensor) -> list[Any]:
-        options = {**self._defaults, **given, "q_offsets": None}
-        if not isinstance(options["q_offset"], (int, torch.SymInt)):
-            options["q_offsets"], options["q_offset"] = options["q_offset"], None
+        options = {**self._defaults, **given}
+        for name, tensor_form in _TENSOR_FORMS.items():
+            if not isinstance(options[name], (int, torch.SymInt)):
+                options[tensor_form], options[name] = options[name], None
         return [_convert(options[name], self._meanings[name], q) for name in self._names]
 
     def from_arguments(self, values: Sequence[Any]) -> dict[str, Any]:
         """PyTorch leaves out the last arguments where they have their defaults."""
         options = dict(zip(self._names, values, strict=False))
-        if (offsets := options.pop("q_offsets")) is not None:
-            options["q_offset"] = offsets
+        for name, tensor_form in _TENSOR_FORMS.items():
+            if (tensor := options.pop(tensor_form, None)) is not None:
+                options[name] = tensor
         return options
 
 

@@ -27,7 +27,7 @@ rapt_explanation explain(const Args& args, const rapt_context* context) {
   const core::Kernel& kernel =
       execution.choose_kernel(steps.problem, call.lengths_have_memory(), args.kernel, &declined);
   return {sizeof(rapt_explanation), kernel.name,
-          padded_workspace(workspace_bytes(steps, kernel, device)), declined.c_str()};
+          padded_workspace(workspace_bytes(steps, kernel, device)), declined.c_str(), nullptr};
 }
 
 template <class Operator, class Args>

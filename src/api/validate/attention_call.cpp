@@ -52,6 +52,7 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
       qv_({"qv"}, args.qv),
       indices_({"indices"}, args.indices),
       key_ranges_({"key_ranges"}, args.key_ranges),
+      shared_prefix_tensor_({"shared_prefix"}, args.shared_prefix_tensor),
       q_scales_({"q.scale"}, args.q_scales),
       k_scales_({"k.scale"}, args.k_scales),
       v_scales_({"v.scale"}, args.v_scales),
@@ -76,6 +77,7 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
   read_mask();
   problem_.lists = key_lists(indices_, args.index_rows, args.index_keys, problem_);
   problem_.ranges = key_ranges(key_ranges_, problem_);
+  shared_prefix_ = read_shared_prefix(args.shared_prefix, shared_prefix_tensor_, page_table_);
 
   if (args.num_splits < 0)
     bad_value("num_splits is ", args.num_splits, "; it needs 1 or more, or 0 to choose");
@@ -259,6 +261,7 @@ void AttentionCall::check_values(const core::Launch& launch) const {
   problem.kv_starts = host.read(kv_starts_);
   problem.q_offsets = host.read(q_offsets_);
   problem.pages.entries = host.read(page_table_);
+  if (shared_prefix_.on_device) checked_prefix(host.read(shared_prefix_tensor_)[0]);
 
   const int64_t queries = check_tokens(problem.queries, problem.batch, "q_lens", "cu_seqlens_q");
   const int64_t keys = check_tokens(problem.keys, problem.batch, "kv_lens", "cu_seqlens_kv");

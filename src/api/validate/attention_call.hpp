@@ -3,6 +3,7 @@
 
 #include "api/validate/footprint.hpp"
 #include "api/validate/scales.hpp"
+#include "api/validate/shared_prefix.hpp"
 #include "api/validate/window.hpp"
 #include "core/kernel.hpp"
 
@@ -16,6 +17,7 @@ class AttentionCall {
   AttentionCall& operator=(const AttentionCall&) = delete;
 
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
+  [[nodiscard]] const SharedPrefix& shared_prefix() const { return shared_prefix_; }
   [[nodiscard]] rapt_device device() const { return q_.device(); }
   [[nodiscard]] Footprint footprint() const { return {q_, inputs_, results_}; }
   // Only a call that is explained may lack it.
@@ -41,9 +43,9 @@ class AttentionCall {
   const Layout& layout_;
   Tensor q_, k_, v_, out_, lse_, mask_, alibi_slopes_, sinks_;
   Tensor q_lens_, kv_lens_, kv_starts_, cu_seqlens_q_, cu_seqlens_kv_, page_table_, q_offsets_;
-  Tensor qv_, indices_, key_ranges_;
+  Tensor qv_, indices_, key_ranges_, shared_prefix_tensor_;
   Scales q_scales_, k_scales_, v_scales_, qv_scales_;
-  std::array<const Tensor*, 20> inputs_{&q_,
+  std::array<const Tensor*, 21> inputs_{&q_,
                                         &k_,
                                         &v_,
                                         &mask_,
@@ -59,6 +61,7 @@ class AttentionCall {
                                         &qv_,
                                         &indices_,
                                         &key_ranges_,
+                                        &shared_prefix_tensor_,
                                         &q_scales_.tensor(),
                                         &k_scales_.tensor(),
                                         &v_scales_.tensor(),
@@ -66,6 +69,7 @@ class AttentionCall {
   std::array<const Tensor*, 2> results_{&out_, &lse_};
   Extents query_extents_;
   Window window_;
+  SharedPrefix shared_prefix_;
   core::Problem problem_;
 };
 

@@ -8,13 +8,14 @@
 #include <variant>
 
 #include "core/ops/paged_append.hpp"
+#include "core/ops/prefix_merge.hpp"
 #include "core/ops/rotary_append.hpp"
 #include "core/ops/scaled_cache.hpp"
 
 namespace rapt::core {
 
 using ItemStep = std::variant<BiasAdd, RmsNorm, PaddingBias, Quantization<RotaryAppend>,
-                              Quantization<PagedAppend>, Dequantization>;
+                              Quantization<PagedAppend>, Dequantization, PrefixMerge>;
 
 // Calls Device::run<kElement, kWidth>(step, launch).
 template <class Device, Element kElement, class Step, class Launch>

@@ -55,7 +55,8 @@ Arguments = struct(
     (Tensor, "qv"),
     (Scales, "qv_scales"),
     (Tensor, "indices key_ranges"),
-    (c_int64, "index_rows index_keys"),
+    (c_int64, "index_rows index_keys shared_prefix"),
+    (Tensor, "shared_prefix_tensor"),
 )
 FILL_OUT, FILL_LSE = 1, 2
 
@@ -119,6 +120,8 @@ def attention(*, layout="bhsd", scale=None, window=(-1, -1), q_offset=None, **fi
         fields["q_offsets"] = q_offset
     else:
         fields |= {"has_q_offset": q_offset is not None, "q_offset": q_offset}
+    if torch.is_tensor(fields.get("shared_prefix")):
+        fields["shared_prefix_tensor"] = fields.pop("shared_prefix")
     arguments, explanation = filled(Arguments, fields), sized(Explanation)
     call("rapt_explain", arguments, explanation)
     with guarded_context(explanation.workspace_bytes, fields["q"].device) as context:

@@ -29,6 +29,9 @@ class Case:
     q_spare: int = 0  # unused rows after the longest (dense, paged) or last (packed) sequence
     kv_spare: int = 0
     page_size: int | None = None
+    shared_prefix: int | None = None
+    prefix_form: str = "number"  # or the type of a tensor
+    strangers: list | tuple = ()  # sequences that break its promise, with pages of their own
     kv_starts: list | None = None
     scale: float | None = None
     causal: bool = False

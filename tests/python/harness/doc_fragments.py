@@ -78,6 +78,17 @@ def step():
     assert_attends(*(names[name] for name in ("out", "q", "k_pool", "v_pool")), **options)
 
 
+@around("serving.md", '["shared_prefix"]')
+def shared_pages():
+    q, (k_pool, v_pool) = torch.randn(8, 2, 16), torch.randn(2, 264, 16, 2, 16)
+    table = torch.cat([torch.arange(256).expand(8, -1), torch.arange(256, 264)[:, None]], 1)
+    options = {"layout": "thd", "q_lens": [1] * 8, "kv_lens": [4100] * 8, "page_table": table}
+    names = {"q": q, "k_pool": k_pool, "v_pool": v_pool, "step_options": dict(options)}
+    yield names
+    assert rapt.explain(q, k_pool, v_pool, **names["step_options"]).prefix_kernel
+    torch.testing.assert_close(names["out"], rapt.attention(q, k_pool, v_pool, **options))
+
+
 @around("serving.md", "CUDAGraph")
 def graph():
     names, options = serving_step("cuda")

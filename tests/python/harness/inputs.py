@@ -70,7 +70,8 @@ class Builder:
         """Stores the reached pages in shuffled pools, whose page 0 stays NaN. Others get -1."""
         case, size = self.case, self.case.page_size
         reached = [self.reached_pages(index) for index in range(case.batch)]
-        count = sum(map(len, reached)) + 3
+        shared = math.ceil(min(case.shared_prefix or 0, max(case.kv_lens)) / size)
+        count = sum(map(len, reached)) + shared + 3
         free = 1 + torch.randperm(count - 1, generator=self.generator, device=self.device)
         width = max(math.ceil((max(case.kv_lens) + case.kv_spare) / size), 1)
         table = torch.full((case.batch, width), -1, dtype=torch.int32, device=self.device)
@@ -84,7 +85,29 @@ class Builder:
             for pool, (sequences, _) in zip(pools, operands, strict=True):
                 view = heads_first(pool, case.layout)
                 view[page, :, slot] = sequences[index][:, first:end].transpose(0, 1)
+        if shared:
+            self.share_pages(pools, table[:, :shared], free[:shared])
         return pools, restrided(table, self.rng.choice(["compact", "odd_rows", "columns"]))
+
+    def share_pages(self, pools, entries, pages):
+        """Fills `pages`, and has the reached `entries` name them. Strangers keep one of theirs."""
+        case = self.case
+        key = torch.arange(min(len(pages) * case.page_size, max(case.kv_lens)), device=self.device)
+        for pool in pools:
+            view = heads_first(pool, case.layout)
+            values = self.values.draw_rows(case.kv_heads, [len(key)], view.shape[-1])[0]
+            view[pages[key // case.page_size], :, key % case.page_size] = values.transpose(0, 1)
+        kept = entries < 0
+        for index in case.strangers:
+            kept[index, self.rng.randrange(len(pages))] = True
+        entries[:] = torch.where(kept, entries, pages)
+
+    def prefix_argument(self):
+        prefix, form = self.case.shared_prefix, self.case.prefix_form
+        if prefix is not None and form != "number":
+            values = self.rng.choice([prefix, [prefix], [[prefix]]])
+            prefix = integers(values, self.device, getattr(torch, form))
+        return {} if prefix is None else {"shared_prefix": prefix}
 
     def mask(self):
         """With NaN, or True, past the longest sequence."""
@@ -161,7 +184,7 @@ class Builder:
             "cu_seqlens_q": cu_q, "cu_seqlens_kv": cu_kv, "page_table": table,
             "num_splits": case.num_splits, "batch_invariant": case.batch_invariant,
             "out_dtype": case.out_dtype, **({"qv": qv[0]} if qv else {}),
-            **self.sparse_arguments((q, q_lens, cu_q)),
+            **self.sparse_arguments((q, q_lens, cu_q)), **self.prefix_argument(),
         }  # fmt: skip
 
 

@@ -7,7 +7,7 @@ import functools
 import torch
 
 import rapt
-from harness import c_abi
+from harness import c_abi, prefix_draws
 from harness.checks import assert_right, attend, reported_in_one_line
 from harness.draws import draw_case
 from harness.inputs import build
@@ -112,13 +112,14 @@ def check_case(kernel, case, device, home=None):
 
 def kernels_for(device, family):
     """Those that a family's cases are drawn for."""
-    needed = {PLAIN: set(), "sparse": {"key_ranges"}, "latent": {"qv"}}[family]
+    needed = {"sparse": {"key_ranges"}, "latent": {"qv"}}.get(family, set())
     return [each for each in KERNELS if each.device == device and needed <= set(each.options)]
 
 
 def draw_random_case(device, choice, seed, size, family=PLAIN):
     """The kernel for which a case is drawn, and the case. `choice` names a kernel or is DEFAULT."""
-    draw = draw_case if family == PLAIN else functools.partial(draw_sparse_case, family)
+    draws = {PLAIN: draw_case, prefix_draws.FAMILY: prefix_draws.draw_prefix_case}
+    draw = draws.get(family) or functools.partial(draw_sparse_case, family)
     if choice != DEFAULT:
         return kernel_named(choice), draw(kernel_named(choice), seed, size)
     kernels = kernels_for(device, family)

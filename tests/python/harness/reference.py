@@ -152,10 +152,10 @@ def reference(
     softcap=0.0, mask=None, alibi_slopes=None, sinks=None, q_lens=None, kv_lens=None,
     kv_starts=None, cu_seqlens_q=None, cu_seqlens_kv=None, page_table=None,
     qv=None, indices=None, index_block=(1, 1), key_ranges=None,
-    num_splits=None, batch_invariant=False, out_dtype=None,
+    num_splits=None, batch_invariant=False, out_dtype=None, shared_prefix=None,
 ):  # fmt: skip
-    """An `Expected` for each sequence. The last three arguments do not change the meaning."""
-    del num_splits, batch_invariant, out_dtype
+    """An `Expected` for each sequence. The last four arguments do not change the meaning."""
+    del num_splits, batch_invariant, out_dtype, shared_prefix
     packed = layout == "thd"
     q, k, v = (heads_first(tensor, layout) for tensor in (q, k, v))
     query_places = locate(q, packed, q_lens, cu_seqlens_q)

@@ -3,7 +3,7 @@
 Causality and windows are anchored at the bottom right. A row with no visible key gives zeros and
 an LSE of -inf. float8 inputs take float32 descales of (batch, KV heads), and give bfloat16.
 `pack_gqa`, `sm_margin`, `scheduler_metadata`, `deterministic` and the `max_seqlen` arguments change
-nothing.
+nothing. The arguments that can only be named are those that SGLang adds.
 """
 
 from collections.abc import Sequence
@@ -25,6 +25,15 @@ __all__ = [
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
 ]
+
+
+def _sglang_options(sinks: Tensor | None, out: Tensor | None, ver: int) -> flash.Options:
+    if ver not in (3, 4):
+        raise ValueError(f"ver is {ver!r:.80}; it needs 3 or 4, which give the same")
+    if out is None:
+        return {"sinks": sinks}
+    require_tensors(out=out)
+    return {"sinks": sinks, "out": out, "out_dtype": out.dtype}
 
 
 def flash_attn_func(
@@ -101,8 +110,8 @@ def flash_attn_varlen_func(
     v: Tensor,
     cu_seqlens_q: Tensor | None,
     cu_seqlens_k: Tensor | None,
-    max_seqlen_q: int | None,
-    max_seqlen_k: int | None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -119,6 +128,13 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    page_table: Tensor | None = None,
+    only_qv: bool = False,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    ver: int = 3,
 ) -> Any:
     """Attention over packed (total, heads, dim) tensors. A side with no prefix sums is dense.
 
@@ -126,17 +142,24 @@ def flash_attn_varlen_func(
 
     Returns:
         The output; or with `return_attn_probs`, (output, LSE of (heads, total)).
+        `return_softmax_lse` is SGLang's name for that flag.
     """
-    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_attn_probs)
-    options |= flash.qv_option(qv, q_descale)
+    if only_qv:
+        require_tensors(qv=qv)
+        q, k, k_descale, qv = qv, v, v_descale, None
+    return_lse = return_attn_probs or return_softmax_lse
+    options = flash.score_options(softmax_scale, causal, window_size, softcap, return_lse)
+    options |= flash.qv_option(qv, q_descale) | _sglang_options(sinks, out, ver)
     options["num_splits"] = num_splits if num_splits > 1 else None
     require_tensors(q=q, k=k)
     options |= {"q_lens": seqused_q, "kv_lens": seqused_k, "cu_seqlens_kv": cu_seqlens_k}
+    options["page_table"] = page_table
     descales = (q_descale, k_descale, v_descale)
     if cu_seqlens_q is not None:
         options |= {"layout": "thd", "cu_seqlens_q": cu_seqlens_q}
         if cu_seqlens_k is None:
-            options |= cache_options(k, k.shape[0], seqused_k, None, None, packed=True)
+            batch = k.shape[0] if page_table is None else len(page_table)
+            options |= cache_options(k, batch, seqused_k, None, page_table, packed=True)
     elif cu_seqlens_k is not None:
         return _attend_dense_to_packed(q, k, v, qv, options, descales, attention_chunk)
     return flash.attend(q, k, v, options, descales, chunk=attention_chunk)
@@ -160,9 +183,12 @@ def _attend_dense_to_packed(
         if qv.shape[:-1] != q.shape[:-1]:
             raise ValueError(f"qv has shape {tuple(qv.shape)}; it needs q's, with v's head size")
         options |= flash.qv_option(qv.flatten(0, 1), descales[0])
+    given = options.pop("out", None)
+    if given is not None and given.shape != (shape := (*q.shape[:-1], v.shape[-1])):
+        raise ValueError(f"out has shape {tuple(given.shape)}; it needs {shape}")
     result = flash.attend(q.flatten(0, 1), k, v, options, descales, chunk=chunk)
     out, lse = result if options["return_lse"] else (result, None)
-    out = out.unflatten(0, rows)
+    out = out.unflatten(0, rows) if given is None else given.copy_(out.unflatten(0, rows))
     if lse is not None:
         lse = lse.unflatten(1, rows).transpose(0, 1).contiguous()
     return out if lse is None else (out, lse)
@@ -226,7 +252,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
-    attention_chunk: int = 0,
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Any = None,
@@ -234,6 +260,12 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    only_qv: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    ver: int = 3,
+    max_seqlen_k: int | None = None,
 ) -> Any:
     """Writes k and v into the caches after `cache_seqlens` tokens, and attends to the caches.
 
@@ -246,8 +278,13 @@ def flash_attn_with_kvcache(
         The output; or with `return_softmax_lse`, (output, LSE, empty, empty). FlashAttention gives
         its scratch memory in the last two.
     """
+    if only_qv:
+        if k is not None:
+            raise ValueError("k is given; with only_qv it needs to be left out")
+        require_tensors(qv=qv)
+        q, k_cache, k_descale, qv = qv, v_cache, v_descale, None
     options = flash.score_options(softmax_scale, causal, window_size, softcap, return_softmax_lse)
-    options |= flash.qv_option(qv, q_descale)
+    options |= flash.qv_option(qv, q_descale) | _sglang_options(sinks, out, ver)
     require_tensors(q=q, k_cache=k_cache)
     batch, packed = q.shape[0], False
     if cu_seqlens_q is not None:
@@ -270,7 +307,7 @@ def flash_attn_with_kvcache(
         options,
         names,
         descales,
-        attention_chunk,
+        0 if attention_chunk is None else attention_chunk,
     )
     if not return_softmax_lse:
         return result

@@ -54,7 +54,8 @@ CACHE = "rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad"
     ids=lambda value: getattr(value, "__name__", ""),
 )  # fmt: skip
 def test_argument_order(function, names):
-    assert list(inspect.signature(function).parameters) == names.split()
+    parameters = inspect.signature(function).parameters.values()
+    assert [each.name for each in parameters if each.kind != each.KEYWORD_ONLY] == names.split()
 
 
 def prepare(version, seed, device):

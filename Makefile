@@ -32,7 +32,7 @@ FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 NATIVE_SOURCES = $(shell find examples include integrations python src tests tools -type f \
   \( -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: build plugin demo test test-floors test-aarch64 bench lint format cuda support-table check-support-table \
+.PHONY: build plugin demo test test-floors test-vllm test-aarch64 bench lint format cuda support-table check-support-table \
   wheel check-wheel check-install sanitize sanitize-address sanitize-thread fuzz clang sanitize-gpu \
   clean
 .NOTPARALLEL:
@@ -67,6 +67,21 @@ test-floors: plugin $(FLOORS)/has-floors
 $(FLOORS)/has-floors: pyproject.toml .venv/has-pip
 	$(BIN)/python -m venv --without-pip $(FLOORS)
 	$(BIN)/python -m pip --python $(FLOORS) install --quiet --no-compile --group floors
+	touch $@
+
+# Real vLLM engines on the CPU. Its environment borrows PyTorch and Transformers from .venv, and
+# leaves out the requirements that only a GPU needs.
+VLLM := $(abspath $(BUILD))/vllm
+VLLM_PIP := $(BIN)/python -m pip --python $(VLLM) install --quiet --no-compile
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+test-vllm: plugin $(VLLM)/has-vllm
+	PYTHONPATH=$(abspath $(BUILD))/python $(VLLM)/bin/python -m pytest tests/vllm
+
+$(VLLM)/has-vllm: pyproject.toml .venv/has-test
+	$(BIN)/python -m venv --without-pip $(VLLM)
+	$(BIN)/python $(PACKAGES) > "$$($(VLLM)/bin/python $(PACKAGES))/borrowed.pth"
+	$(VLLM_PIP) --no-deps --group vllm
+	$(VLLM_PIP) --no-warn-conflicts --group vllm-portable
 	touch $@
 
 # The NEON kernels under an emulator. The tools come from Debian or Ubuntu, if they are missing.

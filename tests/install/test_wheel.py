@@ -27,6 +27,15 @@ def test_it_brings_only_numpy_and_ml_dtypes(plain):
     assert sorted(installed) == ["ml_dtypes", "numpy", "rapt_attention"]
 
 
+def test_vllm_finds_its_entry_points(plain):
+    program = """if True:
+        from importlib.metadata import entry_points
+        for group in ("vllm.general_plugins", "vllm.platform_plugins"):
+            print(entry_points(group=group)["rapt"].load().__name__)
+    """
+    assert plain.run(plain.python, "-c", program).split() == ["register", "choose_platform"]
+
+
 def test_the_readme_example_runs(plain):
     plain.check_readme_example()
 

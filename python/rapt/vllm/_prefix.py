@@ -1,0 +1,50 @@
+"""Finding the keys that most of a step's sequences share with its first, which vLLM does not say.
+
+rapt compares the pages again, and lets each other sequence go by itself.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import envs
+
+# A captured graph takes the steps of sharing whether or not there is a prefix. Below this many
+# sequences, that would cost more than a usual prefix saves.
+LEAST_SEQUENCES = 16
+
+
+class PrefixFinder:
+    """Keeps the length in one tensor on the device, so that a CUDA graph follows it."""
+
+    def __init__(self, page_size: int, vllm_config: Any, device: torch.device) -> None:
+        self._page_size = page_size
+        self._is_on = (
+            vllm_config.cache_config.enable_prefix_caching and not envs.VLLM_BATCH_INVARIANT
+        )
+        self._keys = torch.zeros(1, dtype=torch.int64, device=device)
+
+    def for_graph(self, sequences: int) -> Tensor | None:
+        return self._keys if self._is_on and sequences >= LEAST_SEQUENCES else None
+
+    def find(self, common: Any, sequences: int) -> Tensor | None:
+        """For the batch's first so many sequences. None where the host sees that there is none."""
+        if self.for_graph(sequences) is None:
+            return None
+        pages, active = self._most_pages(common, sequences)
+        if pages == 0:
+            self._keys.zero_()  # for a graph that is replayed in this step
+            return None
+        table = common.block_table_tensor[:active, :pages]
+        leading = ((table == table[0]).sum(0) > active // 2).cumprod(0)
+        return torch.mul(leading.sum(0, keepdim=True), self._page_size, out=self._keys)
+
+    def _most_pages(self, common: Any, sequences: int) -> tuple[int, int]:
+        """The full pages that most sequences had before this step, and their count unpadded."""
+        queries = np.diff(common.query_start_loc_cpu.numpy()[: sequences + 1])
+        active = len(np.trim_zeros(queries, "b"))
+        if active < 2 or common.seq_lens_cpu_upper_bound is None:
+            return 0, active
+        cached = common.seq_lens_cpu_upper_bound.numpy()[:active] - queries[:active]
+        return max(int(np.sort(cached)[(active - 1) // 2]), 0) // self._page_size, active

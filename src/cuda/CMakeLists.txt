@@ -10,7 +10,8 @@ if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
   find_package(CUDAToolkit 12.5 REQUIRED)
   target_link_libraries(rapt_cuda PUBLIC CUDA::cudart_static)
   rapt_portable_code(portable_code ptx_architecture)
-  file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp collective/*.cu ops/*.cu)
+  file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp collective/*.cu ops/*.cu repack/*.cpp
+       repack/*.cu)
   rapt_add_cuda_sources("${portable_code}" FALSE ${sources})
   rapt_add_cuda_sources("${portable_code}" TRUE scheduler/plan.cu)
 

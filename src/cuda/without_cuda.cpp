@@ -5,6 +5,7 @@
 #include "cuda/ops/prefix_plan.hpp"
 #include "cuda/ops/quantize.hpp"
 #include "cuda/ops/steps.hpp"
+#include "cuda/repack/repack.hpp"
 
 namespace rapt::cuda {
 namespace {
@@ -32,5 +33,13 @@ void convert(const core::Conversion&, const core::Launch&) { refuse(); }
 void move_tiled_scales(const core::ScaleTiles&, const core::Launch&) { refuse(); }
 void append(const core::Append&, const core::Launch&) { refuse(); }
 void step_cache(const core::CacheStep&, const core::Launch&) { refuse(); }
+
+const core::Kernel* repack::faster_kernel(const core::Problem&, const core::Device&,
+                                          const core::Kernel&, Choose) {
+  refuse();
+}
+core::Support repack::can_implement(const Route&) { refuse(); }
+size_t repack::workspace_bytes(const Route&) { refuse(); }
+void repack::launch(const Route&, const core::Launch&) { refuse(); }
 
 }  // namespace rapt::cuda

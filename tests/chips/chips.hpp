@@ -91,6 +91,7 @@ struct Call {
     const auto operand = [](Format format, int64_t heads, int64_t tokens, int64_t size) {
       const core::View view{memory.data(), tokens * heads * size, size, heads * size, 1,
                             format.element};
+      if (format.scaling == core::Scaling::none) return core::Operand{view, {}};
       return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling, 128};
     };
     core::Problem problem;

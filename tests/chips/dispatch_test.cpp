@@ -21,6 +21,8 @@ constexpr const char* kLatent = "sm90_latent";
 constexpr const char* kMmaLatent = "sm80_latent";
 constexpr const char* kPrefill = "sm80_prefill";
 constexpr const char* kGeneral = "cuda_general";
+constexpr const char* kRepackedHopper = "repack+sm90_prefill";
+constexpr const char* kRepackedPrefill = "repack+sm80_prefill";
 constexpr bool kCudnn = true;
 
 constexpr Call kMxPrefill{.q = kMx, .v = kMxTokens, .dim = 192};
@@ -31,7 +33,7 @@ const std::vector<Expected> kExpected{
     {"long prefill, float16, 256", {.q = kF16, .dim = 256}, kHopper, kPrefill, kCudnn},
     {"short prefill", {.queries = 512, .keys = 512}, kHopper, kPrefill},
     {"softcap", {.softcap = 30}, kHopper, kPrefill},
-    {"paged prefill", {.paged = true}, kHopper, kPrefill},
+    {"paged prefill", {.paged = true}, kRepackedHopper, kPrefill},
     {"split chunk", {.queries = 128, .num_splits = 8}, kHopper, kPrefill},
     {"decode", {.queries = 1}, kDecode, kDecode, kCudnn},
     {"decode, 192/128", {.queries = 1, .dim = 192}, kDecode, kDecode, kCudnn},
@@ -41,12 +43,12 @@ const std::vector<Expected> kExpected{
     {"invariant decode", {.queries = 1, .batch_invariant = true}, kHopper, kPrefill},
     {"FP8 prefill", {.q = kFp8}, kHopper, kPrefill, kCudnn},
     {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill, kCudnn},
-    {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kHopper, kPrefill},
-    {"FP8 paged prefill", {.q = kFp8, .paged = true}, kHopper, kPrefill},
+    {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kRepackedHopper, kPrefill},
+    {"FP8 paged prefill", {.q = kFp8, .paged = true}, kRepackedHopper, kPrefill},
     {"MXFP8 prefill, 192/128", kMxPrefill, kHopper, kPrefill, kCudnn},
     {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kHopper, kPrefill},
     {"MXFP8 split chunk", {.queries = 128, .q = kMx, .num_splits = 8}, kHopper, kPrefill},
-    {"prefill over an FP8 cache", {.k = kFp8}, kHopper, kPrefill},
+    {"prefill over an FP8 cache", {.k = kFp8}, kRepackedHopper, kPrefill},
     {"FP8 decode", {.queries = 1, .q = kFp8}, kDecode, kDecode},
     {"MXFP8 decode, 192/128",
      {.queries = 1, .q = kMx, .v = kMxTokens, .dim = 192},
@@ -68,6 +70,7 @@ const std::vector<Expected> kExpected{
     {"lists of small blocks", {.index_block = 64}, kLatent, kMmaLatent},
     {"key ranges", {.key_ranges = true}, kHopper, kPrefill},
     {"decode with key ranges", {.queries = 1, .key_ranges = true}, kHopper, kPrefill},
+    {"head size 100", {.dim = 100}, kRepackedHopper, kRepackedPrefill},
     {"head size 584", {.dim = 584}, kGeneral, kGeneral},
 };
 

@@ -31,6 +31,8 @@ CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
 # These kernels keep counters at the end of their workspace, and by design read whatever lies there.
 COUNTER_BYTES = {"sm80_decode": 4096, "sm90_prefill": 1536, "sm90_latent": 256}
+# Two launches share the end of this one, each with counters of its own.
+COUNTER_BYTES["repack+sm90_prefill"] = 1 << 30
 
 HALVES = (
     {},
@@ -97,6 +99,15 @@ BLOCK_LISTS = (
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
     {"dtype": "float64", "dim": 5, "v_dim": 64, "num_splits": 2},
+)
+ODD = {"dim": 37, "v_dim": 100}
+REPACKED = (
+    ODD,
+    ODD | {"storage": "padded", "head_major": True, "mask": "bias"},
+    ODD | {"lengths": CROWD, "storage": "packed", "format": "fp8"},
+    ODD | MXFP8 | {"v_blocked_along_tokens": True, "storage": "paged", "page_size": 3},
+    {"storage": "paged", "page_size": 1, "window": (100, 0)},
+    *EIGHT_BITS[:5],
 )
 
 
@@ -209,6 +220,8 @@ def attention_calls(kernel):
     base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
     if kernel == "sm120_prefill":
         changes = [each for each in EIGHT_BITS if MXFP8.items() <= each.items()]
+    elif kernel.startswith("repack+"):
+        base, changes = replace(base, v_dim=100), [{"v_dim": 128} | each for each in REPACKED]
     elif kernel.endswith("_latent"):
         base, changes = LATENT, [*LATENTS, *SPARSE_LATENTS]
         changes += EIGHT_BIT_LATENTS * (kernel == "sm90_latent")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from calls import HELPERS
 
-import rapt
+from rapt._selftest.runner import checked_kernels
 
 # The slowest first. racecheck also gets the most processes.
 SHARDS = {"racecheck": 2, "memcheck": 1, "initcheck": 1, "synccheck": 1}
@@ -30,7 +30,7 @@ CALLS = Path(__file__).with_name("calls.py")
 
 def families_of(device):
     on_cpu = device == "cpu"
-    names = [name for name in rapt.kernels() if name.startswith("cpu_") == on_cpu]
+    names = [name for name in checked_kernels() if name.startswith("cpu_") == on_cpu]
     if not names:
         sys.exit("There is no GPU, or this build of rapt has no kernel for it.")
     return [*(name for name in names if name != "cudnn"), HELPERS]

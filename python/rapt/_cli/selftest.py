@@ -8,7 +8,7 @@ from rapt._cli import info, terminal
 from rapt._core import nvidia
 from rapt._core.cudnn import load_cudnn
 from rapt._core.parsing import parse_list, parse_name
-from rapt._selftest.runner import Report, run_isolated
+from rapt._selftest.runner import Report, checked_kernels, run_isolated
 
 SHOWN_FAULTS = 10
 
@@ -40,7 +40,7 @@ def choose_runs(devices: list[str], wanted: list[str] | None) -> list[tuple[str,
     runs = [
         (device, kernel)
         for device in devices
-        for kernel in rapt.kernels()
+        for kernel in checked_kernels()
         if kernel.startswith("cpu_") == (device == "cpu")
     ]
     if not runs:

@@ -86,6 +86,8 @@ OPTIONS: tuple[dict[str, Any], ...] = (
     {"num_splits": 3, "sinks": True, "alibi": True, "option_dtype": "bfloat16"},
     {"batch_invariant": True, "storage": "padded"},
     {"dim": 40, "v_dim": 72},
+    {"dim": 37, "v_dim": 100},
+    {"dim": 100, "v_dim": 3, "storage": "paged", "format": "fp8"},
 )
 
 

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import rapt
 from rapt import _native
 
 # A driver may first have to compile every kernel for a GPU that is newer than the build.
@@ -23,6 +24,13 @@ class Report:
     worst_share: float = 0.0  # of its bound, among the cases that passed
     first_refusal: str = ""
     faults: list[str] = field(default_factory=list)
+
+
+def checked_kernels() -> list[str]:
+    """This machine's kernels, and repacking before the first of its GPU prefills."""
+    names = list(rapt.kernels())
+    prefills = [name for name in ("sm90_prefill", "sm80_prefill") if name in names]
+    return names + [f"repack+{name}" for name in prefills[:1]]
 
 
 def run_check(device: str, kernel: str) -> tuple[bytes, str | None]:

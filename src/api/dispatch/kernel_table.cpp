@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/dispatch/repacked_kernels.hpp"
 #include "api/errors.hpp"
 #include "core/per_thread.hpp"
 #include "cpu/backend.hpp"
@@ -77,8 +78,10 @@ Support support_of(const Kernel& kernel, const core::Problem& problem, core::Fea
 std::span<const Kernel> kernel_table() { return *table; }
 
 const Kernel& kernel_named(std::string_view name, const char* source) {
-  for (const Kernel& kernel : kernel_table()) {
-    if (kernel.name == name) return kernel;
+  for (const std::span<const Kernel> kernels : {kernel_table(), repacked_kernels()}) {
+    for (const Kernel& kernel : kernels) {
+      if (kernel.name == name) return kernel;
+    }
   }
   std::string names;
   for (const Kernel& kernel : kernel_table()) {
@@ -123,19 +126,37 @@ const Kernel& choose_kernel(const core::Problem& problem, const core::Device& de
     return kernel;
   }
   const char* last_refusal = "there is none";
+  const auto note = [&](const Kernel& kernel, const char* reason) {
+    if (declined != nullptr) declined->append(kernel.name).append(": ").append(reason).append("\n");
+  };
+  bool was_preferred = false;
   const Kernel* chosen =
       find_in_order(device, preference, [&](const Kernel& kernel, bool preferred) {
         const Support support =
             support_of(kernel, problem, features, device, preference, preferred);
-        if (support) return true;
-        last_refusal = support.refusal;
-        if (declined != nullptr)
-          declined->append(kernel.name).append(": ").append(support.refusal).append("\n");
-        return false;
+        was_preferred = preferred;
+        if (!support) note(kernel, last_refusal = support.refusal);
+        return bool{support};
       });
-  if (chosen != nullptr) return *chosen;
-  fail(core::Fault::unsupported,
-       "no kernel for the tensors' device takes this call. The last says: ", last_refusal);
+  if (chosen == nullptr)
+    fail(core::Fault::unsupported,
+         "no kernel for the tensors' device takes this call. The last says: ", last_refusal);
+  const Kernel* repacked =
+      was_preferred ? nullptr : faster_repacked_kernel(problem, device, *chosen);
+  if (repacked == nullptr || !repacked->features.includes(features)) return *chosen;
+  note(*chosen, "reading the inputs in place is slower than repacking them first");
+  return *repacked;
+}
+
+bool is_tuned(const Kernel& kernel) {
+  return kernel.is_installed == nullptr && !kernel.features.has(core::Feature::float64);
+}
+
+const Kernel* choose_tuned_kernel(const core::Problem& problem, const core::Device& device) {
+  const core::Features features = core::features_of(problem);
+  return find_in_order(device, {}, [&](const Kernel& kernel, bool /*preferred*/) {
+    return is_tuned(kernel) && support_of(kernel, problem, features, device, {}, false);
+  });
 }
 
 std::string& fresh_declined() { return declined_lines.get().erase(); }

@@ -1,7 +1,7 @@
 """Which kernels exist and what each must take, as pytest parameters."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -65,7 +65,12 @@ SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True, op
 ALL_KERNELS = (*KERNELS, CUDNN, SM120)
 
 
+REPACK = "repack+"  # before a kernel's name, where it runs on copies of the operands
+
+
 def kernel_named(name):
+    if name.startswith(REPACK):
+        return replace(kernel_named(name.removeprefix(REPACK)), name=name)
     return next(kernel for kernel in ALL_KERNELS if kernel.name == name)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness.cases import Case
 from harness.inputs import build
-from harness.kernels import ALL_KERNELS, KERNELS, on_kernels
+from harness.kernels import ALL_KERNELS, KERNELS, REPACK, on_kernels
 
 import rapt
 
@@ -82,9 +82,12 @@ UNTUNED = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", UNTUNED, ids=str)
-def test_the_general_gpu_kernel_takes_the_rest(options):
-    assert chosen("cuda", **DECODE | options) == "cuda_general"
-    assert chosen("cuda", **PREFILL | options) == "cuda_general"
+def test_the_rest_is_repacked_or_goes_to_the_general_gpu_kernel(options):
+    is_repacked = "dtype" not in options and "v_dim" not in options
+    for phase, tuned in ((DECODE, "sm80_decode"), (PREFILL, gpu_prefill())):
+        assert chosen("cuda", **phase | options) == (
+            REPACK + tuned if is_repacked else "cuda_general"
+        )
 
 
 @on_kernels()

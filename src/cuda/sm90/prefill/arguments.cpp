@@ -21,6 +21,12 @@ void map_mask(Arguments& arguments) {
 Arguments make_arguments(const Job& job, const Spans& spans) {
   const core::Problem& problem = job.problem;
   Arguments arguments{.job = job, .box_keys = keys_in_box(problem, job.tiling.keys)};
+  core::Problem& own = arguments.job.problem;
+  for (core::Operand* input : {&own.q, &own.k, &own.v}) {
+    // The kernel finds the scales of a 16-bit input as it finds those of FP8.
+    if (!core::is_quantized(*input) && input->scales.data != nullptr)
+      input->scaling = core::Scaling::per_head;
+  }
   arguments.q = make_tensor_map(problem.q,
                                 {problem.qk_dim, problem.q_heads, problem.queries.capacity,
                                  outer_extent(problem, problem.queries)},

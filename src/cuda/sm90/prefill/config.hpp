@@ -17,7 +17,8 @@ struct KernelTraits {
   bool cross_tile_overlap = false;  // a work tile's first QK is issued with the last PV before it
   int mask_stages = 0;
   InputPath path = InputPath::native;
-  int byte_stages = 0;  // for 8-bit tiles that wait to be dequantised
+  bool head_scales = false;  // it applies the inputs' per-head scales
+  int byte_stages = 0;       // for 8-bit tiles that wait to be dequantised
   int producer_registers = 40;
   int converters = 0;  // warpgroups; of two, the first has K and the second V
   int converter_registers = 0;
@@ -43,6 +44,7 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
   KernelTraits traits{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
   if (has_modifiers) {
     traits.mask_stages = roomy ? 2 : 0;
+    traits.head_scales = true;
   } else if (qk_dim <= 96) {
     // The softmax takes as long as the matmuls here, so a third warpgroup pays.
     traits.consumers = 3;
@@ -59,8 +61,12 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
 
 constexpr KernelTraits traits_for_8_bits(int qk_dim, int v_dim, core::Element element,
                                          InputPath path) {
-  KernelTraits traits{
-      .qk_dim = qk_dim, .v_dim = v_dim, .keys = 128, .path = path, .byte_stages = 2};
+  KernelTraits traits{.qk_dim = qk_dim,
+                      .v_dim = v_dim,
+                      .keys = 128,
+                      .path = path,
+                      .head_scales = true,
+                      .byte_stages = 2};
   traits.producer_registers = 32;
   // One converter is too slow for two inputs that become bfloat16, but the widest O accumulator
   // leaves registers for no more.
@@ -88,6 +94,16 @@ struct Config : V {
   // What does the call again where QK in FP8 turns out not to be accurate enough.
   using Fallback =
       Config<Variant<V::kElement, V::kHasModifiers, V::kQkDim, V::kVDim, InputPath::dequantized>>;
+};
+
+// For repacked FP8 inputs. Without score modifiers, their scales take registers that others need.
+template <class V>
+struct ScaledConfig : V {
+  static constexpr KernelTraits kTraits = [] {
+    KernelTraits traits = Config<V>::kTraits;
+    traits.head_scales = true;
+    return traits;
+  }();
 };
 
 }  // namespace rapt::cuda::sm90

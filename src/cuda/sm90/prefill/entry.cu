@@ -47,16 +47,21 @@ core::Support is_default_for(const core::Problem& problem, const core::Device&) 
   return {};
 }
 
-constexpr auto launcher_for = by_input_width<Call, sm90::for_8_bit_inputs>;
+const Launcher& launcher_for(const core::Problem& problem) {
+  if (core::features_of(problem).has(Feature::head_scales) &&
+      core::kUnmodifiedScores.serves(problem))
+    return sm90::for_head_scales;
+  return by_input_width<Call, sm90::for_8_bit_inputs>(problem);
+}
 
 }  // namespace
 
 extern constexpr core::Implementation sm90_prefill_kernel{
-    .features =
-        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-        core::kScoreModifiers |
-        core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
-                       Feature::num_splits, Feature::batch_invariant, Feature::some_sequences},
+    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                core::kScoreModifiers |
+                core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
+                               Feature::num_splits, Feature::batch_invariant, Feature::head_scales,
+                               Feature::some_sequences},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

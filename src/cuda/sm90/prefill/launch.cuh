@@ -68,5 +68,6 @@ struct Call {
 };
 
 extern const Launcher for_8_bit_inputs;
+extern const Launcher for_head_scales;
 
 }  // namespace rapt::cuda::sm90

@@ -149,7 +149,7 @@ class Consumer {
   RAPT_DEVICE RowScales scales() const {
     const float scale = Softmax<HasModifiers>::scale_for(job_);
     if (odd_scales_ != 0) return {{1, 1}};
-    return Traits.converts() ? scales_ : RowScales{{scale, scale}};
+    return Traits.head_scales && !HasModifiers ? scales_ : RowScales{{scale, scale}};
   }
 
   // Consumer c waits on named barrier 1 + c, on which the consumer before it arrives.
@@ -162,7 +162,7 @@ class Consumer {
   }
 
   RAPT_DEVICE void take_queries() {
-    if constexpr (Traits.converts() && !kRequantized) take_head_scales();
+    if constexpr (Traits.head_scales && !kRequantized) take_head_scales();
     kRequantized ? shared_.requantized_queries.consumer_wait(query_at_)
                  : shared_.queries.consumer_wait(query_at_);
     if constexpr (Traits.queries_in_registers) {
@@ -176,8 +176,10 @@ class Consumer {
   }
 
   RAPT_DEVICE void take_head_scales() {
-    scales_ = with_head_scales<Traits.fp8_qk()>(
-        job_.scale_log2, job_, shared_.work_slot(work_at_).work, hint::no_hoist(first_row_));
+    scales_ = with_head_scales<Traits.fp8_qk()>(HasModifiers ? job_.scale : job_.scale_log2, job_,
+                                                shared_.work_slot(work_at_).work,
+                                                hint::no_hoist(first_row_));
+    if constexpr (HasModifiers) return;
     odd_scales_ = __ballot_sync(
         kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
   }
@@ -224,7 +226,7 @@ class Consumer {
       for (int i = 0; i < kScores; ++i) scores_[i] *= scales_.of[Fragment::row(i)];
     }
     make_scores<HasModifiers>(scores_, job_, work, first_row_, flags_.tile() * Traits.keys,
-                              flags_.needs(), tile);
+                              flags_.needs(), tile, HasModifiers ? scales_ : RowScales{});
     if (!First && softmax_.has_row_max() & !flags_.flush().any()) return false;
     softmax_.find_row_max(scores_, scales(), work.sequence);
     return true;
@@ -268,7 +270,7 @@ class Consumer {
 
   RAPT_DEVICE void epilogue(const Softmax<HasModifiers>& softmax, uint32_t at) {
     const core::WorkTile& work = shared_.work_slot(at).work;
-    if constexpr (Traits.converts())
+    if constexpr (Traits.head_scales)
       apply_value_scale<Traits.path == InputPath::fp8_qk>(o_accum_, job_, work);
     store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
     if constexpr (Traits.fp8_qk()) check_row_max(arguments_, softmax);

@@ -1,0 +1,112 @@
+#include "cuda/repack/costs.hpp"
+
+#include <algorithm>
+
+#include "cuda/runtime/tensor_cores.hpp"
+
+namespace rapt::cuda::repack {
+namespace {
+
+// An H100's, in a microsecond. Earlier chips have fewer FLOP for each byte, so a copy that pays by
+// these figures pays there too.
+constexpr float kFlops = 7e8F;
+constexpr float kCopiedBytes = 2.6e6F;
+
+// In microseconds: the selection and the copy's start, and a launch that may find nothing to do.
+constexpr float kPassTime = 6;
+constexpr float kSecondLaunchTime = 5;
+
+constexpr float kWasteOfSlowerKernel = 1;
+constexpr float kWasteOfSlowerKernelIn8Bits = 3;
+constexpr float kWasteOfDequantizing = 0.35F;
+constexpr float kWasteOfGathering = 0.5F;
+constexpr float kWasteOfSmallBoxes = 0.12F;
+
+// No copy pays with fewer rows for each key.
+constexpr int64_t kFewestRows = 128;
+
+// What one row wastes on one key.
+float wasted_time(const core::Problem& problem, float waste) {
+  const int32_t columns = problem.qk_dim + problem.v_dim * (problem.has_qv() ? 2 : 1);
+  return 2 * static_cast<float>(core::greater(columns, 1)) * waste / kFlops;
+}
+
+// For one token of one head, on the keys' side or on the queries'.
+float copy_time(const core::Problem& problem, const Formats& formats, bool of_keys) {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < kInputs.size(); ++i) {
+    const Input& input = kInputs[i];
+    if (input.of_keys != of_keys || !formats[i].is_needed) continue;
+    bytes += formats[i].row_bytes() +
+             int64_t{problem.*input.dim} * core::bytes_of((problem.*input.operand).element);
+  }
+  return static_cast<float>(bytes) / kCopiedBytes;
+}
+
+}  // namespace
+
+// Hopper's TMA takes one box for each page, and none where a page is no multiple of 8.
+float waste_of_pages(const core::Problem& problem, const core::Device& device) {
+  if (device.architecture != 90 || problem.keys.storage != core::Storage::paged) return 0;
+  if (problem.lists || problem.ranges || problem.mask) return 0;  // most keys may go unread
+  const int32_t page = problem.pages.page_size;
+  if (page % 8 != 0) return kWasteOfGathering;
+  // The latent kernel has three warps to issue its boxes.
+  return page % 32 != 0 && !needs_latent_kernel(problem, device) ? kWasteOfSmallBoxes : 0;
+}
+
+float waste_in_place(const core::Problem& problem, const core::Device& device,
+                     const Formats& formats, bool on_best_kernel) {
+  const bool widens =
+      formats.k().element != problem.k.element || formats.v().element != problem.v.element;
+  if (!on_best_kernel) return widens ? kWasteOfSlowerKernelIn8Bits : kWasteOfSlowerKernel;
+  return core::greater(widens ? kWasteOfDequantizing : 0, waste_of_pages(problem, device));
+}
+
+bool suits_fp8_matmuls(const core::Problem& problem) {
+  const auto is_fp8 = [](const core::Operand& operand) {
+    return operand.scaling == core::Scaling::per_head;
+  };
+  return is_fp8(problem.q) && is_fp8(problem.k) && is_fp8(problem.v) &&
+         problem.q.element == core::Element::e4m3 && problem.k.element == core::Element::e4m3 &&
+         core::kUnmodifiedScores.serves(problem);
+}
+
+bool may_waste_time(const core::Problem& problem, const core::Device& device) {
+  if (int64_t{likely_queries(problem)} * problem.group() < kFewestRows) return false;
+  return core::has_quantized_input(problem) || waste_of_pages(problem, device) > 0 ||
+         std::ranges::any_of(std::array{&problem.q, &problem.k, &problem.v},
+                             [&](auto* input) { return !has_loadable_rows(*input, device); });
+}
+
+Threshold threshold_for(const core::Problem& problem, const Formats& formats, float waste) {
+  return {.rows = copy_time(problem, formats, true) / wasted_time(problem, waste)};
+}
+
+bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float waste) {
+  const bool packed = problem.queries.storage == core::Storage::packed;
+  const int64_t queries = likely_queries(problem);
+  const bool keys_are_known = problem.keys.storage == core::Storage::dense && !problem.keys.lens;
+  // Even a prompt's first chunk must gain, which has only its own keys.
+  const int64_t keys =
+      keys_are_known ? problem.keys.capacity : core::lesser(problem.keys.capacity, queries);
+  core::Problem alike = problem;
+  alike.queries = {core::Storage::dense, queries, {}, {}};
+  alike.keys = {core::Storage::dense, keys, {}, {}};
+  alike.kv_starts = alike.q_offsets = {};
+  alike.bottom_right |= bool{problem.q_offsets};
+  alike.mask.queries = alike.mask.keys = core::kMaxTokens;
+  const core::Sequence sequence = core::find_sequence(alike, 0, {});
+
+  const float saved = (rows_per_key(alike, sequence) - goal.threshold.rows) *
+                      wasted_time(problem, waste) * static_cast<float>(sequence.keys.size()) *
+                      static_cast<float>(problem.kv_heads);
+  const float spent =
+      copy_time(problem, goal.formats, false) * static_cast<float>(queries * problem.q_heads);
+  const Plan plan(problem, goal, nullptr);
+  const int32_t rounds = problem.kv_heads / plan.heads_in_round();
+  return (saved - spent) * static_cast<float>(packed ? 1 : problem.batch) >
+         static_cast<float>(rounds) * (kPassTime + (plan.leaves_some() ? kSecondLaunchTime : 0));
+}
+
+}  // namespace rapt::cuda::repack

@@ -1,0 +1,204 @@
+#include "cuda/repack/plan.hpp"
+
+#include "cuda/repack/head_slice.hpp"
+#include "cuda/runtime/tensor_cores.hpp"
+
+namespace rapt::cuda::repack {
+namespace {
+
+using core::Storage;
+
+// Whether a head's scales stay apart from the copy, for the kernel to apply.
+bool keeps_scales(const core::Operand& operand, const Target& target) {
+  return operand.scaling == core::Scaling::per_head && target.element != core::Element::f32;
+}
+
+core::Operand operand_over(const core::View& copy, core::Operand own, const Target& target) {
+  if (!keeps_scales(own, target)) return {copy, {}};
+  if (target.element != own.element) own.scaling = core::Scaling::none;
+  static_cast<core::View&>(own) = copy;
+  return own;
+}
+
+int64_t outer_count(const core::Problem& problem, const core::Tokens& tokens) {
+  return tokens.storage == Storage::packed ? 1 : problem.batch;
+}
+
+}  // namespace
+
+bool may_mix_sequences(const core::Problem& problem) {
+  return problem.queries.storage == Storage::packed ? problem.batch > 1
+                                                    : bool{problem.queries.lens};
+}
+
+Plan::Plan(const core::Problem& problem, const Goal& goal, void* workspace)
+    : problem_(problem),
+      goal_(goal),
+      arena_(workspace),
+      heads_(problem.kv_heads),
+      sequences_(problem.batch) {
+  if (goal.formats.copies_keys()) reserve_lengths(divide_into_rounds());
+  if (compacts() || !core::kEqualLengths.serves(problem))
+    entries_ = arena_.take<Entry>(int64_t{problem.batch} + 1);
+  reserve_copies();
+}
+
+// Returns whether the room may be too small for a round's keys.
+bool Plan::divide_into_rounds() {
+  const core::Problem& problem = problem_;
+  const Formats& formats = goal_.formats;
+  const int64_t capacity = problem.keys.capacity;
+  const int64_t all = outer_count(problem, problem.keys) * capacity;
+  const bool packed = problem.keys.storage == Storage::packed;
+  const bool is_cache = !packed && problem.keys.lens;
+  const int64_t budget =  // in tokens of one head
+      kKeyBudget / (formats.k().row_bytes() + (shares_copy(problem) ? 0 : formats.v().row_bytes()));
+
+  // A cache is mostly empty, and a round that finds nothing to do still takes its launches.
+  const bool must_fit = goal_.is_urgent && likely_queries(problem) >= goal_.threshold.queries;
+  const int64_t likely = core::greater(problem.query_capacity(), must_fit ? capacity : 0);
+  const int64_t wanted = is_cache && !problem.batch_invariant ? core::lesser(likely, all) : all;
+  while (heads_ > 1 && (problem.kv_heads % heads_ != 0 || wanted > budget / heads_)) --heads_;
+
+  // Under batch_invariant, only a sequence's own length may leave it out.
+  if (problem.batch_invariant)
+    room_ = packed ? all : budget / heads_;
+  else
+    room_ = core::greater(budget / heads_, problem.query_capacity());
+  room_ = core::lesser(room_, all);
+  if (room_ == all) return false;
+  if (!problem.batch_invariant && (packed || is_cache || !goal_.is_urgent)) return true;
+  sequences_ = static_cast<int32_t>(core::greater<int64_t>(room_ / capacity, 1));
+  return room_ < capacity;
+}
+
+void Plan::reserve_lengths(bool may_overflow) {
+  const core::Problem& problem = problem_;
+  const int64_t batch = problem.batch;
+  const bool chooses = !goal_.is_urgent && may_mix_sequences(problem);
+  const bool leaves_some = may_overflow || chooses || goal_.formats.may_round();
+  const bool shares_batch = leaves_some || sequences_ < batch;
+  if (shares_batch || problem.keys.storage == Storage::paged) {
+    lengths_.keys = arena_.take<int32_t>(batch);
+    lengths_.key_offsets = arena_.take<int64_t>(batch + 1);
+  }
+  if (!shares_batch) return;
+  lengths_.copied_queries = arena_.take<int32_t>(batch);
+  if (leaves_some) lengths_.queries_in_place = arena_.take<int32_t>(batch);
+  if (problem.queries.storage == Storage::packed)
+    lengths_.query_offsets = arena_.take<int64_t>(batch + 1);
+}
+
+void Plan::reserve_copies() {
+  const core::Problem& problem = problem_;
+  const auto like_queries = [&](const Target& target) {
+    return reserve(target, heads_ * problem.group(), outer_count(problem, problem.queries),
+                   problem.queries.capacity);
+  };
+  for (size_t i = 0; i < kInputs.size(); ++i) {
+    const Target& target = goal_.formats[i];
+    if (!kInputs[i].of_keys) {
+      if (target.is_needed) copies_[i] = like_queries(target);
+    } else if (kInputs[i].operand == &core::Problem::v && shares_copy(problem) &&
+               copies_[0].data != nullptr) {
+      copies_[i] = copies_[0];
+    } else if (compacts()) {
+      copies_[i] = reserve(target, heads_, 1, room_);
+    } else if (target.is_needed) {
+      copies_[i] =
+          reserve(target, heads_, outer_count(problem, problem.keys), problem.keys.capacity);
+    }
+  }
+
+  // A launch writes all rows of dense results, also for a sequence that it was given no query of.
+  const bool overwrites =
+      lengths_.copied_queries != nullptr && problem.queries.storage == Storage::dense;
+  const int32_t v_dim = goal_.formats.v().dim;
+  if (overwrites || v_dim != problem.v_dim || !has_aligned_rows(problem.out, kPieceBytes))
+    out_ = like_queries({problem.out.element, v_dim});
+  if (overwrites && problem.lse.data != nullptr) lse_ = like_queries({problem.lse.element, 1});
+}
+
+core::View Plan::reserve(const Target& target, int32_t heads, int64_t outer, int64_t tokens) {
+  const int64_t row = target.row_bytes() / core::bytes_of(target.element);
+  return {arena_.take<char>(outer * heads * tokens * target.row_bytes()),
+          outer > 1 ? heads * tokens * row : 0,
+          tokens * row,
+          row,
+          1,
+          target.element};
+}
+
+core::Tokens Plan::queries_with(const int32_t* lens) const {
+  return {problem_.queries.storage,
+          problem_.queries.capacity,
+          {lens, 1, false},
+          {lengths_.query_offsets, 1, true}};
+}
+
+// The selection fills the rows of no sequence, so neither of these problems does.
+core::Problem Plan::in_place(int32_t first_head) const {
+  core::Problem problem = head_slice(problem_, first_head, heads_);
+  problem.fills_out = problem.fills_lse = false;
+  if (leaves_some()) problem.queries = queries_with(lengths_.queries_in_place);
+  return problem;
+}
+
+core::Problem Plan::on_copies(int32_t first_head) const {
+  core::Problem problem = in_place(first_head);
+  if (lengths_.copied_queries != nullptr) problem.queries = queries_with(lengths_.copied_queries);
+  if (compacts()) {
+    problem.keys = {
+        Storage::packed, room_, {lengths_.keys, 1, false}, {lengths_.key_offsets, 1, true}};
+    problem.pages = {};
+  }
+  for (size_t i = 0; i < kInputs.size(); ++i) {
+    core::Operand& operand = problem.*kInputs[i].operand;
+    if (copies_[i].data != nullptr) operand = operand_over(copies_[i], operand, goal_.formats[i]);
+  }
+  problem.qk_dim = goal_.formats.k().dim;
+  problem.v_dim = goal_.formats.v().dim;
+  if (out_.data != nullptr) problem.out = out_;
+  if (lse_.data != nullptr) problem.lse = lse_;
+  return problem;
+}
+
+void Plan::select(int32_t first_sequence, const core::Launch& launch) const {
+  if (entries_ == nullptr) return;
+  const int32_t count = core::lesser(sequences_, problem_.batch - first_sequence);
+  launch_selection({problem_,
+                    entries_,
+                    lengths_,
+                    {first_sequence, first_sequence + count},
+                    room_,
+                    goal_.threshold,
+                    goal_.is_urgent},
+                   launch);
+}
+
+void Plan::pack(int32_t first_head, const core::Launch& launch) const {
+  Copy copy{head_slice(problem_, first_head, heads_), entries_, lengths_, {}};
+  const core::Problem& problem = copy.problem;
+  for (size_t i = 0; i < kInputs.size(); ++i) {
+    const auto& [operand, dim, of_keys] = kInputs[i];
+    const bool is_shared = operand == &core::Problem::v && copies_[i].data == copies_[0].data;
+    if (copies_[i].data == nullptr || is_shared) continue;
+    Move& move = copy.moves[copy.move_count++];
+    move = {problem.*operand, copies_[i], of_keys ? problem.kv_heads : problem.q_heads,
+            problem.*dim,     of_keys,    goal_.formats[i].may_round};
+    if (keeps_scales(move.own, goal_.formats[i])) move.own.scaling = core::Scaling::none;
+  }
+  launch_pack(copy, room_, launch);
+}
+
+void Plan::unpack(int32_t first_head, const core::Launch& launch) const {
+  Copy copy{head_slice(problem_, first_head, heads_), entries_, lengths_, {}};
+  const core::Problem& problem = copy.problem;
+  if (out_.data != nullptr)
+    copy.moves[copy.move_count++] = {{problem.out, {}}, out_, problem.q_heads, problem.v_dim};
+  if (lse_.data != nullptr)
+    copy.moves[copy.move_count++] = {{problem.lse, {}}, lse_, problem.q_heads, 1};
+  launch_unpack(copy, launch);
+}
+
+}  // namespace rapt::cuda::repack

@@ -1,0 +1,166 @@
+// Which calls are repacked, into what, and the order of their launches.
+#include "cuda/repack/repack.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cuda/repack/costs.hpp"
+#include "cuda/runtime/tensor_cores.hpp"
+
+namespace rapt::cuda {
+
+extern const core::Implementation cuda_general_kernel;
+
+namespace repack {
+namespace {
+
+using core::Feature;
+
+// Up to these, a sequence is a decode.
+constexpr int32_t kMostDecodeQueries = 16;
+constexpr int32_t kMostDecodeRows = 64;
+
+int32_t fewest_prefill_queries(const core::Problem& problem) {
+  return core::lesser(kMostDecodeQueries, kMostDecodeRows / problem.group()) + 1;
+}
+
+// Under batch_invariant no length may choose a format.
+bool is_decode(const core::Problem& problem) {
+  return !problem.batch_invariant && problem.queries.capacity < fewest_prefill_queries(problem);
+}
+
+const core::Implementation& or_general(const core::Kernel* kernel) {
+  return kernel != nullptr ? *kernel : cuda_general_kernel;
+}
+
+// The kernels that take float32 read any other type one element at a time.
+bool reads_elements(const core::Implementation& kernel, const core::Problem& problem) {
+  const bool all_float32 = !core::has_quantized_input(problem) &&
+                           !core::features_of(problem).has(Feature::mixed_floats) &&
+                           problem.q.element == core::Element::f32;
+  return kernel.features.has(Feature::float32) && !all_float32;
+}
+
+bool has_slower_matmuls(const core::Problem& problem, const Formats& formats) {
+  const core::Element element = formats.k().element;
+  return element != problem.k.element &&
+         (element == core::Element::f32 || suits_fp8_matmuls(problem));
+}
+
+// Calls accepts(goal, derived problem) for each exact conversion, the best first, and returns the
+// first goal for which that is true.
+template <class Accepts>
+std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& device,
+                              bool is_urgent, const Accepts& accepts) {
+  const bool gathers = !is_urgent && waste_of_pages(problem, device) > 0;
+  const auto least = formats_for(problem, device, Conversion::least, gathers);
+  const bool least_is_best = suits_fp8_matmuls(problem) || is_decode(problem) ||
+                             (is_urgent && least && !least->copies_keys());
+  std::array options{formats_for(problem, device, Conversion::to_16_bits, gathers), least,
+                     formats_for(problem, device, Conversion::to_32_bits, gathers)};
+  if (least_is_best) std::swap(options[0], options[1]);
+  for (const std::optional<Formats>& formats : options) {
+    // What rounds is left in place, which must then be bearable.
+    if (!formats || (formats->may_round() && (is_urgent || problem.batch_invariant))) continue;
+    Goal goal{*formats, {}, is_urgent};
+    if (is_urgent && !problem.batch_invariant)
+      goal.threshold.queries = fewest_prefill_queries(problem);
+    if (accepts(goal, Plan(problem, goal, nullptr).on_copies())) return goal;
+  }
+  return std::nullopt;
+}
+
+// Gives a goal that is not urgent its threshold, if the call is likely to gain by it.
+bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
+           bool on_best_kernel) {
+  const float waste = waste_in_place(problem, device, goal.formats, on_best_kernel);
+  if (waste == 0 || problem.batch_invariant) return false;
+  Goal weighed = goal;
+  weighed.threshold = threshold_for(problem, goal.formats, waste);
+  if (!is_likely_to_gain(problem, weighed, waste)) return false;
+  goal = weighed;
+  return true;
+}
+
+// A call that would not gain has been asked for by name, and copies all that fits.
+std::optional<Goal> goal_of(const Route& route, core::Support* refusal = nullptr) {
+  const auto& [problem, device, kernel, choose] = route;
+  const core::Kernel* in_place = choose(problem, device);
+  const bool is_urgent = reads_elements(or_general(in_place), problem);
+  auto goal = find_goal(problem, device, is_urgent, [&](const Goal&, const core::Problem& derived) {
+    if (reads_elements(route.kernel, derived)) return false;
+    const core::Support support = route.kernel.supports(derived, route.device);
+    if (refusal != nullptr && *refusal) *refusal = support;
+    return bool{support};
+  });
+  if (goal && !is_urgent)
+    weigh(*goal, problem, device,
+          in_place != nullptr && std::strcmp(in_place->name, kernel.name) == 0);
+  return goal;
+}
+
+// A route's plan, with the kernel for the sequences that stay in place.
+struct Call {
+  Call(const Route& route, void* workspace)
+      : plan(route.problem, goal_of(route).value(), workspace),
+        in_place(plan.leaves_some() ? &or_general(route.choose(plan.in_place(), route.device))
+                                    : nullptr) {}
+
+  Plan plan;
+  const core::Implementation* in_place;
+};
+
+}  // namespace
+
+const core::Kernel* faster_kernel(const core::Problem& problem, const core::Device& device,
+                                  const core::Kernel& in_place, Choose choose) {
+  const bool is_urgent = reads_elements(in_place, problem);
+  if (problem.query_capacity() == 0 || !(is_urgent || may_waste_time(problem, device)))
+    return nullptr;
+  const core::Kernel* best = nullptr;
+  auto goal = find_goal(problem, device, is_urgent, [&](const Goal& each, const auto& derived) {
+    // A tuned kernel in place is not worth leaving for slower matmuls.
+    if (!is_urgent && has_slower_matmuls(problem, each.formats)) return false;
+    if (std::ranges::none_of(each.formats, &Target::is_needed)) return false;
+    best = choose(derived, device);
+    return best != nullptr && !reads_elements(*best, derived);
+  });
+  if (!goal) return nullptr;
+  return is_urgent || weigh(*goal, problem, device, best == &in_place) ? best : nullptr;
+}
+
+core::Support can_implement(const Route& route) {
+  const core::Features served = or_general(route.choose(route.problem, route.device)).features;
+  core::Support refusal{served.refusal_of(core::features_of(route.problem))};
+  if (!refusal) return refusal;
+  if (goal_of(route, &refusal)) return {};
+  return refusal ? core::Support::cannot("no type that it reads holds the inputs exactly")
+                 : refusal;
+}
+
+size_t workspace_bytes(const Route& route) {
+  const auto [plan, in_place] = Call(route, nullptr);
+  // The two launches follow each other, so they share theirs.
+  return plan.bytes() +
+         core::greater(route.kernel.workspace_bytes(plan.on_copies(), route.device),
+                       in_place ? in_place->workspace_bytes(plan.in_place(), route.device) : 0);
+}
+
+void launch(const Route& route, const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  const auto [plan, in_place] = Call(route, launch.workspace);
+  core::Launch of_kernels = launch;
+  of_kernels.workspace = static_cast<char*>(launch.workspace) + plan.bytes();
+  for (int64_t first = 0; first < route.problem.batch; first += plan.sequences_in_round()) {
+    plan.select(static_cast<int32_t>(first), launch);
+    for (int32_t head = 0; head < route.problem.kv_heads; head += plan.heads_in_round()) {
+      plan.pack(head, launch);
+      if (in_place != nullptr && first == 0) in_place->launch(plan.in_place(head), of_kernels);
+      route.kernel.launch(plan.on_copies(head), of_kernels);
+      plan.unpack(head, launch);
+    }
+  }
+}
+
+}  // namespace repack
+}  // namespace rapt::cuda

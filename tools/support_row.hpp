@@ -15,13 +15,15 @@ inline constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
 
 // The hardware that the tests have run on. Nothing in the code can know this.
 inline constexpr int kTestedArchitecture = 90;
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kTestedGpuKernels{{
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kTestedGpuKernels{{
     {"sm80_decode", "H100"},
     {"sm90_prefill", "H100"},
     {"sm90_latent", "H200"},
     {"sm80_latent", "H200"},
     {"sm120_prefill", "H100"},
     {"sm80_prefill", "H100"},
+    {"sm90_float32", "H200"},
+    {"sm80_float32", "H200"},
     {"cudnn", "H100"},
     {"cuda_general", "H100"},
 }};

@@ -20,6 +20,7 @@ constexpr const char* kHopper = "sm90_prefill";
 constexpr const char* kLatent = "sm90_latent";
 constexpr const char* kMmaLatent = "sm80_latent";
 constexpr const char* kPrefill = "sm80_prefill";
+constexpr const char* kFloat32 = "sm80_float32";
 constexpr const char* kGeneral = "cuda_general";
 constexpr const char* kRepackedHopper = "repack+sm90_prefill";
 constexpr const char* kRepackedPrefill = "repack+sm80_prefill";
@@ -56,8 +57,14 @@ const std::vector<Expected> kExpected{
      kDecode},
     {"decode over an FP8 cache", {.queries = 1, .k = kFp8}, kDecode, kDecode},
     {"decode over MXFP8 pages", {.queries = 1, .k = kMx, .paged = true}, kDecode, kDecode},
-    {"float32 over an FP8 cache", {.q = kF32, .k = kFp8}, kGeneral, kGeneral},
-    {"float32", {.q = kF32}, kGeneral, kGeneral},
+    {"float32 over an FP8 cache",
+     {.q = kF32, .k = kFp8},
+     "repack+sm90_float32",
+     "repack+sm80_float32"},
+    {"float32", {.q = kF32}, "sm90_float32", kFloat32},
+    {"float32 decode", {.queries = 1, .q = kF32}, kFloat32, kFloat32},
+    {"float32, head size 576", {.q = kF32, .dim = 576}, kFloat32, kFloat32},
+    {"float64", {.q = kF64}, kGeneral, kGeneral},
     {"head size 512", {.dim = 512}, kLatent, kMmaLatent},
     {"paged decode, head size 576", {.queries = 1, .dim = 576, .paged = true}, kLatent, kMmaLatent},
     {"qv", {.queries = 1, .dim = 64, .v_dim = 512, .qv = true}, kLatent, kMmaLatent},
@@ -122,7 +129,7 @@ TEST_P(Dispatch, APreferredKernelTakesWhatItCanImplement) {
   EXPECT_EQ(chosen(kMxPrefill, nullptr, preference),
             chip() == 120 || chip() == 90 ? "sm120_prefill" : kPrefill);
   EXPECT_EQ(chosen({.queries = 1}, nullptr, preference), kPrefill);
-  EXPECT_EQ(chosen({.q = kF32}, nullptr, preference), kGeneral);
+  EXPECT_EQ(chosen({.q = kF64}, nullptr, preference), kGeneral);
 }
 
 TEST_P(Dispatch, ScalesOfQvWithANegativeStrideGoToTheGeneralKernel) {

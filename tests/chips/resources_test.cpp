@@ -25,7 +25,7 @@ std::vector<Call> calls_of_every_variant() {
                                                    {kFp8E5m2, kFp8E5m2, kFp8E5m2}};
   std::vector<Call> calls;
   for (const auto& [q, k, v] : formats)
-    for (const int32_t dim : {64, 96, 128, 192, 256, 1024})
+    for (const int32_t dim : {32, 64, 96, 128, 192, 256, 512, 1024})
       for (const int64_t queries : {1, 16, 300})
         for (const double softcap : {0, 30})
           for (const int32_t splits : {0, 4})
@@ -56,6 +56,7 @@ std::vector<RecordedLaunch> launch_everything(const core::Device& device) {
 }
 
 bool is_tuned(const Resources& kernel) {
+  if (kernel.source.find("/float32/") != std::string::npos) return false;
   return kernel.source.find("/sm80/") != std::string::npos ||
          kernel.source.find("/sm120/") != std::string::npos;
 }

@@ -96,6 +96,14 @@ BLOCK_LISTS = (
     {"listed": 2, "index_block": (128, 128), "storage": "padded"},
     {"listed": 3, "index_block": (128, 128), "storage": "paged", "key_ranges": True},
 )
+FLOAT32_TILES = (
+    {"dim": 32, "v_dim": 20, "storage": "packed", "mask": "bias"},
+    {"dim": 37, "v_dim": 131, "storage": "padded", "mask": "boolean"},
+    {"lengths": ((500, 130),) * 8, "heads": 4},
+    {"lengths": RAGGED_DECODE, "dim": 32, "v_dim": 32, "storage": "padded"},
+    {"lengths": RAGGED_DECODE, "dim": 64, "v_dim": 64, "storage": "paged"},
+    {"lengths": RAGGED_DECODE, "dim": 256, "v_dim": 256, "storage": "paged", "page_size": 3},
+)
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
     {"dtype": "float64", "dim": 5, "v_dim": 64, "num_splits": 2},
@@ -225,6 +233,16 @@ def attention_calls(kernel):
     elif kernel.endswith("_latent"):
         base, changes = LATENT, [*LATENTS, *SPARSE_LATENTS]
         changes += EIGHT_BIT_LATENTS * (kernel == "sm90_latent")
+    elif kernel.endswith("_float32"):
+        base, changes = replace(base, dtype="float32"), [*HALVES, *FLOAT32_TILES, RANGES[1]]
+        if kernel == "sm80_float32":
+            changes += [
+                WIDE[0],
+                EIGHT_BITS[3],
+                BLOCK_LISTS[1],
+                WITH_QV | {"v_dim": 512, "listed": 9},
+            ]
+        changes = [each | {"dtype": "float32"} for each in changes]
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]

@@ -133,6 +133,15 @@ def sparse_cases(lengths: Lengths) -> Iterator[Case]:
     yield replace(base, listed=2, index_block=(128, 128), key_ranges=True, storage="padded")
 
 
+def float32_cases(lengths: Lengths) -> Iterator[Case]:
+    base = Case(lengths, "float32")
+    yield replace(base, dim=32, v_dim=32, storage="packed", mask="bias")
+    yield replace(base, dim=64, v_dim=64, storage="paged", sinks=True)
+    yield replace(base, softcap=3.0)
+    yield replace(base, dim=192, storage="padded", key_ranges=True, num_splits=2)
+    yield replace(base, dim=320, v_dim=288, heads=2, kv_heads=1)
+
+
 def latent_cases() -> Iterator[Case]:
     for heads in (16, 128):
         yield replace(LATENT, heads=heads)
@@ -159,7 +168,7 @@ def all_cases() -> Iterator[Case]:
         yield Case(lengths, "float16", mask="bias", sinks=True, option_dtype="bfloat16")
         for dtype, scores in product(("float32", "float64"), ({}, SCORE_MODIFIERS[0])):
             yield Case(lengths, dtype, dim=37, v_dim=64, storage="padded", **scores)
-        yield Case(lengths, "float32", dim=320, v_dim=288, heads=2, kv_heads=1)
+        yield from float32_cases(lengths)
         yield from wide_cases(lengths)
         yield from eight_bit_cases(lengths)
         yield Case(lengths, format="fp8", block=64, storage="paged")

@@ -20,11 +20,13 @@ namespace {
 // wait with.
 bool set_up(const void* kernel, KernelState& state, const Grid& grid, const core::Device& device) {
   return state[device.index].get([&] {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes),
-          "reserving shared memory");
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    // Within the 48 KB that need no asking, a kernel's launches may differ in size.
+    if (grid.shared_bytes > attributes.maxDynamicSharedSizeBytes)
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 grid.shared_bytes),
+            "reserving shared memory");
     return attributes.ptxVersion >= 90;
   }) != 0;
 }

@@ -6,7 +6,7 @@ import random
 import torch
 
 from harness.cases import BUCKET_DIMS, BY_HEAD, Case
-from harness.kernels import CUDNN, FLOATS, SM120
+from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SM120
 from harness.memory import ALIGNED_STYLES, UNALIGNED_STYLES
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
@@ -19,6 +19,11 @@ def draw_dims(rng, kernel):
     kind, tensor_cores = rng.random(), kernel.tensor_cores
     if kernel.most_dim > 256:
         return rng.choice(WIDE_DIMS) if kind < 0.7 else [8 * rng.randint(1, 72) for _ in "kv"]
+    if kernel in (HOPPER_FLOAT32, FLOAT32) and rng.random() < 0.6:
+        # Whole vectors of four, in each width of slice.
+        most = rng.choice([8, 16, 32, 64] + [160] * (kernel == FLOAT32))
+        dims = [4 * rng.choice([most, rng.randint(1, most)]) for _ in "kv"]
+        return dims[0], rng.choice(dims)
     if kind < (0.65 if tensor_cores else 0.3):
         return rng.choice(BUCKET_DIMS)
     if tensor_cores or kind < 0.5:
@@ -27,7 +32,7 @@ def draw_dims(rng, kernel):
         dims = [rng.choice([1, 2, 3, 46, rng.randint(1, 40), rng.randint(1, 256)]) for _ in "kv"]
     else:
         dims = [rng.choice([257, 512, 576, 1024, rng.randint(257, 1024)]) for _ in "kv"]
-    return dims[0], rng.choice(dims)
+    return min(dims[0], kernel.widest), min(rng.choice(dims), kernel.widest)
 
 
 def draw_length(rng, most):
@@ -233,13 +238,16 @@ def draw_case(kernel, seed, size="full", reshape=None):
     heads and formats before its lengths are fitted to them.
     """
     rng = random.Random(f"{kernel.name}/{seed}")
-    case = Case(*draw_lengths(rng, kernel.decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
+    decodes = rng.random() < 0.4 if kernel == FLOAT32 else kernel.decodes
+    case = Case(*draw_lengths(rng, decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
     case.dim, case.v_dim = draw_dims(rng, kernel)
     case.kv_heads = rng.choice([1, 1, 2, 2, 3, 4, 8])
     case.group = rng.choice([1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 16, 24, rng.randint(1, 24)])
     if kernel.most_dim > 256 and rng.random() < 0.4:
         case.kv_heads, case.group = 1, rng.choice([16, 20, 32, 40, 64, 96, 128])
-    if kernel == SM120 or (kernel.eight_bits and rng.random() < 0.45):
+    if kernel == FLOAT32 and rng.random() < 0.8:
+        case.dtype = torch.float32
+    elif kernel == SM120 or (kernel.eight_bits and rng.random() < 0.45):
         draw_formats(rng, case, kernel)
     if reshape:
         reshape(rng, case)

@@ -21,6 +21,7 @@ class Kernel:
     batch_invariant: bool = True
     eight_bits: bool = True
     most_dim: int = 256
+    widest: int = 1024  # the head size of a kernel that takes any alignment
     options: tuple = ("qv", "indices", "key_ranges")  # those that not every kernel serves
 
     @property
@@ -33,8 +34,11 @@ class Kernel:
         fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= self.most_dim for dim in dims)
         if "qv" in options:
             fits_tensor_cores &= sum(math.ceil(dim / 64) for dim in dims) <= self.most_dim / 64
+        slices = [math.ceil(dim / 128) for dim in dims]
+        too_wide = 128 * (sum if "qv" in options else max)(slices) > self.widest
         return (
             dtype in self.dtypes
+            and not (too_wide and self.widest < 1024)
             and set(options) <= set(self.options)
             and (fits_tensor_cores or not self.tensor_cores)
             and (self.batch_invariant or not batch_invariant)
@@ -47,6 +51,12 @@ def cpu_kernel(name):
     return Kernel(name, "cpu")
 
 
+# It is the default only for float32, but it widens the other types.
+FLOAT32 = Kernel("sm80_float32", "cuda", (*HALVES, torch.float32), widest=640)
+HOPPER_FLOAT32 = Kernel(
+    "sm90_float32", "cuda", (torch.float32,), eight_bits=False, widest=256,
+    options=("key_ranges",),
+)  # fmt: skip
 KERNELS = [
     *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
     Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False, options=()),
@@ -54,6 +64,8 @@ KERNELS = [
     Kernel("sm90_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
     Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True, options=("key_ranges",)),
     Kernel("sm80_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
+    HOPPER_FLOAT32,
+    FLOAT32,
     Kernel("cuda_general", "cuda"),
 ]
 # It declines most options and compiles for each shape, so test_cudnn*.py have most of its tests.

@@ -11,7 +11,7 @@ from harness import c_abi, prefix_draws
 from harness.checks import assert_right, attend, reported_in_one_line
 from harness.draws import draw_case
 from harness.inputs import build
-from harness.kernels import CUDNN, KERNELS, SM120, kernel_named
+from harness.kernels import CUDNN, FLOAT32, KERNELS, SM120, kernel_named
 from harness.memory import copy_with_surroundings, same_bits, storage_of
 from harness.quantized import first_columns, precision_of, quantized_operands, quantized_qv
 from harness.reference import reference
@@ -153,4 +153,6 @@ def check_random_case(device, choice, seed, size="full", family=PLAIN):
         )
         if choice == DEFAULT and (suits or (kernel.tensor_cores and family == PLAIN)):
             assert ran.tensor_cores, f"{ran.name} ran, but a tuned kernel takes this"
+        if choice == DEFAULT and case.dtype == torch.float32 and FLOAT32.takes(**case.needs):
+            assert any(case.forms) or ran.name != "cuda_general", "a float32 kernel takes this"
         return ran, case

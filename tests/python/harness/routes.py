@@ -11,7 +11,7 @@ import torch
 import rapt
 from harness.checks import assert_right, attend, data_of
 from harness.front_ends import FRONT_ENDS, TAKE_8_BITS, needs
-from harness.kernels import CUDNN, KERNELS, SM120, Kernel, marks_of
+from harness.kernels import CUDNN, FLOAT32, HOPPER_FLOAT32, KERNELS, SM120, Kernel, marks_of
 from harness.memory import poison_next_allocations
 from harness.quantized import TOKEN_AXES, check_quantized, values_of
 
@@ -108,6 +108,24 @@ class Narrowed(Forced):
 
 
 @dataclass(frozen=True)
+class Widened(Forced):
+    """A kernel whose q, k and v become float32 on their way in, which changes no value."""
+
+    @property
+    def name(self):
+        return f"{self.kernel.name}-float32"
+
+    def takes(self, *, dtype=torch.float32, **wanted):
+        return self.kernel.takes(dtype=dtype, **wanted)
+
+    def attend(self, q, k, v, **options):
+        return super().attend(q.float(), k.float(), v.float(), **options)
+
+    def check(self, q, k, v, **options):
+        return super().check(q.float(), k.float(), v.float(), **options)
+
+
+@dataclass(frozen=True)
 class FrontEnd(Route):
     """A front end on its default dispatch. A test that it cannot express is skipped."""
 
@@ -146,7 +164,8 @@ IN_8_BITS = [
     Narrowed(SM120, "mxfp8"),
     Narrowed(SM120, "mxfp8", along_tokens=True),
 ]
-KERNEL_ROUTES = [*WITH_CUDNN, *IN_BFLOAT16, *IN_8_BITS]
+IN_FLOAT32 = [Widened(FLOAT32), Widened(HOPPER_FLOAT32)]
+KERNEL_ROUTES = [*WITH_CUDNN, *IN_BFLOAT16, *IN_FLOAT32, *IN_8_BITS]
 FRONT_END_ROUTES = [FrontEnd(name, device) for device in ("cpu", "cuda") for name in FRONT_ENDS]
 # These hand a kernel the caller's own memory, with its strides.
 DIRECT_ROUTES = [*WITH_CUDNN, *FRONT_END_ROUTES]

@@ -24,6 +24,8 @@ def draw_latent_shape(rng, case, kernel):
         case.v_dim = 8 * rng.randint(1, 8 * room)
     else:
         case.dim, case.v_dim = (rng.choice([1, 46, rng.randint(1, 576)]) for _ in "kv")
+        if not kernel.takes(**case.needs):
+            case.dim, case.v_dim = min(case.dim, 256), min(case.v_dim, 384)
     if rng.random() < 0.5:
         case.kv_heads, case.group = 1, rng.choice([8, 16, 16, 20, 32, 40, 64, 96, 128])
     if rng.random() < 0.5:

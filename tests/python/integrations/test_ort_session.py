@@ -189,7 +189,7 @@ def test_the_kernel_is_logged_once_and_only_on_request(target, capfd):
     with Profiled(single_node(), target, log_kernels=True) as profiled:
         profiled.run(FEEDS)
         profiled.run(FEEDS)
-    want = "cuda_general" if target == "cuda" else rapt.explain(Q, K, V).kernel
+    want = "sm80_float32" if target == "cuda" else rapt.explain(Q, K, V).kernel
     assert logged_kernels(capfd) == [want]
 
 

@@ -70,8 +70,18 @@ def test_on_hopper_a_decode_of_many_short_sequences_goes_to_the_prefill_kernel()
     assert chosen_for(48, 400, kv_lens=[400] * 200) == "sm80_decode"
 
 
+@pytest.mark.gpu
+def test_float32_goes_to_the_tensor_cores():
+    wide = {"dtype": torch.float32}
+    tall = "sm90_float32" if "sm90_float32" in rapt.kernels() else "sm80_float32"
+    assert chosen("cuda", **PREFILL | wide) == tall
+    assert chosen("cuda", **DECODE | wide) == "sm80_float32"
+    assert chosen("cuda", **PREFILL | wide, dim=46, k_style="every_second") == tall
+    assert chosen("cuda", **PREFILL | wide, dim=576, v_dim=512) == "sm80_float32"
+
+
 UNTUNED = [
-    {"dtype": torch.float32},
+    {"dtype": torch.float32, "dim": 644},
     {"dtype": torch.float64},
     {"dim": 46},
     {"v_dim": 584},

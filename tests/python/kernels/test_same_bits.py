@@ -40,11 +40,11 @@ def test_length_forms(kernel):
         assert same_bits(out, want) and same_bits(lse[:, :159], want_lse[:, :159]), options
 
 
-def assert_batch_invariant(kernel, device, **options):
+def assert_batch_invariant(kernel, device, dtype=torch.bfloat16, **options):
     q_lens = [1, 200, 4, 1, 17] + [1, 3, 40] * 5
     kv_lens = [5000, 2500, 3100, 70, 17] + [100 + 61 * index for index in range(15)]
     case = Case(
-        q_lens, kv_lens, dtype=torch.bfloat16, kv_heads=2, group=2, causal=True, kv_spare=300,
+        q_lens, kv_lens, dtype=dtype, kv_heads=2, group=2, causal=True, kv_spare=300,
         batch_invariant=True, out_dtype=torch.float32, **options,
     )  # fmt: skip
     batch = build(case, device)
@@ -71,9 +71,10 @@ def test_alone_or_in_a_batch_of_20_with_another_capacity(kernel, options):
     assert_batch_invariant(kernel, kernel.device, **options)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("options", INVARIANT_OPTIONS, ids=str)
-def test_default_dispatch_is_batch_invariant_too(device, options):
-    assert_batch_invariant(None, device, **options)
+def test_default_dispatch_is_batch_invariant_too(device, dtype, options):
+    assert_batch_invariant(None, device, dtype, **options)
 
 
 def test_batch_invariant_still_splits_long_keys(device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness.checks import attend, check
-from harness.kernels import on_kernels
+from harness.kernels import HOPPER_FLOAT32, KERNELS, kernel_params, on_kernels
 from harness.memory import same_bits
 from harness.simple import normal
 
@@ -27,7 +27,9 @@ def leaping_inputs(device, dtype, dim, leap):
     return q, k, v
 
 
-@on_kernels()
+@pytest.mark.parametrize(
+    "kernel", kernel_params([*(k for k in KERNELS if k.takes()), HOPPER_FLOAT32])
+)
 @pytest.mark.parametrize("leap", [4, 9, 16, 100, 2**12, 2**26])
 @pytest.mark.parametrize("masked", [False, True])
 def test_tied_peaks(kernel, leap, masked):

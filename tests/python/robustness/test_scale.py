@@ -34,14 +34,14 @@ def test_a_million_keys(route, num_splits):
 
 
 @pytest.mark.slow
-@on_routes(FORCED, dtype=torch.float64)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@on_routes(FORCED, dtype=torch.float32)
 @pytest.mark.parametrize("num_splits", [None, 1])
-def test_a_million_keys_in_wide_types(route, dtype, num_splits):
-    route.check(*million_keys(route.device, dtype), causal=True, num_splits=num_splits)
+def test_a_million_keys_in_wide_types(route, num_splits):
+    for dtype in (dtype for dtype in route.kernel.dtypes if dtype.itemsize > 2):
+        route.check(*million_keys(route.device, dtype), causal=True, num_splits=num_splits)
 
 
-GPU_KERNELS = [each for each in KERNELS if each.device == "cuda"]
+GPU_KERNELS = [each for each in KERNELS if each.device == "cuda" and each.takes()]
 on_gpu_feeds = pytest.mark.parametrize(
     ("kernel", "in_mxfp8"),
     [

@@ -1,0 +1,73 @@
+// The host's side of the float32 kernels: what they serve, and the choice of a variant and splits.
+#pragma once
+
+#include "cuda/runtime/launch.hpp"
+#include "cuda/sm80/float32/arguments.hpp"
+
+namespace rapt::cuda::float32 {
+
+// A Config, as the host needs it.
+struct Variant {
+  int columns;
+  int row_warps;
+  int keys;
+  int resident_warps;
+  int most_slices;
+  bool serves_lists;
+  float step_cost;  // the time of one key tile on a full GPU, which is about 3.5 us for most
+  int (*shared_bytes)(int slices);
+  void (*launch)(const Grid&, const Arguments&, const core::Launch&);
+};
+
+// Narrowest slices first.
+using Variants = std::span<const Variant>;
+
+inline constexpr core::Features kFeatures =
+    core::kRaggedBatches | core::kBands | core::kScoreModifiers |
+    core::Features{core::Feature::float32,       core::Feature::key_ranges,
+                   core::Feature::sinks,         core::Feature::lse,
+                   core::Feature::num_splits,    core::Feature::batch_invariant,
+                   core::Feature::some_sequences};
+
+// No sequence's place depends on another's lengths, and a split row is finished without its own.
+inline constexpr core::FastPath kPaddedBatch{
+    "padded batch",
+    core::kAnyInputTypes | core::kBands |
+        core::Features{core::Feature::fp8_blocks, core::Feature::paged_keys, core::Feature::q_lens,
+                       core::Feature::kv_lens, core::Feature::kv_starts, core::Feature::q_offsets,
+                       core::Feature::odd_scale, core::Feature::softcap, core::Feature::mask,
+                       core::Feature::qv, core::Feature::key_ranges, core::Feature::sinks,
+                       core::Feature::lse}};
+
+inline constexpr std::array kFastPaths{core::kEqualLengths, kPaddedBatch, core::kNormalizeOnly};
+
+// How many slices of `columns` a problem's heads take.
+struct Slices {
+  int of_k;
+  int of_dots;
+  int all;
+
+  Slices(const core::Problem& problem, int columns);
+};
+
+// The mean over the batch, as far as the host can tell.
+int64_t mean_length(const core::Problem& problem, const core::Tokens& tokens);
+
+// The limits that all variants have.
+core::Support can_count_and_mask(const core::Problem& problem);
+
+size_t workspace_bytes(Variants variants, const core::Problem& problem, const core::Device& device);
+void launch(Variants variants, const core::Problem& problem, const core::Launch& launch);
+
+// The same for a table entry.
+template <const auto& Own>
+size_t workspace_with(const core::Problem& problem, const core::Device& device) {
+  return workspace_bytes(Own, problem, device);
+}
+
+template <const auto& Own>
+void launch_with(const core::Problem& problem, const core::Launch& settings) {
+  launch(Own, problem, settings);
+}
+
+}  // namespace rapt::cuda::float32

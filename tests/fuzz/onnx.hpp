@@ -49,8 +49,9 @@ struct OnnxCache {
         stored_dim(dtype == RAPT_UINT8 ? dim / 2 : dim) {}
 
   template <class Args>
-  void add_scales_and_norms(Trial& trial, Args& args, int64_t kv_heads) const {
+  void add_scales_and_norms(Trial& trial, Args& args, int64_t kv_heads, bool latent = false) const {
     for (rapt_tensor* scale : {&args.k_scale, &args.v_scale}) {
+      if (latent && scale == &args.v_scale) break;
       if (quantized || trial.breaks_contract())
         *scale = trial.memory.input(RAPT_FLOAT32, {trial.one_in(2) ? 1 : times(kv_heads, dim)});
     }

@@ -100,8 +100,7 @@ bool try_paged_attention(Trial& trial) {
   args.key_cache = memory.output(cache.dtype, {pool, page, kv_heads, cache.stored_dim});
   if (!latent)
     args.value_cache = memory.output(cache.dtype, {pool, page, kv_heads, cache.stored_dim});
-  cache.add_scales_and_norms(trial, args, kv_heads);
-  if (latent) args.v_scale = {};
+  cache.add_scales_and_norms(trial, args, kv_heads, latent);
   args.cumulative_sequence_length = memory.integers({batch + 1}, sums);
   args.past_seqlens = memory.integers({batch}, each_sequence(batch, [&](int64_t index) {
                                         return trial.up_to(plus(capacity, -counts[index]));

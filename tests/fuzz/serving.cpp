@@ -13,7 +13,8 @@ class AppendMaker {
     const int64_t layout = packed_ ? RAPT_THD : layout_;
     const int64_t rows = packed_ ? times(batch_, tokens_) : tokens_;
     args.k = memory_.input(type_, laid_out(layout, batch_, heads_, rows, dim_));
-    args.v = memory_.input(type_, laid_out(layout, batch_, heads_, rows, v_dim_));
+    latent_ = (!steps || trial.breaks_contract()) && trial.one_in(8);
+    if (!latent_) args.v = memory_.input(type_, laid_out(layout, batch_, heads_, rows, v_dim_));
     if (!at_slots_ || trial.breaks_contract()) {
       if (packed_) args.cu_seqlens = make_prefix_sums();
       args.kv_lens = make_lengths();
@@ -22,10 +23,6 @@ class AppendMaker {
     if (steps && trial.one_in(2)) args.new_kv_lens = memory_.output(RAPT_INT32, {batch_});
     make_caches(!steps || trial.breaks_contract());
     args.layout = trial.integer(layout_);
-    if ((!steps || trial.breaks_contract()) && trial.one_in(8)) {
-      args.v = args.v_cache = {};
-      args.v_scales = {};
-    }
   }
 
   rapt_append_args args{};
@@ -85,7 +82,7 @@ class AppendMaker {
       return memory_.output(trial_.float8_type(), shape);
     };
     args.k_cache = cache(dim_, args.k_scales);
-    args.v_cache = cache(v_dim_, args.v_scales);
+    if (!latent_) args.v_cache = cache(v_dim_, args.v_scales);
     // A value may then be too large for the cache's scale.
     if ((args.k_must_fit != 0 && args.k_scales.format != RAPT_UNSCALED) ||
         (args.v_must_fit != 0 && args.v_scales.format != RAPT_UNSCALED))
@@ -98,6 +95,7 @@ class AppendMaker {
   const int64_t cache_layout_ = layout_ == RAPT_BHSD ? RAPT_BHSD : RAPT_BSHD;
   const bool at_slots_ = trial_.one_in(4);
   const bool packed_ = at_slots_ || layout_ == RAPT_THD || trial_.one_in(4);
+  bool latent_ = false;
   rapt_dtype type_ = trial_.float_type();
   const int64_t batch_ = trial_.extent(5);
   const int64_t heads_ = trial_.extent(4);

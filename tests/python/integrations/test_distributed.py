@@ -1,4 +1,4 @@
-"""`rapt.distributed.attention` over gloo on loopback, against float64 over all the keys."""
+"""`rapt.distributed.attention` over gloo on loopback, and NCCL, against float64 over all keys."""
 
 import datetime
 import itertools
@@ -87,9 +87,25 @@ def check_seed(seed, device, group=None):
     one_call = rapt.attention(q, k, v, **whole).double()
     bound = max(BOUNDS[q.dtype], BOUNDS[out.dtype])
     assert (out - one_call).norm() <= 2 * bound * one_call.norm()
-    first = out.cpu().clone()
+    mine = out if dist.get_backend() == "nccl" else out.cpu()
+    first = mine.clone()
     dist.broadcast(first, group=group, group_src=0)
-    assert same_bits(first, out.cpu()), "ranks disagree"
+    assert same_bits(first, mine), "ranks disagree"
+
+
+def check_a_shared_prefix(device):
+    """Each rank has three pages of each sequence, and two of rank 0's are the same for all."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    q, (k, v) = normal(device, 4, 1, 6, 32), normal(device, 2, 12 * ranks, 16, 2, 32, seed=1)
+    table = torch.arange(12 * ranks, device=device).view(4, -1)
+    table[:, :2] = table[0, :2].clone()
+    options = {"layout": "bshd", "causal": True}
+    mine = {"page_table": table[:, 3 * rank :][:, :3], "kv_lens": [48] * 4}
+    mine["shared_prefix"] = 32 if rank == 0 else 0
+    mine["kernel"] = "cpu_portable_decode" if device == "cpu" else "sm80_decode"  # so it shares
+    assert bool(rapt.explain(q, k, v, **options, **mine).prefix_kernel) == (rank == 0)
+    out, lse = rapt.distributed.attention(q, k, v, return_lse=True, **options, **mine)
+    assert_right(out, lse, q, k, v, page_table=table, kv_lens=[48 * ranks] * 4, **options)
 
 
 def run_rank(rank, ranks, store, device):
@@ -100,6 +116,7 @@ def run_rank(rank, ranks, store, device):
     for seed in range(SEEDS[device]):
         with reported_in_one_line(f"seed {seed}"):
             check_seed(seed, device)
+    check_a_shared_prefix(device)
 
     q = normal(device, 1, 2, 3, 8)
     with pytest.raises(ValueError, match="sinks"):
@@ -123,6 +140,20 @@ def test_sharded_keys(device, ranks, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": python_path()}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
+
+
+@pytest.mark.gpu
+def test_one_rank_over_nccl(tmp_path, monkeypatch):
+    """NCCL refuses two ranks on one GPU."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        for seed in range(SEEDS["cuda"]):
+            with reported_in_one_line(f"seed {seed}"):
+                check_seed(seed, "cuda")
+        check_a_shared_prefix("cuda")
+    finally:
+        dist.destroy_process_group()
 
 
 # The ranks are forked from a fresh process, so that they share one import of PyTorch.

@@ -85,6 +85,7 @@ struct Call {
   bool qv = false;
   bool key_ranges = false;
   int32_t index_block = 0;  // rows and keys; 0 for no lists
+  int32_t batch = 2;
 
   [[nodiscard]] core::Problem problem() const {
     alignas(256) static std::array<char, 256> memory;
@@ -95,7 +96,7 @@ struct Call {
       return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling, 128};
     };
     core::Problem problem;
-    problem.batch = 2;
+    problem.batch = batch;
     problem.q_heads = 32;
     problem.kv_heads = 8;
     problem.qk_dim = dim;

@@ -36,6 +36,12 @@ std::vector<Call> calls_of_every_variant() {
                              .dim = dim,
                              .softcap = softcap,
                              .num_splits = splits});
+  // Decode's one-range kernel has a CTA size for few sequences, for some, and for very many.
+  for (const Format type : {kBf16, kF16})
+    for (const int32_t dim : {64, 128})
+      for (int32_t batch = 1; batch < 4096; batch *= 2)
+        for (const int64_t keys : {16, 1000})
+          calls.push_back({.queries = 1, .keys = keys, .q = type, .dim = dim, .batch = batch});
   return calls;
 }
 

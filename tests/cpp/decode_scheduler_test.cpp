@@ -1,13 +1,17 @@
-// Walks every CTA's work ranges under stream-K and fixed split-KV, and counts what each tile gets.
+// Walks every CTA's work ranges under each of decode's schedulers, and counts what each tile gets.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <tuple>
 #include <vector>
 
 #include "core_problems.hpp"
+#include "cuda/scheduler/decode_lengths.hpp"
 #include "cuda/scheduler/fixed_split.hpp"
+#include "cuda/scheduler/one_range.hpp"
+#include "cuda/scheduler/sequence_splits.hpp"
 #include "cuda/scheduler/stream_k.hpp"
 
 namespace rapt::cuda {
@@ -170,30 +174,223 @@ TEST(FixedSplit, CoversEachKeyTileOnceWithSlotsAndCountersOfItsOwn) {
     const Decode decode = random_decode(random);
     const auto& [problem, tiling, groups] = decode;
     const FixedSplit fixed = make_fixed_split(problem, tiling, groups, random.between(0, 3));
-    if (problem.queries.storage != Storage::dense || fixed.groups_per_tile == 0) continue;
     const std::vector<Sequence> sequences = sequences_of(problem);
+    if (fixed.groups_per_tile == 0 ||
+        std::ranges::max(sequences, {}, &Sequence::rows).rows > tiling.tokens)
+      continue;
     Tiles tiles;
-    for (uint32_t cta = 0; cta < groups.ctas(); ++cta) {
-      const FixedSplitPlace place(fixed, groups, cta);
-      WorkRange range;
-      if (place.find_range(problem, tiling, fixed, groups, sequences.at(place.sequence()), range))
-        add(tiles, range, groups.rank_of(cta));
-    }
+    std::vector<uint32_t> ends{0};
+    for (const Sequence& sequence : sequences)
+      ends.push_back(ends.back() + StreamKCursor<>::blocks_of(sequence, tiling, groups).count);
+    for (uint32_t cta = 0; cta < groups.ctas(); ++cta)
+      for (const Sequence& sequence : sequences) {
+        const uint32_t index = sequence.index;
+        const uint32_t group = groups.group_of(cta);
+        const FixedSplitPlace place =
+            seed % 2 == 0
+                ? fixed.equal_place(group)
+                : fixed.proportional_place(group, index, ends[index], ends[index + 1], ends.back());
+        WorkRange range;
+        if (place.sequence == index && place.split < place.groups &&
+            fixed.find_range(problem, tiling, groups, cta, place, sequence, range))
+          add(tiles, range, groups.rank_of(cta));
+      }
     split_tiles += expect_each_tile_once(decode, tiles);
   }
   EXPECT_GT(split_tiles, 300);
 }
 
-TEST(FixedSplit, SuitsOnlyShortOrEvenTiles) {
+TEST(FixedSplit, IsEqualForEvenTilesProportionalForShortOnesAndOtherwiseNotUsed) {
+  using enum FixedSplit::Rule;
   const CtaGroups groups{32};
   const FixedSplit fixed{.groups_per_tile = 4,
                          .output_tiles = 8,
-                         .query_tiles = 1,
                          .sequence_tiles = 1,
+                         .spare_groups = 24,
                          .split_cost = 3};
-  EXPECT_TRUE(fixed.suits(groups, 1000, 8 * 950));
-  EXPECT_TRUE(fixed.suits(groups, 10, 17));
-  EXPECT_FALSE(fixed.suits(groups, 1000, 8 * 500));
+  EXPECT_EQ(fixed.rule_for(groups, 1000, 8 * 950), equal);
+  EXPECT_EQ(fixed.rule_for(groups, 24, 72), proportional);
+  EXPECT_EQ(fixed.rule_for(groups, 1000, 8 * 500), none);
+}
+
+Problem common_decode(int32_t batch) {
+  Problem problem;
+  problem.batch = batch;
+  problem.q_heads = 32;
+  problem.kv_heads = 8;
+  problem.qk_dim = problem.v_dim = 128;
+  problem.queries.capacity = 1;
+  return problem;
+}
+
+// Also checks that each tile's counter expects as many CTAs as have its splits.
+Tiles tiles_by_sequence(const Decode& decode, const SequenceSplits& splits) {
+  const auto& [problem, tiling, groups] = decode;
+  std::vector<StreamKCursor<>> line;
+  uint32_t total = 0;
+  for (const Sequence& sequence : sequences_of(problem)) {
+    const KvBlocks blocks = StreamKCursor<>::blocks_of(sequence, tiling, groups);
+    line.push_back({sequence, {}, splits.in_line(sequence, blocks, tiling, groups), total});
+    total += line.back().blocks.count;
+  }
+  Tiles tiles;
+  std::map<int32_t, std::vector<uint32_t>> expected_by_counter;
+  for (uint32_t cta = 0; cta < groups.ctas(); ++cta)
+    for (StreamKCursor<> cursor : line) {
+      cursor.start(total, groups, cta);
+      cursor.block = greater(cursor.block, cursor.sequence_begin);
+      while (!cursor.done() && cursor.block - cursor.sequence_begin < cursor.blocks.count) {
+        WorkRange range;
+        FurtherSplits further;
+        if (!splits.take(problem, tiling, groups, cta, cursor, range, further)) continue;
+        if (range.work.splits > 1) expected_by_counter[range.first_cta].push_back(further.groups);
+        for (add(tiles, range, 0); further.count > 0; add(tiles, range, 0))
+          further.take(tiling, range);
+      }
+    }
+  for (const auto& [counter, expected] : expected_by_counter)
+    EXPECT_EQ(std::ranges::count(expected, expected.size()), std::ssize(expected)) << counter;
+  return tiles;
+}
+
+TEST(SequenceSplits, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
+  int64_t split_tiles = 0;
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Decode decode = random_decode(random);
+    auto& [problem, tiling, groups] = decode;
+    groups = {random.pick({1U, 3U, 33U}), member_bits_for(tiling, 264)};
+    problem.num_splits = random.pick({2, 5, 300});
+    if (random.chance(50)) problem.served.most = random.between(1, 4);
+    const SequenceSplits splits = make_sequence_splits(problem, tiling);
+    const int64_t queries = splits.queries_with_slots(problem);
+    const Tiles tiles = tiles_by_sequence(decode, splits);
+    size_t expected_tiles = 0;
+    std::set<int64_t> slots;
+    std::set<int32_t> counters;
+    for (const Sequence& sequence : sequences_of(problem))
+      for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
+        const WorkTile whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
+                                         tile % tiling.head_groups);
+        const auto& ranges = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
+        const int32_t rows = SequenceSplits::slots_of_split(tiling, whole);
+        expect_whole_and_in_order(ranges, whole.key_tiles, {rows, 1});
+        ++expected_tiles;
+        if (ranges.size() == 1) continue;
+        EXPECT_TRUE(counters.insert(ranges[0].first_cta).second);
+        EXPECT_LT(ranges[0].first_cta, queries * tiling.head_groups);
+        for (int64_t slot = 0; slot < std::ssize(ranges) * rows; ++slot)
+          ASSERT_TRUE(slots.insert(ranges[0].first_slot + slot).second);
+        EXPECT_LT(*slots.rbegin(), queries * problem.q_heads * splits.most);
+      }
+    EXPECT_EQ(tiles.size(), expected_tiles);
+    split_tiles += std::ssize(counters);
+  }
+  EXPECT_GT(split_tiles, 1000);
+}
+
+TEST(SequenceSplits, FollowNeitherTheBatchNorTheCapacityUnderBatchInvariant) {
+  Problem alone = common_decode(1);
+  alone.batch_invariant = true;
+  Problem crowd = alone;
+  crowd.batch = 300;
+  crowd.queries = {Storage::packed, 4000, {}, {}};
+  crowd.keys.capacity = kMaxTokens;
+  const SequenceSplits in_crowd = make_sequence_splits(crowd, make_decode_tiling(crowd, 4, 64, 64));
+  for (const uint32_t blocks : {1, 6, 7, 64, 1000, 1 << 20}) {
+    alone.keys.capacity = 64 * int64_t{blocks};
+    const SequenceSplits own = make_sequence_splits(alone, make_decode_tiling(alone, 1, 64, 64));
+    const uint32_t size = own.blocks_in_split(blocks, 64);
+    EXPECT_EQ(size, in_crowd.blocks_in_split(blocks, 64));
+    EXPECT_EQ(size<blocks, blocks> 6);
+    EXPECT_LE(ceil_div(blocks, size), own.most);
+    EXPECT_LE(64 * size, kMostKeysInSplit);
+  }
+}
+
+TEST(SimpleLengths, GiveWhatFindSequenceGivesOrAreNotValid) {
+  int32_t valid_batches = 0;
+  for (uint64_t seed = 0; seed < 4000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Problem problem = common_decode(random.between(1, 4));
+    int32_t row = 0;
+    problem.queries = {Storage::dense, random.between(1, 4), {}, {}};
+    if (random.chance(70))
+      problem.queries = {Storage::packed, 10, {}, random.integers(problem.batch + 1, [&] {
+                           return row += random.between(-1, 4);
+                         })};
+    problem.keys = {Storage::dense,
+                    12,
+                    random.integers(problem.batch, [&] { return random.between(-1, 13); }),
+                    {}};
+    problem.left = random.pick<int64_t>({0, 3, kMaxTokens, kOpenWindow});
+    problem.right = random.pick<int64_t>({0, 1, kMaxTokens, kOpenWindow});
+    if (random.chance(30)) problem.served.most = 2;
+    const Tokens& queries = problem.queries;
+    std::vector<SimpleLengths> read;
+    for (int32_t index = 0; index < problem.batch; ++index)
+      read.push_back(
+          {static_cast<uint32_t>(queries.offsets ? queries.offsets[index] : 0),
+           static_cast<uint32_t>(queries.offsets ? queries.offsets[index + 1] : queries.capacity),
+           static_cast<uint32_t>(problem.keys.lens[index])});
+    const std::vector<Sequence> sequences = sequences_of(problem);
+    const bool valid =
+        std::ranges::all_of(read, [&](auto each) { return each.are_valid(problem); });
+    ASSERT_EQ(valid, std::ranges::none_of(sequences, &Sequence::invalid));
+    if (!valid) continue;
+    ++valid_batches;
+    for (const Sequence& want : sequences) {
+      const Sequence got = read[want.index].as_sequence(problem, want.index);
+      const auto fields = [](const Sequence& each) {
+        return std::tuple{each.first_query_row, each.q_offset,   each.rows,
+                          each.queries,         each.keys.begin, each.keys.end};
+      };
+      ASSERT_EQ(fields(got), fields(want));
+      for (int32_t query = 0; query < want.rows; ++query)
+        for (int32_t key = 0; key < 14; ++key)
+          ASSERT_EQ(got.seen_by(query).contains(key), want.seen_by(query).contains(key));
+    }
+  }
+  EXPECT_GT(valid_batches, 1000);
+}
+
+TEST(OneRange, SharesCoverTheWholeInOrderAndNearlyEqually) {
+  for (const uint32_t whole : {0, 1, 7, 33, 1000, (1 << 25) - 1})
+    for (uint32_t parts = 1; parts <= 70; ++parts) {
+      EXPECT_EQ(share_of(whole, 0, parts), 0U);
+      EXPECT_EQ(share_of(whole, parts, parts), whole);
+      for (uint32_t part = 0; part < parts; ++part) {
+        const int64_t size =
+            int64_t{share_of(whole, part + 1, parts)} - share_of(whole, part, parts);
+        ASSERT_GE(size, 0);
+        ASSERT_NEAR(size, whole / parts, whole > 1000 ? 8 : 1);
+      }
+    }
+}
+
+TEST(OneRange, ASmallDivisorIsExactUpToItsLimit) {
+  for (const uint32_t divisor : {1, 2, 3, 7, 12, 64, 1000, 46000})
+    for (uint32_t back = 0; back < 3000; ++back) {
+      const uint32_t dividend = INT32_MAX / divisor - back;
+      ASSERT_EQ(SmallDivisor(divisor).quotient(dividend), dividend / divisor);
+      ASSERT_EQ(SmallDivisor(divisor).quotient(back), back / divisor);
+    }
+}
+
+TEST(OneRange, TakesShortAndEvenCallsButNoLongRaggedBatch) {
+  const int64_t length = 0;
+  const auto warps = [&](int32_t batch, int64_t keys, bool ragged) {
+    Problem problem = common_decode(batch);
+    problem.keys = {Storage::dense, keys, {ragged ? &length : nullptr}, {}};
+    return choose_one_range_grid(problem, 132).warps;
+  };
+  EXPECT_EQ(warps(1, 8192, true), 8);
+  EXPECT_EQ(warps(32, 1000, false), 4);
+  EXPECT_EQ(warps(2000, 16, true), 1);
+  EXPECT_EQ(warps(32, 8192, true), 0);
+  EXPECT_EQ(warps(36, 32768, false), 0) << "its second wave would be nearly empty";
 }
 
 }  // namespace

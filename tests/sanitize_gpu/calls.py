@@ -30,7 +30,7 @@ RAGGED_DECODE = ((1, 1500), (1, 1), (1, 64), (1, 333))
 CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
 # These kernels keep counters at the end of their workspace, and by design read whatever lies there.
-COUNTER_BYTES = {"sm80_decode": 4096, "sm90_prefill": 1536, "sm90_latent": 256}
+COUNTER_BYTES = {"sm80_decode": 8192, "sm90_prefill": 1536, "sm90_latent": 256}
 # Two launches share the end of this one, each with counters of its own.
 COUNTER_BYTES["repack+sm90_prefill"] = 1 << 30
 
@@ -59,12 +59,19 @@ EIGHT_BITS = (
     {"format": "fp8", "block": 128, "storage": "padded"},
     {"format": "fp8", "block": 48, "quantized_q": True, "storage": "paged"},
 )
-# Splits that are combined in a cluster, through a counter, and in a second launch.
-DECODE_REDUCTIONS = (
+# The ways in which decode schedules, loads and merges.
+DECODES = (
     {"lengths": ((1, 3000),)},
-    {"lengths": ((1, 3000),), "heads": 12},
+    {"lengths": ((1, 3000),), "storage": "packed"},
+    {"lengths": ((1, 3000),), "heads": 12, "storage": "packed"},
     {"lengths": ((1, 3000),), "heads": 64},
     {"lengths": FEW_QUERIES, "storage": "padded", "heads": 8},
+    {"lengths": RAGGED_DECODE, "storage": "padded"},
+    {"lengths": RAGGED_DECODE, "storage": "paged", "batch_invariant": True},
+    {"lengths": ((1, 20),) * 600, "heads": 4, "kv_heads": 4, "dim": 16, "v_dim": 16},
+    {"dim": 100, "v_dim": 36, "storage": "paged"},
+    {"dim": 250, "v_dim": 6, "storage": "packed"},
+    {"dim": 37, "v_dim": 129},
 )
 LATENTS = (
     {},
@@ -190,10 +197,6 @@ def attend_with_rows_of_no_sequence(case, kernel, gpu):
         return np.concatenate([x[:1].repeat(spare, 0), x, x[:1].repeat(spare, 0)])
 
     offsets = inputs.queries.offsets + spare
-    if gpu is not None and kernel == "sm80_decode":
-        # Its fix-up warms the cache with a whole tile's partials, also those of rows it lacks.
-        gpu = Gpu(gpu.index)
-        gpu.counter_bytes = 1 << 30
     out, lse = run_changed(inputs, kernel, gpu, q=convert(inputs.q, padded), cu_seqlens_q=offsets)
     for rows in (slice(spare), slice(-spare, None)):
         assert (out[rows] == 0).all() and np.isneginf(lse[:, rows]).all()
@@ -247,7 +250,7 @@ def attention_calls(kernel):
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]
     else:
-        changes = [*HALVES, *EIGHT_BITS, *DECODE_REDUCTIONS * decodes]
+        changes = [*HALVES, *EIGHT_BITS, *DECODES * decodes]
         changes += RANGES * (not decodes) + BLOCK_LISTS * (kernel == "sm90_prefill")
     cases = [replace(base, **each) for each in changes]
     calls = [(str(case), partial(attend, case, kernel)) for case in cases]

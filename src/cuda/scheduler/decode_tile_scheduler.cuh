@@ -1,99 +1,267 @@
-// Decode's tile scheduler. It hands a CTA its work ranges, in shared memory, from one of three
-// schedulers: fixed split-KV where the lengths suit it, else stream-K, or the planned schedule if
-// the caller gave num_splits.
+// Decode's tile scheduler. It hands a CTA its work ranges, in shared memory, by one of three rules:
+// fixed split-KV where the lengths suit it, else stream-K, or per-sequence splits.
 //
-// Finding the first range is much of a short call. So under key_lengths_only it speculates: it
-// reads the lengths while the kernel before still runs, reads them again once that has ended, and
-// starts over if one has changed.
+// The CTA first counts the whole batch's work, with a run of sequences to each thread. After that
+// it looks at a window of sequences, one to each thread, and the thread that has the next work
+// range writes it. So sequences with no work are passed over a whole window at a time.
+//
+// Finding the first range is much of a short call. So with simple lengths that fit one window it
+// speculates: it reads them while the kernel before still runs, reads them again once that has
+// ended, and starts over if one has changed. Per-sequence splits may need a second window for their
+// first range, and so do not speculate.
 #pragma once
 
-#include "cuda/scheduler/fixed_split_scheduler.cuh"
-#include "cuda/scheduler/planned_scheduler.cuh"
-#include "cuda/scheduler/stream_k_scheduler.cuh"
+#include "cuda/scheduler/decode_reader.cuh"
 
 namespace rapt::cuda {
 
 // The whole CTA calls each function.
 template <int Threads, int Keys>
 class DecodeTileScheduler {
-  using Fixed = FixedSplitScheduler<Threads, Keys>;
-  using Planned = PlannedScheduler<int64_t>;
-  using StreamK = StreamKScheduler<Threads, Keys>;
+  using Run = RunOfSequences<Threads, Keys>;
+  using Rule = FixedSplit::Rule;
 
  public:
   RAPT_DEVICE explicit DecodeTileScheduler(const DecodeJob& decode)
-      : speculating_(decode.key_lengths_only) {
+      : speculating_(decode.simple_lengths && decode.job.problem.batch <= Threads &&
+                     !decode.splits_by_sequence()) {
+    place_.simple = decode.simple_lengths;
     if (!speculating_) [[unlikely]]
       wait_for_earlier_kernels(decode);
+    if (decode.fixed_split.is_chosen) take_chosen_split(decode);
   }
 
   // Puts the next work range in range(). Returns whether there was one.
   RAPT_DEVICE bool advance(const DecodeJob& decode) {
-    if (!started_) {
-      own_keys_ = decode.key_lengths_only ? read_own_keys(decode) : 0;
-      started_ = true;
-      const bool fixed = decode.fixed_split.groups_per_tile > 0 && Fixed::suits(decode, own_keys_);
-      if (threadIdx.x == 0) is_last_range() = fixed;
-      if (fixed) return Fixed::find(decode, own_keys_);
-      leads_ = decode.schedules_itself() ? StreamK::start(decode, own_keys_) : Planned::start();
+    const core::Problem& problem = decode.job.problem;
+    if (const First first = first_; first != First::unknown) {
+      first_ = First::unknown;
+      return first == First::taken;
     }
-    bool more = false;
-    if (leads_ && decode.schedules_itself())
-      more = StreamK::next(decode);
-    else if (leads_)
-      more = Planned::next(decode.job);
-    return __syncthreads_or(more);
+    if (place_.further.count > 0) {
+      __syncthreads();
+      if (threadIdx.x == 0) saved().further.take(decode.job.tiling, range());
+      __syncthreads();
+      return true;
+    }
+    for (;;) {
+      // Read the lengths, and place each thread's sequences in the line.
+      const bool in_window = started_ || problem.batch <= Threads;
+      int32_t first = place_.sequence + hint::no_hoist_thread();
+      Run run;
+      core::TokensBefore before;
+      if (place_.simple && in_window) [[likely]] {
+        lengths_ = read_own_lengths(problem, first);
+        run.add_simple(decode, first, lengths_, first < problem.batch);
+      } else {
+        const core::Range mine =
+            in_window ? own_sequence(problem.batch) : sequences_of_thread<Threads>(problem.batch);
+        first = mine.begin;
+        if (place_.simple)
+          run.read_simple(decode, mine);
+        else
+          before = run.read_any(decode, mine, place_.before);
+      }
+      uint32_t total = 0;
+      uint32_t longest = run.longest;
+      const uint32_t begin = place_.begin + scan(run.count, total, longest);
+
+      // The first time, choose the rule.
+      if (!started_) {
+        if (longest == Run::kInvalid) [[unlikely]] {
+          give_up_simple_lengths(decode);
+          continue;
+        }
+        started_ = true;
+        if (const Rule rule = fixed_rule(decode, longest, total); rule != Rule::none)
+          return take_fixed_split(decode, rule, run, begin, total);
+        find_stretch(decode, total);
+        if (place_.next >= place_.end) return false;
+      }
+
+      // One thread takes the range, or else moves the window on to its own sequence.
+      const bool reached = place_.next - place_.begin < total;
+      bool found = false;
+      if (reached ? place_.next - begin < run.count : threadIdx.x == Threads - 1) {
+        Place moved = place_;
+        moved.sequence = first, moved.before = before, moved.begin = begin;
+        found = reached && in_window && take(decode, run, moved);
+        saved() = moved;
+      }
+      if (__syncthreads_or(found)) return true;
+      place_ = saved();
+      if (place_.next >= place_.end) return false;
+    }
+  }
+
+  // Whether the next range is a further split of the same output tile.
+  static RAPT_DEVICE bool stays_in_tile() { return saved().further.count > 0; }
+
+  // How many CTAs count themselves off on the counter of the range's output tile.
+  static RAPT_DEVICE uint32_t ctas_in_tile(const DecodeJob& decode) {
+    return decode.splits_by_sequence() ? saved().further.groups : range().work.splits;
   }
 
   static RAPT_DEVICE WorkRange& range() { return in_shared_memory<WorkRange>(); }
 
-  // Whether it is known, without another advance(), that no range follows.
-  static RAPT_DEVICE bool& is_last_range() { return in_shared_memory<bool>(); }
-
-  // After a range. Setting every member anew means that none is live during the main loop.
-  RAPT_DEVICE void end_range() {
-    __syncthreads();
-    own_keys_ = 0;
+  // After a range. Returns whether another follows. Setting every member anew means that none is
+  // live during the main loop.
+  RAPT_DEVICE bool end_range() {
+    place_ = saved();
+    lengths_ = {};
+    first_ = First::unknown;
     speculating_ = false;
     started_ = true;
-    leads_ = threadIdx.x == 0;
+    return place_.next < place_.end || place_.further.count > 0;
   }
 
-  // While this is true, the kernel before may still be running.
-  RAPT_DEVICE bool speculating() const { return speculating_; }
+  // Whether OwnedRows is set. Valid after the last range.
+  RAPT_DEVICE bool has_simple_lengths() const { return place_.simple; }
 
   // Waits for the earlier kernels, and reads the lengths again. Other loads may be issued before
   // mispredicted() is given the result.
-  RAPT_DEVICE int32_t reread_length(const DecodeJob& decode) const {
-    if (!speculating_) return 0;
+  RAPT_DEVICE SimpleLengths reread_lengths(const DecodeJob& decode) const {
+    if (!speculating_) return {};
     wait_for_earlier_kernels(decode);
-    return read_own_keys(decode);
+    return read_own_lengths(decode.job.problem, threadIdx.x);
   }
 
   // Ends the speculation. If it was wrong, the next advance() starts over.
-  RAPT_DEVICE bool mispredicted(int32_t reread) {
+  RAPT_DEVICE bool mispredicted(const SimpleLengths& reread) {
     if (!speculating_) return false;
     speculating_ = false;
-    started_ = !__syncthreads_or(reread != own_keys_);
-    return !started_;
+    if (!__syncthreads_or(reread.differ_from(lengths_))) [[likely]]
+      return false;
+    started_ = false;
+    place_ = {};
+    place_.simple = true;
+    return true;
   }
 
  private:
-  static RAPT_DEVICE int32_t read_own_keys(const DecodeJob& decode) {
-    return core::read_key_length(decode.job.problem, threadIdx.x);
+  // What the constructor has found out about the first range.
+  enum class First : uint8_t { unknown, none, taken };
+
+  // Where the CTA is in the line.
+  struct alignas(16) Place {
+    core::TokensBefore before;  // these three are of the window's first sequence
+    int32_t sequence = 0;
+    uint32_t begin = 0;
+    uint32_t next = 0;
+    uint32_t end = 0;
+    uint32_t blocks_per_group = 0;
+    bool simple = false;
+    FurtherSplits further;
+  };
+
+  static RAPT_DEVICE Place& saved() { return in_shared_memory<Place>(); }
+
+  RAPT_DEVICE core::Range own_sequence(uint32_t batch) const {
+    const uint32_t index = place_.sequence + threadIdx.x;
+    return {static_cast<int32_t>(min(index, batch)), static_cast<int32_t>(min(index + 1, batch))};
+  }
+
+  static RAPT_DEVICE SimpleLengths read_own_lengths(const core::Problem& problem, int index) {
+    return read_simple_lengths<volatile uint32_t>(problem, min(index, problem.batch - 1));
+  }
+
+  // The sum of `count` over all earlier threads. The scan's barrier also serves the maximum.
+  static RAPT_DEVICE uint32_t scan(uint32_t count, uint32_t& total, uint32_t& longest) {
+    static_assert(Threads == 4 * 32, "a uint4 holds a value from each warp");
+    __shared__ uint4 of_warps;
+    (&of_warps.x)[threadIdx.x / 32] = __reduce_max_sync(kWholeWarp, longest);
+    const uint32_t earlier = scan_cta<Threads>(count, total);
+    longest = max(max(of_warps.x, of_warps.y), max(of_warps.z, of_warps.w));
+    return earlier;
+  }
+
+  RAPT_DEVICE void give_up_simple_lengths(const DecodeJob& decode) {
+    if (speculating_) wait_for_earlier_kernels(decode);
+    place_.simple = speculating_ = false;
+    __syncthreads();
+  }
+
+  // Where the host has chosen fixed split-KV, every sequence has the first one's lengths, and there
+  // is nothing to count.
+  RAPT_DEVICE void take_chosen_split(const DecodeJob& decode) {
+    const core::Problem& problem = decode.job.problem;
+    const FixedSplit& fixed = decode.fixed_split;
+    lengths_ = read_own_lengths(problem, 0);
+    const FixedSplitPlace place = fixed.equal_place(decode.groups.group_of(blockIdx.x));
+    const core::Sequence sequence = lengths_.as_sequence(problem, place.sequence);
+    WorkRange taken;
+    const bool found = fixed.find_range(problem, tiling_with<Keys>(decode.job), decode.groups,
+                                        blockIdx.x, place, sequence, taken);
+    if (threadIdx.x == 0) {
+      range() = taken, saved() = place_;
+      in_shared_memory<OwnedRows>() = {lengths_.first_row, lengths_.end_row};
+    }
+    // The threads vote, since a length may have been written between their reads.
+    started_ =
+        __syncthreads_and(lengths_.are_valid(problem) && sequence.rows <= decode.job.tiling.tokens);
+    if (started_) first_ = __syncthreads_or(found && threadIdx.x == 0) ? First::taken : First::none;
+  }
+
+  static RAPT_DEVICE Rule fixed_rule(const DecodeJob& decode, uint32_t longest, uint32_t total) {
+    const FixedSplit& fixed = decode.fixed_split;
+    if (fixed.groups_per_tile == 0 || longest == Run::kSeveralTiles) return Rule::none;
+    return fixed.is_chosen ? Rule::equal : fixed.rule_for(decode.groups, longest, total);
+  }
+
+  RAPT_DEVICE bool take_fixed_split(const DecodeJob& decode, Rule rule, const Run& run,
+                                    uint32_t begin, uint32_t total) {
+    const FixedSplit& fixed = decode.fixed_split;
+    const core::Problem& problem = decode.job.problem;
+    const uint32_t group = decode.groups.group_of(blockIdx.x);
+    const FixedSplitPlace place =
+        rule == Rule::equal
+            ? fixed.equal_place(group)
+            : fixed.proportional_place(group, threadIdx.x, begin, begin + run.count, total);
+    bool found = false;
+    if (threadIdx.x == place.sequence && threadIdx.x < problem.batch &&
+        place.split < place.groups) {
+      found = fixed.find_range(problem, tiling_with<Keys>(decode.job), decode.groups, blockIdx.x,
+                               place, run.last, range());
+      saved() = place_;
+    }
+    return __syncthreads_or(found);
+  }
+
+  RAPT_DEVICE void find_stretch(const DecodeJob& decode, uint32_t total) {
+    StreamKCursor<> cursor;
+    cursor.start(total, decode.groups, blockIdx.x);
+    place_.next = cursor.block, place_.end = cursor.end;
+    place_.blocks_per_group = cursor.blocks_per_group;
+  }
+
+  static RAPT_DEVICE bool take(const DecodeJob& decode, const Run& run, Place& place) {
+    const core::Problem& problem = decode.job.problem;
+    const core::Tiling tiling = tiling_with<Keys>(decode.job);
+    StreamKCursor<> cursor{run.last,   {},       run.of_last, place.begin, place.blocks_per_group,
+                           place.next, place.end};
+    WorkRange taken;
+    taken.work.sequence = run.last;
+    const bool found = decode.splits_by_sequence()
+                           ? decode.sequence_splits.take(problem, tiling, decode.groups, blockIdx.x,
+                                                         cursor, taken, place.further)
+                           : cursor.take(problem, tiling, decode.groups, blockIdx.x, taken);
+    range() = taken;
+    place.next = cursor.block;
+    return found;
   }
 
   // Only then may the workspace be written, so the worker's fix-up entries are emptied here.
   static RAPT_DEVICE void wait_for_earlier_kernels(const DecodeJob& decode) {
     ptx::pdl_wait();
-    if (decode.shares_step()) ptx::pdl_trigger();
+    ptx::pdl_trigger();
     if (decode.lists_fixups() && threadIdx.x < 2) decode.fixup_entry(threadIdx.x).work.splits = 1;
   }
 
-  int32_t own_keys_ = 0;
+  Place place_;
+  SimpleLengths lengths_;
+  First first_ = First::unknown;
   bool speculating_;
   bool started_ = false;
-  bool leads_ = false;  // whether this thread is the one that finds the next range
 };
 
 }  // namespace rapt::cuda

@@ -1,8 +1,8 @@
 // Stream-K inside the attention launch: each CTA reads the lengths and finds its own work ranges.
 #pragma once
 
+#include "cuda/job.hpp"
 #include "cuda/scheduler/batch_scan.cuh"
-#include "cuda/scheduler/decode_job.cuh"
 #include "cuda/scheduler/stream_k.hpp"
 
 namespace rapt::cuda {
@@ -34,37 +34,5 @@ RAPT_DEVICE bool start_stream_k(Cursor& cursor, int32_t batch, const core::Tilin
   if (holds) cursor = place;
   return holds;
 }
-
-// As decode uses it.
-template <int Threads, int Keys>
-class StreamKScheduler {
- public:
-  // Under key_lengths_only, `own_keys` is the key length of the thread's sequence.
-  static RAPT_DEVICE bool start(const DecodeJob& decode, int32_t own_keys) {
-    const core::Problem& problem = decode.job.problem;
-    return start_stream_k<Threads>(cursor(), problem.batch, tiling_with<Keys>(decode.job),
-                                   decode.groups, blockIdx.x, [&](auto count) {
-                                     decode.key_lengths_only
-                                         ? count(core::with_key_length(problem, own_keys))
-                                         : count(problem);
-                                   });
-  }
-
-  // One thread calls this. Puts the next range, if there is one, in the CTA's WorkRange.
-  static RAPT_DEVICE bool next(const DecodeJob& decode) {
-    const Job& job = decode.job;
-    StreamKCursor<> place = cursor();
-    const bool more = !place.done();
-    if (more) {
-      in_shared_memory<WorkRange>() =
-          place.next(job.problem, tiling_with<Keys>(job), decode.groups, blockIdx.x);
-      cursor() = place;
-    }
-    return more;
-  }
-
- private:
-  static RAPT_DEVICE StreamKCursor<>& cursor() { return in_shared_memory<StreamKCursor<>>(); }
-};
 
 }  // namespace rapt::cuda

@@ -211,6 +211,16 @@ def fit_formats(rng, case, kernel):
         case.page_size = step * math.ceil(case.page_size / step)
 
 
+def draw_narrow_rows(rng, case):
+    """Head sizes and strides that 16-byte loads cannot serve."""
+    if rng.random() < 0.7:
+        less = rng.choice([1, 2, 4, 4, 7])
+        case.dim, case.v_dim = case.dim - less, case.v_dim - less
+    if rng.random() < 0.5:
+        styles = rng.choices(ALIGNED_STYLES + UNALIGNED_STYLES, k=3)
+        case.q_style, case.k_style, case.v_style = styles
+
+
 def fit_to_cudnn(case):
     make_scores_plain(case)
     if case.layout == "thd":
@@ -278,6 +288,8 @@ def draw_case(kernel, seed, size="full", reshape=None):
         case.mask = rng.choice(["float32", "float32", "float16", "bfloat16", "float64"])
     if case.v_dim <= case.dim and not any(case.forms) and not case.trend:
         case.v_inside_k = rng.random() < (0.6 if kernel.most_dim > 256 or reshape else 0.1)
+    if kernel.narrow_loads and not any(case.forms) and not reshape and rng.random() < 0.3:
+        draw_narrow_rows(rng, case)
     if kernel == CUDNN:
         fit_to_cudnn(case)
     elif kernel.tensor_cores and any(case.forms):

@@ -18,6 +18,7 @@ class Kernel:
     device: str
     dtypes: tuple = FLOATS
     tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to `most_dim`
+    narrow_loads: bool = False  # but it takes 16-bit rows of any alignment and size
     batch_invariant: bool = True
     eight_bits: bool = True
     most_dim: int = 256
@@ -32,6 +33,7 @@ class Kernel:
         self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False, options=()
     ):
         fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= self.most_dim for dim in dims)
+        fits_tensor_cores |= self.narrow_loads and all(0 < dim <= self.most_dim for dim in dims)
         if "qv" in options:
             fits_tensor_cores &= sum(math.ceil(dim / 64) for dim in dims) <= self.most_dim / 64
         slices = [math.ceil(dim / 128) for dim in dims]
@@ -59,7 +61,7 @@ HOPPER_FLOAT32 = Kernel(
 )  # fmt: skip
 KERNELS = [
     *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
-    Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, batch_invariant=False, options=()),
+    Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, narrow_loads=True, options=()),
     Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True, options=("indices", "key_ranges")),
     Kernel("sm90_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),
     Kernel("sm80_prefill", "cuda", HALVES, tensor_cores=True, options=("key_ranges",)),

@@ -148,6 +148,11 @@ def check_random_case(device, choice, seed, size="full", family=PLAIN):
                 raise
             return None
         tuned = [each for each in KERNELS if each.tensor_cores and each.device == device]
+        if any(each.narrow_loads for each in tuned if each.takes(**case.needs)):
+            # Only a decode has narrow loads, and the call may be too long for it.
+            tuned = [dataclasses.replace(each, narrow_loads=False) for each in tuned]
+            if not any(each.takes(**case.needs) for each in tuned):
+                return ran, case
         suits = not (any(case.forms) or case.qv_form) and any(
             each.takes(**case.needs) for each in tuned
         )

@@ -52,8 +52,10 @@ def test_decode_and_prefill_get_their_tuned_kernels(device, options, monkeypatch
 
 
 @pytest.mark.gpu
-def test_batch_invariant_decode_goes_to_the_prefill_kernel():
-    assert chosen("cuda", **DECODE, batch_invariant=True) == gpu_prefill()
+def test_under_batch_invariant_a_sequence_gets_its_kernel_by_its_own_queries():
+    for queries, kernel in ((1, "sm80_decode"), (4, "sm80_decode"), (5, gpu_prefill())):
+        call = DECODE | {"q_lens": [queries] * 2}
+        assert chosen("cuda", **call, batch_invariant=True) == kernel
 
 
 @pytest.mark.gpu
@@ -94,10 +96,12 @@ UNTUNED = [
 @pytest.mark.parametrize("options", UNTUNED, ids=str)
 def test_the_rest_is_repacked_or_goes_to_the_general_gpu_kernel(options):
     is_repacked = "dtype" not in options and "v_dim" not in options
-    for phase, tuned in ((DECODE, "sm80_decode"), (PREFILL, gpu_prefill())):
-        assert chosen("cuda", **phase | options) == (
-            REPACK + tuned if is_repacked else "cuda_general"
-        )
+    if is_repacked:
+        assert chosen("cuda", **DECODE | options) == "sm80_decode", "it reads them in place"
+        assert chosen("cuda", **PREFILL | options) == REPACK + gpu_prefill()
+    else:
+        assert chosen("cuda", **DECODE | options) == "cuda_general"
+        assert chosen("cuda", **PREFILL | options) == "cuda_general"
 
 
 @on_kernels()

@@ -109,17 +109,17 @@ def test_odd_latent_and_sparse_calls_reach_a_latent_kernel(repacked, options):
 
 
 @pytest.mark.parametrize("width", [1 << 10, 1 << 17])
-def test_a_decode_that_no_tuned_kernel_can_read_is_copied(width):
+def test_a_16_bit_decode_of_an_odd_head_size_is_not_copied(width):
     call, _ = server_step([1] * 9, [1000, 3, 0] * 3, dim=100, width=width)
-    assert rapt.explain(**call).kernel == REPACK + "sm80_decode"
+    assert rapt.explain(**call).kernel == "sm80_decode"
     check(None, **call)
 
 
-def test_a_decode_with_unaligned_queries_copies_only_those():
+def test_an_8_bit_decode_with_unaligned_queries_copies_only_those():
     decode = replace(PREFILL, q_lens=[1, 1], q_form="full", kv_lens=[30000, 100], q_style="shifted")
-    trial = Trial(decode, "cuda")
+    trial = Trial(replace(decode, forms=(None, "dims", "dims")), "cuda")
     assert trial.check(None).name == REPACK + "sm80_decode"
-    assert rapt.explain(**trial.call).workspace_bytes < trial.call["k"].nbytes
+    assert rapt.explain(**trial.call).workspace_bytes < trial.call["k"].data.nbytes
 
 
 def test_a_stride_of_zero(repacked):

@@ -99,16 +99,17 @@ def test_replay_gives_the_bits_of_each_sequence_alone(kernel):
 
 
 @pytest.mark.gpu
-def test_decode_sees_lengths_that_the_kernel_before_it_is_still_writing():
+@pytest.mark.parametrize(("batch", "softcap"), [(4, 0.0), (4, 30.0), (1, 30.0)])
+def test_decode_sees_lengths_that_the_kernel_before_it_is_still_writing(batch, softcap):
     """Decode starts up beside that kernel, and first reads the old lengths."""
-    q, k, v = ramp("cuda", 1, 1023, batch=4)
+    q, k, v = ramp("cuda", 1, 1023, batch=batch)
     written = torch.zeros(1, 1, 1, 64, device="cuda")
-    lens = written.view(torch.int32).flatten()[:4]
+    lens = written.view(torch.int32).flatten()[:batch]
     zeros = torch.zeros(1, 1, 1 << 14, 64, device="cuda")
     length_bits = torch.full_like(zeros, 1023, dtype=torch.int32).view(torch.float32)
     for _ in range(5):
         written.zero_()
         # One slow block writes a subnormal number, whose bits are the length.
         rapt.attention(zeros[:, :, :1], zeros, length_bits, num_splits=1, out=written)
-        result = rapt.attention(q, k, v, kv_lens=lens, kernel="sm80_decode", return_lse=True)
-        assert_rows(result, [512] * 4)
+        options = {"kv_lens": lens, "softcap": softcap, "kernel": "sm80_decode", "return_lse": True}
+        assert_rows(rapt.attention(q, k, v, **options), [512] * batch)

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/collective/shared_tile.cuh"
+#include "cuda/ptx/streaming.cuh"
+#include "cuda/runtime/launch.hpp"
 #include "cuda/scheduler/decode_job.cuh"
 #include "cuda/variant.hpp"
 
@@ -13,6 +15,17 @@ inline constexpr int kMostRows = 16 * kWarps;
 
 // With up to this many rows in a tile, CTAs may form clusters.
 inline constexpr int kMostClusterRows = 8;
+
+// ptx::fetch_argument, but its harmless use of the word is no sleep. After one, ptxas keeps the
+// descriptor of global memory in vector registers, which adds two instructions to every load.
+template <class Argument>
+RAPT_DEVICE void fetch_job(const Argument& job) {
+  constexpr uint32_t kLastWord = sizeof job / 4 - 1;
+  constexpr uint32_t kUnlikelyValue = 0x80000001;
+  if (reinterpret_cast<const uint32_t*>(&job)[min(threadIdx.x / 4 * 16, kLastWord)] ==
+      kUnlikelyValue)
+    asm volatile("pmevent 0;");
+}
 
 // The staged main loop has as many stages as fit in 99 KB, which is all that sm_86, sm_89 and
 // sm_120 give a CTA. Before them lie Q, if it is in shared memory, and the stage into which 8-bit

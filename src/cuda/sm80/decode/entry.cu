@@ -1,5 +1,6 @@
 // Which problems decode takes, and which of its main loops serves each.
 #include "cuda/collective/head_scales.cuh"
+#include "cuda/scheduler/one_range.hpp"
 #include "cuda/sm80/decode/launch.cuh"
 
 namespace rapt::cuda {
@@ -9,11 +10,22 @@ using core::Feature;
 
 constexpr int kMostQueries = 16;
 
-double most_kv_blocks(const core::Problem& problem) {
+// An upper bound on the places in the schedulers' line, and on the slots for partial results.
+double most_counted(const core::Problem& problem) {
   constexpr int kFewestKeys = 32;
-  const core::Tiling tiling = make_decode_tiling(problem, 1, decode::kMostRows, kFewestKeys);
-  return static_cast<double>(problem.query_capacity()) * tiling.head_groups *
-         static_cast<double>(problem.keys.capacity / kFewestKeys + 2);
+  const core::Tiling tiling =
+      make_decode_tiling(problem, decode_tile_queries(problem), decode::kMostRows, kFewestKeys);
+  auto queries = static_cast<double>(problem.query_capacity());
+  if (problem.queries.storage == core::Storage::packed)
+    queries = core::lesser(queries, static_cast<double>(problem.batch) * problem.served.most);
+  const double blocks =
+      static_cast<double>(problem.keys.capacity / kFewestKeys + 2) * tiling.head_groups;
+  if (core::splits_follow_batch(problem)) return queries * blocks;
+  const SequenceSplits splits = make_sequence_splits(problem, tiling);
+  const double padding = splits.least_blocks * tiling.head_groups;
+  return queries * padding +
+         static_cast<double>(splits.queries_with_slots(problem)) *
+             core::greater(2 * blocks, static_cast<double>(problem.q_heads) * splits.most);
 }
 
 // The most keys that one warp may add up. Warps divide the keys, unless the rows need them.
@@ -36,18 +48,39 @@ bool has_many_short_tiles(const core::Problem& problem, const core::Device& devi
          int64_t{problem.batch} * problem.kv_heads > 2 * device.multiprocessors;
 }
 
+// What narrow loads make of a 16-bit problem: aligned rows, padded with zeros.
+core::Problem as_loaded(core::Problem problem) {
+  if (core::has_quantized_input(problem)) return problem;
+  problem.qk_dim = core::round_up(problem.qk_dim, 8);
+  problem.v_dim = core::round_up(problem.v_dim, 8);
+  for (core::View* view : {&problem.q, &problem.k, &problem.v})
+    *view = {.dim_stride = 1, .element = view->element};
+  return problem;
+}
+
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
-  if (most_kv_blocks(problem) >= INT32_MAX)
+  if (most_counted(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
-  return tensor_cores_can_implement(problem);
+  constexpr HeadSizeLimit kAnyUpTo256{kUpTo256.most, "it needs head sizes from 1 to 256"};
+  return decode::load_bytes(problem) == 16
+             ? tensor_cores_can_implement(problem, kAnyUpTo256)
+             : tensor_cores_can_implement(as_loaded(problem), kAnyUpTo256);
 }
 
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
+  // A sequence must get the same kernel in every batch.
+  if (problem.batch_invariant) {
+    if (core::lesser<int64_t>(problem.queries.capacity, problem.served.most) <=
+        decode_most_queries(problem))
+      return {};
+    return core::Support::cannot("under batch_invariant it takes only sequences of up to 16 rows");
+  }
   const int64_t queries = decode_tile_queries(problem);
   if (queries > kMostQueries) return core::Support::cannot("a sequence may have over 16 queries");
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
-      most_keys_of_warp(problem, device) > decode::kMostKeysInSplit)
+      most_keys_of_warp(problem, device) > kMostKeysInSplit)
     return core::Support::cannot("over so many keys its sums might miss float16's bound");
+  if (decode::load_bytes(problem) < 16) return {};
   // With lengths on the device, the prefill must also pay for its planning launch.
   const int64_t most_rows =
       core::kEqualLengths.serves(problem) ? decode::kMostRows / 2 : decode::kMostRows;
@@ -68,16 +101,18 @@ constexpr core::FastPath kDirect{
     "direct mainloop",
     core::kHalfTypes | core::kRaggedBatches | core::kBands |
         core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
-                       Feature::sinks, Feature::lse, Feature::num_splits, Feature::some_sequences}};
+                       Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
+                       Feature::some_sequences}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
-                                core::kKeyLengthsOnly, kDirect};
+                                kSimpleLengths, kDirect};
 
 bool suits_direct_mainloop(const core::Problem& problem) {
   const bool whole_runs =
       problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
   const int64_t rows = int64_t{decode_tile_queries(problem)} * problem.group();
-  if (!kDirect.serves(problem) || !whole_runs || !has_near_rows(problem.k) ||
-      !has_near_rows(problem.v) || core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
+  if (!kDirect.serves(problem) || decode::load_bytes(problem) < 16 || !whole_runs ||
+      !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
+      core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
   if (!has_float32_scales(problem)) return false;
@@ -93,23 +128,38 @@ bool suits_direct_mainloop(const core::Problem& problem) {
          (!core::is_quantized(problem.q) || is_like_k(problem.q));
 }
 
-const Launcher& launcher_for(const core::Problem& problem) {
-  if (suits_direct_mainloop(problem)) return decode::direct;
+bool suits_one_range(const core::Problem& problem, const core::Device& device) {
+  return has_simple_lengths(problem) && problem.queries.storage == core::Storage::dense &&
+         problem.served.contains(static_cast<int32_t>(problem.queries.capacity)) &&
+         core::splits_follow_batch(problem) && !core::has_quantized_input(problem) &&
+         choose_one_range_grid(problem, device.multiprocessors).warps > 0;
+}
+
+const Launcher& launcher_for(const core::Problem& problem, const core::Device& device) {
+  if (suits_direct_mainloop(problem))
+    return suits_one_range(problem, device) ? decode::one_range : decode::direct;
   return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
+}
+
+size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
+  return launcher_for(problem, device).workspace_bytes(problem, device);
+}
+
+void launch_decode(const core::Problem& problem, const core::Launch& launch) {
+  launcher_for(problem, launch.device).launch(problem, launch);
 }
 
 }  // namespace
 
-// It lacks batch_invariant, since its split of the keys follows the whole batch.
 extern constexpr core::Implementation sm80_decode_kernel{
-    .features =
-        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-        core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::some_sequences},
+    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                core::kScoreModifiers |
+                core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
+                               Feature::batch_invariant, Feature::some_sequences},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,
-    .workspace_bytes = chosen_workspace<launcher_for>,
-    .launch = launch_chosen<launcher_for>};
+    .workspace_bytes = workspace_bytes,
+    .launch = launch_decode};
 
 }  // namespace rapt::cuda

@@ -6,52 +6,25 @@
 
 namespace rapt::cuda::decode {
 
-// Brings some memory into the L1, with all the loads in flight at once. The result means nothing.
-RAPT_DEVICE uint32_t touch(const void* first, uint32_t bytes) {
-  constexpr uint32_t kSector = 32;
-  constexpr uint32_t kAtOnce = 16;
-  uint32_t junk = 0;
-#pragma unroll 1
-  for (uint32_t byte = threadIdx.x * kSector; byte < bytes; byte += kAtOnce * kThreads * kSector) {
-#pragma unroll
-    for (uint32_t i = 0; i < kAtOnce; ++i)
-      junk ^= ptx::load_byte_if(i * kThreads * kSector < bytes - byte,
-                                static_cast<const char*>(first) + byte + i * kThreads * kSector);
-  }
-  return junk;
-}
-
 // The fix-up inside the attention launch, by the CTA that finishes last. All other splits have been
 // written.
 template <int VDim>
 RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
   const Job& job = decode.job;
   const core::WorkTile& work = range.work;
-  const uint32_t splits = work.splits;
-  const uint32_t split_slots = job.tiling.rows();
-  const uint32_t vecs = vecs_in_row(job);
-  const auto* states = static_cast<const float2*>(job.partials.states) + range.first_slot;
-  const auto* values =
-      static_cast<const Vec4<float>*>(job.partials.o_accum) + range.first_slot * vecs;
-  const uint32_t slots = splits * split_slots;
-  const uint32_t junk = __float_as_uint(states[min(4 * threadIdx.x, slots - 1)].x);
-  hint::keep_load(junk ^ touch(values, slots * vecs * sizeof(*values)));
-
+  const uint32_t stride = decode.splits_by_sequence()
+                              ? SequenceSplits::slots_of_split(job.tiling, work)
+                              : job.tiling.rows();
+  const TilePartials partials{job, static_cast<uint32_t>(range.first_slot), stride,
+                              static_cast<uint32_t>(work.splits)};
   core::Range rows = rows_of_cta(decode, work);
   rows.end = min(rows.end, live_queries(work).size() * job.tiling.heads);
-  for_each_vec<VDim>(job, rows, [&](uint32_t tile_row, int vec) {
-    Partial<float> partials[5];
-#pragma unroll 1
-    for (uint32_t first = 0; first < splits; first += 4) {
-#pragma unroll
-      for (uint32_t i = 0; i < 4; ++i) {
-        const uint32_t slot = min(first + i, splits - 1) * split_slots + tile_row;
-        partials[i + 1].load(states[slot], values[slot * vecs + vec], first + i < splits);
-      }
-      partials[0] = Partial<float>::merge(partials);
-    }
-    const Row row = find_row(job, work, tile_row);
-    store_finished(job, work.sequence, row.head, row.query, vec, partials[0]);
+  with_fixup_width<VDim, kThreads>(rows.size(), work.splits, [&]<int Vecs> {
+    for_each_vec<VDim, Vecs>(job, rows, [&](uint32_t tile_row, uint32_t vec, bool exists) {
+      const Partial<float, Vecs> total = partials.merge<Vecs>(tile_row, vec);
+      const Row row = find_row(job, work, tile_row);
+      if (exists) store_finished(job, work.sequence, row.head, row.query, vec, total);
+    });
   });
 }
 
@@ -60,7 +33,7 @@ RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
 template <int VDim>
 __global__ __launch_bounds__(kThreads) void stream_k_fixup(
     const __grid_constant__ DecodeJob decode) {
-  constexpr int kOwnVecs = kVecs<VDim> / kVecStride;
+  constexpr int kOwnVecs = kWideVecs<VDim>;
   constexpr int kRowThreadBits = 3;
   static_assert(1 << kRowThreadBits == kVecStride);
   constexpr int kAtOnce = 32 / core::greater(kOwnVecs, 4);

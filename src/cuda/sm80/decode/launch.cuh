@@ -11,19 +11,23 @@
 namespace rapt::cuda::decode {
 
 // Up to this many steps of its loop, a fix-up by one CTA ends sooner than a second launch would.
-inline constexpr int64_t kMostFixupSteps = 20;
-
-// Tensor cores round each addition toward zero, which over more keys would show in float16.
-inline constexpr int64_t kMostKeysInSplit = 1 << 19;
+inline constexpr int64_t kMostFixupSteps = 4;
 
 // Later chips have them too, but only this one has run them.
 inline bool has_clusters(const core::Device& device) {
   return device.architecture == 90 && has_machine_code_for(90);
 }
 
-inline bool has_key_lengths_only(const core::Problem& problem) {
-  return core::kKeyLengthsOnly.serves(problem) && problem.batch <= kThreads &&
-         problem.queries.capacity <= core::kMostQueriesWithKeyLength;
+// The widest load, up to 16 bytes, that suits every row of q, k and v. Where that is one element,
+// the rows need not be contiguous.
+inline int32_t load_bytes(const core::Problem& problem) {
+  if (core::has_quantized_input(problem)) return 16;
+  // Narrow loads gather q element by element, whatever their width.
+  const bool wide = (problem.qk_dim | problem.v_dim) % 8 == 0 && has_aligned_rows(problem.q, 16);
+  int32_t bytes = wide ? 16 : 8;
+  for (const core::View* view : {&problem.k, &problem.v})
+    while (bytes > 2 && !has_aligned_rows(*view, bytes)) bytes /= 2;
+  return bytes;
 }
 
 template <class Mainloop>
@@ -31,6 +35,7 @@ struct Call {
   PreparedJob prepared;
   CtaGroups groups;
   FixedSplit fixed_split;
+  SequenceSplits sequence_splits;
   WorkRange* fixup_list = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
@@ -39,30 +44,45 @@ struct Call {
             make_decode_tiling(problem, decode_tile_queries(problem), kMostRows, Mainloop::kKeys),
             workspace) {
     const int ctas = resident_ctas(device, kSharedBytes<Mainloop>, Mainloop::kResidentCtas);
-    if (problem.num_splits == 0) {
-      choose_groups(problem, device, ctas);
-      return;
-    }
-    const auto fewest_splits = core::lesser<int64_t>(
-        core::ceil_div(problem.keys.capacity, kMostKeysInSplit), core::kMaxSplits);
-    prepared.job.problem.num_splits =
-        core::greater(problem.num_splits, static_cast<int32_t>(fewest_splits));
-    prepared.schedule(device, ctas);
+    const int64_t query_tiles =
+        int64_t{problem.batch} *
+        core::ceil_div(decode_tile_queries(problem), prepared.job.tiling.tokens);
+    if (core::splits_follow_batch(problem))
+      split_by_batch(problem, device, query_tiles, ctas);
+    else
+      split_by_sequence(problem, ctas);
   }
 
-  void choose_groups(const core::Problem& problem, const core::Device& device, int ctas) {
+  void split_by_sequence(const core::Problem& problem, int ctas) {
+    const core::Tiling& tiling = prepared.job.tiling;
+    sequence_splits = make_sequence_splits(problem, tiling);
+    const int64_t queries = sequence_splits.queries_with_slots(problem);
+    const uint32_t bits = member_bits_for(tiling, ctas);
+    const int64_t most_ranges =
+        problem.query_capacity() * (tiling.head_groups >> bits) * sequence_splits.most;
+    groups = {static_cast<uint32_t>(core::lesser<int64_t>(ctas >> bits, most_ranges)), bits};
+    if (sequence_splits.most == 1) return;
+    prepared.reserve_partials(queries * problem.q_heads * sequence_splits.most);
+    prepared.reserve_counters(static_cast<int>(queries * tiling.head_groups));
+  }
+
+  void split_by_batch(const core::Problem& problem, const core::Device& device, int64_t query_tiles,
+                      int ctas) {
     const core::Tiling& tiling = prepared.job.tiling;
     const int64_t tile_blocks = core::ceil_div<int64_t>(problem.keys.capacity, tiling.keys);
-    const int64_t query_tiles =
-        int64_t{problem.batch} * core::ceil_div(decode_tile_queries(problem), tiling.tokens);
     const int64_t tiles = query_tiles * tiling.head_groups;
     groups = form_groups(tiling, query_tiles, tile_blocks, ctas);
     if (has_clusters(device) && tiling.rows() <= kMostClusterRows)
       prefer_clusters(device, query_tiles, tile_blocks);
-    if (has_key_lengths_only(problem))
+    if (has_simple_lengths(problem) && problem.batch <= kThreads) {
       fixed_split = make_fixed_split(problem, tiling, groups, Mainloop::kSplitCost);
-    if (!problem.keys.lens && !fixed_split.suits(groups, tile_blocks, tile_blocks * problem.batch))
-      fixed_split = {};
+      fixed_split.is_chosen =
+          fixed_split.groups_per_tile > 0 &&
+          (problem.batch == 1 ||
+           (core::kEqualLengths.serves(problem) && problem.left == core::kOpenWindow &&
+            fixed_split.rule_for(groups, tile_blocks, tile_blocks * fixed_split.output_tiles) ==
+                FixedSplit::Rule::equal));
+    }
     const bool whole_tiles = core::kEqualLengths.serves(problem) && tiles % groups.workers() == 0;
     if (tile_blocks <= 1 || groups.count == 1 || whole_tiles) return;
 
@@ -79,9 +99,15 @@ struct Call {
   }
 
   [[nodiscard]] int64_t fixup_steps(int64_t splits) const {
-    const int rows = core::ceil_div<int>(prepared.job.tiling.rows(), groups.cluster_size());
-    return core::ceil_div(rows * kVecs<Mainloop::V::kVDim>, kThreads) *
-           (core::ceil_div<int64_t>(splits, 4) + 1);
+    // Tiles that have room for more queries than are likely mostly hold one.
+    const core::Tiling& tiling = prepared.job.tiling;
+    const bool full = tiling.tokens <= likely_queries(prepared.job.problem) &&
+                      likely_queries(prepared.job.problem) <= prepared.job.problem.served.most;
+    const int rows =
+        core::ceil_div<int>(full ? tiling.rows() : tiling.heads, groups.cluster_size());
+    const bool wide = fixes_up_widely<kThreads>(rows, splits);
+    return core::ceil_div(rows * (wide ? kVecStride : kVecs<Mainloop::V::kVDim>), kThreads) *
+           core::ceil_div<int64_t>(splits, wide ? 4 : 16);
   }
 
   // A cluster merges its results far sooner than separate CTAs do, but its size is a power of 2, so
@@ -111,10 +137,7 @@ struct Call {
   }
 
   [[nodiscard]] Grid grid(uint32_t cluster_bits) const {
-    Grid grid = prepared.grid(kThreads, kSharedBytes<Mainloop>);
-    if (groups.count > 0) grid.ctas = groups.ctas();
-    grid.cluster_bits = static_cast<int>(cluster_bits);
-    return grid;
+    return {groups.ctas(), kThreads, kSharedBytes<Mainloop>, static_cast<int>(cluster_bits)};
   }
 
   void run(const core::Launch& launch) const {
@@ -122,9 +145,11 @@ struct Call {
     const DecodeJob decode{prepared.job,
                            groups,
                            fixed_split,
+                           sequence_splits,
                            fixup_list,
                            static_cast<int32_t>(std::bit_width(row_warps - 1)),
-                           has_key_lengths_only(prepared.job.problem)};
+                           load_bytes(prepared.job.problem),
+                           has_simple_lengths(prepared.job.problem)};
     prepared.run(launch, [&] {
       launch_kernel<sm80_decode<Mainloop>>(grid(groups.cluster_bits), decode, launch);
     });
@@ -140,6 +165,7 @@ using NamedCall = Call<typename Named::type>;
 
 // Each is compiled in a file of its own.
 extern const Launcher direct;
+extern const Launcher one_range;
 extern const Launcher staged;
 extern const Launcher staged_8_bit;
 

@@ -29,55 +29,56 @@ struct HeadRows {
 // With BlockScaled, k and v are MXFP8 blocked along their rows. 8-bit inputs are kCommonFp8. With
 // block scales they become bfloat16. Without, they become float16, which takes a third of the
 // instructions, and so does q, which is then bfloat16.
-template <class Variant, bool BlockScaled = false>
+template <class Variant, bool BlockScaled = false, int Warps = kWarps>
 class DirectMainloop {
  public:
   using V = Variant;
-  static constexpr int kKeys = 16 * kWarps;
+  static constexpr int kKeys = 16 * Warps;
   // Narrow rows need a third CTA on the multiprocessor to keep enough bytes in flight.
   static constexpr int kResidentCtas = V::kVDim <= 64 && !V::kDequantizes ? 3 : 2;
   static constexpr int kSplitCost = 2;
   static constexpr int kStageBytes = 0;
 
   RAPT_DEVICE DirectMainloop(const DecodeJob& decode, const core::WorkTile& work, char*)
-      : job_(decode.job), work_(work), readable_(work.sequence.keys) {
+      : DirectMainloop(decode.job, work) {}
+
+  // This and load_queries() use nothing of `work` that follows from its keys.
+  RAPT_DEVICE DirectMainloop(const Job& job, const core::WorkTile& work) : job_(job), work_(work) {
     const core::Problem& problem = job_.problem;
-    const uint32_t begin = work.key_tiles.begin * kKeys + 16 * warp_id();
-    const uint32_t end = min(uint32_t(work.key_tiles.end) * kKeys, uint32_t(readable_.end));
-    key_ = begin + (static_cast<int>(begin) <= readable_.begin - 16 ? kKeys : 0);
-    left_ = !live_queries(work).empty() && key_ < end ? (end - key_ - 1) / kKeys + 1 : 0;
-    left_ = warp_uniform(left_);
     k_ = rows_of<kBytes>(problem.k);
     v_ = rows_of<kBytes>(problem.v);
     if constexpr (BlockScaled) {
       k_scales_ = rows_of<1>(problem.k.scales);
       v_scales_ = rows_of<1>(problem.v.scales);
     }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const Row row = find_row(job_, work, Fragment::tile_row(0, r));
-      q_columns_[r] = row.exists && row.query < work.sequence.queries ? problem.qk_dim : 0;
-      q_rows_[r] = core::query_offset(problem.q, work.sequence, row.head, row.query);
-    }
-    interior_ = work.sequence.seen_by_all(live_queries(work));
   }
 
-  // Prefetches the first keys to the L2, which is safe at any time.
-  RAPT_DEVICE void prefetch() const {
-    if (paged()) return;
-#pragma unroll 1
-    for (int step = 0; step < min(left_, kPrefetchedSteps); ++step) prefetch_step(step);
+  RAPT_DEVICE void load_queries() {
+    dequantizes_queries() ? load_query_pairs<uint16_t>() : load_query_pairs<uint32_t>();
   }
 
   // Issues the first loads.
-  RAPT_DEVICE void start() {
-    pieces_ = {};
+  RAPT_DEVICE void start(bool has_queries = false) {
+    readable_ = work_.sequence.keys;
+    const uint32_t begin = work_.key_tiles.begin * kKeys + threadIdx.x / 32 * 16;
+    const uint32_t end = min(uint32_t(work_.key_tiles.end) * kKeys, uint32_t(readable_.end));
+    key_ = begin + (static_cast<int>(begin) <= readable_.begin - 16 ? kKeys : 0);
+    left_ = !live_queries(work_).empty() && key_ < end ? (end - key_ - 1) / kKeys + 1 : 0;
+    left_ = warp_uniform(left_);
     if (left_ == 0) return;
     look_up();
     const Place place = next_place();
     load_keys(place);
-    load_queries();
+    if (!has_queries) load_queries();
     load_values(place);
+  }
+
+  // A very short range would otherwise wait for the memory in each step. In a long one, prefetching
+  // only takes bandwidth away.
+  RAPT_DEVICE void prefetch_if_short(int most_steps) const {
+    if (paged() || left_ > most_steps) return;
+#pragma unroll 1
+    for (int step = 1; step < left_; ++step) prefetch_step(step);
   }
 
   RAPT_DEVICE void abandon() {}
@@ -92,6 +93,7 @@ class DirectMainloop {
       for (int r = 0; r < 2; ++r) scales.of[r] *= move_to_float16(r);
     }
     ready_queries();
+    const core::Range interior = work_.sequence.seen_by_all(live_queries(work_));
 #pragma unroll 1
     for (bool first = true; left_ > 0; first = false) {
       // Take this step's pieces, and find the next step's. A wait for any load is a wait for all,
@@ -118,7 +120,7 @@ class DirectMainloop {
       // Scale, hide what is not visible, and take the online softmax.
 #pragma unroll
       for (int i = 0; i < 8; ++i) scores[i] *= scales.of[Fragment::row(i)];
-      const bool edge = first_key < interior_.begin || first_key > interior_.end - 16;
+      const bool edge = first_key < interior.begin || first_key > interior.end - 16;
       make_scores<false>(scores, job_, work_, 0, first_key, {edge, false},
                          TileFromWork<V::kElement>{job_, work_, first_key});
       if (softmax_.template compute_p<V::kOperand, V::kOperand == core::Element::f16>(scores,
@@ -150,7 +152,6 @@ class DirectMainloop {
   static constexpr int kWords = 2 * kBytes;  // in a piece
   static constexpr int kKeyPieces = V::kQkDim / 32;
   static_assert(!BlockScaled || core::kScaleBlock == 32, "a quad's pieces must be one block");
-  static constexpr int kPrefetchedSteps = 2;
   static constexpr int kBoxes = V::kVDim / 64;
 
   // As far as the registers allow. Before sm_89 the conversion itself needs more of them.
@@ -191,8 +192,8 @@ class DirectMainloop {
   template <int Bytes>
   RAPT_DEVICE HeadRows rows_of(const core::View& view) const {
     const bool dense = job_.problem.keys.storage == core::Storage::dense;
-    const int64_t first =
-        view.offset(dense ? work_.sequence.index : 0, work_.kv_head, work_.sequence.first_key_row);
+    const int64_t first = view.offset(uint32_t(dense ? work_.sequence.index : 0),
+                                      uint32_t(work_.kv_head), work_.sequence.first_key_row);
     return {row_address<Bytes>(view, first), view.outer_stride * Bytes,
             static_cast<uint32_t>(view.token_stride * Bytes)};
   }
@@ -228,7 +229,8 @@ class DirectMainloop {
       for (int piece = 0; piece < kKeyPieces; ++piece) {
         const int at = r * kKeyPieces + piece;
         const bool exists = column + 32 * piece < problem.qk_dim;
-        ptx::load_words_if<kWords>(exists, pieces_.keys + kWords * at, from + 32 * kBytes * piece);
+        ptx::stream_words_if<kWords>(exists, pieces_.keys + kWords * at,
+                                     from + 32 * kBytes * piece);
         if constexpr (BlockScaled)
           pieces_.key_scales[at] =
               ptx::load_byte_if(exists, k_scales_.at(place.page, token) + piece);
@@ -247,7 +249,8 @@ class DirectMainloop {
       for (int box = 0; box < kBoxes; ++box) {
         const int at = box * 4 + key;
         const bool exists = column + 64 * box < problem.v_dim;
-        ptx::load_words_if<kWords>(exists, pieces_.values + kWords * at, from + 64 * kBytes * box);
+        ptx::stream_words_if<kWords>(exists, pieces_.values + kWords * at,
+                                     from + 64 * kBytes * box);
         if constexpr (BlockScaled)
           pieces_.value_scales[at] =
               ptx::load_byte_if(exists, v_scales_.at(place.page, token, column / 32) + 2 * box);
@@ -261,19 +264,22 @@ class DirectMainloop {
   }
 
   // Pair by pair: from wider loads they would be put in the matmul's order again in every step.
-  RAPT_DEVICE void load_queries() {
+  template <class Pair>
+  RAPT_DEVICE void load_query_pairs() {
     const core::View& q = job_.problem.q;
+    const int column = lane_id() % 4 * 8;
 #pragma unroll
-    for (int i = 0; i < 8 * kKeyPieces; ++i) {
-      const int r = i % 2;
-      const int64_t piece = q_rows_[r] + lane_id() % 4 * 8;
-      const int column = i / 8 * 32 + i / 2 % 4 * 2;
-      uint32_t& pair = queries_[i / 4].high[i % 4];
-      pair = 0;
-      if (lane_id() % 4 * 8 + i / 8 * 32 >= q_columns_[r]) continue;
-      pair = dequantizes_queries()
-                 ? reinterpret_cast<const uint16_t*>(row_address<1>(q, piece))[column / 2]
-                 : reinterpret_cast<const uint32_t*>(row_address(q, piece))[column / 2];
+    for (int r = 0; r < 2; ++r) {
+      const Row row = find_row(job_, work_, Fragment::tile_row(0, r));
+      q_columns_[r] = row.exists && row.query < work_.sequence.queries ? job_.problem.qk_dim : 0;
+      const auto* first = reinterpret_cast<const Pair*>(row_address<sizeof(Pair) / 2>(
+          q, q.offset(uint32_t(work_.sequence.index), uint32_t(row.head),
+                      work_.sequence.first_query_row + uint32_t(row.query)) +
+                 column));
+#pragma unroll
+      for (int i = r; i < 8 * kKeyPieces; i += 2)
+        queries_[i / 4].high[i % 4] =
+            ptx::load_bits_if(column + i / 8 * 32 < q_columns_[r], first + i / 8 * 16 + i / 2 % 4);
     }
   }
 
@@ -386,20 +392,35 @@ class DirectMainloop {
 
   const Job& job_;
   const core::WorkTile& work_;
-  const core::Range readable_;
-  core::Range interior_;
+  core::Range readable_;
   uint32_t key_;  // the first of the next step
   int left_;      // steps
   int since_look_up_;
   uint32_t pages_;
   int32_t shifts_;
   HeadRows k_, v_, k_scales_, v_scales_;
-  int64_t q_rows_[2];
   int q_columns_[2];
   Terms<V> queries_[2 * kKeyPieces];
-  Pieces pieces_;
+  Pieces pieces_ = {};
   Softmax<true> softmax_;
   float o_accum_[V::kVDim / 2];
+};
+
+// Calls visit(Variant<...>{}) with the head sizes that serve the problem.
+template <core::Element E, InputPath I, class Visit>
+auto with_direct_size(const core::Problem& problem, Visit visit) {
+  return core::greater(problem.qk_dim, problem.v_dim) <= 64
+             ? visit(Variant<E, true, 64, 64, I>{})
+             : visit(Variant<E, true, 128, 128, I>{});
+}
+
+struct DirectHalfVariants {
+  template <class Visit>
+  static auto with(const core::Problem& problem, Visit visit) {
+    return problem.q.element == core::Element::bf16
+               ? with_direct_size<core::Element::bf16, InputPath::native>(problem, visit)
+               : with_direct_size<core::Element::f16, InputPath::native>(problem, visit);
+  }
 };
 
 }  // namespace rapt::cuda::decode

@@ -4,9 +4,15 @@
 
 #include "cuda/collective/dequantize.cuh"
 #include "cuda/collective/warp_attention.cuh"
-#include "cuda/sm80/decode/config.cuh"
+#include "cuda/sm80/decode/narrow_loads.cuh"
 
 namespace rapt::cuda::decode {
+
+// Only the 16-bit variants that have score modifiers also have the code for narrow loads.
+template <class V>
+RAPT_DEVICE bool loads_narrowly(const DecodeJob& decode) {
+  return V::kHasModifiers && !V::kDequantizes && decode.load_bytes < 16;
+}
 
 // A warp's 16 rows of Q, as WarpAttention asks for them.
 template <class V>
@@ -18,8 +24,12 @@ class QueryRows {
       : tile_(typename Config::Queries{memory}.from_row(threadIdx.x / 32 * 16)) {}
 
   // In shared memory they arrive with the first tile of keys.
-  RAPT_DEVICE void load(const Job& job, const core::WorkTile& work, int first_row) {
-    if constexpr (Config::kSharedQueries) {
+  RAPT_DEVICE void load(const DecodeJob& decode, const core::WorkTile& work) {
+    const Job& job = decode.job;
+    const int first_row = decode.first_row();
+    if (loads_narrowly<V>(decode)) [[unlikely]] {
+      gather(job, work, first_row);
+    } else if constexpr (Config::kSharedQueries) {
       load_warp_queries<V, 16>(job, work, first_row, tile_);
     } else if (V::kInputPath == InputPath::dequantized && core::is_quantized(job.problem.q)) {
       if constexpr (V::kInputPath == InputPath::dequantized)
@@ -47,6 +57,23 @@ class QueryRows {
   }
 
  private:
+  RAPT_DEVICE void gather(const Job& job, const core::WorkTile& work, int first_row) {
+    const int64_t stride = job.problem.q.dim_stride;
+    if constexpr (Config::kSharedQueries) {
+      copy_rows_by<2, 16>(tile_, 0, query_row(job, work, first_row + lane_id() % 16),
+                          job.problem.qk_dim, stride);
+    } else {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const char* row = query_row(job, work, Fragment::tile_row(first_row, r));
+#pragma unroll
+        for (int block = 0; block < Config::kQkDim / 8; ++block)
+          registers_[2 * block + r] = gather_pair(row, stride, 8 * block + Fragment::first_column(),
+                                                  row != nullptr ? job.problem.qk_dim : 0);
+      }
+    }
+  }
+
   // By way of the stage for dequantised tiles, which is still free.
   RAPT_DEVICE void dequantize_to_registers(const Job& job, const core::WorkTile& work,
                                            int first_row) {
@@ -68,9 +95,9 @@ class StagedMainloop {
   using Stage = typename Config::Stage;
   using LoadedStage = typename Config::LoadedStage;
   using Loader = StageLoader<LoadedStage, kWarps>;
-  // Beside the widest O accumulator, no registers are left to keep addresses and scales from tile
+  // Where Q has no room in the registers, none is left to keep addresses and scales from tile
   // to tile. They are then worked out again for each.
-  static constexpr bool kRecomputes = Variant::kDequantizes && Variant::kVDim > 128;
+  static constexpr bool kRecomputes = Variant::kDequantizes && Config::kSharedQueries;
 
  public:
   using V = Variant;
@@ -89,35 +116,16 @@ class StagedMainloop {
         dequantizer_(job_, work),
         queries_(ptx::shared_address(memory)) {}
 
-  // Prefetches the first keys that it will read to the L2, which is safe at any time.
-  RAPT_DEVICE void prefetch() const {
-    constexpr int kBytes = LoadedStage::KeyTile::kElementBytes;
-    const core::Problem& problem = job_.problem;
-    const int64_t end =
-        core::lesser<int64_t>(int64_t{work_.key_tiles.end} * kKeys, work_.sequence.keys.end);
-    const int64_t key = end - 1 - threadIdx.x;
-    if (problem.keys.storage != core::Storage::dense || key < work_.key_tiles.begin * kKeys) return;
-    const auto prefetch_row = [&](const core::View& view, int dim) {
-      const char* row =
-          row_address<kBytes>(view, view.offset(work_.sequence.index, work_.kv_head, key));
-#pragma unroll
-      for (int byte = 0; byte < kBytes * V::kQkDim; byte += 128)
-        ptx::prefetch_to_l2(row + byte, byte < kBytes * dim);
-    };
-    prefetch_row(problem.k, problem.qk_dim);
-    prefetch_row(problem.v, problem.v_dim);
-  }
-
   // Fills the pipeline.
   RAPT_DEVICE void start() {
     ahead_ = tile_ = walk_.below(job_, work_.key_tiles.end);
     if (walk_.holds(tile_)) {
       if (!kRecomputes) dequantizer_.fetch(job_, work_, tile_);
-      if (Config::kSharedQueries) queries_.load(job_, work_, decode_.first_row());
+      if (Config::kSharedQueries) queries_.load(decode_, work_);
     }
 #pragma unroll 1
     for (int stage = 0; stage < Config::kStages; ++stage) load_next(stage);
-    if (!Config::kSharedQueries) queries_.load(job_, work_, decode_.first_row());
+    if (!Config::kSharedQueries) queries_.load(decode_, work_);
   }
 
   RAPT_DEVICE void abandon() { ptx::cp_async_wait<0>(); }
@@ -180,8 +188,11 @@ class StagedMainloop {
  private:
   RAPT_DEVICE void load_next(int stage) {
     if (walk_.holds(ahead_)) {
-      (kRecomputes ? Loader(job_, work_, hint::no_hoist(warp_id())) : loader_)
-          .load(job_, work_, LoadedStage(stages_, stage), ahead_);
+      if (!loads_narrowly<V>(decode_)) [[likely]]
+        (kRecomputes ? Loader(job_, work_, hint::no_hoist(warp_id())) : loader_)
+            .load(job_, work_, LoadedStage(stages_, stage), ahead_);
+      else if constexpr (!V::kDequantizes)
+        load_narrow_stage(decode_, work_, LoadedStage(stages_, stage), ahead_);
       ahead_ = walk_.below(job_, ahead_);
     }
     ptx::cp_async_commit();

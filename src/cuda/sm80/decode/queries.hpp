@@ -21,11 +21,13 @@ inline int32_t decode_most_queries(const core::Problem& problem) {
   return core::greater(queries_in_warp(problem), small && !problem.batch_invariant ? likely : 1);
 }
 
-// The queries that decode sizes its tiles for. A longer sequence takes several tiles.
+// The queries that decode sizes its tiles for. A longer sequence takes several tiles. Room for as
+// many as fit one warp costs single queries nothing.
 inline int32_t decode_tile_queries(const core::Problem& problem) {
-  if (!problem.batch_invariant) return core::clamp(problem.served.most, 1, likely_queries(problem));
-  return static_cast<int32_t>(
+  const auto in_warp = static_cast<int32_t>(
       core::clamp<int64_t>(problem.queries.capacity, 1, queries_in_warp(problem)));
+  if (problem.batch_invariant) return in_warp;
+  return core::clamp(problem.served.most, 1, core::greater(likely_queries(problem), in_warp));
 }
 
 }  // namespace rapt::cuda

@@ -1,0 +1,125 @@
+// How decode's threads lie over a tile's rows, and merge a row's partial results. This code runs
+// once, at over five cycles an instruction, so it is kept short and nearly free of branches.
+#pragma once
+
+#include "cuda/collective/combine.cuh"
+#include "cuda/sm80/decode/config.cuh"
+
+namespace rapt::cuda::decode {
+
+// A row's vectors of four columns.
+template <int VDim>
+inline constexpr int kVecs = VDim / 4;
+
+// A thread has one vector where the threads are enough for all. Otherwise it has so many,
+// kVecStride apart, and finds the row and its factors once for them.
+template <int VDim>
+inline constexpr int kWideVecs = kVecs<VDim> / kVecStride;
+
+// Calls visit(row, vec, exists) for this thread's Vecs vectors of some rows. Warps stay whole: a
+// lane with no vector gets a neighbour's.
+template <int VDim, int Vecs, int Threads = kThreads, class Visit>
+RAPT_DEVICE void for_each_vec(const Job& job, core::Range rows, Visit visit) {
+  constexpr uint32_t kRowThreads = kVecs<VDim> / Vecs;
+  const uint32_t end = rows.end * kRowThreads;
+  const uint32_t vec = threadIdx.x % kRowThreads;
+  const uint32_t vecs = vecs_in_row(job);
+#pragma unroll 1
+  for (uint32_t at = rows.begin * kRowThreads + threadIdx.x; at - lane_id() < end; at += Threads)
+    visit(min(at, end - 1) / kRowThreads, min(vec, vecs - 1), at < end && vec < vecs);
+}
+
+// Merges the thread's vectors of a row over `count` partials, in a fixed order. state_of(i) loads
+// partial i's state, and vec_of(i, n) its nth vector. The whole warp calls this, and AtOnce
+// neighbouring lanes have the same row. Each finds one partial's factor for them all, while the
+// vectors are in flight.
+template <uint32_t AtOnce, int Vecs, class StateOf, class VecOf>
+RAPT_DEVICE Partial<float, Vecs> merge_partials(uint32_t count, StateOf state_of, VecOf vec_of) {
+  const uint32_t lane = lane_id() % AtOnce;
+  Partial<float, Vecs> total;
+  uint32_t first = 0;
+#pragma unroll 1
+  do {
+    const float2 stored = state_of(min(first + lane, count - 1));
+    const core::SoftmaxState<float> own{stored.x, first + lane < count ? stored.y : 0};
+    float4 loaded[AtOnce][Vecs];
+#pragma unroll
+    for (uint32_t i = 0; i < AtOnce * Vecs; ++i)
+      loaded[i / Vecs][i % Vecs] = vec_of(min(first + i / Vecs, count - 1), i % Vecs);
+
+    float row_max = fmaxf(total.state.empty() ? -INFINITY : total.state.row_max,
+                          own.empty() ? -INFINITY : own.row_max);
+#pragma unroll
+    for (uint32_t distance = 1; distance < AtOnce; distance *= 2)
+      row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
+    const float own_factor = own.rescale_to(row_max);
+    const float factor = total.state.rescale_to(row_max);
+    float row_sum = own.row_sum * own_factor;
+#pragma unroll
+    for (uint32_t distance = 1; distance < AtOnce; distance *= 2)
+      row_sum += __shfl_xor_sync(kWholeWarp, row_sum, distance);
+    total.state = {row_max, total.state.row_sum * factor + row_sum};
+#pragma unroll
+    for (float& value : total.values) value *= factor;
+#pragma unroll
+    for (uint32_t i = 0; i < AtOnce; ++i) {
+      const float weight = __shfl_sync(kWholeWarp, own_factor, i, AtOnce);
+#pragma unroll
+      for (int n = 0; n < Vecs; ++n) {
+        float* values = total.values + 4 * n;
+        values[0] += loaded[i][n].x * weight, values[1] += loaded[i][n].y * weight;
+        values[2] += loaded[i][n].z * weight, values[3] += loaded[i][n].w * weight;
+      }
+    }
+  } while ((first += AtOnce) < count);
+  return total;
+}
+
+// An output tile's partials in the workspace: row r of split s is in slot first + s * stride + r.
+// Other CTAs of this launch wrote them, so they are read past the L1.
+struct TilePartials {
+  const Job& job;
+  uint32_t first;
+  uint32_t stride;
+  uint32_t splits;
+
+  RAPT_DEVICE float2* state(uint32_t split, uint32_t row) const {
+    return static_cast<float2*>(job.partials.states) + first + (split * stride + row);
+  }
+
+  // A vector past the row's end gives way to its last.
+  RAPT_DEVICE float4* vec(uint32_t split, uint32_t row, uint32_t index) const {
+    const uint32_t vecs = vecs_in_row(job);
+    auto* in_split_0 = static_cast<float4*>(job.partials.o_accum) +
+                       (uint64_t{first + row} * vecs + min(index, vecs - 1));
+    return reinterpret_cast<float4*>(const_cast<char*>(hint::mad_wide(
+        reinterpret_cast<char*>(in_split_0), split, stride * vecs * sizeof(float4))));
+  }
+
+  template <int Vecs>
+  RAPT_DEVICE Partial<float, Vecs> merge(uint32_t row, uint32_t first_vec) const {
+    return merge_partials < Vecs == 1 ? 16 : 4,
+           Vecs > (
+                      splits, [&](uint32_t split) { return ptx::load_relaxed(state(split, row)); },
+                      [&](uint32_t split, int n) {
+                        return ptx::load_relaxed(vec(split, row, first_vec + n * kVecStride));
+                      });
+  }
+};
+
+// Whether a fix-up ends sooner with kWideVecs vectors for each thread, or with more splits at once.
+template <int Threads>
+RAPT_SHARED bool fixes_up_widely(int64_t rows, int64_t splits) {
+  return splits <= 4 || rows * kVecStride >= Threads;
+}
+
+// Calls visit<Vecs>() with the vectors for each thread.
+template <int VDim, int Threads, class Visit>
+RAPT_DEVICE void with_fixup_width(uint32_t rows, uint32_t splits, Visit visit) {
+  if (fixes_up_widely<Threads>(rows, splits))
+    visit.template operator()<kWideVecs<VDim>>();
+  else
+    visit.template operator()<1>();
+}
+
+}  // namespace rapt::cuda::decode

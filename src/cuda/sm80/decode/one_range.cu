@@ -1,0 +1,43 @@
+// The one-range decode's kernels.
+#include "cuda/sm80/decode/launch.cuh"
+#include "cuda/sm80/decode/one_range.cuh"
+
+namespace rapt::cuda::decode {
+namespace {
+
+template <class V>
+struct OneRangeCall {
+  PreparedJob prepared;
+  OneRangeGrid grid;
+
+  OneRangeCall(const core::Problem& problem, const core::Device& device, void* workspace)
+      : prepared(problem, make_decode_tiling(problem, problem.queries.capacity, 16, 16), workspace),
+        grid(choose_one_range_grid(problem, device.multiprocessors)) {
+    prepared.job.tiling.keys *= grid.warps;
+    if (grid.groups_per_sequence.value == 1) return;
+    prepared.reserve_partials(grid.ctas(problem) * prepared.job.tiling.rows());
+    prepared.reserve_counters(static_cast<int>(grid.ctas(problem)));
+  }
+
+  template <int Warps>
+  void run_with(const core::Launch& launch) const {
+    const OneRangeJob decode{prepared.job, grid,
+                             prepared.job.normalize_only && prepared.job.out_is_half4 &&
+                                 prepared.job.problem.lse.data == nullptr};
+    launch_kernel<sm80_decode_one_range<V, Warps>>(
+        {grid.ctas(prepared.job.problem), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode,
+        launch);
+  }
+
+  void run(const core::Launch& launch) const {
+    grid.warps == 1   ? run_with<1>(launch)
+    : grid.warps == 4 ? run_with<4>(launch)
+                      : run_with<8>(launch);
+  }
+};
+
+}  // namespace
+
+const Launcher one_range = kLauncher<OneRangeCall, DirectHalfVariants>;
+
+}  // namespace rapt::cuda::decode

@@ -38,7 +38,10 @@ int update(const std::string& path, Task task) {
   const std::string old_rows = page.substr(first, end + 1 - first);
 
   std::string rows;
-  for (const core::Kernel& kernel : api::kernel_table()) rows += make_row(kernel, old_rows, task);
+  for (const core::Kernel& kernel : api::kernel_table()) {
+    // It only launches two of the others.
+    if (std::string_view(kernel.name) != "mixed_step") rows += make_row(kernel, old_rows, task);
+  }
   if (rows == old_rows) return 0;
   if (task != Task::write) {
     std::cerr << path << " is stale; `make support-table` rewrites it. It should have:\n" << rows;

@@ -86,6 +86,7 @@ struct Call {
   bool key_ranges = false;
   int32_t index_block = 0;  // rows and keys; 0 for no lists
   int32_t batch = 2;
+  bool packed = false;  // the batch then shares the queries
 
   [[nodiscard]] core::Problem problem() const {
     alignas(256) static std::array<char, 256> memory;
@@ -107,6 +108,7 @@ struct Call {
     problem.out =
         operand(q.scaling == core::Scaling::none ? q : kBf16, problem.q_heads, queries, v_dim);
     problem.queries.capacity = queries;
+    if (packed) problem.queries = {core::Storage::packed, queries, {}, {memory.data(), 1}};
     problem.keys.capacity = keys;
     if (kv_lens || paged) problem.keys.lens.data = memory.data();
     if (paged) {

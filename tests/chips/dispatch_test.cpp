@@ -24,6 +24,7 @@ constexpr const char* kFloat32 = "sm80_float32";
 constexpr const char* kGeneral = "cuda_general";
 constexpr const char* kRepackedHopper = "repack+sm90_prefill";
 constexpr const char* kRepackedPrefill = "repack+sm80_prefill";
+constexpr const char* kStep = "mixed_step";
 constexpr bool kCudnn = true;
 
 constexpr Call kMxPrefill{.q = kMx, .v = kMxTokens, .dim = 192};
@@ -80,6 +81,19 @@ const std::vector<Expected> kExpected{
     {"key ranges", {.key_ranges = true}, kHopper, kPrefill},
     {"decode with key ranges", {.queries = 1, .key_ranges = true}, kHopper, kPrefill},
     {"head size 100", {.dim = 100}, kRepackedHopper, kRepackedPrefill},
+    {"packed decodes", {.queries = 256, .paged = true, .batch = 256, .packed = true}, kStep, kStep},
+    {"a few packed decodes",
+     {.queries = 8, .paged = true, .batch = 8, .packed = true},
+     kDecode,
+     kDecode},
+    {"a chunk beside decodes",
+     {.queries = 256, .paged = true, .batch = 64, .packed = true},
+     kHopper,
+     kStep},
+    {"an invariant step",
+     {.queries = 256, .paged = true, .batch_invariant = true, .batch = 64, .packed = true},
+     kStep,
+     kStep},
     {"head size 584", {.dim = 584}, kGeneral, kGeneral},
 };
 

@@ -31,8 +31,8 @@ CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
 # These kernels keep counters at the end of their workspace, and by design read whatever lies there.
 COUNTER_BYTES = {"sm80_decode": 8192, "sm90_prefill": 1536, "sm90_latent": 256}
-# Two launches share the end of this one, each with counters of its own.
-COUNTER_BYTES["repack+sm90_prefill"] = 1 << 30
+# Two launches share the workspace of these, each with counters of its own.
+COUNTER_BYTES |= dict.fromkeys(["mixed_step", "repack+sm90_prefill"], 1 << 30)
 
 HALVES = (
     {},
@@ -246,6 +246,9 @@ def attention_calls(kernel):
                 WITH_QV | {"v_dim": 512, "listed": 9},
             ]
         changes = [each | {"dtype": "float32"} for each in changes]
+    elif kernel == "mixed_step":
+        base = replace(base, lengths=((141, 200), (1, 700), (2, 37)), storage="packed")
+        changes = [{}, {"storage": "paged", "num_splits": 2}, {"softcap": 3.0}, EIGHT_BITS[0]]
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]

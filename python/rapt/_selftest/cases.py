@@ -176,5 +176,6 @@ def all_cases() -> Iterator[Case]:
     yield from latent_cases()
     yield from prefix_cases()
     yield Case(FEW_QUERIES, storage="padded", heads=16)
+    yield from (Case((*DECODE, *PREFILL), storage=storage) for storage in ("packed", "paged"))
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

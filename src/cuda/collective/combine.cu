@@ -23,9 +23,14 @@ template <class Real, int Vecs>
 __global__ __launch_bounds__(kThreads) void combine(const __grid_constant__ Arguments arguments) {
   const Job& job = arguments.job;
   const int way_bits = Vecs == 1 ? arguments.way_bits : 0;
-  ptx::pdl_trigger();
+  // Behind a step's decodes, a decode that started early would find the multiprocessors' memory
+  // still divided as for the prefill, with too small an L1.
+  if (job.problem.served.least == 0) ptx::pdl_trigger();
   ptx::fetch_argument(arguments);
   wait_for_plan(job);
+  // Each step of the search for a row's run would otherwise wait for the L2.
+  if (job.schedule.runs != nullptr && threadIdx.x < job.schedule.run_count)
+    hint::keep_load(static_cast<uint32_t>(job.schedule.runs[threadIdx.x].before.split_rows));
   const int64_t total = job.schedule.total(&core::Counts::split_rows) << arguments.row_bits;
   const uint32_t stride = gridDim.x * kThreads >> way_bits;
   for (int64_t index = (blockIdx.x * kThreads + threadIdx.x) >> way_bits; index < total;

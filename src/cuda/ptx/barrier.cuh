@@ -97,6 +97,17 @@ RAPT_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// The same, and whether any of the threads says `own`.
+RAPT_DEVICE bool named_sync_or(int id, int threads, bool own) {
+  uint32_t any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int{own})
+      : "memory");
+  return any != 0;
+}
+
 RAPT_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -28,13 +28,17 @@ CUtensorMap make_tensor_map(const core::View& view, const MapExtents& extents, i
                                       static_cast<cuuint32_t>(box_heads),
                                       static_cast<cuuint32_t>(box_tokens), 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  // Boxes that lie side by side are loaded one after the other, but DRAM is quicker with both at
+  // once.
+  const auto promotion = extents.dim * bytes % 256 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                        : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
              view.data, sizes.data(), strides.data(), box.data(), steps.data(),
              CU_TENSOR_MAP_INTERLEAVE_NONE,
-             span == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             span == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw core::Error(core::Fault::device, "describing a tensor to TMA failed with CUDA error " +
                                                std::to_string(status));

@@ -11,19 +11,21 @@ namespace rapt::cuda {
 // One whole warp uses it. It counts in 32 bits. With clusters, one CTA draws for each.
 class DynamicPersistentScheduler {
  public:
-  RAPT_DEVICE explicit DynamicPersistentScheduler(const Job& job, int cluster_bits = 0)
+  RAPT_DEVICE DynamicPersistentScheduler(const Job& job, int cluster_bits)
       : job_(job), cluster_bits_(cluster_bits) {
     wait_for_plan(job);
     total_ = warp_uniform(static_cast<uint32_t>(job.work_tiles()));
   }
 
-  // For a CTA that knows how many work tiles there are.
-  RAPT_DEVICE DynamicPersistentScheduler(const Job& job, const uint32_t* known_total)
-      : job_(job), cluster_bits_(0) {
-    if (known_total == nullptr) wait_for_plan(job);
-    total_ = warp_uniform(known_total != nullptr ? *known_total
-                                                 : static_cast<uint32_t>(job.work_tiles()));
+  // For a CTA that plans for itself. Until it has, end() is kUnknown.
+  static constexpr uint32_t kUnknown = UINT32_MAX;
+  RAPT_DEVICE DynamicPersistentScheduler(const Job& job, bool plans_itself)
+      : job_(job), cluster_bits_(0), total_(kUnknown) {
+    if (plans_itself) return;
+    wait_for_plan(job);
+    set_end(static_cast<uint32_t>(job.work_tiles()));
   }
+  RAPT_DEVICE void set_end(uint32_t work_tiles) { total_ = warp_uniform(work_tiles); }
 
   RAPT_DEVICE uint32_t first() const { return blockIdx.x >> cluster_bits_; }
   // An index from this one on means that no work is left.

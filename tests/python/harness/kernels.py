@@ -76,7 +76,9 @@ CUDNN = Kernel(
 )
 # It takes only MXFP8, so the tests that have float inputs leave it out.
 SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True, options=())
-ALL_KERNELS = (*KERNELS, CUDNN, SM120)
+# Decode and a prefill together. It takes only batches that may hold both, which test_steps.py has.
+MIXED_STEP = Kernel("mixed_step", "cuda", HALVES, tensor_cores=True, options=())
+ALL_KERNELS = (*KERNELS, CUDNN, SM120, MIXED_STEP)
 
 
 REPACK = "repack+"  # before a kernel's name, where it runs on copies of the operands

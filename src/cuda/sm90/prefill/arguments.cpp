@@ -18,6 +18,20 @@ void map_mask(Arguments& arguments) {
         make_tensor_map(mask, extents, arguments.job.tiling.heads, arguments.job.tiling.tokens);
 }
 
+void map_out(Arguments& arguments, core::Element element) {
+  constexpr int kWarpRows = 16;
+  const Job& job = arguments.job;
+  const core::Problem& problem = job.problem;
+  arguments.stages_out = job.normalize_only && problem.out.element == element &&
+                         kWarpRows % job.tiling.heads == 0 && has_mappable_strides(problem.out) &&
+                         problem.queries.capacity >= job.tiling.tokens / 2;
+  if (arguments.stages_out)
+    arguments.out = make_tensor_map(problem.out,
+                                    {problem.v_dim, problem.q_heads, problem.queries.capacity,
+                                     outer_extent(problem, problem.queries)},
+                                    job.tiling.heads, kWarpRows / job.tiling.heads);
+}
+
 Arguments make_arguments(const Job& job, const Spans& spans) {
   const core::Problem& problem = job.problem;
   Arguments arguments{.job = job, .box_keys = keys_in_box(problem, job.tiling.keys)};

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/job.hpp"
+#include "cuda/runtime/prepared_job.hpp"
 
 namespace rapt::cuda::sm90 {
 
@@ -11,10 +11,18 @@ namespace rapt::cuda::sm90 {
 enum class Failure : uint32_t { large_products, large_scores, key_above_scale };
 
 struct Arguments {
-  CUtensorMap q{}, k{}, v{}, mask{};
+  CUtensorMap q{}, k{}, v{}, mask{}, out{};
   Job job;
+  PlanSettings plan{};
+  bool plans = false;             // whether each CTA plans the batch, with these settings
+  bool checks_pages = false;      // and so checks the page table too
+  core::Run* own_runs = nullptr;  // the batch's for each CTA
+  // The launch before this one served the step's decodes. It let this one start only once it had
+  // waited for the earlier kernels.
+  bool follows_decodes = false;
   int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
   bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
+  bool stages_out = false;   // whether TMA can store a warp's rows
   // A word for each kind of Failure and each CTA.
   uint32_t* failure_flags = nullptr;
   int32_t fallback_flags = 0;  // above 0, the launch runs only if one of so many flags is set
@@ -29,5 +37,8 @@ Arguments make_arguments(const Job& job, const Spans& spans);
 
 // Sets stages_mask, if TMA can read the mask.
 void map_mask(Arguments& arguments);
+
+// Sets stages_out, if TMA can write the output of a kernel for `element`.
+void map_out(Arguments& arguments, core::Element element);
 
 }  // namespace rapt::cuda::sm90

@@ -16,6 +16,7 @@ struct KernelTraits {
   bool queries_in_registers = false;
   bool cross_tile_overlap = false;  // a work tile's first QK is issued with the last PV before it
   int mask_stages = 0;
+  bool stages_out = false;  // there is room for the staged epilogue
   InputPath path = InputPath::native;
   bool head_scales = false;  // it applies the inputs' per-head scales
   int byte_stages = 0;       // for 8-bit tiles that wait to be dequantised
@@ -56,6 +57,7 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
   } else {
     traits.queries_in_registers = traits.cross_tile_overlap = roomy;
   }
+  traits.stages_out = !has_modifiers && (qk_dim == 64 || qk_dim == 128);
   return traits;
 }
 
@@ -71,7 +73,9 @@ constexpr KernelTraits traits_for_8_bits(int qk_dim, int v_dim, core::Element el
   // One converter is too slow for two inputs that become bfloat16, but the widest O accumulator
   // leaves registers for no more.
   traits.converters = element == core::Element::f16 || v_dim > 128 ? 1 : 2;
-  traits.converter_registers = traits.converters == 1 ? 48 : v_dim == 64 ? 40 : 32;
+  traits.converter_registers = traits.converters == 1                          ? 48
+                               : v_dim == 64 && path != InputPath::dequantized ? 40
+                                                                               : 32;
   if (path == InputPath::dequantized) {
     traits.keys = qk_dim > 128 ? 64 : 128;
     traits.byte_stages = qk_dim == 128 || qk_dim == 256 ? 1 : 2;

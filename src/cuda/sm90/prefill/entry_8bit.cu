@@ -12,6 +12,8 @@ InputPath path_for(const core::Problem& problem) {
     return InputPath::dequantized;
   // One sequence's values can make the whole batch fall back.
   if (problem.batch_invariant) return InputPath::dequantized;
+  // Behind a step's decodes there is most likely nothing to do, and this takes fewer launches.
+  if (problem.served.least > likely_queries(problem)) return InputPath::dequantized;
   if (problem.q.scaling == core::Scaling::blocks_of_dims) return InputPath::requantized_qk;
   return problem.v.scaling == core::Scaling::per_head && has_float32_scales(problem)
              ? InputPath::fp8_qk

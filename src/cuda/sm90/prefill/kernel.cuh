@@ -30,17 +30,21 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   if constexpr (Traits.path == InputPath::dequantized) {
     if (arguments.fallback_flags > 0 && !any_cta_failed(arguments)) return;
   }
+  ptx::pdl_trigger();
+  if (shared.plans(arguments) && arguments.follows_decodes && has_only_decodes(arguments)) return;
   if (threadIdx.x == 0) shared.init(arguments);
   shared.clear_spare_queries(arguments.job.tiling);
   if (threadIdx.x == 32) {
     ptx::prefetch_map(arguments.q);
     ptx::prefetch_map(arguments.k);
     ptx::prefetch_map(arguments.v);
+    if (Traits.stages_out && arguments.stages_out) ptx::prefetch_map(arguments.out);
   }
-  ptx::pdl_trigger();
   ptx::fetch_argument(arguments.job);
   __syncthreads();
-  if (warp != 0) ptx::pdl_wait();  // warp 0 first finds its work tile
+  // The tile scheduler first finds its work tile, and consumers may first plan.
+  const bool is_consumer = warp >= 4 && warp < 4 + 4 * Traits.consumers;
+  if (warp != 0 && !is_consumer) ptx::pdl_wait();
 
   // Warp specialisation: a producer warpgroup, then the consumers, then any converters.
   if (warp < 4) {
@@ -58,8 +62,11 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
     }
   } else {
     ptx::setmaxnreg_inc<Traits.consumer_registers()>();
+    if (shared.plans(arguments) && warp < 4 + PlanScratch::kWarps) plan_batch(arguments, shared);
+    hint::reconverge();
+    ptx::pdl_wait();
     TwoLevelAccumulator<Traits.v_dim / 2> outer_accum;
-    Consumer<E, HasModifiers, Traits>(arguments, shared, outer_accum, warp - 4).run();
+    Consumer<E, HasModifiers, Traits>(arguments, shared, outer_accum, warp_id() - 4).run();
   }
 }
 

@@ -7,13 +7,22 @@
 namespace rapt::cuda::sm90 {
 
 template <class Config>
-Arguments arguments_for(const Job& job) {
+Arguments arguments_for(const Job& job, const PlanSettings* own_plan) {
   using Storage = SharedStorage<Config::kTraits>;
   constexpr Spans kByteSpans{Storage::Queries::Tile::kSpan, Storage::KeyBytes::Tile::kSpan,
                              Storage::ValueBytes::Tile::kSpan};
   Arguments arguments =
       make_arguments(job, Config::kTraits.converts() ? kByteSpans : Spans{128, 128, 128});
   if (Config::kTraits.mask_stages > 0) map_mask(arguments);
+  if (Config::kTraits.stages_out) map_out(arguments, Config::kElement);
+  arguments.plans = own_plan != nullptr;
+  if (arguments.plans) {
+    arguments.plan = *own_plan;
+    arguments.job.schedule.uniform.full_waves = {
+        .sequence = {.rows = 1, .keys = {}}, .before = {}, .splits = 2};  // to rehearse
+  }
+  arguments.checks_pages = arguments.plans && job.problem.keys.storage == core::Storage::paged;
+  arguments.follows_decodes = job.problem.served.least > 0;
   return arguments;
 }
 
@@ -32,10 +41,16 @@ struct Call {
       kTraits.path == InputPath::requantized_qk ? 3 : 2;  // for each CTA
   PreparedJob prepared;
   uint32_t* failure_flags = nullptr;
+  core::Run* own_runs = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(problem, core::make_tiling(problem, kTraits.rows(), kTraits.keys), workspace) {
-    prepared.schedule(device, device.multiprocessors);
+    // Reading a tile of 16-bit keys and values takes about as long as two steps' matmuls.
+    OwnPlanning own{PlanScratch::kThreads, bytes_of(problem.k.element)};
+    if (kMayFail || problem.mask || problem.lists || problem.ranges) own = {};
+    prepared.schedule(device, device.multiprocessors, own);
+    if (prepared.own_plan() != nullptr)
+      own_runs = prepared.arena.take<core::Run>(int64_t{problem.batch} * device.multiprocessors);
     if (kMayFail)
       failure_flags = prepared.arena.take<uint32_t>(kFailureWords * device.multiprocessors);
     if (!core::kEqualLengths.serves(problem) || prepared.most_work_tiles() > device.multiprocessors)
@@ -45,8 +60,9 @@ struct Call {
   void run(const core::Launch& launch) const {
     const auto ctas =
         core::lesser<int64_t>(prepared.most_work_tiles(), launch.device.multiprocessors);
-    Arguments arguments = arguments_for<Config>(prepared.job);
+    Arguments arguments = arguments_for<Config>(prepared.job, prepared.own_plan());
     arguments.failure_flags = failure_flags;
+    arguments.own_runs = own_runs;
     prepared.run(launch, [&] {
       launch_config<Config>(ctas, arguments, launch);
       if constexpr (kMayFail) launch_fallback<typename Config::Fallback>(ctas, launch);
@@ -60,7 +76,7 @@ struct Call {
     Job job = prepared.job;
     job.tiling.keys = Fallback::kTraits.keys;
     if (job.counters.words != nullptr) ++job.counters.words;
-    Arguments arguments = arguments_for<Fallback>(job);
+    Arguments arguments = arguments_for<Fallback>(job, nullptr);
     arguments.failure_flags = failure_flags;
     arguments.fallback_flags = static_cast<int32_t>(kFailureWords * ctas);
     launch_config<Fallback>(ctas, arguments, launch);

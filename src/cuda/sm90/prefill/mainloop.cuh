@@ -6,6 +6,7 @@
 #include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
+#include "cuda/sm90/prefill/staged_epilogue.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -29,8 +30,13 @@ class Consumer {
       softmax_ = {};
       clear(o_accum_);
       if (kind == WorkKind::attends) attend();
+      // The page check ends before the next work tile is handed out, for which cross-tile overlap
+      // has waited already.
+      if (Traits.cross_tile_overlap ? kind != WorkKind::attends : Storage::checks_pages(arguments_))
+        shared_.wait_for_work(work_at_ + 1);
       epilogue(softmax_, work_at_);
     }
+    if constexpr (Traits.stages_out) ptx::wait_for_stores();
   }
 
  private:
@@ -272,7 +278,12 @@ class Consumer {
     const core::WorkTile& work = shared_.work_slot(at).work;
     if constexpr (Traits.head_scales)
       apply_value_scale<Traits.path == InputPath::fp8_qk>(o_accum_, job_, work);
-    store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
+    bool stored = false;
+    if constexpr (Traits.stages_out)
+      stored =
+          warp_uniform(shared_.work_slot(at).stages_rows) &&
+          store_staged_rows<E>(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_);
+    if (!stored) store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
     if constexpr (Traits.fp8_qk()) check_row_max(arguments_, softmax);
     shared_.release_work(at);
   }

@@ -5,6 +5,8 @@
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/scheduler/persistent_scheduler.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
+#include "cuda/sm90/prefill/planning.cuh"
+#include "cuda/sm90/prefill/staged_epilogue.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -57,22 +59,42 @@ RAPT_DEVICE WorkKind trim(const Job& job, core::WorkTile& work, Reach& reach) {
 template <Hiding H, KernelTraits Traits>
 RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>& shared) {
   const Job& job = arguments.job;
-  const DynamicPersistentScheduler scheduler(job);
+  const bool plans = H != Hiding::lists_or_ranges && shared.plans(arguments);
+  DynamicPersistentScheduler scheduler(job, plans);
   uint32_t query_at = 0;
-  for (uint32_t at = 0, index = scheduler.first();; ++at) {
+  for (uint32_t at = 0, index = scheduler.first();;) {
     shared.work_pipeline.producer_acquire(at);
     WorkSlot& work_slot = shared.work_slot(at);
     WorkKind kind = WorkKind::end;
     if (index < scheduler.end()) {
-      if (lane_id() == 0)
-        get_work<Traits.keys, H == Hiding::lists_or_ranges>(job, index, work_slot.work);
+      // While the plan is made, a work tile of a dummy run brings this code into the cache.
+      const bool rehearses = plans && scheduler.end() == scheduler.kUnknown;
+      if (lane_id() == 0) {
+        const core::Run* run = nullptr;
+        if (plans)
+          run = rehearses ? &job.schedule.uniform.full_waves
+                          : &find_own_run(arguments, shared, at, index);
+        get_work<Traits.keys, H == Hiding::lists_or_ranges>(job, rehearses ? 0 : index,
+                                                            work_slot.work, run);
+      }
       __syncwarp();
+      if (rehearses) {
+        ptx::named_sync(kPlannedBarrier, kPlannedThreads);
+        scheduler.set_end(shared.plan.work_tiles);
+        continue;
+      }
       ptx::pdl_wait();
       if constexpr (H == Hiding::lists_or_ranges) at = hint::no_hoist(at);
       kind = trim<H, Traits.keys>(job, work_slot.work, shared.reaches[at % kWorkSlots]);
     }
     if (lane_id() == 0) {
       work_slot.kind = kind;
+      // Keys that are read once must not push those that are read again out of the L2.
+      work_slot.l2_policy = ptx::l2_policy(kind == WorkKind::attends &&
+                                           reads_keys_once(job, work_slot.work.sequence));
+      if (Traits.stages_out)
+        work_slot.stages_rows =
+            kind == WorkKind::attends && can_stage_rows(arguments, work_slot.work);
       shared.work_pipeline.full(at).arrive();
     }
     __syncwarp();
@@ -80,16 +102,12 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     if (kind == WorkKind::attends && !shared.dequantizes_queries(job.problem))
       load_queries(arguments, shared, query_at++, work_slot.work);
     __syncwarp();
+    if (plans && arguments.checks_pages)
+      shared.plan.template check_pages<Traits.keys>(job, work_slot.work);
+    __syncwarp();
     index = scheduler.next(at, [&shared, at] { shared.next_work_wanted.wait(at % 2); });
+    ++at;
   }
-}
-
-// Stray rows of K give only hidden scores, so without pages they are harmless.
-template <bool IsKeys, int Keys>
-RAPT_DEVICE bool fits_boxes(const Arguments& arguments, const core::Sequence& sequence, int tile) {
-  const core::Tokens& keys = arguments.job.problem.keys;
-  if (IsKeys && keys.storage != core::Storage::paged) return true;
-  return arguments.box_keys > 0 && is_whole_tile<Keys>(keys, sequence, tile);
 }
 
 // Loads a tile with TMA. `claim` waits for the stage. The page table is read before that, off the
@@ -99,9 +117,12 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
                             ptx::Barrier& landed, const core::WorkTile& work, int tile,
                             Claim claim) {
   const int row = lane_id() * arguments.box_keys;
-  core::KeyPlace place;
-  if (row < Tile::kRows)
-    place = core::find_key(arguments.job.problem, work.sequence, tile * Tile::kRows + row);
+  const int key = tile * Tile::kRows + row;
+  // A page out of reach must not be read. One outside the pool reads as zeros.
+  core::KeyPlace place{-1};
+  if (row < Tile::kRows && key < work.sequence.keys.end &&
+      key + arguments.box_keys > work.sequence.keys.begin)
+    place = core::find_key(arguments.job.problem, work.sequence, key);
   claim();
   if (lane_id() < Lanes) landed.arrive_expecting(Tile::kBytes / Lanes);
   __syncwarp();
@@ -109,8 +130,28 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
 #pragma unroll
   for (int box = 0; box < Tile::kBoxes; ++box)
     ptx::load_box(to.address + box * Tile::kBoxBytes + row * Tile::kSpan, map, landed,
-                  Tile::kBoxColumns * box, work.kv_head, static_cast<int>(place.token),
-                  place.outer);
+                  Tile::kBoxColumns * box, work.kv_head, static_cast<int>(place.token), place.outer,
+                  slot_of(work).l2_policy, false);
+}
+
+// Waits for the tile, and clears its stray rows. Those of boxes out of reach are zeros already.
+template <class Tile>
+RAPT_DEVICE void clear_stray_values(StrayValues& stray, Tile tile, int box_keys) {
+  constexpr int kLanesInRow = Tile::kSpan / 16;
+  stray.landed.wait(stray.tiles % 2);
+  const int lane = hint::no_hoist_thread() % 32;
+  const auto clear = [&](int begin, int end) {
+#pragma unroll 1
+    for (int chunk = begin * kLanesInRow + lane; chunk < end * kLanesInRow; chunk += 32) {
+#pragma unroll
+      for (int box = 0; box < Tile::kBoxes; ++box)
+        ptx::store_shared(tile.address + box * Tile::kBoxBytes + 16 * chunk, {});
+    }
+  };
+  clear(max(stray.begin - box_keys, 0), stray.begin);
+  clear(stray.end, min(stray.end + box_keys, Tile::kRows));
+  __syncwarp();
+  if (lane == 0) ++stray.tiles;
 }
 
 // Lists where each row of a tile is, or null for one that must not be read. There is no branch
@@ -168,13 +209,19 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
                           ? tiling_with<Traits.keys>(job).tiles_within(shared.reach_of(work).by_all)
                           : interior_tiles<Traits.keys>(job, work),
                       at};
-  // Rows that came by cp.async need a fence once they have landed. The next tile's rows are found
-  // meanwhile.
+  // Stray rows of K give only hidden scores. In V, 0 times a stray NaN is NaN.
+  const bool clears = !IsKeys && !Traits.converts() && arguments.box_keys > 0;
+  // Rows that this warp copies or clears need a fence once the tile has landed. The next tile's
+  // rows are found meanwhile.
   bool copying = false;
   const auto end_copying = [&] {
     if (!copying) return;
-    ptx::cp_async_commit();
-    ptx::cp_async_wait<0>();
+    if (clears) {
+      clear_stray_values(shared.stray_values, pipeline.tile(at - 1), arguments.box_keys);
+    } else {
+      ptx::cp_async_commit();
+      ptx::cp_async_wait<0>();
+    }
     ptx::fence_proxy_async();
     __syncwarp();
     if (lane_id() < SharedStorage<Traits>::kLandingLanes) pipeline.full(at - 1).arrive();
@@ -197,9 +244,19 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
 
     // Load with TMA where it can serve the tile, and otherwise with cp.async.
     const auto to = pipeline.tile(at);
-    if (fits_boxes<IsKeys, Traits.keys>(arguments, work.sequence, tile)) {
+    const bool is_whole =
+        IsKeys || is_whole_tile<Traits.keys>(job.problem.keys, work.sequence, tile);
+    if (arguments.box_keys > 0 && (is_whole || clears)) {
       load_boxes<SharedStorage<Traits>::kLandingLanes>(
-          arguments, IsKeys ? arguments.k : arguments.v, to, pipeline.full(at), work, tile, claim);
+          arguments, IsKeys ? arguments.k : arguments.v, to,
+          is_whole ? pipeline.full(at) : shared.stray_values.landed, work, tile, claim);
+      if (!is_whole && lane_id() == 0) {
+        const core::Range readable = work.sequence.keys;
+        shared.stray_values.begin =
+            core::clamp(readable.begin - tile * Traits.keys, 0, Traits.keys);
+        shared.stray_values.end = core::clamp(readable.end - tile * Traits.keys, 0, Traits.keys);
+      }
+      copying = !is_whole;
     } else {
       auto& rows = shared.row_lists[IsKeys];
       list_rows<to.kElementBytes>(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work,

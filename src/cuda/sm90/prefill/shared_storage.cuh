@@ -5,6 +5,7 @@
 #include "cuda/collective/dequantize.cuh"
 #include "cuda/collective/key_walk.cuh"
 #include "cuda/collective/two_level_accumulator.cuh"
+#include "cuda/scheduler/cta_planner.cuh"
 #include "cuda/sm90/prefill/arguments.hpp"
 #include "cuda/sm90/prefill/config.hpp"
 #include "cuda/sm90/prefill/pipeline.cuh"
@@ -43,8 +44,14 @@ enum class WorkKind : int32_t { attends, sees_nothing, end };
 
 struct WorkSlot {
   core::WorkTile work;  // its key tiles end with one that the mask shows
+  uint64_t l2_policy;   // for K and V
   WorkKind kind;
+  bool stages_rows;
 };
+
+RAPT_DEVICE const WorkSlot& slot_of(const core::WorkTile& work) {
+  return reinterpret_cast<const WorkSlot&>(work);
+}
 
 inline constexpr int kWorkSlots = 4;
 
@@ -52,6 +59,14 @@ inline constexpr int kWorkSlots = 4;
 struct Loading {
   core::Range interior;
   uint32_t first_at;  // the `at` of the work tile's first tile of K
+};
+
+// For a tile of V that TMA brings with rows beside the readable ones. Its loader clears those.
+struct StrayValues {
+  ptx::Barrier landed;
+  uint32_t tiles;  // so far
+  int16_t begin;   // of the readable rows
+  int16_t end;
 };
 
 struct RequantizeState {
@@ -87,7 +102,9 @@ struct SharedStorage {
   using ValueBytes =
       TilePipeline<SharedTile<Traits.keys, Traits.v_dim, 1>, Traits.byte_stages, KeyBytes::kEnd>;
 
-  char tiles[ValueBytes::kEnd];
+  using OutTile = SharedTile<Traits.rows(), Traits.v_dim>;
+
+  char tiles[ValueBytes::kEnd + Traits.stages_out * OutTile::kBytes];
   StageMetadata metadata_slots[kMetadataSlots];
   Queries queries;
   Keys keys;
@@ -99,10 +116,12 @@ struct SharedStorage {
   Pipeline<Traits.key_stages> requantized_keys;
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
+  StrayValues stray_values;
   WorkSlot work_slots[kWorkSlots];
   const char* row_lists[2][Traits.keys];  // for V and for K, where TMA cannot load a tile
   std::conditional_t<Traits.path == InputPath::requantized_qk, RequantizeState, char> requantize;
   Loading loading;
+  OwnPlan plan;
   Reach reaches[kWorkSlots];  // set only with key lists or ranges
 
   static RAPT_DEVICE bool dequantizes_queries(const core::Problem& problem) {
@@ -126,6 +145,8 @@ struct SharedStorage {
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +
                              (arguments.stages_mask || Traits.fp8_qk() ? 3 : 2)));
     next_work_wanted.init(1);
+    stray_values.landed.init(1);
+    stray_values.tiles = 0;
     ptx::fence_proxy_async();
   }
 
@@ -153,6 +174,21 @@ struct SharedStorage {
       return values;
   }
 
+  static RAPT_DEVICE bool plans(const Arguments& arguments) {
+    return !Traits.fp8_qk() && arguments.plans;
+  }
+  static RAPT_DEVICE bool checks_pages(const Arguments& arguments) {
+    return !Traits.fp8_qk() && arguments.checks_pages;
+  }
+
+  // In the tiles of K, before their first load.
+  RAPT_DEVICE auto& plan_scratch() {
+    static_assert(Queries::kEnd + sizeof(PlanScratch) <= sizeof tiles);
+    return reinterpret_cast<PlanScratch&>(tiles[Queries::kEnd]);
+  }
+
+  RAPT_DEVICE OutTile out_tile() const { return {ptx::shared_address(tiles) + ValueBytes::kEnd}; }
+
   RAPT_DEVICE StageMetadata& metadata(uint32_t key_at) {
     return metadata_slots[key_at % kMetadataSlots];
   }
@@ -169,7 +205,7 @@ struct SharedStorage {
   }
 
   RAPT_DEVICE Reach& reach_of(const core::WorkTile& work) {
-    return reaches[reinterpret_cast<const WorkSlot*>(&work) - work_slots];
+    return reaches[&slot_of(work) - work_slots];
   }
 
   template <class Serve>

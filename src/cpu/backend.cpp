@@ -23,7 +23,7 @@ constexpr core::Features kOptions =
     core::kRaggedBatches | core::kBands | core::kScoreModifiers |
     core::Features{Feature::qv,  Feature::indices,    Feature::key_ranges,     Feature::sinks,
                    Feature::lse, Feature::num_splits, Feature::batch_invariant};
-constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly, kNoRowScorers};
+constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly, kNoRowScorers, kTiny};
 
 bool is_zen5_or_later() {
 #ifdef __x86_64__

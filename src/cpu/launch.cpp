@@ -79,9 +79,12 @@ void run(Plan plan, const Routines& routines, const core::HostThreads& host) {
   const Memory memory(all_scratch + partial_bytes);
   plan.job.partials = memory.data() + all_scratch;
 
-  parallel_for(host, plan.workers, plan.tasks(), [&](int64_t task, int worker) {
-    routines.attend(plan.job, plan.work(task),
-                    memory.data() + scratch_bytes * static_cast<size_t>(worker));
+  const int64_t turns = core::ceil_div(plan.tasks(), plan.tasks_per_turn);
+  parallel_for(host, plan.workers, turns, [&](int64_t turn, int worker) {
+    const int64_t end = core::lesser((turn + 1) * plan.tasks_per_turn, plan.tasks());
+    for (int64_t task = turn * plan.tasks_per_turn; task < end; ++task)
+      routines.attend(plan.job, plan.work(task),
+                      memory.data() + scratch_bytes * static_cast<size_t>(worker));
   });
   if (plan.totals.split_rows == 0) return;
   const auto combiners = static_cast<int>(core::clamp<int64_t>(

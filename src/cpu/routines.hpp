@@ -11,6 +11,7 @@ namespace rapt::cpu {
 inline constexpr int32_t kCacheLine = 64;
 inline constexpr int32_t kTileKeys = 128;
 inline constexpr int32_t kMostTileRows = 384;
+inline constexpr int32_t kTinyKeys = 64;
 
 // How much of the last-level cache the K and V in use may take, for each worker.
 inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
@@ -30,6 +31,12 @@ inline constexpr core::FastPath kNoRowScorers{
         core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale, core::Feature::softcap,
                        core::Feature::qv, core::Feature::sinks, core::Feature::lse,
                        core::Feature::num_splits, core::Feature::batch_invariant}};
+
+// Sequences of a few rows and at most kTinyKeys keys need no main loop: see kernels/tiny.hpp.
+inline constexpr core::FastPath kTiny{
+    "tiny", core::kHalfTypes | core::kWideTypes | core::kRaggedBatches | core::kBands |
+                core::Features{core::Feature::odd_scale, core::Feature::mask, core::Feature::sinks,
+                               core::Feature::lse}};
 
 RAPT_SHARED int32_t qv_dims(const core::Problem& problem) {
   return problem.has_qv() ? problem.v_dim : 0;
@@ -52,6 +59,7 @@ struct Job {
   std::byte* partials = nullptr;
   bool output_only = false;     // see kOutputOnly
   bool no_row_scorers = false;  // see kNoRowScorers
+  bool is_tiny = false;         // see kTiny
   bool v_inside_k = false;
 
   [[nodiscard]] RAPT_SHARED bool decodes(const core::Sequence& sequence) const {

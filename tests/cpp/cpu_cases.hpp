@@ -41,6 +41,12 @@ struct Tensor {
   Tensor(Tensor&&) = default;
   Tensor& operator=(Tensor&&) = default;
 
+  void put_tokens_innermost(int64_t tokens, int64_t dims) {
+    view.head_stride = tokens * dims;
+    view.token_stride = 1;
+    view.dim_stride = tokens;
+  }
+
   [[nodiscard]] double get(int64_t row, int64_t dim) const {
     return core::load_real<double>(view.data, view.element, row + dim * view.dim_stride);
   }
@@ -90,6 +96,8 @@ struct Shape {
   int32_t page_size = 16;
   bool token_major = false;
   int32_t dim_stride = 1;
+  bool k_tokens_innermost = false;  // for a k that is not quantised
+  bool v_tokens_innermost = false;
   int64_t left = core::kOpenWindow;
   int64_t right = core::kOpenWindow;
   bool bottom_right = true;
@@ -149,6 +157,8 @@ inline Shape random_shape(uint32_t seed, Element element) {
   shape.sinks = one_in(4);
   shape.num_splits = one_in(3) ? between(1, 5) : 0;
   shape.batch_invariant = one_in(4);
+  shape.k_tokens_innermost = one_in(5);
+  shape.v_tokens_innermost = one_in(shape.k_tokens_innermost ? 2 : 10);
   return shape;
 }
 
@@ -344,14 +354,18 @@ class Case {
     };
     make(q_, problem.q, shape_.element, false, shape_.qk_dim);
     const auto make_cache = [&](Cache& cache, core::Operand& operand, Quantization quantization,
-                                int32_t dims) {
+                                int32_t dims, bool tokens_innermost) {
       const bool unscaled = quantization.scaling == Scaling::none;
       make(cache.stored, operand, unscaled ? shape_.element : quantization.element, true, dims);
+      if (unscaled && tokens_innermost) {
+        cache.stored.put_tokens_innermost(key_tokens, dims);
+        static_cast<core::View&>(operand) = cache.stored.view;
+      }
       make_scales(cache, operand, quantization.scaling, key_outer, key_tokens, dims);
       cache.values.resize(key_number(problem.batch, 0, 0) * dims);
     };
-    make_cache(k_, problem.k, shape_.k_coding, shape_.qk_dim);
-    make_cache(v_, problem.v, shape_.v_coding, shape_.v_dim);
+    make_cache(k_, problem.k, shape_.k_coding, shape_.qk_dim, shape_.k_tokens_innermost);
+    make_cache(v_, problem.v, shape_.v_coding, shape_.v_dim, shape_.v_tokens_innermost);
     if (shape_.v_inside_k) problem.v = problem.k;
     if (shape_.qv) make(qv_, problem.qv, shape_.element, false, shape_.v_dim);
     make(out_, problem.out, shape_.out, false, shape_.v_dim);

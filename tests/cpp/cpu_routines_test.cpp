@@ -197,6 +197,46 @@ TEST_P(CpuRoutines, SeveralBlocksOfEveryLayoutAgreeWithFloat64) {
   }
 }
 
+TEST_P(CpuRoutines, DecodeOfEverySmallHeadAgreesWithFloat64) {
+  for (const uint32_t seed : seeds(7000, 108)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed / 18));
+    shape.group = std::min(shape.group, 5);
+    shape.qk_dim = static_cast<int32_t>(1 + seed % 18);
+    shape.v_dim = static_cast<int32_t>(1 + seed * 7 / 3 % 18);
+    shape.scale = 0.4;
+    shape.sequences = {{2, 30 + static_cast<int32_t>(seed * 397 % 1200), 0, seed}, {1, 45, 3, 1}};
+    const Case test(shape);
+    run(test, Phase::decode);
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, BatchesOfTinySequencesAgreeWithFloat64) {
+  for (const uint32_t seed : seeds(8000, 120)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_shape(seed, element_for(seed / 4));
+    shape.group = static_cast<int32_t>(1 + seed % 3);
+    shape.softcap = shape.num_splits = 0;
+    shape.alibi = shape.batch_invariant = false;
+    const uint32_t queries = 1 + seed % 2;
+    const uint32_t keys = cpu::kTinyKeys / queries / shape.group;
+    std::mt19937 random(seed);
+    shape.sequences = {{static_cast<int32_t>(queries), static_cast<int32_t>(keys), 0, seed}};
+    // Enough that a thread takes several at once, in the storage that the test builds quickest.
+    const bool many = seed % 40 == 0;
+    if (many) shape.masking = Masking::none;
+    if (many) shape.queries = shape.keys = Storage::dense;
+    for (uint32_t count = many ? 300 : 4; count > 0; --count)
+      shape.sequences.push_back({static_cast<int32_t>(random() % (queries + 1)),
+                                 static_cast<int32_t>(random() % (keys + 1)), 0, count});
+    const Case test(shape);
+    ASSERT_TRUE(cpu::make_plan(test.problem, GetParam().routines, Phase::decode, 2).job.is_tiny);
+    run(test, Phase::decode, pretend_threads(static_cast<int32_t>(1 + seed % 5)));
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
 TEST_P(CpuRoutines, RowsPastTheLastWholeVectorAgreeWithFloat64) {
   const int32_t lanes = GetParam().routines.lanes;
   int with_remainder = 0;
@@ -345,6 +385,7 @@ TEST_P(CpuRoutines, InvariantBitsIgnoreBatchLayoutAndThreads) {
         crowded.queries == Storage::dense ? Storage::packed : Storage::dense;
     alone.spare = 5 - crowded.spare;
     alone.dim_stride = 3 - crowded.dim_stride;
+    alone.k_tokens_innermost = !crowded.k_tokens_innermost;
     crowded.sequences.insert(crowded.sequences.begin(), {40, 50});
 
     const Case one(alone);

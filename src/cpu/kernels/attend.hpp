@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/decode.hpp"
 #include "cpu/kernels/prefill.hpp"
+#include "cpu/kernels/tiny.hpp"
 #include "cpu/schedule/remainder.hpp"
 
 namespace rapt::cpu {
@@ -11,6 +12,7 @@ template <class S>
 size_t scratch_bytes(const Job& job) {
   const core::WorkTile none;
   Arena arena;
+  if (job.is_tiny) return Tiny<S>(*job.problem, none, arena), arena.used;
   const Tile<S> tile(job, none, arena);
   return greater(tile.template scratch_bytes<Prefill<S>>(arena),
                  tile.template scratch_bytes<Decode<S>>(arena));
@@ -25,6 +27,8 @@ template <class S, class MainLoop>
 
 template <class S>
 void attend(const Job& job, const core::WorkTile& work, std::byte* scratch) {
+  if (Arena arena{scratch}; job.is_tiny)
+    return Tiny<S>(*job.problem, work, arena).attend(job.tiling.heads);
   if (job.decodes(work.sequence)) return attend_with<S, Decode<S>>(job, work, scratch);
   // Prefill takes whole vectors of rows, and decode may take the remainder.
   const Range valid = overlap(work.queries, {0, work.sequence.queries});

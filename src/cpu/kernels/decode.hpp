@@ -1,10 +1,10 @@
 // The decode main loop, for a work tile of few query rows. A head's dims lie in the SIMD lanes, and
-// K and V are read once, from where they are stored. streams.hpp defines a column.
+// K and V are read once, from where they are stored. streams.hpp defines a column, and planes.hpp
+// has the products of small heads.
 #pragma once
 
-#include "cpu/kernels/row_group.hpp"
-#include "cpu/kernels/scores.hpp"
-#include "cpu/kernels/tile.hpp"
+#include "cpu/kernels/decode_modifiers.hpp"
+#include "cpu/kernels/planes.hpp"
 
 namespace rapt::cpu {
 
@@ -13,6 +13,7 @@ class Decode {
   using Real = typename S::Real;
   using Vec = typename S::Vec;
   using Group = RowGroup<S>;
+  using Block = DecodeBlock<S>;
   static constexpr int64_t kScoreStride = Group::kScoreStride;
   // The row groups share this many rows of K or V while they are in the first-level cache.
   static constexpr int32_t kStepColumns = 16;
@@ -34,7 +35,11 @@ class Decode {
         block_keys_(block_keys_of(tile.job)),
         qv_source_(source_of(problem_.v, problem_.v_dim, S::kLanes * S::kPerLane)),
         k_source_(source_of(problem_.k, problem_.qk_dim, S::kLanes * S::kPerLane)),
-        v_source_(source_of(problem_.v, problem_.v_dim, S::kLanes)) {
+        v_source_(source_of(problem_.v, problem_.v_dim, S::kLanes)),
+        in_planes_(is_planes(k_source_) || is_planes(v_source_)),
+        reading_(reads_in_order() ? kReadingInOrder : tile.job.reading),
+        planes_(arena),
+        modifiers_(tile, reading_, arena) {
     const Job& job = tile.job;
     const auto rows =
         lesser<int64_t>(job.tile_rows, int64_t{job.decode_queries} * job.tiling.heads);
@@ -43,11 +48,13 @@ class Decode {
     scores_ = arena.take<Real>(rows * kScoreStride);
     qv_queries_ = arena.take<Real>(problem_.has_qv() ? rows * qv_stride_ : 0);
     qv_scores_ = arena.take<Real>(problem_.has_qv() ? rows * kScoreStride : 0);
-    key_indices_ = arena.take<Real>(kDecodeKeys);
     states_ = arena.take<RowState>(rows);
     groups_ = arena.take<Group>(rows);
     blocks_ = arena.take<Block>(2);
-    staged_ = arena.take<Real>(kStepColumns * greater(k_stride_, v_stride_));
+    const bool transposes = has_tokens_innermost(problem_.k, problem_.qk_dim) ||
+                            has_tokens_innermost(problem_.v, problem_.v_dim);
+    staged_ =
+        arena.take<Real>((transposes ? block_keys_ : kStepColumns) * greater(k_stride_, v_stride_));
   }
 
   void attend(KeyWalk<S> walk) {
@@ -61,10 +68,10 @@ class Decode {
       block.k.lead_into(block.v);
       block.v.lead_into(next.k);
       // S = Q K^T, then the online softmax turns S into P, then O += P V.
-      stream<Product::qk>(block.k);
+      read<Product::qk>(block, k_source_);
       if (problem_.has_qv()) add_qv_scores(block);
       for (int32_t row = 0; row < tile_.rows; ++row) softmax(row, block);
-      stream<Product::pv>(block.v);
+      read<Product::pv>(block, v_source_);
     }
     // The epilogue. An FP8 V was read without its scale, which is applied here.
     for (int32_t row = 0; row < tile_.rows; ++row) {
@@ -83,14 +90,6 @@ class Decode {
     Vec row_sum;  // its lanes are added up at the end
   };
 
-  // A KV block. Its padding columns are hidden, since their keys lie past the end of `keys`.
-  struct Block {
-    Keys keys;
-    bool masked;
-    KvRows<S> k, v;
-    int32_t listed[kDecodeKeys];
-  };
-
   enum class Product : uint8_t { qk, qv, pv };
 
   // Rows that two products read must still be in the second-level cache for the later one.
@@ -106,16 +105,32 @@ class Decode {
   }
 
   // Rows are read in place, or from a copy as float16 with no scale, or from a copy as operands.
-  enum class Source : uint8_t { in_place, float16, operands };
+  // Where tokens are innermost, that copy is of the whole block. Small heads are read as planes.
+  enum class Source : uint8_t { in_place, float16, operands, transposed, planes };
 
-  static Source source_of(const core::Operand& operand, int32_t dims, int32_t per_vector) {
+  static bool is_planes(Source source) { return source == Source::planes; }
+
+  [[nodiscard]] Source source_of(const core::Operand& operand, int32_t dims,
+                                 int32_t per_vector) const {
     if (core::is_quantized(operand))
       return Dequantizer<S>::suits_float16(operand, dims) ? Source::float16 : Source::operands;
+    const int32_t keys = tile_.work.sequence.keys.size();
+    if (!problem_.has_qv() && Planes<S>::suit(dims, keys, problem_.group())) return Source::planes;
+    if (has_tokens_innermost(operand, dims)) return Source::transposed;
     return fills_vectors(operand, dims, per_vector) ? Source::in_place : Source::operands;
   }
 
-  static Element element_of(const core::Operand& operand, Source source) {
-    if (source == Source::in_place) return operand.element;
+  // Planes hold their keys in order, and a core's own prefetcher misses short streams.
+  [[nodiscard]] bool reads_in_order() const {
+    constexpr int64_t kShortBytes = 16 << 10;
+    const int64_t row_bytes = int64_t{problem_.qk_dim} * core::bytes_of(problem_.k.element);
+    return in_planes_ ||
+           (!kAlwaysPrefetches<S> && tile_.work.sequence.keys.size() * row_bytes < kShortBytes);
+  }
+
+  static Element element_of(const core::Operand& operand, Source source, int32_t dims) {
+    if (source == Source::in_place || (is_planes(source) && has_tokens_innermost(operand, dims)))
+      return operand.element;
     return source == Source::float16 ? Element::f16 : S::kElement;
   }
 
@@ -134,8 +149,8 @@ class Decode {
     const int32_t head_rows = tile_.rows / tile_.kv_heads;
     // Widening bfloat16 competes with the multiply-adds, so as many rows as possible share
     // it.
-    const bool tall =
-        head_rows <= 2 * Group::kMostRows || element_of(problem_.v, v_source_) == Element::bf16;
+    const bool tall = head_rows <= 2 * Group::kMostRows ||
+                      element_of(problem_.v, v_source_, problem_.v_dim) == Element::bf16;
     head_groups_ = ceil_div(head_rows, tall ? Group::kMostRows : Group::kBestRows);
     Group* group = groups_;
     for (int32_t first = 0; first < tile_.rows; first += head_rows)
@@ -145,6 +160,7 @@ class Decode {
 
   void set_group(Range rows, Group& group) const {
     Real* scores = scores_ + rows.begin * kScoreStride;
+    group.rows = rows.size();
     group.k = {nullptr,   scores,     queries_ + rows.begin * k_stride_,
                k_stride_, k_vectors_, score_factor(problem_.k, k_source_, rows.begin)};
     group.v = {nullptr, scores, o_accum_ + rows.begin * v_stride_, v_stride_, v_vectors_, 1};
@@ -156,16 +172,20 @@ class Decode {
                   qv_vectors_,
                   score_factor(problem_.v, qv_source_, rows.begin)};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
-      with_operand_reader<S>(element_of(problem_.k, k_source_), [&](auto reader) {
-        group.k.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
-      });
-      with_operand_reader<S>(element_of(problem_.v, v_source_), [&](auto reader) {
-        group.v.multiply = Group::template multiply_pv<decltype(reader), decltype(count)::value>;
-      });
-      if (!problem_.has_qv()) return;
-      with_operand_reader<S>(element_of(problem_.v, qv_source_), [&](auto reader) {
-        group.qv.multiply = Group::template multiply_qk<decltype(reader), decltype(count)::value>;
-      });
+      // Planes swap the products' roles.
+      const auto choose = [&](auto& side, const core::Operand& operand, Source source,
+                              bool makes_scores) {
+        const int32_t dims = &side == &group.k ? problem_.qk_dim : problem_.v_dim;
+        with_operand_reader<S>(element_of(operand, source, dims), [&](auto reader) {
+          side.multiply =
+              makes_scores != is_planes(source)
+                  ? Group::template multiply_qk<decltype(reader), decltype(count)::value>
+                  : Group::template multiply_pv<decltype(reader), decltype(count)::value>;
+        });
+      };
+      choose(group.k, problem_.k, k_source_, true);
+      choose(group.v, problem_.v, v_source_, false);
+      if (problem_.has_qv()) choose(group.qv, problem_.v, qv_source_, true);
     });
   }
 
@@ -177,23 +197,13 @@ class Decode {
   }
 
   [[gnu::noinline]] void add_qv_scores(const Block& block) const {
-    stream<Product::qv>(block.v);
+    read<Product::qv>(block, qv_source_);
     for (int32_t row = 0; row < tile_.rows; ++row) {
       const Real* more = qv_scores_ + row * kScoreStride;
-      change_scores(scores_ + row * kScoreStride, block.v.columns,
-                    [=](Vec score, int32_t column) { return score + S::load(more + column); });
+      DecodeModifiers<S>::change_scores(
+          scores_ + row * kScoreStride, block.v.columns,
+          [=](Vec score, int32_t column) { return score + S::load(more + column); });
     }
-  }
-
-  // For each column, the index of its key within the KV block.
-  const Real* key_indices_for(int32_t columns) {
-    if (columns != indexed_columns_) {
-      Real by_key[kDecodeKeys];
-      for (int32_t key = 0; key < columns; ++key) by_key[key] = static_cast<Real>(key);
-      interleave<S>(tile_.job.reading, by_key, columns, key_indices_, columns);
-      indexed_columns_ = columns;
-    }
-    return key_indices_;
   }
 
   // Takes the next KV block off `walk`, and skips those that are wholly hidden.
@@ -207,10 +217,11 @@ class Decode {
     block.keys = keys.part(live.keys);
     block.masked = live.masked;
     const auto locate = [&](const core::Operand& operand, Source source, KvRows<S>& rows) {
-      rows.columns = round_up(live.keys.size(), Group::kScoredColumns);
-      rows.locate(tile_.job, tile_.work, operand, block.keys);
+      rows.columns = in_planes_ ? round_up(live.keys.size(), Planes<S>::kColumnStep)
+                                : round_up(live.keys.size(), Group::kScoredColumns);
+      rows.locate(problem_, reading_, tile_.work, operand, block.keys);
       if (core::is_quantized(operand) && source == Source::operands)
-        rows.find_scales(tile_.job, tile_.work, operand, block.keys);
+        rows.find_scales(problem_, reading_, tile_.work, operand, block.keys);
     };
     locate(problem_.k, k_source_, block.k);
     locate(problem_.v, v_source_, block.v);
@@ -235,6 +246,13 @@ class Decode {
   }
 
   // Runs every group's product with the block's K, or with its V.
+  template <Product kProduct>
+  RAPT_SHARED void read(const Block& block, Source source) const {
+    if (source == Source::transposed) return read_transposed(kProduct, block);
+    if (is_planes(source)) return read_planes(kProduct, block);
+    stream<kProduct>(kProduct == Product::qk ? block.k : block.v);
+  }
+
   template <Product kProduct>
   void stream(const KvRows<S>& block) const {
     constexpr bool kOfK = kProduct == Product::qk;
@@ -292,78 +310,52 @@ class Decode {
     }
   }
 
-  // Replaces each vector of a row's scores with change(scores, their first column).
-  template <class Change>
-  RAPT_SHARED void change_scores(Real* scores, int32_t columns, const Change& change) const {
-    for (int32_t column = 0; column < columns; column += S::kLanes)
-      S::store(scores + column, change(S::load(scores + column), column));
-  }
-
-  // The score modifiers, in the order of core::RowScorer::score, and then the causal or window
-  // band.
-  void modify_scores(int32_t row, const Block& block, Real* scores) {
-    const core::RowScorer<Real>& scorer = tile_.scorers[row];
-    const Keys keys = block.keys;
-    const int32_t columns = block.k.columns;
-    if (problem_.softcap != 0) cap_scores<S>(problem_, scores, columns);
-    if (keys.listed != nullptr) return modify_listed_scores(scorer, block, scores);
-    if (problem_.alibi_slopes) {
-      const Real* key_indices = key_indices_for(columns);
-      const Vec slope = S::splat(scorer.slope);
-      const auto anchor = static_cast<Real>(int64_t{scorer.anchor} - keys.begin);
-      change_scores(scores, columns, [=](Vec score, int32_t column) {
-        return add_alibi<S>(score, slope, anchor - S::load(key_indices + column));
-      });
+  [[gnu::noinline]] void read_transposed(Product product, const Block& block) const {
+    const bool of_k = product == Product::qk;
+    const core::Operand& operand = of_k ? problem_.k : problem_.v;
+    const int64_t stride = of_k ? k_stride_ : v_stride_;
+    const int32_t keys = block.keys.size();
+    RowAddress by_key[kDecodeKeys], staged_rows[kDecodeKeys];
+    for (int32_t key = 0; key < keys; ++key)
+      by_key[key] = reinterpret_cast<RowAddress>(staged_ + key * stride);
+    interleave<S>(reading_, by_key, keys, staged_rows, block.k.columns);
+    locate_rows<S>(problem_, tile_.work, operand, block.keys, by_key);
+    for (int32_t head = 0; head < tile_.kv_heads; ++head) {
+      RowCopy<S>{operand,
+                 by_key,
+                 keys,
+                 of_k ? problem_.qk_dim : problem_.v_dim,
+                 staged_,
+                 stride,
+                 head * operand.head_stride * core::bytes_of(operand.element)}
+          .as_operands();
+      for (Range left{0, block.k.columns}; !left.empty();) {
+        const Range columns = take_block(left, kStepColumns);
+        for (int32_t index = head * head_groups_; index < (head + 1) * head_groups_; ++index) {
+          const Group& group = groups_[index];
+          const auto& side = of_k ? group.k : product == Product::qv ? group.qv : group.v;
+          side.multiply(side, staged_rows + columns.begin, 0, columns, {staged_rows, 0, 0, false});
+        }
+      }
     }
-    if (block.masked) {
-      Real by_key[kDecodeKeys];
-      load_biases<S>(problem_.mask, scorer.mask_row, keys, by_key);
-      add_biases(block, by_key, scores);
+  }
+
+  [[gnu::noinline]] void read_planes(Product product, const Block& block) const {
+    const bool of_k = product == Product::qk;
+    const core::Operand& operand = of_k ? problem_.k : problem_.v;
+    const bool scattered = problem_.lists || problem_.keys.storage == core::Storage::paged;
+    for (int32_t index = 0; index < tile_.kv_heads; ++index) {
+      const Group* groups = groups_ + index * head_groups_;
+      const typename Planes<S>::Head head{
+          operand,
+          of_k ? problem_.qk_dim : problem_.v_dim,
+          of_k ? block.k : block.v,
+          index * operand.head_stride * core::bytes_of(operand.element),
+          scattered ? 0 : block.keys.size(),
+          groups,
+          groups + head_groups_};
+      of_k ? planes_.multiply_qk(head) : planes_.multiply_pv(head);
     }
-    hide_all_but(problem_.ranges ? scorer.seen : tile_.work.sequence.seen_by(tile_.query_of(row)),
-                 block, scores);
-  }
-
-  // For listed keys, ALiBi, the mask and the band become one bias for each key.
-  [[gnu::noinline]] void modify_listed_scores(const core::RowScorer<Real>& scorer,
-                                              const Block& block, Real* scores) {
-    // The walk has left out the keys that a tile's one query does not see.
-    if (problem_.mask || problem_.alibi_slopes || tile_.queries_of({0, tile_.rows}).size() > 1) {
-      const int32_t* listed = block.listed + block.keys.begin;
-      const int32_t count = block.keys.size();
-      Real by_key[kDecodeKeys];
-      problem_.mask ? load_biases<S>(problem_.mask, scorer.mask_row, block.keys, by_key)
-                    : fill<S>(by_key, count, 0);
-      for (int32_t at = 0; at < count && problem_.alibi_slopes; ++at)
-        by_key[at] -=
-            scorer.slope * static_cast<Real>(__builtin_llabs(int64_t{scorer.anchor} - listed[at]));
-      const Range seen = scorer.seen;
-      for (int32_t at = 0; at < count; ++at)
-        by_key[at] =
-            ((listed[at] >= seen.begin) & (listed[at] < seen.end)) ? by_key[at] : S::kHidden;
-      add_biases(block, by_key, scores);
-    }
-    hide_all_but({block.keys.begin, block.keys.end}, block, scores);
-  }
-
-  RAPT_SHARED void add_biases(const Block& block, Real* by_key, Real* scores) const {
-    Real by_column[kDecodeKeys];
-    interleave<S>(tile_.job.reading, by_key, block.keys.size(), by_column, block.k.columns);
-    change_scores(scores, block.k.columns, [&](Vec score, int32_t column) {
-      return add_bias<S>(score, S::load(by_column + column));
-    });
-  }
-
-  // Also hides the padding columns.
-  RAPT_SHARED void hide_all_but(Range seen, const Block& block, Real* scores) {
-    const int32_t columns = block.k.columns;
-    if (overlap(seen, block.keys).size() == columns) return;
-    const Real* key_indices = key_indices_for(columns);
-    const Vec begin = S::splat(place_in<S>(block.keys, seen.begin));
-    const Vec end = S::splat(place_in<S>(block.keys, seen.end));
-    change_scores(scores, columns, [=](Vec score, int32_t column) {
-      return hide_outside<S>(score, S::load(key_indices + column), begin, end);
-    });
   }
 
   // One step of the online softmax: turns a row's scores into P, and rescales its row sum and its
@@ -371,7 +363,7 @@ class Decode {
   void softmax(int32_t row, const Block& block) {
     const int32_t columns = block.k.columns;
     Real* scores = scores_ + row * kScoreStride;
-    modify_scores(row, block, scores);
+    modifiers_.modify_scores(row, block, scores);
     const RowState before = states_[row];
     Vec row_max = before.row_max;
 #pragma GCC unroll 4
@@ -406,9 +398,11 @@ class Decode {
   Source qv_source_;  // of V, for the scores
   Source k_source_;
   Source v_source_;
+  bool in_planes_;  // either of them
+  Reading reading_;
+  Planes<S> planes_;
+  DecodeModifiers<S> modifiers_;
   Block* blocks_;  // the current one and the next
-  Real* key_indices_;
-  int32_t indexed_columns_ = 0;
   Real* queries_;
   Real* o_accum_;
   Real* scores_;  // [row][column]

@@ -12,10 +12,11 @@ inline constexpr int32_t kManyStreams = 8;
 
 // Only builds with 64-byte vectors heed this. The others read as a Zen 3 prefers.
 struct Reading {
-  int32_t streams = kFewStreams;   // one of those two
+  int32_t streams = kFewStreams;   // one of those two, or 1
   bool fills_first_level = false;  // whether prefetches ask for that cache, or for the second
 };
 
+inline constexpr Reading kReadingInOrder{.streams = 1};
 inline constexpr Reading kZen3Reading{};
 inline constexpr Reading kZen4Reading{.streams = kManyStreams};
 inline constexpr Reading kZen5Reading{.fills_first_level = true};

@@ -16,6 +16,8 @@ struct RowGroup {
   static constexpr int kMostRows = greater(kBestRows, 4);
   static constexpr int32_t kScoredColumns = greater(kMostStreams<S>, S::kLanes);
   static constexpr int64_t kScoreStride = row_stride<Real>(kDecodeKeys);
+  static constexpr int kSteps = 4;  // of P V, for each load and store of the sums
+  static constexpr int kPvKeys = kSteps * S::kPerLane;
 
   // One of the two products. It reads the rows at `offset` bytes from each address.
   struct Side {
@@ -29,6 +31,7 @@ struct RowGroup {
   };
   Side k, v;
   Side qv;  // the part of the scores that reads V, if the problem has one
+  int32_t rows;
 
   // S = scale * Q K^T, for a multiple of kScoredColumns columns.
   template <class AnyReader, int kRows>
@@ -72,7 +75,7 @@ struct RowGroup {
     }
   }
 
-  // O += P V, for a multiple of kScoredColumns columns.
+  // O += P V, for a multiple of kPvKeys columns.
   template <class AnyReader, int kRows>
   static void multiply_pv(const Side& side, const RowAddress* rows, int64_t offset, Range columns,
                           const Upcoming& upcoming) {
@@ -85,9 +88,6 @@ struct RowGroup {
   }
 
  private:
-  static constexpr int kSteps = 4;  // for each load and store of the sums
-  static constexpr int kPvKeys = kSteps * S::kPerLane;
-
   // One vector of a row of V, or of two rows in pairs.
   template <class AnyReader>
   RAPT_SHARED static Vec load_values(const RowAddress* rows, int64_t vector) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/schedule/tiling.hpp"
-#include "cpu/kernels/reading.hpp"
+#include "cpu/routines.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace rapt::cpu {
@@ -16,6 +16,26 @@ RAPT_SHARED RowAddress address_of(const core::View& view, int64_t offset) {
   return static_cast<RowAddress>(view.data) + offset * core::bytes_of(view.element);
 }
 
+RAPT_SHARED RowAddress highest_of(const RowAddress* rows, int32_t count) {
+  RowAddress highest = rows[0];
+  for (int32_t row = 1; row < count; ++row) highest = greater(highest, rows[row]);
+  return highest;
+}
+
+// A short row is loaded as a whole vector, whose other lanes are dropped. This tells whether that
+// stays inside the tensor, and inside the row's page of memory, since other keys may have none.
+struct Overrun {
+  int64_t loaded_bytes;
+  int64_t spare_bytes;  // of those
+  RowAddress highest;   // of the rows
+
+  [[nodiscard]] RAPT_SHARED bool is_safe(RowAddress row, int64_t offset) const {
+    constexpr uintptr_t kPageBytes = 4096;
+    const uintptr_t last = reinterpret_cast<uintptr_t>(row + offset) + loaded_bytes - 1;
+    return (highest - row >= spare_bytes) & ((last ^ (last - spare_bytes)) < kPageBytes);
+  }
+};
+
 // The lanes that a row of q or k takes as operands, padded to whole vectors.
 template <class S>
 RAPT_SHARED int32_t depth_of(int32_t dims) {
@@ -25,6 +45,11 @@ RAPT_SHARED int32_t depth_of(int32_t dims) {
 // Whether rows can be loaded where they lie, `per_vector` elements at a time.
 RAPT_SHARED bool fills_vectors(const core::View& view, int32_t dims, int32_t per_vector) {
   return view.dim_stride == 1 && dims % per_vector == 0;
+}
+
+// Whether a vector's load gets one dim of several rows: a plane.
+RAPT_SHARED bool has_tokens_innermost(const core::View& view, int32_t dims) {
+  return view.token_stride == 1 && (view.dim_stride != 1 || dims == 1);
 }
 
 // Some keys of a sequence: those of the range, or with a list, those at these places of `listed`.
@@ -62,7 +87,7 @@ void locate_rows(const core::Problem& problem, const core::WorkTile& work, const
   const int64_t step = view.token_stride * core::bytes_of(view.element);
   for_each_run(problem, work, keys, [&](core::KeyPlace place, int32_t adjacent) RAPT_INLINED {
     const RowAddress first = address_of(view, core::key_offset(view, place, work.kv_head));
-    for (int32_t key = 0; key < adjacent; ++key) *rows++ = first + key * step;
+    for (int64_t key = 0, bytes = 0; key < adjacent; ++key, bytes += step) *rows++ = first + bytes;
   });
 }
 
@@ -162,6 +187,15 @@ struct RowCopy {
     } else {
       using Bf16Reader = Reader<S, Element::bf16>;
       for (int32_t row = 0; row < count; row += 2) {
+        constexpr int32_t kSquareRows = 2 * S::kLanes;
+        const int32_t run = view.token_stride == 1 ? adjacent_rows(row) : 0;
+        if (run >= kSquareRows) {
+          from_planes<1, 2>(row, run / kSquareRows,
+                            [](RowAddress plane, int32_t /*dim*/)
+                                RAPT_INLINED { return S::load(plane); });
+          row += run / kSquareRows * kSquareRows - 2;
+          continue;
+        }
         Real* low = to + row / 2 * to_stride;
         Real* high = low + to_stride;
         const bool whole = row + 1 < count;
@@ -183,11 +217,98 @@ struct RowCopy {
  private:
   template <class AnyReader>
   RAPT_SHARED void copy_with(AnyReader /*unused*/) const {
-    const RowCopy local = *this;  // Stores cannot alias a copy.
     const int64_t stride = view.dim_stride;
+    if (has_tokens_innermost(view, dims)) return copy_planes<AnyReader>();
+    if (stride == 1 && dims < AnyReader::kElements) return copy_short_rows<AnyReader>();
+    const RowCopy local = *this;  // Stores cannot alias a copy.
     for (int32_t row = 0; row < local.count; ++row)
       AnyReader::stage(local.rows[row] + local.offset, stride, local.dims,
                        local.to + row * local.to_stride);
+  }
+
+  template <class AnyReader>
+  [[gnu::noinline]] void copy_short_rows() const {
+    const RowCopy local = *this;
+    const Overrun overrun{AnyReader::kBytes,
+                          AnyReader::kBytes - int64_t{dims} * AnyReader::kElementBytes,
+                          count > 0 ? highest_of(rows, count) : nullptr};
+    const auto kept =
+        S::first_bytes(dims * static_cast<int32_t>(sizeof(Real)) / AnyReader::kPerLane);
+    for (int32_t row = 0; row < local.count; ++row) {
+      const RowAddress from = local.rows[row] + local.offset;
+      Real* place = local.to + row * local.to_stride;
+      if (overrun.is_safe(local.rows[row], local.offset)) {
+        S::store(place, S::from_bits(S::bits(AnyReader::load(from)) & kept));
+      } else if (row > 0 && local.rows[row] == local.rows[row - 1]) {  // as padding is
+        S::store(place, S::load(place - local.to_stride));
+      } else {
+        AnyReader::stage(from, 1, local.dims, place);
+      }
+    }
+  }
+
+  // How many rows from `first` on are one element apart.
+  [[nodiscard]] RAPT_SHARED int32_t adjacent_rows(int32_t first) const {
+    const int64_t bytes = core::bytes_of(view.element);
+    int32_t run = 1;
+    while (run < count - first && rows[first + run] - rows[first] == run * bytes) ++run;
+    return run;
+  }
+
+  template <class AnyReader>
+  [[gnu::noinline]] void copy_planes() const {
+    const int64_t plane_bytes = view.dim_stride * AnyReader::kElementBytes;
+    const auto load = [&](RowAddress plane, int32_t dim) RAPT_INLINED {
+      if constexpr (AnyReader::kPerLane == 1) {
+        return AnyReader::load(plane);
+      } else {
+        return dim + 1 < dims ? S::Isa::load_pairs(plane, plane + plane_bytes)
+                              : join(S::Isa::load_bf16(plane), S::splat(0));
+      }
+    };
+    for (int32_t row = 0, run = 0; row < count; row += run) {
+      run = adjacent_rows(row);
+      from_planes<AnyReader::kPerLane, 1>(row, run / S::kLanes, load);
+      for (int32_t each = row + run / S::kLanes * S::kLanes; each < row + run; ++each)
+        AnyReader::stage(rows[each] + offset, view.dim_stride, dims, to + each * to_stride);
+    }
+  }
+
+  // Transposes `squares` of vectors from load(plane, its dim), for the adjacent rows from `row` on.
+  // A lane holds kDims dims of kRows rows. Few planes are read at once, each from start to end.
+  template <int kDims, int kRows, class Load>
+  RAPT_SHARED void from_planes(int32_t row, int32_t squares, const Load& load) const {
+    constexpr int32_t kSquareDims = kDims * S::kLanes;
+    const int64_t bytes = core::bytes_of(view.element);
+    const int64_t plane_bytes = view.dim_stride * bytes;
+    const int64_t stride = to_stride;
+    const int64_t square_bytes = bytes * kRows * S::kLanes;
+    // Planes a multiple of 4 KiB apart share a cache's sets, where prefetches would evict them.
+    constexpr int64_t kLeadBytes = 512;
+    const int64_t run_bytes = squares * square_bytes;
+    const bool prefetches = plane_bytes % 4096 != 0 && run_bytes >= kLeadBytes;
+    for (int32_t dim = 0; dim < dims && squares > 0; dim += kSquareDims) {
+      const int32_t left = dims - dim;
+      RowAddress from = rows[row] + offset + dim * plane_bytes;
+      Real* place = to + row / kRows * stride + dim / kDims;
+      for (int64_t along = 0; along < run_bytes; along += square_bytes) {
+        if (prefetches && along % kCacheLine == 0) {
+          const bool wraps = along + kLeadBytes >= run_bytes;  // into the next planes
+          const int64_t ahead = kLeadBytes + (wraps ? kSquareDims * plane_bytes - run_bytes : 0);
+          for (int32_t plane = 0; plane < lesser(kSquareDims, left - wraps * kSquareDims); ++plane)
+            __builtin_prefetch(from + (ahead + plane * plane_bytes), 0, 2);
+        }
+        transpose<S>(
+            [&](int lane) RAPT_INLINED {
+              const int32_t own = lane * kDims;
+              return own < left ? load(from + own * plane_bytes, dim + own) : S::splat(0);
+            },
+            [=](int lane, typename S::Vec value)
+                RAPT_INLINED { S::store(place + lane * stride, value); });
+        from += square_bytes;
+        place += stride * S::kLanes;
+      }
+    }
   }
 
   RAPT_SHARED static typename S::Vec join(typename S::Vec low, typename S::Vec high) {

@@ -36,16 +36,23 @@ RAPT_SHARED void with_streams(Reading reading, const Body& body) {
   body(std::integral_constant<int, kMostStreams<S>>{});
 }
 
-// From the order of keys to the order of columns. Padding columns repeat the last of `keys`.
+// From the order of keys to the order of columns. Padding columns repeat the last of `keys`. With
+// one stream, the two arrays may be the same.
 template <class S, class T>
-RAPT_SHARED void interleave(Reading reading, T* __restrict by_key, int32_t keys,
-                            T* __restrict by_column, int32_t columns) {
+RAPT_SHARED void interleave(Reading reading, T* by_key, int32_t keys, T* by_column,
+                            int32_t columns) {
   for (int32_t key = keys; key < columns; ++key) by_key[key] = by_key[keys - 1];
+  if (reading.streams == 1) {
+    for (int32_t key = 0; key < columns && by_column != by_key; ++key) by_column[key] = by_key[key];
+    return;
+  }
+  const T* __restrict from = by_key;
+  T* __restrict to = by_column;
   with_streams<S>(reading, [=](auto streams) RAPT_INLINED {
     const int64_t run = columns / streams;
     for (int64_t step = 0; step < run; ++step)
       for (int64_t stream = 0; stream < streams; ++stream)
-        by_column[step * streams + stream] = by_key[stream * run + step];
+        to[step * streams + stream] = from[stream * run + step];
   });
 }
 
@@ -56,17 +63,20 @@ struct KvRows {
   RowAddress at[kDecodeKeys + kMostLeadColumns<S>];
   int64_t scales[kDecodeKeys];
 
-  void locate(const Job& job, const core::WorkTile& work, const core::Operand& operand, Keys keys) {
+  void locate(const core::Problem& problem, Reading reading, const core::WorkTile& work,
+              const core::Operand& operand, Keys keys) {
     RowAddress by_key[kDecodeKeys];
-    locate_rows<S>(*job.problem, work, operand, keys, by_key);
-    interleave<S>(job.reading, by_key, keys.size(), at, columns);
+    RowAddress* found = reading.streams == 1 ? at : by_key;
+    locate_rows<S>(problem, work, operand, keys, found);
+    interleave<S>(reading, found, keys.size(), at, columns);
   }
 
-  [[gnu::noinline]] void find_scales(const Job& job, const core::WorkTile& work,
-                                     const core::Operand& operand, Keys keys) {
+  [[gnu::noinline]] void find_scales(const core::Problem& problem, Reading reading,
+                                     const core::WorkTile& work, const core::Operand& operand,
+                                     Keys keys) {
     int64_t by_key[kDecodeKeys];
-    locate_scales<S>(*job.problem, work, operand, keys, by_key);
-    interleave<S>(job.reading, by_key, keys.size(), scales, columns);
+    locate_scales<S>(problem, work, operand, keys, by_key);
+    interleave<S>(reading, by_key, keys.size(), scales, columns);
   }
 
   // Lets prefetches run on into the rows that are read next.

@@ -10,147 +10,10 @@ namespace {
 
 using core::ceil_div;
 using core::Problem;
-using core::Sequence;
 using core::Tiling;
 
-constexpr int32_t kTileBytes = 384 << 10;               // of queries and outputs
-constexpr double kHotPromptBytesPerWorker = 256 << 10;  // of all four tensors
+constexpr int32_t kTileBytes = 384 << 10;  // of queries and outputs
 constexpr int32_t kMaxSpannedRows = 64;
-constexpr int32_t kMostKeysPerPromptQuery = 16;
-
-// Reading a key costs about as much as this many rows' arithmetic on it.
-constexpr int32_t kRowsPerRead = 6;
-
-// Starting and finishing a row costs about as much as this many of its keys.
-constexpr int32_t kKeysPerRow = 32;
-
-// Vector multiply-adds, some 15 microseconds of them, that make waking another thread worthwhile.
-constexpr double kWorkPerWorker = 70'000;
-
-// A sequence without the keys at either end that no query's range reaches, so that splits and
-// threads are planned for the others.
-Sequence trimmed(const Problem& problem, Sequence sequence) {
-  if (!problem.ranges) return sequence;
-  core::Range reached{sequence.keys.end, sequence.keys.begin};
-  for (int32_t query = 0; query < sequence.queries; ++query) {
-    const core::Range seen = core::seen_by(problem, sequence, query);
-    if (seen.empty()) continue;
-    reached = {std::min(reached.begin, seen.begin), std::max(reached.end, seen.end)};
-  }
-  sequence.keys = reached.empty() ? core::Range{} : reached;
-  return sequence;
-}
-
-// How many keys a tile walks, if its queries may see those of `seen`.
-int32_t keys_walked(const Problem& problem, core::Range seen) {
-  return problem.lists && !seen.empty() ? core::listed_keys(problem.lists) : seen.size();
-}
-
-// The multiply-adds of one row with one key.
-int32_t pair_dims(const Problem& problem) {
-  return problem.qk_dim + qv_dims(problem) + problem.v_dim;
-}
-
-// Calls visit(sequence, copies) for runs of like sequences that make up the batch.
-template <class Visit>
-void for_each_shape(const Problem& problem, bool equal_lengths, Visit visit) {
-  if (equal_lengths) {
-    if (problem.batch > 0) visit(core::find_sequence(problem, 0, {}), problem.batch);
-    return;
-  }
-  core::TokensBefore before;
-  for (int32_t index = 0; index < problem.batch; ++index) {
-    visit(core::find_sequence(problem, index, before), 1);
-    before = core::step_past(problem, index, before);
-  }
-}
-
-struct Longest {
-  int32_t queries = 0;  // that share their keys
-  int32_t keys = 0;
-
-  void include(const Problem& problem, const Sequence& sequence) {
-    queries = std::max(queries, std::min(sequence.queries, queries_per_list(problem)));
-    keys = std::max(keys, keys_walked(problem, sequence.keys));
-  }
-
-  // A prompt's keys have just been made, while those of a few queries come from a KV cache.
-  [[nodiscard]] bool is_prompt() const {
-    return keys <= int64_t{kMostKeysPerPromptQuery} * queries;
-  }
-};
-
-// Up to this many rows for each KV head, the decode code is the faster.
-int32_t decode_rows(const Problem& problem, int32_t lanes) {
-  // Decode adds up a score's lanes, which costs the more the smaller a head is.
-  constexpr int32_t kSmallHead = 64;
-  constexpr int32_t kWideHead = 256;
-  constexpr int32_t kMostRowsOfSmallHead = 22;
-  constexpr int32_t kMostRows = 27;
-  constexpr int32_t kMostRowsOfWideHead = 32;
-  const int32_t dims = problem.qk_dim + qv_dims(problem);
-  // It also dequantises a latent cache for each product, where prefill does so once.
-  const bool dequantizes_twice =
-      core::is_quantized(problem.v) && (problem.has_qv() || core::has_v_inside_k(problem));
-  if (dims <= kSmallHead || dequantizes_twice) return std::min(2 * lanes - 1, kMostRowsOfSmallHead);
-  return dims <= kWideHead ? std::min(3 * lanes, kMostRows)
-                           : std::min(4 * lanes, kMostRowsOfWideHead);
-}
-
-// The same in queries.
-int32_t decode_queries(const Problem& problem, const Routines& routines, Longest longest) {
-  if (problem.q_heads == 0) return 0;
-  const int32_t queries = decode_rows(problem, routines.lanes) / problem.group();
-  // Much of its lead comes from how it reads memory, and a short prompt's keys are still cached.
-  const bool is_short_prompt = longest.queries <= queries && longest.is_prompt() &&
-                               !problem.batch_invariant && !problem.lists;
-  return is_short_prompt ? routines.lanes * 3 / 4 / problem.group() : queries;
-}
-
-struct Batch {
-  std::vector<core::Run> runs;
-  Longest longest;
-};
-
-Batch find_batch(const Problem& problem, bool equal_lengths) {
-  Batch batch;
-  const bool all_alike = equal_lengths && problem.ranges.sequence_stride == 0;
-  for_each_shape(problem, all_alike, [&](const Sequence& whole, int32_t copies) {
-    const Sequence sequence = trimmed(problem, whole);
-    if (sequence.rows > 0) batch.runs.push_back({sequence, {}, copies});
-    batch.longest.include(problem, sequence);
-  });
-  return batch;
-}
-
-bool is_cached(const Problem& problem, Longest longest, int workers) {
-  const double rows = static_cast<double>(problem.q_heads) * longest.queries +
-                      static_cast<double>(problem.kv_heads) * longest.keys;
-  const double bytes =
-      problem.batch * rows * (problem.qk_dim + problem.v_dim) * core::bytes_of(problem.q.element);
-  return !problem.lists && longest.is_prompt() && bytes <= workers * kHotPromptBytesPerWorker;
-}
-
-int count_workers(const Problem& problem, const Routines& routines, const Batch& batch,
-                  int threads) {
-  constexpr int32_t kBytesPerRead = 32;
-  constexpr int32_t kSoftmaxDims = 32;  // a score's softmax costs as much as this many more dims
-  // Reading goes by bytes, so wide vectors of wide elements do not speed it up.
-  const int32_t vector_bytes = routines.lanes * core::bytes_of(problem.k.element);
-  const int32_t rows_per_read = kRowsPerRead * std::max(vector_bytes / kBytesPerRead, 1);
-  double pairs = 0;
-  for (const core::Run& run : batch.runs) {
-    const Sequence& sequence = run.sequence;
-    const double rows = static_cast<double>(sequence.queries) * problem.group();
-    const double keys = keys_walked(problem, sequence.keys);
-    const int32_t reads = std::max(ceil_div(sequence.queries, queries_per_list(problem)), 1);
-    pairs += run.copies * ((rows + static_cast<double>(reads) * rows_per_read) * keys +
-                           double{kKeysPerRow} * sequence.rows * problem.group());
-  }
-  const double work =
-      pairs * problem.kv_heads * (pair_dims(problem) + kSoftmaxDims) / routines.lanes;
-  return static_cast<int>(std::min<double>(1 + work / kWorkPerWorker, threads));
-}
 
 int64_t count_tiles(const Batch& batch, const Tiling& tiling) {
   int64_t tiles = 0;
@@ -213,9 +76,13 @@ int32_t even_tokens(const Job& job, const Routines& routines, const Batch& batch
 }
 
 // Where a token's KV heads are adjacent, a decode tile spans several, and so reads memory in order.
+// So it does for small heads over few keys, which take little longer than setting a tile up.
 // No row's arithmetic changes, except that a mask is scanned for all of a tile's heads at once.
 Tiling span_kv_heads(const Problem& problem, const Batch& batch, int workers, Tiling tiling) {
-  if (std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) ||
+  constexpr int32_t kSmallHead = 16;
+  constexpr int32_t kFewKeys = 512;
+  const bool is_brief = problem.qk_dim <= kSmallHead && batch.longest.keys <= kFewKeys;
+  if ((std::abs(problem.k.head_stride) >= std::abs(problem.k.token_stride) && !is_brief) ||
       problem.lists.head_stride != 0 || (problem.batch_invariant && problem.mask.head_stride != 0))
     return tiling;
   // Threads that share out a token's heads read little faster than one, so keys are split first.
@@ -372,41 +239,28 @@ void cut_last_work_tiles(const Routines& routines, int32_t least, Plan& plan) {
   }
 }
 
-}  // namespace
-
-core::WorkTile Plan::work(int64_t task) const {
-  if (task < whole_tiles) return scheduled_work(*this, task);
-  const Piece& piece = pieces[static_cast<size_t>(task - whole_tiles)];
-  return narrowed(job, scheduled_work(*this, piece.work_tile), piece.queries);
+// A work tile of tiny sequences has as many KV heads as leaves each worker several. They are too
+// alike to split or to order.
+void plan_tiny(const Problem& problem, Batch batch, Plan& plan) {
+  constexpr int64_t kWorkTilesPerOtherWorker = 8;
+  const int64_t wanted = kWorkTilesPerOtherWorker * (plan.workers - 1);
+  int32_t heads = std::min(problem.kv_heads, kMaxSpannedRows);
+  while (heads > 1 && (problem.kv_heads % heads != 0 ||
+                       int64_t{problem.batch} * (problem.kv_heads / heads) < wanted))
+    --heads;
+  const Tiling& tiling = plan.job.tiling =
+      core::tiling_of(problem, heads * problem.group(), batch.longest.queries, kTileKeys);
+  plan.runs = std::move(batch.runs);
+  for (core::Run& run : plan.runs) {
+    run.before = plan.totals;
+    plan.totals = plan.totals + run.counts(tiling);
+  }
+  plan.whole_tiles = plan.totals.work_tiles;
 }
 
-core::SplitRow Plan::split_row(int64_t row) const {
-  const auto count = static_cast<int32_t>(runs.size());
-  return core::find_split_row(
-      job.tiling, core::find_run(runs.data(), count, &core::Counts::split_rows, row), row);
-}
-
-bool suits_decode(const Problem& problem, const Routines& routines) {
-  Longest longest;
-  // Finding the features takes longer than reading one sequence.
-  const bool equal_lengths = problem.batch > 1 && core::kEqualLengths.serves(problem);
-  for_each_shape(problem, equal_lengths,
-                 [&](const Sequence& sequence, int32_t) { longest.include(problem, sequence); });
-  return longest.queries <= decode_queries(problem, routines, longest);
-}
-
-Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
-  const core::Features features = core::features_of(problem);
-  Batch batch = find_batch(problem, core::kEqualLengths.features.includes(features));
-  Plan plan;
-  plan.workers = count_workers(problem, routines, batch, threads);
+void plan_main_loops(const Problem& problem, const Routines& routines, Phase phase, Batch batch,
+                     Plan& plan) {
   Job& job = plan.job;
-  job.problem = &problem;
-  job.reading = routines.reading;
-  job.output_only = kOutputOnly.features.includes(features);
-  job.no_row_scorers = kNoRowScorers.features.includes(features);
-  job.v_inside_k = core::has_v_inside_k(problem);
-  job.is_cached = is_cached(problem, batch.longest, plan.workers);
   // Choose the tiles' shape, and which sequences run the decode code.
   job.tiling = choose_tiling(problem, routines, batch, plan.workers);
   const int32_t few_queries = decode_queries(problem, routines, batch.longest);
@@ -424,7 +278,52 @@ Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, in
   plan.runs = std::move(batch.runs);
   split_and_order(problem, piece_tokens, plan);
   cut_last_work_tiles(routines, piece_tokens, plan);
+}
+
+// Taking a task costs as much as a small one, and neighbouring tasks' memory is often adjacent.
+int64_t tasks_per_turn(const Plan& plan, Longest longest) {
+  constexpr int64_t kTurnsPerWorker = 64;
+  constexpr int64_t kMostTasks = 64;
+  if (std::max(longest.queries, longest.keys) > kTileKeys) return 1;
+  return std::clamp<int64_t>(plan.tasks() / (kTurnsPerWorker * plan.workers), 1, kMostTasks);
+}
+
+}  // namespace
+
+core::WorkTile Plan::work(int64_t task) const {
+  if (task < whole_tiles) return scheduled_work(*this, task);
+  const Piece& piece = pieces[static_cast<size_t>(task - whole_tiles)];
+  return narrowed(job, scheduled_work(*this, piece.work_tile), piece.queries);
+}
+
+core::SplitRow Plan::split_row(int64_t row) const {
+  const auto count = static_cast<int32_t>(runs.size());
+  return core::find_split_row(
+      job.tiling, core::find_run(runs.data(), count, &core::Counts::split_rows, row), row);
+}
+
+Plan make_plan(const Problem& problem, const Routines& routines, Phase phase, int threads) {
+  const core::Features features = core::features_of(problem);
+  Batch batch = find_batch(problem, core::kEqualLengths.features.includes(features));
+  Plan plan;
+  plan.workers = count_workers(problem, routines, batch, threads);
+  Job& job = plan.job;
+  job.problem = &problem;
+  job.reading = routines.reading;
+  job.output_only = kOutputOnly.features.includes(features);
+  job.no_row_scorers = kNoRowScorers.features.includes(features);
+  job.v_inside_k = core::has_v_inside_k(problem);
+  job.is_cached = is_cached(problem, batch.longest, plan.workers);
+  const Longest longest = batch.longest;
+  job.is_tiny =
+      phase == Phase::decode && is_tiny(problem, longest) && kTiny.features.includes(features);
+  if (job.is_tiny) {
+    plan_tiny(problem, std::move(batch), plan);
+  } else {
+    plan_main_loops(problem, routines, phase, std::move(batch), plan);
+  }
   plan.workers = static_cast<int>(std::clamp<int64_t>(plan.tasks(), 1, plan.workers));
+  plan.tasks_per_turn = tasks_per_turn(plan, longest);
   return plan;
 }
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "cpu/routines.hpp"
+#include "cpu/schedule/batch.hpp"
 
 namespace rapt::cpu {
 
@@ -21,17 +21,14 @@ struct Plan {
   int workers = 1;
   std::vector<core::Run> runs;
   core::Counts totals;
-  int64_t whole_tiles = 0;    // the first tasks
-  std::vector<Piece> pieces;  // the other tasks
+  int64_t whole_tiles = 0;     // the first tasks
+  std::vector<Piece> pieces;   // the other tasks
+  int64_t tasks_per_turn = 1;  // that a thread takes at once
 
   [[nodiscard]] int64_t tasks() const { return whole_tiles + std::ssize(pieces); }
   [[nodiscard]] core::WorkTile work(int64_t task) const;
   [[nodiscard]] core::SplitRow split_row(int64_t row) const;
 };
-
-// Whether every sequence has so few rows for each KV head that the decode code is the faster. It
-// reads no list or range, which may have no memory in a call that is only explained.
-bool suits_decode(const core::Problem& problem, const Routines& routines);
 
 Plan make_plan(const core::Problem& problem, const Routines& routines, Phase phase, int threads);
 

@@ -76,6 +76,13 @@ struct Simd {
   RAPT_SHARED static Vec from_bits(Bits value) { return __builtin_bit_cast(Vec, value); }
   RAPT_SHARED static Vec splat(Real value) { return splat(value, Lanes{}); }
 
+  // All ones in so many bytes, and then zeros.
+  RAPT_SHARED static Bits first_bytes(int32_t count) {
+    Vector<int8_t, Isa::kBytes> places;
+    for (int place = 0; place < Isa::kBytes; ++place) places[place] = static_cast<int8_t>(place);
+    return __builtin_bit_cast(Bits, places < static_cast<int8_t>(count));
+  }
+
   // a * b + c
   RAPT_SHARED static Vec mul_add(Vec a, Vec b, Vec c) { return Isa::mul_add(a, b, c); }
   // NaN where `b` is. A NaN in `a` may be dropped.

@@ -85,6 +85,8 @@ def make_contender(
 ) -> Contender:
     if work.row.token_innermost:
         raise DeclinedError("takes only contiguous tensors")
+    if node.domain and work.row.dtype == torch.float64:
+        raise DeclinedError("takes no float64")
     session = open_session(node, *sets[0])
 
     def as_out(out: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ PEER_TITLES = {
     "ort": "ONNX Runtime",
 }
 CEILING_STYLE: dict[str, Any] = {"color": "black", "linewidth": 1.2}
-ROWS_IN_ONE_PANEL = 10
+MOST_ROWS = (10, 40)  # of one panel, and of two
 BAR_INCHES = 0.125
 PANEL_INCHES = 6
 
@@ -66,7 +66,7 @@ def label_of(result: Result, record: Record) -> str:
 
 def draw(record: Record) -> Figure:
     colours = {"rapt": OWN_COLOUR} | dict(zip(record.peers, itertools.cycle(PEER_COLOURS)))
-    panels = 1 if len(record.rows) <= ROWS_IN_ONE_PANEL else 2
+    panels = 1 + sum(len(record.rows) > most for most in MOST_ROWS)
     count = math.ceil(len(record.rows) / panels)
     pitch = max(3, *(len(times_of(result)) for result in record.rows)) + 1
     size = (max(PANEL_INCHES * panels, 8), 1.3 + count * pitch * BAR_INCHES)

@@ -62,7 +62,7 @@ test-floors: plugin $(FLOORS)/has-floors
 	$(FLOORS_PYTEST) tests/python/api/test_options.py tests/python/robustness/test_storages.py \
 	  $(addprefix tests/python/integrations/test_,autograd.py route.py stored.py tracers.py)
 	$(FLOORS_PYTEST) tests/python/integrations/test_transformers.py \
-	  -k "padded_forward or test_generation or decoders or bert"
+	  -k "padded_forward or test_generation or decoders or bert or compiles_whole"
 
 $(FLOORS)/has-floors: pyproject.toml .venv/has-pip
 	$(BIN)/python -m venv --without-pip $(FLOORS)

@@ -6,15 +6,26 @@ from typing import Any
 import torch
 
 import rapt
+import rapt.torch  # a compiled model needs its operators
+from rapt._integrations import transformers_packed as packed
+from rapt._integrations.transformers_loading import keep_own_attention, require_use
 from rapt._integrations.transformers_masks import LazyMask, Options, make_mask
-from rapt._integrations.transformers_private import defaults_to_eager, register, unserved_argument
+from rapt._integrations.transformers_private import (
+    allow_continuous_batching,
+    defaults_to_eager,
+    register,
+    unserved_argument,
+    watch_building,
+)
 from rapt._torch.inference_only import refuse_dropout
 from rapt._torch.tensors import autocast, require_tensor
 
 Window = int | tuple[int, int]
 
+_NAME = "rapt"
+_TILE_ROWS = 128
 
-@torch.compiler.assume_constant_result
+
 def _follows_eager(module: torch.nn.Module) -> bool:
     """Such a layer was never run with "sdpa", so what only that reads may be unset or wrong."""
     return defaults_to_eager(getattr(module, "config", module))
@@ -53,9 +64,9 @@ def _over_keys(mask: torch.Tensor, keys: int) -> torch.Tensor:
 def _mask_options(mask: torch.Tensor, shape: tuple[int, ...], causal: bool) -> Options:
     require_tensor("attention_mask", mask)
     if isinstance(mask, LazyMask):
-        if mask.dense is None and mask.shape == shape:
+        if (options := mask.options_for(shape)) is not None:
             # PaliGemma asks for a causal mask, and counts on "sdpa" to drop it.
-            return {} if not causal and mask.is_left_to_layers() else dict(mask.options)
+            return {} if not causal and mask.is_left_to_layers() else dict(options)
         mask = mask.materialize()
     return {"mask": _over_keys(mask, shape[3])}
 
@@ -73,6 +84,23 @@ def _add_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     if mask is None:
         return bias
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
+
+
+def _with_indices(
+    options: Options, indices: torch.Tensor, q: torch.Tensor, k: torch.Tensor
+) -> Options:
+    """Each query reads the keys of its own list, whereas a tile of rows shares those of a mask."""
+    lists = indices[:, None] if indices.dim() == 3 else indices
+    queries, keys = q.shape[2], k.shape[2]
+    tiles = -(-queries * (q.shape[1] // k.shape[1]) // _TILE_ROWS)
+    if lists.shape[-1] * queries < keys * tiles or lists.shape[1] > 1:
+        return options | {"indices": lists}
+    named = torch.where((lists >= 0) & (lists < keys), lists, keys).long()
+    chosen = lists.new_zeros((*lists.shape[:-1], keys + 1), dtype=torch.bool)
+    chosen = chosen.scatter(-1, named, True)[..., :keys]
+    if (mask := options.get("mask")) is not None:
+        chosen = chosen & mask if mask.dtype == torch.bool else _add_bias(chosen, mask)
+    return options | {"mask": chosen}
 
 
 def _attend_with_sinks(
@@ -102,6 +130,7 @@ def _attend(
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     **rest: Any,
 ) -> tuple[torch.Tensor, None]:
     if dropout and (module.training or not _follows_eager(module)):
@@ -116,31 +145,35 @@ def _attend(
 
     causal = _is_causal(module, is_causal)
     if attention_mask is not None:
+        # Moonshine's causal layers say that they are not whenever they have a mask.
+        causal = causal or (is_causal is not None and bool(getattr(module, "is_causal", False)))
         options = _mask_options(attention_mask, (q.shape[0], 1, q.shape[2], k.shape[2]), causal)
+    elif indices is not None:
+        options = {}  # the lists are the whole pattern
     else:
         options = _layer_options(q.shape[2], causal, sliding_window)
     if position_bias is not None:
         options["mask"] = _add_bias(options.get("mask"), _over_keys(position_bias, k.shape[2]))
-    options |= {"layout": "bshd", "scale": scaling, "softcap": softcap or 0.0}
+    if indices is not None:
+        options = _with_indices(options, indices, q, k)
+    operands = [each.transpose(1, 2) for each in (q, k, v)]
+    scores: Options = {"scale": scaling, "softcap": softcap or 0.0}
 
-    return _attend_with_sinks([each.transpose(1, 2) for each in (q, k, v)], sinks, options), None
-
-
-_attend_untraced = torch.compiler.disable(_attend)
-
-
-def _attention_forward(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None = None,
-    *settings: Any,
-    **named: Any,
-) -> tuple[torch.Tensor, None]:
-    """`torch.compile` cannot see into a lazy mask, so only calls without one stay in its graph."""
-    attend = _attend_untraced if isinstance(attention_mask, LazyMask) else _attend
-    return attend(module, query, key, value, attention_mask, *settings, **named)
+    sums = packed.prefix_sums_in(rest)
+    if sums is not None and packed.can_pack(options) and (sinks is None or sinks.dim() < 4):
+        scores["sinks"] = None if sinks is None else sinks.flatten()
+        return packed.attend_packed(operands, sums, rest, {**options, **scores}), None
+    if rest.get("block_table") is not None:
+        raise NotImplementedError(
+            'attn_implementation="rapt" takes a block_table only with cu_seq_lens_q and no mask'
+        )
+    if sums is not None:
+        options = packed.with_sequences_as_ranges(
+            options, sums, (q.shape[0], q.shape[2], k.shape[2])
+        )
+    return _attend_with_sinks(operands, sinks, {**options, **scores, "layout": "bshd"}), None
 
 
-register("rapt", _attention_forward, make_mask)
+register(_NAME, _attend, make_mask)
+watch_building(_NAME, keep_own_attention, require_use)
+allow_continuous_batching(_NAME)

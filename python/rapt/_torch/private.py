@@ -62,6 +62,28 @@ def is_compiling() -> bool:
     return torch.compiler.is_dynamo_compiling() or CompileContext.try_get() is not None
 
 
+_TRACES_CLOSURES = torch.__version__ >= "2.16"
+
+
+def can_read_closures() -> bool:
+    """Whether a function's `__closure__` can be read here without breaking a graph."""
+    return _TRACES_CLOSURES or not torch.compiler.is_dynamo_compiling()
+
+
+def _fail_if_written(context: Any) -> None:
+    fake = context.get_local("tensor").as_fake()
+    if not fake.is_inference() and fake._version > 0:
+        raise NotImplementedError(context.get_local("message").as_python_constant())
+
+
+def refuse_item_assignment(tensor: torch.Tensor, message: str) -> None:
+    """While compiling, `tensor[index] = ...` goes to a subclass's own memory without telling it."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_fail_if_written)
+
+
 def may_have_tangents() -> bool:
     return forward_ad._current_level >= 0
 

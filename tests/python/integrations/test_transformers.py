@@ -85,10 +85,11 @@ def test_a_custom_four_axis_mask():
     assert_same_outputs(models("cpu"), inputs)
 
 
-def test_sequences_packed_by_their_positions():
+def test_sequences_packed_by_their_positions(rapt_calls):
     positions = torch.tensor([[0, 1, 2, 3, 0, 1, 0, 1, 2]])
     inputs = {"input_ids": batch("cpu", "none")["input_ids"], "position_ids": positions}
     assert_same_outputs(models("cpu"), inputs | {"use_cache": False})
+    assert all("key_ranges" in call and "mask" not in call for call in rapt_calls)
 
 
 def test_a_mask_that_the_model_changes_in_place():
@@ -230,12 +231,41 @@ def test_an_encoder_without_padding_is_one_graph():
     assert_same_outputs([compiled, eager], {"pixel_values": pixels})
 
 
-def test_a_compiled_model():
-    fast, eager = models("cpu")
-    fast.forward = torch.compile(fast.forward, backend="eager")
-    inputs = batch("cpu", "holes")
-    assert_same_outputs([fast, eager], inputs, inputs["attention_mask"].bool())
-    assert_same_generation([fast, eager], batch("cpu", "left"), cache_implementation="static")
+def compile_whole(model):
+    """Gives the list that gains, for each graph, the arguments of its calls of rapt by name."""
+    graphs, operator = [], torch.ops.rapt.attention.default
+    names = [each.name for each in operator._schema.arguments]
+
+    def backend(graph, inputs):
+        calls = graph.graph.find_nodes(op="call_function", target=operator)
+        graphs.append([dict(zip(names, call.args, strict=False)) for call in calls])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    return graphs
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_padded_decoder_is_one_graph(family):
+    pair = models("cpu", family, **DECODERS[family])
+    graphs = compile_whole(pair[0])
+    for padding in ("left", "holes"):
+        inputs = batch("cpu", padding)
+        assert_same_outputs(pair, inputs, inputs["attention_mask"].bool())
+    ((first, second),) = graphs
+    assert all(call["window"][1] == 0 and call["kv_starts"] for call in (first, second))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_generation_with_a_static_cache_compiles_whole(family):
+    pair = models("cpu", family, **DECODERS[family])
+    graphs = compile_whole(pair[0])
+    assert_same_generation(pair, batch("cpu", "left"), cache_implementation="static")
+    # The prompt's and a token's; and a sliding cache counts in numbers, which become symbols.
+    assert len(graphs) <= (2 if family == "llama" else 3)
+    assert all(len(calls) == 2 for calls in graphs)
+    assert all(call["kv_starts"] and not call["mask"] for calls in graphs for call in calls)
 
 
 def test_what_rapt_cannot_do_raises():
@@ -245,7 +275,7 @@ def test_what_rapt_cannot_do_raises():
         model(**inputs).logits.sum().backward()
     with pytest.raises(NotImplementedError, match="output_attentions"):
         model(**inputs, output_attentions=True)
-    with pytest.raises(NotImplementedError, match="cu_seq_lens_q"):
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k"):
         model(**inputs, cu_seq_lens_q=torch.tensor([0, 4, 27]))
     with pytest.raises(NotImplementedError, match="dropout"):
         model.train()(**inputs)

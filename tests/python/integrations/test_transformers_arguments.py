@@ -63,9 +63,7 @@ def test_an_argument_that_is_only_passed_on_is_ignored(name, rapt_calls):
     assert len(rapt_calls) == 2
 
 
-@pytest.mark.parametrize(
-    "name", ["cu_seq_lens_k", "indices", "block_indices", "head_mask", "cache", "block_table"]
-)
+@pytest.mark.parametrize("name", ["block_indices", "head_mask", "cache", "block_table"])
 def test_an_argument_that_changes_attention_is_refused(name):
     with pytest.raises(NotImplementedError, match=name):
         attend_directly(*floats(*[(1, 2, 4, 8)] * 3), **{name: torch.zeros(1)})

@@ -30,7 +30,7 @@ TRACERS = {
     "export": lambda module, inputs: torch.export.export(module, inputs, strict=False).module(),
     "strict": lambda module, inputs: torch.export.export(module, inputs, strict=True).module(),
     "make_fx": lambda module, inputs: make_fx(module)(*inputs),
-    "compile": lambda module, _inputs: torch.compile(module, backend="aot_eager"),
+    "compile": lambda module, _inputs: torch.compile(module, backend="aot_eager", fullgraph=True),
 }
 
 
@@ -104,6 +104,28 @@ def test_a_traced_mask_follows_new_padding(tracer, computes, rapt_calls):
     assert rapt_calls or "rapt.attention" in traced.print_readable(print_output=False)
 
 
+@pytest.mark.parametrize("assigns", [False, True])
+def test_a_mask_that_is_changed_while_it_is_compiled(assigns):
+    layer, x = Layer(False), normal("cpu", 3, 2, 9, 8, dtype=torch.float32)
+
+    def attend(padding):
+        mask = layer.make_mask(layer.config, x[:, 0], padding, None)
+        if assigns:
+            mask[..., 1] = -1e30
+        else:
+            mask.masked_fill_(torch.arange(9) == 1, -1e30)
+        return layer.attend(layer, x, x, x, mask)[0]
+
+    padding = batch("cpu", "right")["attention_mask"]
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    if assigns:
+        with pytest.raises(Exception, match="does not support assigning to elements of a mask"):
+            compiled(padding)
+    else:
+        torch.testing.assert_close(compiled(padding), attend(padding))
+
+
 def test_an_exported_mask_follows_new_shapes():
     fast, eager = models("cpu", use_cache=False)
     inputs = batch("cpu", "left")
@@ -116,8 +138,13 @@ def test_an_exported_mask_follows_new_shapes():
 @pytest.mark.parametrize("family", ["gemma4_audio", "nemotron_asr_streaming_encoder"])
 def test_audio_encoders_that_compute_with_their_mask(family):
     """Gemma 4's adds it up in attention of its own, and Nemotron's reads it as booleans."""
+    import transformers
+
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    pair = models("cpu", family, "AutoModel", sizes, against=None, initializer_range=0.2)
+    config = transformers.AutoConfig.for_model(family, **sizes, initializer_range=0.2)
+    default = transformers.AutoModel.from_config(config).eval()
+    pair = copy.deepcopy(default), default
+    pair[0].config._attn_implementation = config_for("rapt")._attn_implementation  # as in a part
     bins = getattr(pair[0].config, "num_mel_bins", 128)
     features = normal("cpu", 2, 160, bins, dtype=torch.float32)
     padding = torch.arange(160) < torch.tensor([[160], [70]])

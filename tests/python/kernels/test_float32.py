@@ -1,5 +1,6 @@
 """float32 as two float16 terms keeps float32's range and precision."""
 
+import itertools
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from harness.cases import Case
 from harness.checks import attend, check, reported_in_one_line
 from harness.inputs import build, integers
 from harness.kernels import FLOAT32, HOPPER_FLOAT32, kernel_params
-from harness.memory import UNALIGNED_STYLES, restrided, same_bits
+from harness.memory import UNALIGNED_STYLES, poison_next_allocations, restrided, same_bits
 from harness.simple import normal
 
 import rapt
@@ -113,3 +114,23 @@ def test_a_short_padded_batch_is_not_planned(kernel, queries):
     check(kernel, q, k, v, causal=True, **lengths)
     padded, full = (rapt.explain(q, k, v, kernel=kernel.name, **each) for each in (lengths, {}))
     assert padded.workspace_bytes == full.workspace_bytes
+
+
+@pytest.mark.parametrize("batch", [1, 31, 32, 33, 128])
+@pytest.mark.parametrize("bad", [False, True])
+def test_a_short_packed_batch_is_not_planned(kernel, batch, bad):
+    """Each sequence has spare rows after it, which are filled. A bad length spoils one sequence."""
+    lens = [(70 - 23 * index) % 90 for index in range(batch)]
+    starts = list(itertools.accumulate((length + 2 for length in lens), initial=3))
+    q, k, v = (normal("cuda", starts[-1] + 5, 2, 32, dtype=torch.float32, seed=n) for n in range(3))
+    options = {"layout": "thd", "causal": True}
+    options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), integers(starts, "cuda"))
+    options |= {side: integers(lens, "cuda") for side in ("q_lens", "kv_lens")}
+    assert rapt.explain(q, k, v, kernel=kernel.name, **options).workspace_bytes == 0
+    want = check(kernel, q, k, v, **options)[0].nan_to_num(0)
+    if bad:
+        options["kv_lens"][0] = -1
+        want[3:73] = math.nan
+    poison_next_allocations("cuda", q.nbytes)
+    out = rapt.attention(q, k, v, kernel=kernel.name, **options)
+    torch.testing.assert_close(out, want, rtol=0, atol=0, equal_nan=True)

@@ -14,6 +14,7 @@ using core::lesser;
 // In steps of one key tile.
 constexpr float kStartSteps = 1.5F;
 constexpr float kCombineSteps = 1.2F;
+constexpr float kPlanSteps = 3;
 
 // The lengths that a choice goes by. Under batch_invariant they are made up.
 struct Lengths {
@@ -25,9 +26,10 @@ struct Lengths {
     if (problem.batch_invariant) return;
     batch = problem.batch;
     queries = mean_length(problem, problem.queries);
-    keys = problem.lists ? core::listed_keys(problem.lists)
-                         : lesser(mean_length(problem, problem.keys),
-                                  problem.left + problem.right + lesser<int64_t>(queries, 64));
+    // A short packed call ends with its longest sequence.
+    keys = lesser(2 * mean_length(problem, problem.keys), problem.keys.capacity);
+    keys = lesser(keys, problem.left + problem.right + lesser<int64_t>(queries, 64));
+    if (problem.lists) keys = core::listed_keys(problem.lists);
   }
 };
 
@@ -40,6 +42,7 @@ struct Choice {
   int64_t tiles = 0;
   int splits = 0;  // where the tiles leave half of the workers idle; otherwise the planner chooses
   float cost = INFINITY;
+  float unsplit_cost = INFINITY;
 
   Choice() = default;
   Choice(const Variant& of, const core::Tiling& tiled, int slice_count, const Lengths& lengths,
@@ -49,7 +52,7 @@ struct Choice {
     tiles = lengths.batch * tiling.head_groups * ceil_div<int64_t>(lengths.queries, tiling.tokens);
     const int64_t steps = greater<int64_t>(ceil_div<int64_t>(lengths.keys, of.keys), 1);
     const float waves = greater(static_cast<float>(tiles) / static_cast<float>(workers), 1.F);
-    cost = waves * (kStartSteps + static_cast<float>(steps) * of.step_cost);
+    cost = unsplit_cost = waves * (kStartSteps + static_cast<float>(steps) * of.step_cost);
     if (2 * tiles > workers) return;
     const int64_t each = ceil_div(steps, lesser<int64_t>(workers / tiles, core::kMaxSplits));
     const float split_cost = kStartSteps + static_cast<float>(each) * of.step_cost + kCombineSteps;
@@ -81,12 +84,12 @@ Choice choose(Variants variants, const core::Problem& problem, const core::Devic
   return best;
 }
 
-// Whether to do without the planning launch, which balances a ragged batch. That gains little where
-// the batch is short, or has many waves of work tiles.
-bool reads_lengths(const core::Problem& problem, const Choice& choice) {
+// The planning launch balances a ragged batch. That gains little where the batch is short, or has
+// many waves of work tiles.
+bool suits_padded_batch(const core::Problem& problem, const Choice& choice) {
   constexpr double kMostBytesOfShortBatch = 64e6;
   constexpr int64_t kManyWaves = 4;
-  if (core::kEqualLengths.serves(problem) || !kPaddedBatch.serves(problem)) return false;
+  if (!kPaddedBatch.serves(problem)) return false;
   // Each query tile would have to check all the pages.
   if (problem.keys.storage == core::Storage::paged &&
       problem.queries.capacity > choice.tiling.tokens)
@@ -95,6 +98,21 @@ bool reads_lengths(const core::Problem& problem, const Choice& choice) {
                        problem.kv_heads * core::bytes_of_key(problem);
   return problem.batch == 1 || bytes <= kMostBytesOfShortBatch ||
          choice.tiles >= kManyWaves * choice.workers;
+}
+
+// A short call of prompts. A sequence with more keys than queries might have to be split.
+bool suits_packed_batch(const core::Problem& problem, const Choice& choice) {
+  constexpr int32_t kMostSequences = 128;
+  constexpr float kMostSteps = 20;
+  return kPackedBatch.serves(problem) && problem.queries.storage == core::Storage::packed &&
+         problem.batch <= kMostSequences && problem.keys.capacity <= problem.queries.capacity &&
+         choice.unsplit_cost <= lesser(kMostSteps, choice.cost + kPlanSteps);
+}
+
+Planning planning_for(const core::Problem& problem, const Choice& choice) {
+  if (core::kEqualLengths.serves(problem)) return Planning::shared;
+  if (suits_padded_batch(problem, choice)) return Planning::padded_batch;
+  return suits_packed_batch(problem, choice) ? Planning::packed_batch : Planning::shared;
 }
 
 // The problem as if every query saw all the keys that there is room for.
@@ -127,14 +145,19 @@ class Call {
  public:
   Call(Variants variants, const core::Problem& problem, const core::Device& device, void* workspace)
       : choice_(choose(variants, problem, device)),
-        reads_lengths_(reads_lengths(problem, choice_)),
+        planning_(planning_for(problem, choice_)),
         prepared_(as_scanned(problem, choice_), choice_.tiling, workspace) {
     Job& job = prepared_.job;
-    job.problem = reads_lengths_ ? as_full_batch(problem) : problem;
+    job.problem = planning_ == Planning::padded_batch ? as_full_batch(problem) : problem;
+    if (planning_ == Planning::packed_batch) {
+      const int64_t slots = problem.queries.capacity / job.tiling.tokens + problem.batch + 1;
+      job.schedule.uniform_total.work_tiles = slots * job.tiling.head_groups;
+      return;
+    }
     if (core::splits_follow_batch(problem) && core::kEqualLengths.serves(job.problem))
       job.problem.num_splits = choice_.splits;
     prepared_.schedule(device, choice_.workers);
-    if (!reads_lengths_) return;
+    if (planning_ != Planning::padded_batch) return;
     job.problem = problem;
     for (core::Run* run : {&job.schedule.uniform.full_waves, &job.schedule.uniform.last_wave})
       run->sequence.keys = {0, run->splits * job.tiling.keys};
@@ -144,7 +167,8 @@ class Call {
 
   void run(const core::Launch& launch) const {
     const Variant& variant = *choice_.variant;
-    const Grid grid = prepared_.grid(32 * choice_.warps(), variant.shared_bytes(choice_.slices));
+    Grid grid = prepared_.grid(32 * choice_.warps(), variant.shared_bytes(choice_.slices));
+    if (planning_ == Planning::packed_batch) grid.ctas = prepared_.job.work_tiles();
     prepared_.run(launch, [&] { variant.launch(grid, arguments(), launch); });
   }
 
@@ -170,14 +194,14 @@ class Call {
         .modifies_every_tile = problem.softcap != 0 || problem.alibi_slopes ||
                                prepared_.job.scattered ||
                                (problem.mask && prepared_.job.summary.kinds == nullptr),
-        .reads_lengths = reads_lengths_};
+        .planning = planning_};
     arguments.job.scale = static_cast<float>(problem.scale);
     arguments.job.softcap = 0;
     return arguments;
   }
 
   Choice choice_;
-  bool reads_lengths_;
+  Planning planning_;
   PreparedJob prepared_;
 };
 

@@ -29,17 +29,26 @@ inline constexpr core::Features kFeatures =
                    core::Feature::num_splits,    core::Feature::batch_invariant,
                    core::Feature::some_sequences};
 
+// What a CTA that reads lengths for itself can serve in any layout.
+inline constexpr core::Features kWithoutPlan =
+    core::kAnyInputTypes | core::kBands |
+    core::Features{core::Feature::fp8_blocks, core::Feature::q_lens,    core::Feature::kv_lens,
+                   core::Feature::kv_starts,  core::Feature::q_offsets, core::Feature::odd_scale,
+                   core::Feature::softcap,    core::Feature::mask,      core::Feature::qv,
+                   core::Feature::key_ranges, core::Feature::sinks,     core::Feature::lse};
+
 // No sequence's place depends on another's lengths, and a split row is finished without its own.
 inline constexpr core::FastPath kPaddedBatch{
-    "padded batch",
-    core::kAnyInputTypes | core::kBands |
-        core::Features{core::Feature::fp8_blocks, core::Feature::paged_keys, core::Feature::q_lens,
-                       core::Feature::kv_lens, core::Feature::kv_starts, core::Feature::q_offsets,
-                       core::Feature::odd_scale, core::Feature::softcap, core::Feature::mask,
-                       core::Feature::qv, core::Feature::key_ranges, core::Feature::sinks,
-                       core::Feature::lse}};
+    "padded batch", kWithoutPlan | core::Features{core::Feature::paged_keys}};
 
-inline constexpr std::array kFastPaths{core::kEqualLengths, kPaddedBatch, core::kNormalizeOnly};
+// Nothing is split, and there is no page table to check.
+inline constexpr core::FastPath kPackedBatch{
+    "packed batch",
+    kWithoutPlan | core::Features{core::Feature::packed_queries, core::Feature::packed_keys,
+                                  core::Feature::fill, core::Feature::alibi}};
+
+inline constexpr std::array kFastPaths{core::kEqualLengths, kPaddedBatch, kPackedBatch,
+                                       core::kNormalizeOnly};
 
 // How many slices of `columns` a problem's heads take.
 struct Slices {

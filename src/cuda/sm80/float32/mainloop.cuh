@@ -146,20 +146,28 @@ class Mainloop {
   }
 
   RAPT_DEVICE void prefetch(const Source& source, core::KeyPlace place) const {
-    if (!arguments_.in_vectors) place = kNowhere;
+    if (widens() || source.operand.dim_stride != 1) place = kNowhere;
     splitter_.prefetch(source, key_row(source.operand, place));
   }
 
   RAPT_DEVICE void load(const Source& source, core::KeyPlace place) {
-    if (widens()) place = kNowhere;
-    splitter_.load(source, key_row(source.operand, place), arguments_.in_vectors);
+    if (!arguments_.in_vectors) [[unlikely]]
+      prefetch(source, place), place = kNowhere;
+    splitter_.load(source, key_row(source.operand, place));
+  }
+
+  // Reads what load() could not.
+  template <class Splitter, class AnyTile>
+  RAPT_DEVICE void read_late(Splitter& splitter, const Source& source, const RowPlace& own,
+                             AnyTile tile) const {
+    widens() ? splitter.widen(source, own, tile) : splitter.load_elements(source, own);
   }
 
   RAPT_DEVICE void store(const Source& source, core::KeyPlace place, int input) {
     const Tile tile = tile_of(input).from_row(row_warp_ * kWarpKeys);
     if constexpr (Config::kTiles == 1) __syncwarp();
-    if (widens()) [[unlikely]]
-      splitter_.widen(source, key_row(source.operand, place), tile);
+    if (!arguments_.in_vectors) [[unlikely]]
+      read_late(splitter_, source, key_row(source.operand, place), tile);
     splitter_.store(tile, own_slice().scales[input] + row_warp_ * kWarpKeys);
   }
 
@@ -174,11 +182,11 @@ class Mainloop {
     RowPlace own{row.exists && row.query < work_.sequence.queries,
                  core::query_offset(source.operand, work_.sequence, row.head, row.query)};
     RowSplitter<16, kColumns> splitter;
-    splitter.load(source, {own.exists && !widens(), own.data}, arguments_.in_vectors);
+    splitter.load(source, {own.exists && arguments_.in_vectors, own.data});
     meanwhile();
-    if (widens()) [[unlikely]] {
+    if (!arguments_.in_vectors) [[unlikely]] {
       own.scales = core::query_scale_offset(source.operand, work_.sequence, row.head, row.query);
-      splitter.widen(source, own, tile);
+      read_late(splitter, source, own, tile);
     }
     splitter.store(tile, scales);
     __syncwarp();

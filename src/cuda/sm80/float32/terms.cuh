@@ -59,7 +59,7 @@ struct RowPlace {
 template <int Rows, int Columns>
 class RowSplitter {
  public:
-  // Brings rows that come in aligned vectors to the L2. Lanes Rows apart have the same row.
+  // Brings contiguous float32 rows to the L2. Lanes Rows apart have the same row.
   static RAPT_DEVICE void prefetch(const Source& source, const RowPlace& own) {
     const int first = own_lane() / Rows * 32;
 #pragma unroll
@@ -68,29 +68,31 @@ class RowSplitter {
                           own.exists && first + skipped < min(source.columns, Columns));
   }
 
-  // Starts the loads of float32 rows.
-  RAPT_DEVICE void load(const Source& source, const RowPlace& own, bool in_vectors) {
-    if (in_vectors) [[likely]] {
-      load_rows(source, own, 1, [](uint32_t* to, const float* from, int columns) {
-        ptx::load_words_if<4>(columns > 0, to, from);
-      });
-    } else {
-      const int64_t stride = source.operand.dim_stride;
-      load_rows(source, own, stride, [stride](uint32_t* to, const float* from, int columns) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i, from += stride) load_word_if(i < columns, to[i], from);
-      });
-    }
+  // Starts the loads of float32 rows that come in aligned vectors.
+  RAPT_DEVICE void load(const Source& source, const RowPlace& own) {
+    load_rows(source, own, 1, [](uint32_t* to, const float* from, int columns) {
+      ptx::load_words_if<4>(columns > 0, to, from);
+    });
   }
 
-  // In place of load(), for any type. A rolled loop cannot fill registers, so the values pass
+  // In place of load(), for any stride. It comes just before store(): as a branch beside load(), it
+  // makes ptxas wait for the vectors at once, to move them to other registers.
+  RAPT_DEVICE void load_elements(const Source& source, const RowPlace& own) {
+    const int64_t stride = source.operand.dim_stride;
+    load_rows(source, own, stride, [stride](uint32_t* to, const float* from, int columns) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i, from += stride) load_word_if(i < columns, to[i], from);
+    });
+  }
+
+  // The same for any type. A rolled loop cannot fill registers, so the values pass
   // through the rows of the tile that their terms will take.
   template <class Tile>
   RAPT_DEVICE void widen(const Source& source, const RowPlace& own, Tile tile) {
     const core::Operand& operand = source.operand;
     const int lane = own_lane();
-    warm_cache(source, own);
     auto* floats = static_cast<float*>(__cvta_shared_to_generic(tile.address)) + lane;
+    *floats = __uint_as_float(warm_cache(source, own));  // or its loads would be dropped
 #pragma unroll 1
     for (int row = 0; row < Rows; ++row) {
       const int columns = __shfl_sync(kWholeWarp, own.exists ? source.columns : 0, row);
@@ -174,7 +176,7 @@ class RowSplitter {
   }
 
   // Reads a byte of every 16 columns at once, so that widen() waits only for the L1.
-  static RAPT_DEVICE void warm_cache(const Source& source, const RowPlace& own) {
+  static RAPT_DEVICE uint32_t warm_cache(const Source& source, const RowPlace& own) {
     const core::Operand& operand = source.operand;
     const int first = own_lane() / Rows * 16;
     uint32_t bytes = 0;
@@ -185,7 +187,7 @@ class RowSplitter {
           own.exists && first + skipped < min(source.columns, Columns),
           static_cast<const char*>(operand.data) + at * core::bytes_of(operand.element));
     }
-    hint::keep_load(bytes << 24 | bytes);
+    return bytes;
   }
 
   static RAPT_DEVICE void load_word_if(bool wanted, uint32_t& to, const float* from) {

@@ -94,7 +94,12 @@ struct Call {
       const core::View view{memory.data(), tokens * heads * size, size, heads * size, 1,
                             format.element};
       if (format.scaling == core::Scaling::none) return core::Operand{view, {}};
-      return core::Operand{view, {.data = memory.data(), .dim_stride = 1}, format.scaling, 128};
+      const bool has_floats =
+          format.scaling == core::Scaling::per_head || format.scaling == core::Scaling::fp8_blocks;
+      const core::View scales{.data = memory.data(),
+                              .dim_stride = 1,
+                              .element = has_floats ? core::Element::f32 : core::Element::e8m0};
+      return core::Operand{view, scales, format.scaling, 128};
     };
     core::Problem problem;
     problem.batch = batch;

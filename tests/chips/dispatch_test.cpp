@@ -49,8 +49,8 @@ const std::vector<Expected> kExpected{
     {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill, kCudnn},
     {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kRepackedHopper, kPrefill},
     {"FP8 paged prefill", {.q = kFp8, .paged = true}, kRepackedHopper, kPrefill},
-    {"MXFP8 prefill, 192/128", kMxPrefill, kHopper, kPrefill, kCudnn},
-    {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kHopper, kPrefill},
+    {"MXFP8 prefill, 192/128", kMxPrefill, kRepackedHopper, kRepackedPrefill, kCudnn},
+    {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kRepackedHopper, kRepackedPrefill},
     {"MXFP8 split chunk", {.queries = 128, .q = kMx, .num_splits = 8}, kHopper, kPrefill},
     {"prefill over an FP8 cache", {.k = kFp8}, kRepackedHopper, kPrefill},
     {"FP8 decode", {.queries = 1, .q = kFp8}, kDecode, kDecode},
@@ -74,7 +74,7 @@ const std::vector<Expected> kExpected{
     {"FP8 records",
      {.queries = 1, .v = kFp8Blocks, .dim = 64, .v_dim = 512, .qv = true},
      kLatent,
-     kGeneral},
+     "repack+sm80_float32"},
     {"lists of keys", {.index_block = 1}, kLatent, kMmaLatent},
     {"lists of blocks", {.index_block = 128}, kHopper, kMmaLatent},
     {"lists of small blocks", {.index_block = 64}, kLatent, kMmaLatent},
@@ -94,7 +94,7 @@ const std::vector<Expected> kExpected{
      {.queries = 256, .paged = true, .batch_invariant = true, .batch = 64, .packed = true},
      kStep,
      kStep},
-    {"head size 584", {.dim = 584}, kGeneral, kGeneral},
+    {"head size 648", {.dim = 648}, kGeneral, kGeneral},
 };
 
 class Dispatch : public OnEachChip {
@@ -148,14 +148,13 @@ TEST_P(Dispatch, APreferredKernelTakesWhatItCanImplement) {
   EXPECT_EQ(chosen({.q = kF64}, nullptr, preference), kGeneral);
 }
 
-TEST_P(Dispatch, ScalesOfQvWithANegativeStrideGoToTheGeneralKernel) {
+TEST_P(Dispatch, ScalesOfQvWithANegativeStrideAreRepacked) {
   core::Problem problem = Call{.q = kMx, .dim = 64, .v_dim = 512, .qv = true}.problem();
   const auto kernel = [&] {
     return api::choose_kernel(problem, GetParam().device(), nullptr, nullptr, {}).name;
   };
-  EXPECT_STREQ(kernel(), chip() == 90 ? kLatent : kGeneral);
   problem.qv.scales.dim_stride = -1;
-  EXPECT_STREQ(kernel(), kGeneral);
+  EXPECT_EQ(kernel(), std::string("repack+") + (chip() == 90 ? kLatent : kMmaLatent));
 }
 
 TEST_P(Dispatch, EveryKernelAndFastPathDeclinesAMadeUpFeature) {

@@ -52,8 +52,7 @@ Rows* make_rows() {
   constexpr auto kImplementations = implementations(std::make_index_sequence<kMostGpuKernels>{});
   auto* rows = new Rows;
   rows->kernels = cuda::kernels();
-  const core::Features any =
-      rows->kernels.back().features | core::Features{core::Feature::some_sequences};
+  const core::Features any = rows->kernels.back().features;
   for (size_t place = 0; place < rows->kernels.size(); ++place) {
     core::Kernel& row = rows->kernels[place];
     if (!is_tuned(row)) row.absence = "only a tuned kernel runs on repacked operands";

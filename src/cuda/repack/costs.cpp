@@ -13,17 +13,29 @@ constexpr float kFlops = 7e8F;
 constexpr float kCopiedBytes = 2.6e6F;
 
 // In microseconds: the selection and the copy's start, and a launch that may find nothing to do.
-constexpr float kPassTime = 6;
-constexpr float kSecondLaunchTime = 5;
+constexpr float kPassTime = 8;
+constexpr float kSecondLaunchTime = 14;
 
 constexpr float kWasteOfSlowerKernel = 1;
 constexpr float kWasteOfSlowerKernelIn8Bits = 3;
 constexpr float kWasteOfDequantizing = 0.35F;
+constexpr float kWasteOfRequantizing = 0.2F;  // MXFP8 in q and k
 constexpr float kWasteOfGathering = 0.5F;
 constexpr float kWasteOfSmallBoxes = 0.12F;
 
 // No copy pays with fewer rows for each key.
 constexpr int64_t kFewestRows = 128;
+
+// A cache that a few chunks would fill is taken to be half full. A wider one says nothing of the
+// lengths, so even a prompt's first chunk must gain, which has only its own keys.
+int64_t likely_keys(const core::Problem& problem, int64_t queries) {
+  constexpr int64_t kFewChunks = 16;
+  const int64_t capacity = problem.keys.capacity;
+  if (problem.keys.storage == core::Storage::dense && !problem.keys.lens) return capacity;
+  const int64_t own = core::lesser(capacity, queries);
+  const bool is_cache = problem.keys.storage != core::Storage::packed || problem.batch == 1;
+  return is_cache && capacity <= kFewChunks * queries ? core::greater(own, capacity / 2) : own;
+}
 
 // What one row wastes on one key.
 float wasted_time(const core::Problem& problem, float waste) {
@@ -48,11 +60,15 @@ float copy_time(const core::Problem& problem, const Formats& formats, bool of_ke
 // Hopper's TMA takes one box for each page, and none where a page is no multiple of 8.
 float waste_of_pages(const core::Problem& problem, const core::Device& device) {
   if (device.architecture != 90 || problem.keys.storage != core::Storage::paged) return 0;
-  if (problem.lists || problem.ranges || problem.mask) return 0;  // most keys may go unread
+  if (core::features_of(problem).has(core::Feature::float32)) return 0;  // that kernel has no TMA
+  if (may_skip_keys(problem)) return 0;
   const int32_t page = problem.pages.page_size;
   if (page % 8 != 0) return kWasteOfGathering;
-  // The latent kernel has three warps to issue its boxes.
-  return page % 32 != 0 && !needs_latent_kernel(problem, device) ? kWasteOfSmallBoxes : 0;
+  // The latent kernel has three warps to issue its boxes. In a step, the prefill gains more by
+  // reading the decodes under the chunks' matmuls.
+  const bool is_step = problem.queries.storage == core::Storage::packed && problem.batch > 1;
+  return page % 32 != 0 && !is_step && !needs_latent_kernel(problem, device) ? kWasteOfSmallBoxes
+                                                                             : 0;
 }
 
 float waste_in_place(const core::Problem& problem, const core::Device& device,
@@ -60,7 +76,10 @@ float waste_in_place(const core::Problem& problem, const core::Device& device,
   const bool widens =
       formats.k().element != problem.k.element || formats.v().element != problem.v.element;
   if (!on_best_kernel) return widens ? kWasteOfSlowerKernelIn8Bits : kWasteOfSlowerKernel;
-  return core::greater(widens ? kWasteOfDequantizing : 0, waste_of_pages(problem, device));
+  const bool requantizes = problem.q.scaling == core::Scaling::blocks_of_dims &&
+                           problem.k.scaling == core::Scaling::blocks_of_dims;
+  const float of_widening = requantizes ? kWasteOfRequantizing : kWasteOfDequantizing;
+  return core::greater(widens ? of_widening : 0, waste_of_pages(problem, device));
 }
 
 bool suits_fp8_matmuls(const core::Problem& problem) {
@@ -86,10 +105,7 @@ Threshold threshold_for(const core::Problem& problem, const Formats& formats, fl
 bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float waste) {
   const bool packed = problem.queries.storage == core::Storage::packed;
   const int64_t queries = likely_queries(problem);
-  const bool keys_are_known = problem.keys.storage == core::Storage::dense && !problem.keys.lens;
-  // Even a prompt's first chunk must gain, which has only its own keys.
-  const int64_t keys =
-      keys_are_known ? problem.keys.capacity : core::lesser(problem.keys.capacity, queries);
+  const int64_t keys = likely_keys(problem, queries);
   core::Problem alike = problem;
   alike.queries = {core::Storage::dense, queries, {}, {}};
   alike.keys = {core::Storage::dense, keys, {}, {}};

@@ -24,12 +24,13 @@ int64_t outer_count(const core::Problem& problem, const core::Tokens& tokens) {
   return tokens.storage == Storage::packed ? 1 : problem.batch;
 }
 
-}  // namespace
-
+// Whether the batch may hold sequences that the threshold tells apart.
 bool may_mix_sequences(const core::Problem& problem) {
   return problem.queries.storage == Storage::packed ? problem.batch > 1
                                                     : bool{problem.queries.lens};
 }
+
+}  // namespace
 
 Plan::Plan(const core::Problem& problem, const Goal& goal, void* workspace)
     : problem_(problem),
@@ -37,7 +38,7 @@ Plan::Plan(const core::Problem& problem, const Goal& goal, void* workspace)
       arena_(workspace),
       heads_(problem.kv_heads),
       sequences_(problem.batch) {
-  if (goal.formats.copies_keys()) reserve_lengths(divide_into_rounds());
+  reserve_lengths(goal.formats.copies_keys() && divide_into_rounds());
   if (compacts() || !core::kEqualLengths.serves(problem))
     entries_ = arena_.take<Entry>(int64_t{problem.batch} + 1);
   reserve_copies();
@@ -75,10 +76,11 @@ bool Plan::divide_into_rounds() {
 void Plan::reserve_lengths(bool may_overflow) {
   const core::Problem& problem = problem_;
   const int64_t batch = problem.batch;
-  const bool chooses = !goal_.is_urgent && may_mix_sequences(problem);
+  const bool copies_keys = goal_.formats.copies_keys();
+  const bool chooses = copies_keys && !goal_.any_gains && may_mix_sequences(problem);
   const bool leaves_some = may_overflow || chooses || goal_.formats.may_round();
-  const bool shares_batch = leaves_some || sequences_ < batch;
-  if (shares_batch || problem.keys.storage == Storage::paged) {
+  const bool shares_batch = leaves_some || sequences_ < batch || problem.served.least > 0;
+  if (copies_keys && (shares_batch || problem.keys.storage == Storage::paged)) {
     lengths_.keys = arena_.take<int32_t>(batch);
     lengths_.key_offsets = arena_.take<int64_t>(batch + 1);
   }
@@ -140,6 +142,7 @@ core::Tokens Plan::queries_with(const int32_t* lens) const {
 core::Problem Plan::in_place(int32_t first_head) const {
   core::Problem problem = head_slice(problem_, first_head, heads_);
   problem.fills_out = problem.fills_lse = false;
+  problem.served = {};  // the derived lengths say it
   if (leaves_some()) problem.queries = queries_with(lengths_.queries_in_place);
   return problem;
 }
@@ -172,7 +175,7 @@ void Plan::select(int32_t first_sequence, const core::Launch& launch) const {
                     {first_sequence, first_sequence + count},
                     room_,
                     goal_.threshold,
-                    goal_.is_urgent},
+                    goal_.any_gains},
                    launch);
 }
 

@@ -14,12 +14,9 @@ inline constexpr int64_t kKeyBudget = int64_t{256} << 20;
 struct Goal {
   Formats formats;
   Threshold threshold;
-  // Reading in place is so slow that any sequence is better copied, and in any number of rounds.
-  bool is_urgent = false;
+  bool is_urgent = false;  // reading in place is so slow that a prefill is worth any rounds
+  bool any_gains = false;  // even a decode does, so the threshold only ranks the sequences
 };
-
-// Whether the batch may hold sequences that the threshold tells apart.
-bool may_mix_sequences(const core::Problem& problem);
 
 class Plan {
  public:

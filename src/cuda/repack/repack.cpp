@@ -2,10 +2,9 @@
 #include "cuda/repack/repack.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "cuda/repack/costs.hpp"
-#include "cuda/runtime/tensor_cores.hpp"
+#include "cuda/sm80/decode/queries.hpp"
 
 namespace rapt::cuda {
 
@@ -21,6 +20,7 @@ constexpr int32_t kMostDecodeQueries = 16;
 constexpr int32_t kMostDecodeRows = 64;
 
 int32_t fewest_prefill_queries(const core::Problem& problem) {
+  if (may_skip_keys(problem)) return kMostDecodeQueries + 1;
   return core::lesser(kMostDecodeQueries, kMostDecodeRows / problem.group()) + 1;
 }
 
@@ -63,6 +63,7 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
     // What rounds is left in place, which must then be bearable.
     if (!formats || (formats->may_round() && (is_urgent || problem.batch_invariant))) continue;
     Goal goal{*formats, {}, is_urgent};
+    goal.any_gains = is_urgent && (problem.batch_invariant || !may_skip_keys(problem));
     if (is_urgent && !problem.batch_invariant)
       goal.threshold.queries = fewest_prefill_queries(problem);
     if (accepts(goal, Plan(problem, goal, nullptr).on_copies())) return goal;
@@ -70,9 +71,19 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
   return std::nullopt;
 }
 
+core::Problem serving(core::Problem problem, core::QueryCounts served) {
+  problem.served = served;
+  return problem;
+}
+
 // Gives a goal that is not urgent its threshold, if the call is likely to gain by it.
-bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
-           bool on_best_kernel) {
+bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device, Choose choose) {
+  // In a step that is shared with decode, it is the chunks' kernel that counts.
+  const auto for_chunks = [&](const core::Problem& each) {
+    return choose(serving(each, {kMostDecodeQueries + 1, core::kMaxTokens}), device);
+  };
+  const bool on_best_kernel =
+      for_chunks(problem) == for_chunks(Plan(problem, goal, nullptr).on_copies());
   const float waste = waste_in_place(problem, device, goal.formats, on_best_kernel);
   if (waste == 0 || problem.batch_invariant) return false;
   Goal weighed = goal;
@@ -82,30 +93,57 @@ bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
   return true;
 }
 
+// Decode reads some inputs in place that no prefill can. It then gets the batch's short sequences,
+// as it would if they came alone, and only the rest are repacked.
+struct Shares {
+  core::Problem decodes, rest;
+  const core::Kernel* decode = nullptr;
+
+  Shares(const core::Problem& problem, const core::Device& device, Choose choose, bool is_urgent)
+      : rest(problem) {
+    const bool is_ragged = problem.queries.storage == core::Storage::packed || problem.queries.lens;
+    const bool is_step = problem.batch > 1 && problem.keys.storage != core::Storage::packed;
+    if (!is_urgent || !is_ragged || !(is_step || problem.batch_invariant)) return;
+    decodes = serving(problem, {0, decode_most_queries(problem)});
+    const core::Kernel* kernel = choose(decodes, device);
+    if (kernel == nullptr || reads_elements(*kernel, problem)) return;
+    decode = kernel;
+    rest.served.least = decodes.served.most + 1;
+    rest.fills_out = rest.fills_lse = false;
+  }
+};
+
+bool is_route_urgent(const Route& route) {
+  return reads_elements(or_general(route.choose(route.problem, route.device)), route.problem);
+}
+
 // A call that would not gain has been asked for by name, and copies all that fits.
-std::optional<Goal> goal_of(const Route& route, core::Support* refusal = nullptr) {
-  const auto& [problem, device, kernel, choose] = route;
-  const core::Kernel* in_place = choose(problem, device);
-  const bool is_urgent = reads_elements(or_general(in_place), problem);
-  auto goal = find_goal(problem, device, is_urgent, [&](const Goal&, const core::Problem& derived) {
+std::optional<Goal> goal_of(const Route& route, const core::Problem& rest,
+                            core::Support* refusal = nullptr) {
+  const auto accepts = [&](const Goal& /*goal*/, const core::Problem& derived) {
     if (reads_elements(route.kernel, derived)) return false;
     const core::Support support = route.kernel.supports(derived, route.device);
     if (refusal != nullptr && *refusal) *refusal = support;
     return bool{support};
-  });
-  if (goal && !is_urgent)
-    weigh(*goal, problem, device,
-          in_place != nullptr && std::strcmp(in_place->name, kernel.name) == 0);
+  };
+  auto goal = find_goal(rest, route.device, is_route_urgent(route), accepts);
+  if (goal && !goal->is_urgent) weigh(*goal, rest, route.device, route.choose);
   return goal;
 }
 
-// A route's plan, with the kernel for the sequences that stay in place.
+Shares shares_of(const Route& route) {
+  return {route.problem, route.device, route.choose, is_route_urgent(route)};
+}
+
+// A route's plan, with the kernel for the sequences that the plan leaves in place.
 struct Call {
   Call(const Route& route, void* workspace)
-      : plan(route.problem, goal_of(route).value(), workspace),
+      : shares(shares_of(route)),
+        plan(shares.rest, goal_of(route, shares.rest).value(), workspace),
         in_place(plan.leaves_some() ? &or_general(route.choose(plan.in_place(), route.device))
                                     : nullptr) {}
 
+  Shares shares;
   Plan plan;
   const core::Implementation* in_place;
 };
@@ -118,7 +156,8 @@ const core::Kernel* faster_kernel(const core::Problem& problem, const core::Devi
   if (problem.query_capacity() == 0 || !(is_urgent || may_waste_time(problem, device)))
     return nullptr;
   const core::Kernel* best = nullptr;
-  auto goal = find_goal(problem, device, is_urgent, [&](const Goal& each, const auto& derived) {
+  const Shares shares(problem, device, choose, is_urgent);
+  auto goal = find_goal(shares.rest, device, is_urgent, [&](const Goal& each, const auto& derived) {
     // A tuned kernel in place is not worth leaving for slower matmuls.
     if (!is_urgent && has_slower_matmuls(problem, each.formats)) return false;
     if (std::ranges::none_of(each.formats, &Target::is_needed)) return false;
@@ -126,29 +165,32 @@ const core::Kernel* faster_kernel(const core::Problem& problem, const core::Devi
     return best != nullptr && !reads_elements(*best, derived);
   });
   if (!goal) return nullptr;
-  return is_urgent || weigh(*goal, problem, device, best == &in_place) ? best : nullptr;
+  if (is_urgent && !goal->any_gains && is_decode(problem) && goal->formats.copies_keys())
+    return nullptr;
+  return is_urgent || weigh(*goal, problem, device, choose) ? best : nullptr;
 }
 
 core::Support can_implement(const Route& route) {
-  const core::Features served = or_general(route.choose(route.problem, route.device)).features;
-  core::Support refusal{served.refusal_of(core::features_of(route.problem))};
-  if (!refusal) return refusal;
-  if (goal_of(route, &refusal)) return {};
+  core::Support refusal;
+  if (goal_of(route, shares_of(route).rest, &refusal)) return {};
   return refusal ? core::Support::cannot("no type that it reads holds the inputs exactly")
                  : refusal;
 }
 
 size_t workspace_bytes(const Route& route) {
-  const auto [plan, in_place] = Call(route, nullptr);
-  // The two launches follow each other, so they share theirs.
-  return plan.bytes() +
-         core::greater(route.kernel.workspace_bytes(plan.on_copies(), route.device),
-                       in_place ? in_place->workspace_bytes(plan.in_place(), route.device) : 0);
+  const auto& [shares, plan, in_place] = Call(route, nullptr);
+  // The kernels follow each other, so they share theirs.
+  size_t most = route.kernel.workspace_bytes(plan.on_copies(), route.device);
+  if (in_place != nullptr)
+    most = std::max(most, in_place->workspace_bytes(plan.in_place(), route.device));
+  if (shares.decode != nullptr)
+    most = std::max(most, shares.decode->workspace_bytes(shares.decodes, route.device));
+  return plan.bytes() + most;
 }
 
 void launch(const Route& route, const core::Launch& launch) {
   const DeviceGuard guard(launch.device.index);
-  const auto [plan, in_place] = Call(route, launch.workspace);
+  const auto& [shares, plan, in_place] = Call(route, launch.workspace);
   core::Launch of_kernels = launch;
   of_kernels.workspace = static_cast<char*>(launch.workspace) + plan.bytes();
   for (int64_t first = 0; first < route.problem.batch; first += plan.sequences_in_round()) {
@@ -160,6 +202,8 @@ void launch(const Route& route, const core::Launch& launch) {
       plan.unpack(head, launch);
     }
   }
+  // Last, since a launch in place writes zeros to the dense rows of sequences that it skips.
+  if (shares.decode != nullptr) shares.decode->launch(shares.decodes, of_kernels);
 }
 
 }  // namespace repack

@@ -41,7 +41,8 @@ RAPT_DEVICE Request request_of(const Selection& selection, int32_t index,
   // Only the copy's lengths can say that a sequence is invalid.
   const bool is_worthy = selection.lengths.queries_in_place == nullptr || sequence.invalid() ||
                          selection.threshold.is_met_by(problem, sequence);
-  return {sequence, core::find_span(problem.queries, index, last, before.queries).length,
+  const int32_t queries = core::find_span(problem.queries, index, last, before.queries).length;
+  return {sequence, problem.served.contains(queries) ? queries : 0,
           could_fit && selection.round.contains(index) ? keys : 0, could_fit, is_worthy};
 }
 

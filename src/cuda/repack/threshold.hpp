@@ -5,6 +5,11 @@
 
 namespace rapt::cuda::repack {
 
+// Whether a kernel might read only a few of the keys that a copy has to take.
+inline bool may_skip_keys(const core::Problem& problem) {
+  return problem.lists || problem.ranges || problem.mask;
+}
+
 // About how many rows see each of a sequence's readable keys, masks and ranges aside.
 RAPT_SHARED float rows_per_key(const core::Problem& problem, const core::Sequence& sequence) {
   if (sequence.keys.empty()) return 0;

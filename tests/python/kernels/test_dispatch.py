@@ -86,7 +86,7 @@ UNTUNED = [
     {"dtype": torch.float32, "dim": 644},
     {"dtype": torch.float64},
     {"dim": 46},
-    {"v_dim": 584},
+    {"v_dim": 648},
     {"k_style": "shifted"},
     {"v_style": "every_second"},
 ]

@@ -102,6 +102,19 @@ def test_awkward_inputs_reach_the_best_prefill(repacked, options):
     assert Trial(replace(PREFILL, **options), "cuda").check(None) == repacked
 
 
+NEED_FLOAT32 = [
+    {"forms": (None, 24, 24)},
+    {"forms": (None, "dims", "head"), "dim": 100, "dtype": torch.float16},
+    {"forms": FP8_CACHE, "dtype": torch.float32},
+]
+
+
+@pytest.mark.parametrize("options", NEED_FLOAT32, ids=str)
+def test_what_16_bits_cannot_hold_becomes_float32(repacked, options):
+    ran = Trial(replace(PREFILL, **options), "cuda").check(None)
+    assert ran.name == repacked.name.replace("prefill", "float32")
+
+
 @pytest.mark.parametrize("options", [{"qv": True}, {"list_length": 40}, {"dim": 570}], ids=str)
 def test_odd_latent_and_sparse_calls_reach_a_latent_kernel(repacked, options):
     case = replace(PREFILL, **{"dim": 36, "v_dim": 250} | options)
@@ -113,6 +126,13 @@ def test_a_16_bit_decode_of_an_odd_head_size_is_not_copied(width):
     call, _ = server_step([1] * 9, [1000, 3, 0] * 3, dim=100, width=width)
     assert rapt.explain(**call).kernel == "sm80_decode"
     check(None, **call)
+
+
+def test_an_odd_8_bit_decode_is_copied_unless_it_may_skip_most_keys():
+    call, values = server_step([1] * 9, [1000, 3, 0] * 3, in_fp8, dim=100)
+    assert rapt.explain(**call).kernel == REPACK + "sm80_decode"
+    assert_right(*attend(None, **call), **values)
+    assert rapt.explain(**call, key_ranges=integers([5, 9], "cuda")).kernel == GENERAL.name
 
 
 def test_an_8_bit_decode_with_unaligned_queries_copies_only_those():
@@ -183,7 +203,7 @@ def bytes_written_to_workspace(monkeypatch, call):
     return 2 * int((kept[0] != -1).sum())
 
 
-MIXED = ([1] * 5 + [2048] + [3] * 5, [20000] * 5 + [6000] + [30000] * 5)
+MIXED = ([1] * 5 + [4096] + [3] * 5, [20000] * 5 + [7000] + [30000] * 5)
 SERVED = [
     {"page_size": 1},
     {"store": in_fp8},
@@ -200,24 +220,38 @@ def test_a_mixed_step_copies_only_the_keys_that_its_chunk_sees(
     call, values = (each | {"window": (window, 0)} for each in server_step(*MIXED, **options))
     assert rapt.explain(**call).kernel == hopper.name
     assert_right(*attend(None, **call), **values)
-    keys = 6000 if window < 0 else 2048 + window
+    keys = 7000 if window < 0 else 4096 + window
     copied = keys * 8 * 512
     assert bytes_written_to_workspace(monkeypatch, call) == pytest.approx(copied, rel=0.05)
 
 
-def test_where_room_is_short_a_chunk_comes_before_decodes(repacked, monkeypatch):
-    call, _ = server_step(*MIXED, dim=100)
+@pytest.mark.parametrize("width", [1 << 15, 1 << 17])
+def test_odd_16_bit_decodes_beside_a_chunk_are_not_copied(repacked, monkeypatch, width):
+    call, _ = server_step([1, 2048, 3], [20000, 6000, 30000], dim=100, width=width)
     check(repacked, **call)
-    # q and out are copied too, and two rounds of four KV heads use the same memory.
-    copied = (6000 * 4 + 2048 * 16) * 2 * 224
+    # q and out are copied too. Over the wider table, two rounds use the same memory.
+    copied = (6000 * 8 + 2048 * 32) * 2 * 224 / (1 if width == 1 << 15 else 2)
     assert bytes_written_to_workspace(monkeypatch, call) == pytest.approx(copied, rel=0.05)
+
+
+@pytest.mark.parametrize("store", [None, in_fp8, lambda x: rapt.quantize(x, "mxfp8")], ids=range(3))
+def test_a_sequence_of_an_odd_head_size_gets_the_same_bits_alone(store):
+    q_lens, kv_lens = [1, 200, 4, 9], [3000, 2500, 70, 1000]
+    call, values = server_step(q_lens, kv_lens, store, dim=100, width=4096, kv_heads=2)
+    options = {"batch_invariant": True, "out_dtype": torch.float32}
+    out, lse = attend(None, **call, **options)
+    assert_right(out, lse, **values)
+    for index, (first, end) in enumerate(itertools.pairwise(call["cu_seqlens_q"].tolist())):
+        alone = call | {name: call[name][index : index + 1] for name in ("kv_lens", "page_table")}
+        alone |= {"q": call["q"][first:end], "cu_seqlens_q": integers([0, end - first], "cuda")}
+        assert same_bits(attend(None, **alone, **options)[0], out[first:end]), index
 
 
 @pytest.mark.parametrize("options", SERVED, ids=range(len(SERVED)))
 def test_the_workspace_stops_growing(hopper, options):
     sizes = []
     for sequences, width in ((16, 1 << 15), (16, 1 << 20), (256, 1 << 17)):
-        lens = [2048] + [1] * (sequences - 1)
+        lens = [4096] + [1] * (sequences - 1)
         call, _ = server_step(lens, lens, **options | {"page_size": 4}, width=width)
         plan = rapt.explain(**call)
         assert plan.kernel == hopper.name
@@ -227,18 +261,19 @@ def test_the_workspace_stops_growing(hopper, options):
 
 
 @pytest.mark.parametrize("options", SERVED[:3], ids=range(3))
-@pytest.mark.parametrize("q_lens", [[1] * 256, [64, 1, 1]], ids=["decodes", "a short chunk"])
+@pytest.mark.parametrize("q_lens", [[1] * 256, [64, 1, 1], [64] * 16], ids=len)
 def test_steps_that_would_not_gain_are_read_in_place(options, q_lens):
     call, _ = server_step(q_lens, [9000] * len(q_lens), **options)
     assert not rapt.explain(**call).kernel.startswith(REPACK)
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-def test_keys_that_outgrow_the_room_stay_right(repacked, invariant):
+def test_keys_that_outgrow_the_room_stay_right(invariant):
     """One head's copies hold 599,186 tokens: not the second sequence, nor all the others."""
     kv_lens = [250_000, 700_000, 250_000, 9, 250_000]
     call, _ = server_step([20, 17, 30, 40, 18], kv_lens, dim=100, width=1 << 20, kv_heads=2)
-    out, _ = check(repacked, **call, batch_invariant=invariant)
+    out, _ = check(None, **call, batch_invariant=invariant)
+    assert rapt.explain(**call, batch_invariant=invariant).kernel.startswith(REPACK)
     for index, rows in ((1, slice(20, 37)), (4, slice(107, None))) if invariant else ():
         alone = call | {"q": call["q"][rows], "kv_lens": call["kv_lens"][index : index + 1]}
         alone["cu_seqlens_q"] = integers([0, len(alone["q"])], "cuda")
@@ -269,7 +304,7 @@ def test_a_float16_query_leaves_blocks_beyond_its_range_in_place(hopper):
 
 @pytest.mark.parametrize("options", SERVED[1::2], ids=["fp8", "odd"])
 def test_a_graph_replays_with_other_lengths_and_with_bad_ones(hopper, options):
-    call, values = server_step([2045, 1, 1, 1], [2045, 1, 1, 1], **options)
+    call, values = server_step([4093, 1, 1, 1], [4093, 1, 1, 1], **options)
     replay = capture(hopper, **call)
     sums, kv_lens, table = (call[name] for name in ("cu_seqlens_q", "kv_lens", "page_table"))
     steps = [([1, 0, 1, 1], [900, 5, 0, 7]), ([1, 900, 40, 1000], [5000, 4000, 300, 3000])]

@@ -15,7 +15,9 @@ inline constexpr std::array kArchitectures{80, 86, 89, 90, 100, 120};
 
 // The hardware that the tests have run on. Nothing in the code can know this.
 inline constexpr int kTestedArchitecture = 90;
-inline constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kTestedGpuKernels{{
+inline constexpr std::array<std::pair<std::string_view, std::string_view>, 12> kTestedGpuKernels{{
+    {"sm90_short", "H200"},
+    {"sm80_short", "H200"},
     {"sm80_decode", "H100"},
     {"sm90_prefill", "H100"},
     {"sm90_latent", "H200"},

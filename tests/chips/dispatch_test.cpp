@@ -24,6 +24,8 @@ constexpr const char* kFloat32 = "sm80_float32";
 constexpr const char* kGeneral = "cuda_general";
 constexpr const char* kRepackedHopper = "repack+sm90_prefill";
 constexpr const char* kRepackedPrefill = "repack+sm80_prefill";
+constexpr const char* kHopperShort = "sm90_short";
+constexpr const char* kShort = "sm80_short";
 constexpr const char* kStep = "mixed_step";
 constexpr bool kCudnn = true;
 
@@ -34,6 +36,16 @@ const std::vector<Expected> kExpected{
     {"long prefill, 192/128", {.dim = 192}, kHopper, kPrefill, kCudnn},
     {"long prefill, float16, 256", {.q = kF16, .dim = 256}, kHopper, kPrefill, kCudnn},
     {"short prefill", {.queries = 512, .keys = 512}, kHopper, kPrefill},
+    {"short sequences", {.queries = 50, .keys = 50, .dim = 64, .batch = 99}, kHopperShort, kShort},
+    {"few rows over few keys",
+     {.queries = 2, .keys = 50, .softcap = 30, .batch = 99},
+     kShort,
+     kShort},
+    {"a small decode over few keys", {.queries = 1, .keys = 50, .softcap = 30}, kDecode, kDecode},
+    {"invariant short sequences",
+     {.queries = 50, .keys = 50, .batch_invariant = true},
+     kHopper,
+     kPrefill},
     {"softcap", {.softcap = 30}, kHopper, kPrefill},
     {"paged prefill", {.paged = true}, kRepackedHopper, kPrefill},
     {"split chunk", {.queries = 128, .num_splits = 8}, kHopper, kPrefill},

@@ -49,6 +49,20 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Skips a test of each kernel from where it gives an argument that this one lacks."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    kernel = given.get("kernel") or getattr(given.get("route"), "kernel", None)
+    try:
+        return (yield)
+    except (NotImplementedError, pytest.fail.Exception) as error:
+        for name in getattr(kernel, "lacks", ()):
+            if f"{kernel.name} cannot serve this call: it does not serve {name}" in str(error):
+                pytest.skip(f"{kernel.name} does not serve {name}")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def contain_gpu_faults(request):
     """Ends a process whose GPU hangs or is lost; pytest-xdist then starts a fresh worker."""

@@ -45,6 +45,14 @@ HALVES = (
     {"lengths": ((9, 320),), "mask": "boolean", "causal": False},  # aligned rows of the mask
     {"lengths": CROWD, "storage": "packed", "dim": 64, "v_dim": 64},
 )
+# Keys that stay in shared memory, keys that stream, and a long sequence among short ones.
+SHORTS = (
+    {"lengths": ((49, 49),) * 3, "dim": 32, "v_dim": 32, "mask": "bias", "causal": False},
+    {"lengths": ((300, 77),), "dim": 80, "v_dim": 72, "causal": False},
+    {"lengths": ((1, 33),) * 5, "dim": 64, "v_dim": 64, "mask": "boolean", "storage": "padded"},
+    {"lengths": (*CROWD[:40], (400, 600)), "dim": 32, "v_dim": 32, "storage": "packed"},
+    {"storage": "packed", "sinks": True},
+)
 MXFP8 = {"format": "mxfp8", "quantized_q": True}
 EIGHT_BITS = (
     {"format": "fp8", "storage": "paged"},
@@ -217,6 +225,9 @@ def attend_after_a_prefix(case, kernel, gpu):
 def edge_calls(base, kernel):
     base = replace(base, **MXFP8) if kernel == "sm120_prefill" else base
     paged, packed = replace(base, storage="paged"), replace(base, storage="packed")
+    if kernel.endswith("_short"):  # it takes neither pages nor splits
+        yield f"spare rows in {packed}", partial(attend_with_rows_of_no_sequence, packed, kernel)
+        return
     for entry, case in ((-1, paged), (1 << 30, replace(paged, page_size=3, num_splits=2))):
         yield f"page {entry} in {case}", partial(attend_to_a_bad_page, case, entry, kernel)
     for case in (packed, replace(packed, num_splits=2)):
@@ -249,6 +260,8 @@ def attention_calls(kernel):
     elif kernel == "mixed_step":
         base = replace(base, lengths=((141, 200), (1, 700), (2, 37)), storage="packed")
         changes = [{}, {"storage": "paged", "num_splits": 2}, {"softcap": 3.0}, EIGHT_BITS[0]]
+    elif kernel.endswith("_short"):
+        changes = [*HALVES[:2], *HALVES[6:], *SHORTS]
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]

@@ -177,5 +177,7 @@ def all_cases() -> Iterator[Case]:
     yield from prefix_cases()
     yield Case(FEW_QUERIES, storage="padded", heads=16)
     yield from (Case((*DECODE, *PREFILL), storage=storage) for storage in ("packed", "paged"))
+    for dtype in ("bfloat16", "float16"):
+        yield Case(MANY_SEQUENCES, dtype, storage="padded", dim=32, v_dim=32, mask="bias")
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

@@ -6,7 +6,7 @@ import random
 import torch
 
 from harness.cases import BUCKET_DIMS, BY_HEAD, Case
-from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SM120
+from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SHORT_KERNELS, SM120
 from harness.memory import ALIGNED_STYLES, UNALIGNED_STYLES
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
@@ -24,6 +24,9 @@ def draw_dims(rng, kernel):
         most = rng.choice([8, 16, 32, 64] + [160] * (kernel == FLOAT32))
         dims = [4 * rng.choice([most, rng.randint(1, most)]) for _ in "kv"]
         return dims[0], rng.choice(dims)
+    if kernel.most_dim < 256:
+        dims = [8 * rng.randint(1, kernel.most_dim // 8) for _ in "kv"]
+        return [32 * rng.randint(1, kernel.most_dim // 32)] * 2 if kind < 0.6 else dims
     if kind < (0.65 if tensor_cores else 0.3):
         return rng.choice(BUCKET_DIMS)
     if tensor_cores or kind < 0.5:
@@ -65,7 +68,18 @@ def draw_lengths(rng, decodes):
     return q_lens, kv_lens
 
 
-def draw_storage(rng, case):
+def draw_short_lengths(rng):
+    batch = rng.choice([1, 2, 3, 5, 13, 33, 70, 150])
+    most_queries, most_keys = (rng.choice([1, 8, 20, 50, 130, 260, 520]) for _ in "qk")
+    q_lens = [draw_length(rng, most_queries) for _ in range(batch)]
+    kv_lens = [draw_length(rng, most_keys) for _ in range(batch)]
+    for lens in (q_lens, kv_lens):
+        if rng.random() < 0.25:  # a short mean does not make all short
+            lens[rng.randrange(batch)] = draw_length(rng, 1500)
+    return q_lens, list(q_lens) if rng.random() < 0.3 else kv_lens
+
+
+def draw_storage(rng, case, pages=True):
     case.layout = rng.choice(["bhsd", "bshd", "thd"])
     if case.layout == "thd":
         case.q_form, case.kv_form = (rng.choice(["lens", "cu", "cu+lens"]) for _ in "qk")
@@ -74,7 +88,7 @@ def draw_storage(rng, case):
             [("full", "full"), ("full", "full"), ("full", "lens"), ("full", "lens"),
              ("lens", "lens"), ("lens", "lens"), ("lens", "full")]
         )  # fmt: skip
-    if rng.random() < 0.33:
+    if pages and rng.random() < 0.33:
         case.page_size, case.kv_form = rng.choice(PAGE_SIZES), "lens"
     if case.q_form == "full":
         case.q_lens = [max(case.q_lens)] * case.batch
@@ -249,7 +263,9 @@ def draw_case(kernel, seed, size="full", reshape=None):
     """
     rng = random.Random(f"{kernel.name}/{seed}")
     decodes = rng.random() < 0.4 if kernel == FLOAT32 else kernel.decodes
-    case = Case(*draw_lengths(rng, decodes), dtype=rng.choice(kernel.dtypes), seed=seed)
+    short = kernel in SHORT_KERNELS and rng.random() < 0.8
+    lengths = draw_short_lengths(rng) if short else draw_lengths(rng, decodes)
+    case = Case(*lengths, dtype=rng.choice(kernel.dtypes), seed=seed)
     case.dim, case.v_dim = draw_dims(rng, kernel)
     case.kv_heads = rng.choice([1, 1, 2, 2, 3, 4, 8])
     case.group = rng.choice([1, 1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 16, 24, rng.randint(1, 24)])
@@ -261,7 +277,7 @@ def draw_case(kernel, seed, size="full", reshape=None):
         draw_formats(rng, case, kernel)
     if reshape:
         reshape(rng, case)
-    draw_storage(rng, case)
+    draw_storage(rng, case, pages="page_table" not in kernel.lacks)
     budget = draw_budget(rng, kernel, case, size)
     if reshape and size == "light":  # these would seldom have more than a tile or two of keys
         budget *= max((case.dim + case.v_dim) / 256, 1) * (3 if kernel.device == "cuda" else 1)
@@ -272,6 +288,8 @@ def draw_case(kernel, seed, size="full", reshape=None):
     case.num_splits = rng.choice([None] * 8 + [1, 1, 2, 3, 4, 7, 16, 300])
     if case.num_splits and case.num_splits * case.batch * case.heads * max(case.q_lens) > 4e5:
         case.num_splits = min(case.num_splits, 3)
+    if "num_splits" in kernel.lacks and case.num_splits != 1:
+        case.num_splits = None
     case.batch_invariant = kernel.batch_invariant and rng.random() < 0.15
     if rng.random() < (0.75 if case.forms[0] else 0.12):
         case.out_dtype = rng.choice([torch.float32, torch.float32, torch.float16, torch.bfloat16])

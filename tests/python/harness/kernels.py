@@ -24,6 +24,7 @@ class Kernel:
     most_dim: int = 256
     widest: int = 1024  # the head size of a kernel that takes any alignment
     options: tuple = ("qv", "indices", "key_ranges")  # those that not every kernel serves
+    lacks: tuple = ()  # "page_table" and "num_splits" above 1, if it declines them
 
     @property
     def decodes(self):
@@ -53,6 +54,14 @@ def cpu_kernel(name):
     return Kernel(name, "cpu")
 
 
+def short_kernel(name):
+    return Kernel(
+        name, "cuda", HALVES, tensor_cores=True, batch_invariant=False, eight_bits=False,
+        most_dim=128, options=(), lacks=("page_table", "num_splits"),
+    )  # fmt: skip
+
+
+SHORT_KERNELS = [short_kernel("sm90_short"), short_kernel("sm80_short")]
 # It is the default only for float32, but it widens the other types.
 FLOAT32 = Kernel("sm80_float32", "cuda", (*HALVES, torch.float32), widest=640)
 HOPPER_FLOAT32 = Kernel(
@@ -61,6 +70,7 @@ HOPPER_FLOAT32 = Kernel(
 )  # fmt: skip
 KERNELS = [
     *(cpu_kernel(name) for name in rapt.kernels() if name.startswith("cpu_")),
+    *SHORT_KERNELS,
     Kernel("sm80_decode", "cuda", HALVES, tensor_cores=True, narrow_loads=True, options=()),
     Kernel("sm90_prefill", "cuda", HALVES, tensor_cores=True, options=("indices", "key_ranges")),
     Kernel("sm90_latent", "cuda", HALVES, tensor_cores=True, eight_bits=False, most_dim=576),

@@ -113,7 +113,9 @@ def check_case(kernel, case, device, home=None):
 def kernels_for(device, family):
     """Those that a family's cases are drawn for."""
     needed = {"sparse": {"key_ranges"}, "latent": {"qv"}}.get(family, set())
-    return [each for each in KERNELS if each.device == device and needed <= set(each.options)]
+    kernels = [each for each in KERNELS if each.device == device and needed <= set(each.options)]
+    paged = family == prefix_draws.FAMILY
+    return [each for each in kernels if not (paged and "page_table" in each.lacks)]
 
 
 def draw_random_case(device, choice, seed, size, family=PLAIN):

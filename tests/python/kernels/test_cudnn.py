@@ -241,7 +241,7 @@ def test_a_broadcast_cache_falls_through(cudnn, monkeypatch):
 def test_the_environment_prefers_or_forbids_it(cudnn, monkeypatch):
     call = arguments(PREFILL)
     with building(0):
-        assert rapt.explain(**call).kernel.endswith("_prefill")
+        assert rapt.explain(**call).kernel.endswith(("_prefill", "_short"))
     monkeypatch.setenv("RAPT_CUDNN", "prefer")
     assert same_bits(attend(None, **call)[0], attend(cudnn, **call)[0])
     monkeypatch.setenv("RAPT_CUDNN", "forbid")

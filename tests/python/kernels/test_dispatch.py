@@ -9,7 +9,7 @@ from harness.kernels import ALL_KERNELS, KERNELS, REPACK, on_kernels
 import rapt
 
 DECODE = {"q_lens": [1, 1], "kv_lens": [900, 300], "q_form": "full", "group": 4}
-PREFILL = {"q_lens": [300, 300], "kv_lens": [300, 300], "q_form": "full", "group": 4}
+PREFILL = {"q_lens": [600, 600], "kv_lens": [600, 600], "q_form": "full", "group": 4}
 # With no spare rows: the host knows of a packed batch only its rows and its sequences.
 PACKED = {"layout": "thd", "q_form": "lens"}
 OPTIONS = [
@@ -67,9 +67,23 @@ def test_on_hopper_a_decode_of_many_short_sequences_goes_to_the_prefill_kernel()
 
     if gpu_prefill() != "sm90_prefill":
         pytest.skip("this is no Hopper GPU")
-    assert chosen_for(48, 400) == "sm90_prefill"
-    assert chosen_for(16, 400) == chosen_for(48, 2000) == "sm80_decode"
-    assert chosen_for(48, 400, kv_lens=[400] * 200) == "sm80_decode"
+    assert chosen_for(48, 600) == "sm90_prefill"
+    assert chosen_for(16, 600) == chosen_for(48, 2000) == "sm80_decode"
+    assert chosen_for(48, 600, kv_lens=[600] * 200) == "sm80_decode"
+
+
+@pytest.mark.gpu
+def test_short_sequences_get_a_short_kernel(monkeypatch):
+    monkeypatch.setenv("RAPT_CUDNN", "forbid")  # it comes first on SM100
+    short = gpu_prefill().replace("prefill", "short")
+    texts = {"q_lens": [50] * 64, "kv_lens": [50] * 64, "kv_heads": 12}
+    padding = {"q_lens": [512] * 4, "kv_lens": [512] * 4, "mask": "bool", "mask_axes": "bk"}
+    for call in (texts, texts | PACKED, texts | {"mask": "same", "mask_axes": "hqk"}, padding):
+        assert chosen("cuda", **call) == short
+    assert chosen("cuda", **texts | {"q_lens": [9] * 64}) == "sm80_short"
+    assert chosen("cuda", **texts | {"dim": 36}) == REPACK + short
+    assert chosen("cuda", **texts | PACKED | {"q_lens": [1] * 64}) in ("sm80_decode", "mixed_step")
+    assert not chosen("cuda", **texts, batch_invariant=True).endswith("_short")
 
 
 @pytest.mark.gpu

@@ -23,6 +23,8 @@ STORAGE = {
 @pytest.mark.parametrize("storage", STORAGE)
 @pytest.mark.parametrize("dims", sorted(set(BUCKET_DIMS)), ids=lambda dims: "{}x{}".format(*dims))
 def test_each_variant(kernel, dims, storage):
+    if max(dims) > kernel.most_dim:
+        pytest.skip(f"{kernel.name} has no such variant")
     if kernel.decodes:
         q_lens, kv_lens = [1, 3, 1, 1] * 3, [4100, 700, 33, 2049] * 3
     else:

@@ -84,6 +84,9 @@ def test_rearranging_a_batch(kernel, seed):
         "packing": {"layout": "thd", "q_form": "cu+lens", "kv_form": "cu", "page_size": None},
         "padding": {"layout": "bhsd", **by_lens, "kv_spare": 45, "page_size": None},
     }
+    for name, argument in (("splitting", "num_splits"), ("paging", "page_table")):
+        if argument in kernel.lacks:
+            del changes[name]
     with reported_in_one_line(case):
         results = results_of(kernel, case, values)
         for name, change in changes.items():

@@ -82,7 +82,7 @@ def test_forced_on_calls_that_could_be_read_in_place(repacked, seed):
         assert Trial(with_a_wide_table(case, seed), "cuda", "cpu").check(repacked) == repacked
 
 
-PREFILL = Case([200, 131], [300, 131], BF16, kv_heads=2, group=2, causal=True)
+PREFILL = Case([200, 131], [600, 131], BF16, kv_heads=2, group=2, causal=True)
 FP8_CACHE = (None, "head", "sequence_head")
 AWKWARD = [
     *({"dim": dim, "v_dim": dim, "softcap": 20.0} for dim in (100, 36, 3)),

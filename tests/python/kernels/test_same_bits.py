@@ -86,8 +86,10 @@ def test_batch_invariant_still_splits_long_keys(device):
 
 def split_heavy_call(kernel, seed=0):
     case = Case(
-        [1, 30, 1, 2], [3000, 900, 0, 130], kv_heads=2, group=2, layout="thd", page_size=16,
-        causal=True, out_dtype=torch.float32, num_splits=5 if seed else None, seed=seed,
+        [1, 30, 1, 2], [3000, 900, 0, 130], kv_heads=2, group=2, layout="thd",
+        page_size=None if kernel.lacks else 16,
+        causal=True, out_dtype=torch.float32, seed=seed,
+        num_splits=5 if seed and not kernel.lacks else None,
     )  # fmt: skip
     return build(case, kernel.device)
 

@@ -35,7 +35,7 @@ def leaping_inputs(device, dtype, dim, leap):
 def test_tied_peaks(kernel, leap, masked):
     mask = torch.arange(KEYS, device=kernel.device) % 7 != 0 if masked else None
     for dtype in kernel.dtypes:
-        for dim in (64, 128, 256):
+        for dim in (64, 128, 256 if kernel.most_dim >= 256 else 32):
             inputs = leaping_inputs(kernel.device, dtype, dim, leap)
             check(kernel, *inputs, scale=1.0, mask=mask, num_splits=1)
 

@@ -1,0 +1,120 @@
+// Which problems the short kernels take unasked. docs/kernels/short.md has the measurements.
+#include <cmath>
+
+#include "cuda/runtime/alignment.hpp"
+#include "cuda/sm80/short/plan.hpp"
+
+namespace rapt::cuda::shorts {
+namespace {
+
+using core::Support;
+
+constexpr int kMostKeys = 512;
+
+// A kernel's time on Hopper, in microseconds.
+struct Speed {
+  float rows;      // of a tile
+  float keys;      // of a step
+  float per_tile;  // on one multiprocessor
+  float per_step;
+};
+
+// For head sizes up to 32, 64, 96 and 128. A short kernel's tile is one pass of a warpgroup.
+constexpr std::array<Speed, 4> kOwnSpeeds{{{64, 16, 0.30F, 0.069F},
+                                           {64, 16, 0.41F, 0.110F},
+                                           {64, 16, 0.50F, 0.2F},
+                                           {64, 16, 0.64F, 0.238F}}};
+constexpr std::array<Speed, 4> kPrefillSpeeds{{{192, 128, 1.7F, 1.12F},
+                                               {192, 128, 1.7F, 1.12F},
+                                               {192, 96, 1.87F, 1.38F},
+                                               {128, 128, 2.46F, 1.09F}}};
+constexpr float kOwnLeastTiles = 1.5F;  // a CTA that is alone on a multiprocessor is slower
+// What packed lengths add to each: to its whole time, and to a tile's.
+constexpr float kOwnPackedFactor = 1.75F;
+constexpr float kPrefillPackedTile = 1.95F;
+constexpr float kOwnPackedDelay = 2.7F;
+
+int widest_head(const core::Problem& problem) {
+  return core::greater(problem.qk_dim, problem.v_dim);
+}
+
+bool beats_hopper_prefill(const core::Problem& problem, const Shape& shape,
+                          const core::Device& device) {
+  const auto rows = static_cast<float>(shape.rows);
+  const auto count = [&](float some, float size) {
+    return shape.is_packed ? core::greater(some / size + 0.5F, 1.0F) : std::ceil(some / size);
+  };
+  const auto tiles = [&](const Speed& speed) {
+    return static_cast<float>(shape.batch_heads) * count(rows, speed.rows) /
+           static_cast<float>(device.multiprocessors);
+  };
+  const bool is_full = tiles(kOwnSpeeds[0]) > 2;
+  const auto tile_time = [&](const Speed& speed) {
+    // Under a band, a tile's keys are those of its mean row, and some for its other rows.
+    const auto all = static_cast<float>(shape.keys);
+    const float queries = rows / static_cast<float>(shape.heads);
+    const float tile_queries = core::lesser(speed.rows / static_cast<float>(shape.heads), queries);
+    float keys = core::lesser(
+        all, static_cast<float>(problem.left) + static_cast<float>(problem.right) + tile_queries);
+    // In a GPU that is not full, the longest tile sets the time.
+    if (problem.right == 0 && is_full)
+      keys = core::lesser(keys, core::greater(all - (queries - tile_queries) / 2, all / 2));
+    return speed.per_tile + speed.per_step * count(keys, speed.keys);
+  };
+  const int size = core::clamp((widest_head(problem) - 1) / 32, 0, 3);
+  const Speed& own = kOwnSpeeds[size];
+  const Speed& prefill = kPrefillSpeeds[size];
+  float own_time = core::greater(tiles(own), kOwnLeastTiles) * tile_time(own);
+  if (shape.is_packed) own_time = own_time * kOwnPackedFactor + kOwnPackedDelay;
+  return own_time < std::ceil(tiles(prefill)) *
+                        (tile_time(prefill) + (shape.is_packed ? kPrefillPackedTile : 0));
+}
+
+// Whether a CTA of one or two warps has all of a batch-head's rows, and the GPU is full of those.
+bool has_few_rows(const Shape& shape, const core::Device& device) {
+  const bool fits = shape.rows <= kWarpRows || (shape.rows <= 2 * kWarpRows && shape.keys <= 64);
+  return fits && !shape.is_packed && shape.batch_heads > int64_t{3} * device.multiprocessors;
+}
+
+// Against a prefill with score modifiers, or against the one on mma.sync.
+int most_keys_for(const core::Problem& problem, const Shape& shape) {
+  if (shape.has_padding_mask) return kMostKeys;
+  // The prefills are slow to read such a mask, but most often skip some tiles of a boolean one.
+  if (problem.mask && !has_aligned_rows(problem.mask, 16))
+    return problem.mask.element == core::Element::boolean ? kMostKeys / 2 : kMostKeys;
+  constexpr int kMostWideKeys = 96;
+  return widest_head(problem) <= 64 || shape.rows <= 64 ? kMostKeys / 2 : kMostWideKeys;
+}
+
+Support suits_either(const core::Problem& problem, const Shape& shape, const core::Device& device) {
+  if (shape.keys > kMostKeys) return Support::cannot("the sequences may have over 512 keys");
+  const int64_t queries = shape.rows / shape.heads;
+  // It never splits keys, so one such sequence could keep the whole call waiting.
+  if (problem.keys.storage == core::Storage::packed && shape.keys > 4 * queries)
+    return Support::cannot("a sequence may have few queries over very many keys");
+  if (has_few_rows(shape, device)) return {};
+  const bool leaves_room = shape.batch_heads <= int64_t{3} * device.multiprocessors;
+  if (queries <= 16 && leaves_room && !problem.mask &&
+      (shape.rows <= kWarpRows || shape.keys > 128))
+    return Support::cannot("decode divides so few rows' keys between its warps");
+
+  const bool is_faster = device.architecture == 90 && core::kUnmodifiedScores.serves(problem)
+                             ? beats_hopper_prefill(problem, shape, device)
+                             : shape.keys <= most_keys_for(problem, shape);
+  return is_faster ? Support{} : Support::cannot("the prefill's larger tiles are faster here");
+}
+
+}  // namespace
+
+Support suits_warps(const core::Problem& problem, const core::Device& device) {
+  return suits_either(problem, shape_of(problem), device);
+}
+
+Support suits_warpgroups(const core::Problem& problem, const core::Device& device) {
+  const Shape shape = shape_of(problem);
+  if (const Support support = suits_either(problem, shape, device); !support) return support;
+  return has_few_rows(shape, device) ? Support::cannot("so few rows would leave most warps idle")
+                                     : Support{};
+}
+
+}  // namespace rapt::cuda::shorts

@@ -151,7 +151,7 @@ def test_decoding_in_place_equals_one_prompt(device, dtype):
     _, call = decoder(device, dtype)
     prompt = torch.randn(2, 32, 8 * 64).to(dtype)
     step = lambda: onnx_abi.run(OPERATOR, device, **call)  # noqa: E731
-    assert step().endswith(("_decode", "_general", "cudnn"))
+    assert step().endswith(("_decode", "_float32", "_general", "cudnn"))
     if device == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             step()

@@ -63,6 +63,15 @@ def test_huge_hidden_keys_and_values_change_no_bit(kernel, queries, dim):
 
 
 @on_shapes
+def test_an_infinite_value_leaves_no_wrong_number(kernel, queries, dim):
+    q, k, v = inputs(queries, dim)
+    want, _ = check(kernel, q, k, v)
+    v[0, :, 100, 5] = math.inf
+    out, _ = attend(kernel, q, k, v)
+    assert out[0].isnan().all() and same_bits(out[1], want[1])
+
+
+@on_shapes
 def test_a_column_that_dwarfs_the_others(kernel, queries, dim):
     q, k, v = inputs(queries, dim)
     want, _ = check(kernel, q, k, v)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness.kernels import KERNELS, kernel_params
+from harness.kernels import FLOAT32, KERNELS, kernel_params
 from harness.quantized import (
     ELEMENTS,
     QUANTIZED_KERNELS,
@@ -127,10 +127,13 @@ def test_kernels_widen_every_code_under_every_scale(kernel, element, axis):
     numbers = torch.arange(256, device=kernel.device).to(torch.uint8)
     data = numbers.expand(1, 256, 1, 256).view(ELEMENTS[element])
     scale = numbers[:, None, None].expand(1, 256, 1, 256 if axis == 2 else 8).contiguous()
+    factors = block_factors(scale, axis, data.shape[axis])
+    if kernel == FLOAT32:  # where one infinity makes its whole row NaN
+        data = (numbers * ~(data.float() * factors).isinf()).view(data.dtype)
     v = rapt.Quantized(data, scale, "mxfp8", block_axis=axis)
     zeros = torch.zeros(1, 256, 1, 32, device=kernel.device)
     out = rapt.attention(zeros, zeros, v, kernel=kernel.name)
-    want = data.float() * block_factors(scale, axis, data.shape[axis])
+    want = data.float() * factors
     assert torch.equal(out.isfinite(), want.isfinite())
     assert torch.equal(out[want.isfinite()], want[want.isfinite()])
 

@@ -139,8 +139,11 @@ class RowSplitter {
                                 fmaxf(fabsf(value(box, 2)), fabsf(value(box, 3))));
         largest = box == 0 ? own : fmaxf(largest, own);
       }
-      const RowScale scale(max_over<8>(largest));
-      if (lane % 8 == 0) scales[lane_row(lane) + pass_row(pass)] = scale.to_values;
+      largest = max_over<8>(largest);
+      const RowScale scale(largest);
+      // An infinity leaves its row's other values no bits, so the whole row becomes NaN.
+      const float to_values = fmaf(largest, 0, scale.to_values);
+      if (lane % 8 == 0) scales[lane_row(lane) + pass_row(pass)] = to_values;
       const auto put = [&](int column, uint2 terms) {
         store_shared(
             (Tile::below(first, pass_row(pass)) ^ column % 64 * 2) + column / 64 * Tile::kBoxBytes,

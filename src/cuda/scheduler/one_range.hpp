@@ -43,11 +43,12 @@ constexpr int one_range_warps(int32_t head_size) { return head_size <= 64 ? 16 :
 // Forecasts each CTA size, and the stream-K kernel, for keys at their capacity. The unit of time is
 // a warp's step of 16 keys while the memory is idle.
 inline OneRangeGrid choose_one_range_grid(const core::Problem& problem, int32_t multiprocessors) {
-  constexpr double kBusyStep = 1.75;   // with every warp of the GPU reading
+  constexpr double kBusyStep = 1.5;    // with every warp of the GPU reading
   constexpr double kRangeEnds = 1.5;   // starting and finishing a work range
   constexpr double kStreamKEnds = 3;   // the same in the stream-K kernel
   constexpr double kFixupRound = 0.5;  // merging 16 splits of a vector for each thread
   constexpr int64_t kMostSplits = 64;
+  constexpr int64_t kMostKeysOfOneWarp = 1024;
   constexpr double kMostUnbalancedSteps = 6;
   const int32_t head_size = core::greater(problem.qk_dim, problem.v_dim);
   const int64_t all_warps = int64_t{multiprocessors} * one_range_warps(head_size);
@@ -62,6 +63,7 @@ inline OneRangeGrid choose_one_range_grid(const core::Problem& problem, int32_t 
                    stream_k_fixup;
   OneRangeGrid best;
   for (const int32_t warps : {8, 4, 1}) {
+    if (warps == 1 && problem.keys.capacity > kMostKeysOfOneWarp) continue;
     const int64_t resident = all_warps / warps;
     const int64_t blocks = core::ceil_div<int64_t>(problem.keys.capacity, 16 * warps);
     const int64_t splits =

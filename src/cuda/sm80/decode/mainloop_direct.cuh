@@ -42,7 +42,6 @@ class DirectMainloop {
   RAPT_DEVICE DirectMainloop(const DecodeJob& decode, const core::WorkTile& work, char*)
       : DirectMainloop(decode.job, work) {}
 
-  // This and load_queries() use nothing of `work` that follows from its keys.
   RAPT_DEVICE DirectMainloop(const Job& job, const core::WorkTile& work) : job_(job), work_(work) {
     const core::Problem& problem = job_.problem;
     k_ = rows_of<kBytes>(problem.k);
@@ -53,12 +52,8 @@ class DirectMainloop {
     }
   }
 
-  RAPT_DEVICE void load_queries() {
-    dequantizes_queries() ? load_query_pairs<uint16_t>() : load_query_pairs<uint32_t>();
-  }
-
   // Issues the first loads.
-  RAPT_DEVICE void start(bool has_queries = false) {
+  RAPT_DEVICE void start() {
     readable_ = work_.sequence.keys;
     const uint32_t begin = work_.key_tiles.begin * kKeys + threadIdx.x / 32 * 16;
     const uint32_t end = min(uint32_t(work_.key_tiles.end) * kKeys, uint32_t(readable_.end));
@@ -69,7 +64,7 @@ class DirectMainloop {
     look_up();
     const Place place = next_place();
     load_keys(place);
-    if (!has_queries) load_queries();
+    load_queries();
     load_values(place);
   }
 
@@ -283,6 +278,10 @@ class DirectMainloop {
     }
   }
 
+  RAPT_DEVICE void load_queries() {
+    dequantizes_queries() ? load_query_pairs<uint16_t>() : load_query_pairs<uint32_t>();
+  }
+
   RAPT_DEVICE void ready_queries() {
     const core::Operand& q = job_.problem.q;
 #pragma unroll
@@ -404,23 +403,6 @@ class DirectMainloop {
   Pieces pieces_ = {};
   Softmax<true> softmax_;
   float o_accum_[V::kVDim / 2];
-};
-
-// Calls visit(Variant<...>{}) with the head sizes that serve the problem.
-template <core::Element E, InputPath I, class Visit>
-auto with_direct_size(const core::Problem& problem, Visit visit) {
-  return core::greater(problem.qk_dim, problem.v_dim) <= 64
-             ? visit(Variant<E, true, 64, 64, I>{})
-             : visit(Variant<E, true, 128, 128, I>{});
-}
-
-struct DirectHalfVariants {
-  template <class Visit>
-  static auto with(const core::Problem& problem, Visit visit) {
-    return problem.q.element == core::Element::bf16
-               ? with_direct_size<core::Element::bf16, InputPath::native>(problem, visit)
-               : with_direct_size<core::Element::f16, InputPath::native>(problem, visit);
-  }
 };
 
 }  // namespace rapt::cuda::decode

@@ -21,9 +21,7 @@ struct OneRangeCall {
 
   template <int Warps>
   void run_with(const core::Launch& launch) const {
-    const OneRangeJob decode{prepared.job, grid,
-                             prepared.job.normalize_only && prepared.job.out_is_half4 &&
-                                 prepared.job.problem.lse.data == nullptr};
+    const OneRangeJob decode{prepared.job, grid};
     launch_kernel<sm80_decode_one_range<V, Warps>>(
         {grid.ctas(prepared.job.problem), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode,
         launch);

@@ -111,7 +111,8 @@ UNTUNED = [
 def test_the_rest_is_repacked_or_goes_to_the_general_gpu_kernel(options):
     is_repacked = "dtype" not in options and "v_dim" not in options
     if is_repacked:
-        assert chosen("cuda", **DECODE | options) == "sm80_decode", "it reads them in place"
+        in_place = "dim" in options  # its rows allow loads of two elements
+        assert chosen("cuda", **DECODE | options) == REPACK * (not in_place) + "sm80_decode"
         assert chosen("cuda", **PREFILL | options) == REPACK + gpu_prefill()
     else:
         assert chosen("cuda", **DECODE | options) == "cuda_general"

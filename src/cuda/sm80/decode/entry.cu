@@ -1,5 +1,6 @@
 // Which problems decode takes, and which of its main loops serves each.
 #include "cuda/collective/head_scales.cuh"
+#include "cuda/repack/plan.hpp"
 #include "cuda/scheduler/one_range.hpp"
 #include "cuda/sm80/decode/launch.cuh"
 
@@ -67,6 +68,18 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
              : tensor_cores_can_implement(as_loaded(problem), kAnyUpTo256);
 }
 
+// Narrow loads are slow an element at a time, and the one-range kernel has none. But keys that find
+// no room in the copy would be read more slowly still, and so would a call with a mask.
+bool gains_by_repacking(const core::Problem& problem, const core::Device& device) {
+  constexpr int64_t kFewKeys = 256;
+  const core::Problem padded = as_loaded(problem);
+  const double tiles = static_cast<double>(problem.batch) * problem.kv_heads;
+  const bool many_short = problem.keys.capacity <= kFewKeys && tiles > 4 * device.multiprocessors;
+  return (decode::load_bytes(problem) == 2 || many_short) && !problem.mask &&
+         tiles * static_cast<double>(problem.keys.capacity) * core::bytes_of_key(padded) <=
+             repack::kKeyBudget;
+}
+
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
   // A sequence must get the same kernel in every batch.
   if (problem.batch_invariant) {
@@ -80,7 +93,10 @@ core::Support is_default_for(const core::Problem& problem, const core::Device& d
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
       most_keys_of_warp(problem, device) > kMostKeysInSplit)
     return core::Support::cannot("over so many keys its sums might miss float16's bound");
-  if (decode::load_bytes(problem) < 16) return {};
+  if (decode::load_bytes(problem) < 16)
+    return gains_by_repacking(problem, device)
+               ? core::Support::cannot("an aligned copy of these rows is read faster")
+               : core::Support{};
   // With lengths on the device, the prefill must also pay for its planning launch.
   const int64_t most_rows =
       core::kEqualLengths.serves(problem) ? decode::kMostRows / 2 : decode::kMostRows;

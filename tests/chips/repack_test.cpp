@@ -103,6 +103,27 @@ TEST_P(Repacking, ItsLaunchesSurroundTheKernels) {
   EXPECT_EQ(place_of("cuda_general"), std::ssize(launches()));
 }
 
+TEST_P(Repacking, ALargeStepOverAWideTableIsNotTakenForShortSequences) {
+  for (const int32_t dim : {36, 100})
+    for (const int64_t queries : {4096, 1 << 16}) {
+      const Call step{.queries = queries,
+                      .keys = 1 << 17,
+                      .dim = dim,
+                      .paged = true,
+                      .batch = 1024,
+                      .packed = true};
+      EXPECT_TRUE(std::string_view(chosen(step.problem()).name).ends_with("_prefill"))
+          << chosen(step.problem()).name;
+    }
+}
+
+TEST_P(Repacking, Mxfp8QueriesOfTheirOwnHeadsDoNotRepayACopy) {
+  core::Problem problem =
+      Call{.queries = 4096, .keys = 4096, .q = kMx, .v = kMxTokens, .dim = 192}.problem();
+  problem.q_heads = problem.kv_heads = 128;
+  EXPECT_FALSE(std::string_view(chosen(problem).name).starts_with("repack+"));
+}
+
 TEST_P(Repacking, APreferredKernelReadsInPlace) {
   const api::Preference preference{{&api::kernel_named("cuda_general")}};
   const core::Problem problem = Call{.dim = 100}.problem();

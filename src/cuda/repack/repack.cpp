@@ -76,6 +76,15 @@ core::Problem serving(core::Problem problem, core::QueryCounts served) {
   return problem;
 }
 
+// Kernels take packed keys to be spread over the batch. A cache's copy has room for only some of
+// its sequences, which would make those look short, so a kernel is chosen as if it held them all.
+core::Problem at_full_size(core::Problem derived, const core::Problem& problem) {
+  constexpr int64_t kMostKeys = 1 << 30;
+  if (derived.keys.storage != problem.keys.storage)
+    derived.keys.capacity = core::lesser(problem.keys.capacity * problem.batch, kMostKeys);
+  return derived;
+}
+
 // Gives a goal that is not urgent its threshold, if the call is likely to gain by it.
 bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device, Choose choose) {
   // In a step that is shared with decode, it is the chunks' kernel that counts.
@@ -83,7 +92,8 @@ bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
     return choose(serving(each, {kMostDecodeQueries + 1, core::kMaxTokens}), device);
   };
   const bool on_best_kernel =
-      for_chunks(problem) == for_chunks(Plan(problem, goal, nullptr).on_copies());
+      for_chunks(problem) ==
+      for_chunks(at_full_size(Plan(problem, goal, nullptr).on_copies(), problem));
   const float waste = waste_in_place(problem, device, goal.formats, on_best_kernel);
   if (waste == 0 || problem.batch_invariant) return false;
   Goal weighed = goal;
@@ -161,7 +171,7 @@ const core::Kernel* faster_kernel(const core::Problem& problem, const core::Devi
     // A tuned kernel in place is not worth leaving for slower matmuls.
     if (!is_urgent && has_slower_matmuls(problem, each.formats)) return false;
     if (std::ranges::none_of(each.formats, &Target::is_needed)) return false;
-    best = choose(derived, device);
+    best = choose(at_full_size(derived, problem), device);
     return best != nullptr && !reads_elements(*best, derived);
   });
   if (!goal) return nullptr;

@@ -47,6 +47,10 @@ def test_decode_and_prefill_get_their_tuned_kernels(device, options, monkeypatch
         monkeypatch.setenv("RAPT_CUDNN", "forbid")  # it comes first there
     decode = "sm80_decode" if device == "cuda" else widest_cpu_kernel("decode", options)
     prefill = gpu_prefill() if device == "cuda" else widest_cpu_kernel("prefill", options)
+    if device == "cuda" and options.get("page_size") == 1:
+        prefill = (
+            "mixed_step"  # the batch may hold decodes, which a prefill reads slowly from there
+        )
     assert chosen(device, **DECODE | options) == decode
     assert chosen(device, **PREFILL | options) == prefill
 

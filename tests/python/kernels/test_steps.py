@@ -22,7 +22,14 @@ pytestmark = pytest.mark.gpu
 
 HOPPER = kernel_named("sm90_prefill")
 STEP_KERNELS = pytest.mark.parametrize("kernel", kernel_params([MIXED_STEP, HOPPER]))
-STEP = {"layout": "thd", "q_form": "cu", "page_size": 16, "causal": True, "kv_heads": 2, "group": 4}
+STEP = {
+    "layout": "thd",
+    "q_form": "lens",
+    "page_size": 16,
+    "causal": True,
+    "kv_heads": 2,
+    "group": 4,
+}
 
 
 def mix_decodes_in(rng, case):
@@ -53,7 +60,7 @@ def test_chunks_among_decodes_and_empty_sequences(kernel, batch, dim):
     q_lens.insert(rng.randrange(batch), 300)
     kv_lens = [queries + rng.choice([0, 30, 200, 500]) for queries in q_lens]
     kv_lens[0] = 9000
-    case = Case(q_lens, kv_lens, **STEP, dim=dim, v_dim=dim, q_spare=7)
+    case = Case(q_lens, kv_lens, **STEP | {"q_form": "cu"}, dim=dim, v_dim=dim, q_spare=7)
     assert Trial(case, "cuda").check(kernel) == kernel
 
 
@@ -103,7 +110,7 @@ def test_lengths_that_the_kernel_before_is_still_writing(kernel):
 def test_a_bad_page_spoils_its_own_sequence_alone(kernel, index):
     call = build(Case([1, 100, 1], [5000, 5000, 300], **STEP), "cuda")
     want, _ = check(kernel, **call)
-    own = slice(*call["cu_seqlens_q"][index : index + 2].tolist())
+    own = slice(0, 1) if index == 0 else slice(1, 101)
     for page in (0, 150, 312):
         table = call["page_table"].clone()
         table[index, page] = -1

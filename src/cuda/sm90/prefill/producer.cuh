@@ -89,9 +89,8 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     }
     if (lane_id() == 0) {
       work_slot.kind = kind;
-      // Keys that are read once must not push those that are read again out of the L2.
-      work_slot.l2_policy = ptx::l2_policy(kind == WorkKind::attends &&
-                                           reads_keys_once(job, work_slot.work.sequence));
+      work_slot.reads_keys_once =
+          kind == WorkKind::attends && reads_keys_once(job, work_slot.work.sequence);
       if (Traits.stages_out)
         work_slot.stages_rows =
             kind == WorkKind::attends && can_stage_rows(arguments, work_slot.work);
@@ -127,11 +126,18 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
   if (lane_id() < Lanes) landed.arrive_expecting(Tile::kBytes / Lanes);
   __syncwarp();
   if (row >= Tile::kRows) return;
+  const auto load = [&](auto... hints) {
 #pragma unroll
-  for (int box = 0; box < Tile::kBoxes; ++box)
-    ptx::load_box(to.address + box * Tile::kBoxBytes + row * Tile::kSpan, map, landed,
-                  Tile::kBoxColumns * box, work.kv_head, static_cast<int>(place.token), place.outer,
-                  slot_of(work).l2_policy, false);
+    for (int box = 0; box < Tile::kBoxes; ++box)
+      ptx::load_box(to.address + box * Tile::kBoxBytes + row * Tile::kSpan, map, landed,
+                    Tile::kBoxColumns * box, work.kv_head, static_cast<int>(place.token),
+                    place.outer, hints...);
+  };
+  // Keys that are read once must not push those that are read again out of the L2.
+  if (slot_of(work).reads_keys_once)
+    load(ptx::l2_policy(true), false);
+  else
+    load();
 }
 
 // Waits for the tile, and clears its stray rows. Those of boxes out of reach are zeros already.

@@ -44,9 +44,9 @@ enum class WorkKind : int32_t { attends, sees_nothing, end };
 
 struct WorkSlot {
   core::WorkTile work;  // its key tiles end with one that the mask shows
-  uint64_t l2_policy;   // for K and V
   WorkKind kind;
   bool stages_rows;
+  bool reads_keys_once;
 };
 
 RAPT_DEVICE const WorkSlot& slot_of(const core::WorkTile& work) {

@@ -16,6 +16,9 @@ struct KernelTraits {
   bool queries_in_registers = false;
   bool cross_tile_overlap = false;  // a work tile's first QK is issued with the last PV before it
   int mask_stages = 0;
+  // It plans a ragged batch itself, and has the loads that suit decodes. Beside score modifiers
+  // that code slowed short work tiles by a tenth, without running.
+  bool tuned_for_steps = false;
   bool stages_out = false;  // there is room for the staged epilogue
   InputPath path = InputPath::native;
   bool head_scales = false;  // it applies the inputs' per-head scales
@@ -57,6 +60,7 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
   } else {
     traits.queries_in_registers = traits.cross_tile_overlap = roomy;
   }
+  traits.tuned_for_steps = !has_modifiers;
   traits.stages_out = !has_modifiers && (qk_dim == 64 || qk_dim == 128);
   return traits;
 }
@@ -77,6 +81,7 @@ constexpr KernelTraits traits_for_8_bits(int qk_dim, int v_dim, core::Element el
                                : v_dim == 64 && path != InputPath::dequantized ? 40
                                                                                : 32;
   if (path == InputPath::dequantized) {
+    traits.tuned_for_steps = true;
     traits.keys = qk_dim > 128 ? 64 : 128;
     traits.byte_stages = qk_dim == 128 || qk_dim == 256 ? 1 : 2;
     return traits;

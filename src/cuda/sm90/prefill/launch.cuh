@@ -47,7 +47,7 @@ struct Call {
       : prepared(problem, core::make_tiling(problem, kTraits.rows(), kTraits.keys), workspace) {
     // Reading a tile of 16-bit keys and values takes about as long as two steps' matmuls.
     OwnPlanning own{PlanScratch::kThreads, bytes_of(problem.k.element)};
-    if (kMayFail || problem.mask || problem.lists || problem.ranges) own = {};
+    if (!kTraits.tuned_for_steps) own = {};
     prepared.schedule(device, device.multiprocessors, own);
     if (prepared.own_plan() != nullptr)
       own_runs = prepared.arena.take<core::Run>(int64_t{problem.batch} * device.multiprocessors);

@@ -59,7 +59,7 @@ RAPT_DEVICE WorkKind trim(const Job& job, core::WorkTile& work, Reach& reach) {
 template <Hiding H, KernelTraits Traits>
 RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>& shared) {
   const Job& job = arguments.job;
-  const bool plans = H != Hiding::lists_or_ranges && shared.plans(arguments);
+  const bool plans = shared.plans(arguments);
   DynamicPersistentScheduler scheduler(job, plans);
   uint32_t query_at = 0;
   for (uint32_t at = 0, index = scheduler.first();;) {
@@ -89,8 +89,9 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     }
     if (lane_id() == 0) {
       work_slot.kind = kind;
-      work_slot.reads_keys_once =
-          kind == WorkKind::attends && reads_keys_once(job, work_slot.work.sequence);
+      if (Traits.tuned_for_steps)
+        work_slot.reads_keys_once =
+            kind == WorkKind::attends && reads_keys_once(job, work_slot.work.sequence);
       if (Traits.stages_out)
         work_slot.stages_rows =
             kind == WorkKind::attends && can_stage_rows(arguments, work_slot.work);
@@ -111,7 +112,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
 
 // Loads a tile with TMA. `claim` waits for the stage. The page table is read before that, off the
 // critical path.
-template <int Lanes, class Tile, class Claim>
+template <int Lanes, bool MayEvictFirst, class Tile, class Claim>
 RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
                             ptx::Barrier& landed, const core::WorkTile& work, int tile,
                             Claim claim) {
@@ -134,7 +135,7 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
                     place.outer, hints...);
   };
   // Keys that are read once must not push those that are read again out of the L2.
-  if (slot_of(work).reads_keys_once)
+  if (MayEvictFirst && slot_of(work).reads_keys_once)
     load(ptx::l2_policy(true), false);
   else
     load();
@@ -216,7 +217,8 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
                           : interior_tiles<Traits.keys>(job, work),
                       at};
   // Stray rows of K give only hidden scores. In V, 0 times a stray NaN is NaN.
-  const bool clears = !IsKeys && !Traits.converts() && arguments.box_keys > 0;
+  const bool clears =
+      !IsKeys && Traits.tuned_for_steps && !Traits.converts() && arguments.box_keys > 0;
   // Rows that this warp copies or clears need a fence once the tile has landed. The next tile's
   // rows are found meanwhile.
   bool copying = false;
@@ -253,7 +255,7 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
     const bool is_whole =
         IsKeys || is_whole_tile<Traits.keys>(job.problem.keys, work.sequence, tile);
     if (arguments.box_keys > 0 && (is_whole || clears)) {
-      load_boxes<SharedStorage<Traits>::kLandingLanes>(
+      load_boxes<SharedStorage<Traits>::kLandingLanes, Traits.tuned_for_steps>(
           arguments, IsKeys ? arguments.k : arguments.v, to,
           is_whole ? pipeline.full(at) : shared.stray_values.landed, work, tile, claim);
       if (!is_whole && lane_id() == 0) {

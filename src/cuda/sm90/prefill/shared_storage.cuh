@@ -175,10 +175,10 @@ struct SharedStorage {
   }
 
   static RAPT_DEVICE bool plans(const Arguments& arguments) {
-    return !Traits.fp8_qk() && arguments.plans;
+    return Traits.tuned_for_steps && arguments.plans;
   }
   static RAPT_DEVICE bool checks_pages(const Arguments& arguments) {
-    return !Traits.fp8_qk() && arguments.checks_pages;
+    return Traits.tuned_for_steps && arguments.checks_pages;
   }
 
   // In the tiles of K, before their first load.

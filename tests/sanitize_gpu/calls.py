@@ -112,7 +112,7 @@ BLOCK_LISTS = (
     {"listed": 3, "index_block": (128, 128), "storage": "paged", "key_ranges": True},
 )
 FLOAT32_TILES = (
-    {"dim": 32, "v_dim": 20, "storage": "packed", "mask": "bias"},
+    {"dim": 32, "v_dim": 20, "storage": "packed", "softcap": 3.0},
     {"dim": 37, "v_dim": 131, "storage": "padded", "mask": "boolean"},
     {"lengths": ((500, 130),) * 8, "heads": 4},
     {"lengths": RAGGED_DECODE, "dim": 32, "v_dim": 32, "storage": "padded"},
@@ -167,6 +167,11 @@ def run_changed(inputs, kernel, gpu, **changes):
     arguments = inputs.arguments() | {"kernel": kernel, "out": None} | changes
     if gpu is None:
         return rapt.attention(**arguments)
+
+    if kernel == "sm90_prefill":
+        # initcheck does not see what TMA stores, so the results are filled beforehand.
+        gpu = Gpu(gpu.index)
+        gpu.counter_bytes = 1 << 30
 
     def upload(value):
         return Array.asarray(value, device=gpu) if isinstance(value, np.ndarray) else value

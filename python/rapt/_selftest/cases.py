@@ -135,7 +135,7 @@ def sparse_cases(lengths: Lengths) -> Iterator[Case]:
 
 def float32_cases(lengths: Lengths) -> Iterator[Case]:
     base = Case(lengths, "float32")
-    yield replace(base, dim=32, v_dim=32, storage="packed", mask="bias")
+    yield replace(base, dim=32, v_dim=32, storage="packed", softcap=3.0)
     yield replace(base, dim=64, v_dim=64, storage="paged", sinks=True)
     yield replace(base, softcap=3.0)
     yield replace(base, dim=192, storage="padded", key_ranges=True, num_splits=2)

@@ -68,7 +68,9 @@ def test_an_infinite_value_leaves_no_wrong_number(kernel, queries, dim):
     want, _ = check(kernel, q, k, v)
     v[0, :, 100, 5] = math.inf
     out, _ = attend(kernel, q, k, v)
-    assert out[0].isnan().all() and same_bits(out[1], want[1])
+    # Wide heads take their columns in several passes, and the infinity spoils only its own.
+    kept = ~out.isnan()
+    assert not kept[0, ..., 5].any() and kept[1].all() and same_bits(out[kept], want[kept])
 
 
 @on_shapes

@@ -150,6 +150,10 @@ def test_ten_times_the_size_needs_at_most_ten_times_the_memory_on_a_gpu(kernel, 
         ((8, 1, 8192), (8, 1, 81920)),
         ((8, 1, 8192), (80, 1, 8192)),
     ]:
+        if kernel.decodes and "batch_invariant" in options and usual[1] == 8192:
+            with pytest.raises(NotImplementedError, match="too large a workspace"):
+                footprint(kernel, *larger, causal=True, **options)
+            continue
         total, larger_total = (
             footprint(kernel, *sizes, causal=True, **options) for sizes in (usual, larger)
         )

@@ -59,7 +59,17 @@ core::Problem as_loaded(core::Problem problem) {
   return problem;
 }
 
+// Only a forced call gets here with so many queries, each of which has slots for all its splits.
+bool has_too_many_slots(const core::Problem& problem) {
+  constexpr double kMostSlots = 1 << 21;
+  const int64_t queries = core::lesser<int64_t>(problem.queries.capacity, problem.served.most);
+  return problem.batch_invariant && queries > kMostQueries && most_counted(problem) > kMostSlots;
+}
+
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
+  if (has_too_many_slots(problem))
+    return core::Support::cannot(
+        "under batch_invariant so many queries need too large a workspace");
   if (most_counted(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
   constexpr HeadSizeLimit kAnyUpTo256{kUpTo256.most, "it needs head sizes from 1 to 256"};

@@ -34,7 +34,7 @@ RAPT_DEVICE void plan_batch(const Arguments& arguments, SharedStorage<Traits>& s
   CtaPlanner<kFirstThread, kPlannerBarrier, Traits.keys> planner(arguments.job, arguments.plan,
                                                                  shared.plan_scratch());
   planner.make(shared.plan, own_runs(arguments), !arguments.follows_decodes);
-  ptx::named_arrive(kPlannedBarrier, kPlannedThreads);
+  ptx::named_sync(kPlannedBarrier, kPlannedThreads);
   planner.fill_unowned_rows();
 }
 

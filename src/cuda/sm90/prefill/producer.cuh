@@ -112,7 +112,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
 
 // Loads a tile with TMA. `claim` waits for the stage. The page table is read before that, off the
 // critical path.
-template <int Lanes, bool MayEvictFirst, class Tile, class Claim>
+template <int Lanes, bool ForSteps, class Tile, class Claim>
 RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, Tile to,
                             ptx::Barrier& landed, const core::WorkTile& work, int tile,
                             Claim claim) {
@@ -120,8 +120,8 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
   const int key = tile * Tile::kRows + row;
   // A page out of reach must not be read. One outside the pool reads as zeros.
   core::KeyPlace place{-1};
-  if (row < Tile::kRows && key < work.sequence.keys.end &&
-      key + arguments.box_keys > work.sequence.keys.begin)
+  if (row < Tile::kRows && (!ForSteps || (key < work.sequence.keys.end &&
+                                          key + arguments.box_keys > work.sequence.keys.begin)))
     place = core::find_key(arguments.job.problem, work.sequence, key);
   claim();
   if (lane_id() < Lanes) landed.arrive_expecting(Tile::kBytes / Lanes);
@@ -135,7 +135,7 @@ RAPT_DEVICE void load_boxes(const Arguments& arguments, const CUtensorMap& map, 
                     place.outer, hints...);
   };
   // Keys that are read once must not push those that are read again out of the L2.
-  if (MayEvictFirst && slot_of(work).reads_keys_once)
+  if (ForSteps && slot_of(work).reads_keys_once)
     load(ptx::l2_policy(true), false);
   else
     load();
@@ -253,7 +253,8 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
     // Load with TMA where it can serve the tile, and otherwise with cp.async.
     const auto to = pipeline.tile(at);
     const bool is_whole =
-        IsKeys || is_whole_tile<Traits.keys>(job.problem.keys, work.sequence, tile);
+        (IsKeys && (Traits.tuned_for_steps || job.problem.keys.storage != core::Storage::paged)) ||
+        is_whole_tile<Traits.keys>(job.problem.keys, work.sequence, tile);
     if (arguments.box_keys > 0 && (is_whole || clears)) {
       load_boxes<SharedStorage<Traits>::kLandingLanes, Traits.tuned_for_steps>(
           arguments, IsKeys ? arguments.k : arguments.v, to,

@@ -61,9 +61,12 @@ core::Problem as_loaded(core::Problem problem) {
 
 // Only a forced call gets here with so many queries, each of which has slots for all its splits.
 bool has_too_many_slots(const core::Problem& problem) {
-  constexpr double kMostSlots = 1 << 21;
+  constexpr int64_t kMostSlots = 1 << 24;
   const int64_t queries = core::lesser<int64_t>(problem.queries.capacity, problem.served.most);
-  return problem.batch_invariant && queries > kMostQueries && most_counted(problem) > kMostSlots;
+  if (!problem.batch_invariant || queries <= kMostQueries) return false;
+  const SequenceSplits splits = make_sequence_splits(
+      problem, make_decode_tiling(problem, decode_tile_queries(problem), decode::kMostRows, 32));
+  return splits.queries_with_slots(problem) > kMostSlots / problem.q_heads / splits.most;
 }
 
 core::Support can_implement(const core::Problem& problem, const core::Device&) {

@@ -81,6 +81,10 @@ Choice choose(Variants variants, const core::Problem& problem, const core::Devic
         best = choice;
     }
   }
+  // The workspace for partial results grows with a tile's rows, of which a decode fills few.
+  if (!problem.batch_invariant)
+    best.tiling.tokens =
+        static_cast<int32_t>(core::clamp<int64_t>(problem.queries.capacity, 1, best.tiling.tokens));
   return best;
 }
 

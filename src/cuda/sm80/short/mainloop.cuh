@@ -42,11 +42,10 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
   const auto load_queries = [&](uint32_t head_group, int first_row, uint32_t tile_offset) {
     if (first_row >= live_rows) return;
     const RowSteps steps = arguments.q_steps;
-    for_each_chunk<C>(job, {query_tiles + tile_offset},
-                      assigned.q + head_group * steps.head_group_bytes, steps, first_row, live_rows,
-                      job.problem.qk_dim, [](uint32_t to, const char* from, bool wanted) {
-                        ptx::copy_async(to, from, wanted);
-                      });
+    for_each_chunk<C>(
+        job, {query_tiles + tile_offset}, assigned.q + head_group * steps.head_group_bytes, steps,
+        first_row, live_rows, job.problem.qk_dim,
+        [](uint32_t to, const char* from, bool wanted) { ptx::copy_async(to, from, wanted); });
   };
   const auto wait_for_loads = [](bool with_keys) {
     ptx::cp_async_commit();
@@ -108,7 +107,8 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
                      {first, min(first + stage_keys, keys.end)}, buffer.from_row(stage_keys - row));
       }
       const int skipped = max(wanted.begin - key, 0) & -kKeyStep;
-      attention.attend(rows, {key + skipped, min(next, wanted.end)}, buffer.from_row(row + skipped));
+      attention.attend(rows, {key + skipped, min(next, wanted.end)},
+                       buffer.from_row(row + skipped));
       if (!streams) [[likely]]
         break;
       if (last ? flushed != keys.begin : next - flushed >= kKeysBetweenFlushes) [[unlikely]] {

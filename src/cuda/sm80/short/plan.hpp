@@ -11,9 +11,10 @@ inline constexpr core::Features kFeatures = [] {
   using enum core::Feature;
   return core::kHalfTypes | core::kBands | core::kScoreModifiers |
          core::Features{packed_queries, packed_keys, q_lens, kv_lens, kv_starts,
-                        q_offsets,      fill,        sinks,  lse, num_splits};
+                        q_offsets,      fill,        sinks,  lse,     num_splits};
 }();
-inline constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly};
+inline constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores,
+                                       core::kNormalizeOnly};
 
 inline constexpr int kMostHeadsInTile = 64;
 

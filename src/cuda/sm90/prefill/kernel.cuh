@@ -58,6 +58,7 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   } else if (Traits.converts() && warp >= 4 + 4 * Traits.consumers) {
     if constexpr (Traits.converts()) {
       ptx::setmaxnreg_dec<Traits.converter_registers>();
+      if (shared.plans(arguments)) shared.planned.wait(0);  // its scratch is in their tiles
       convert<E>(arguments, shared, warp / 4 - 1 - Traits.consumers);
     }
   } else {

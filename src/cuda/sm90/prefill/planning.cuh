@@ -6,10 +6,8 @@
 
 namespace rapt::cuda::sm90 {
 
-// Named barriers, after the ping-pong's and the converters'.
-inline constexpr int kPlannerBarrier = 8;
-inline constexpr int kPlannedBarrier = 9;
-inline constexpr int kPlannedThreads = PlanScratch::kThreads + 32;
+inline constexpr int kPlannerBarrier =
+    8;  // after the ping-pong's and the converters' named barriers
 
 RAPT_DEVICE core::Run* own_runs(const Arguments& arguments) {
   return arguments.own_runs + hint::no_hoist(blockIdx.x) * arguments.job.problem.batch;
@@ -34,7 +32,7 @@ RAPT_DEVICE void plan_batch(const Arguments& arguments, SharedStorage<Traits>& s
   CtaPlanner<kFirstThread, kPlannerBarrier, Traits.keys> planner(arguments.job, arguments.plan,
                                                                  shared.plan_scratch());
   planner.make(shared.plan, own_runs(arguments), !arguments.follows_decodes);
-  ptx::named_sync(kPlannedBarrier, kPlannedThreads);
+  shared.planned.arrive();
   planner.fill_unowned_rows();
 }
 

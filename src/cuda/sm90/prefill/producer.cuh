@@ -79,7 +79,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
       }
       __syncwarp();
       if (rehearses) {
-        ptx::named_sync(kPlannedBarrier, kPlannedThreads);
+        shared.planned.wait(0);
         scheduler.set_end(shared.plan.work_tiles);
         continue;
       }

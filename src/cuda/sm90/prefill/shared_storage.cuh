@@ -116,6 +116,7 @@ struct SharedStorage {
   Pipeline<Traits.key_stages> requantized_keys;
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
+  ptx::Barrier planned;
   StrayValues stray_values;
   WorkSlot work_slots[kWorkSlots];
   const char* row_lists[2][Traits.keys];  // for V and for K, where TMA cannot load a tile
@@ -145,6 +146,7 @@ struct SharedStorage {
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +
                              (arguments.stages_mask || Traits.fp8_qk() ? 3 : 2)));
     next_work_wanted.init(1);
+    if (Traits.tuned_for_steps) planned.init(PlanScratch::kThreads);
     stray_values.landed.init(1);
     stray_values.tiles = 0;
     ptx::fence_proxy_async();

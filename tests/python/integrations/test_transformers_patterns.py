@@ -136,7 +136,7 @@ def test_prefix_sums_count_through_the_batch(masked):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_continuous_batching(device, family, rapt_calls):
     """Prompts come in chunks beside decodes. Only full attention has a table of pages."""
-    import transformers
+    transformers = pytest.importorskip("transformers", minversion="5.27")
 
     fast, eager = models(device, family, **DECODERS[family])
     tokens = batch("cpu", "none")["input_ids"].flatten().tolist()

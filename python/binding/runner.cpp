@@ -1,8 +1,6 @@
 #include "runner.hpp"
 
-#include <cxxabi.h>
-#include <unistd.h>
-
+#include "exiting.hpp"
 #include "host_threads.hpp"
 
 namespace rapt::python {
@@ -66,13 +64,7 @@ void* Runner::allocate_in_python(int64_t bytes) {
 }
 
 void Runner::take_gil() {
-  try {
-    PyEval_RestoreThread(thread_);
-  } catch (const abi::__forced_unwind&) {
-    // An exiting Python before 3.14 ends a daemon thread here. Unwinding would release objects
-    // without the GIL, so the thread sleeps until the process is gone.
-    for (;;) pause();
-  }
+  or_sleep_through_exit([this] { PyEval_RestoreThread(thread_); });
 }
 
 }  // namespace rapt::python

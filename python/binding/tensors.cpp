@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "exiting.hpp"
 #include "shortcut.hpp"
 
 namespace rapt::python {
@@ -133,8 +134,14 @@ nb::handle Tensors::allocate(const char* name, rapt_tensor& tensor) {
   nb::object fresh = allocate_by_shortcut(kind_, tensor);
   // What a shortcut gives is compact, so its address is all that is unknown.
   const bool is_as_described = fresh.is_valid() && kind_.storages != nullptr;
-  if (!fresh.is_valid())
-    fresh = kind_.empty(leader_, as_tuple(tensor.shape, tensor.ndim), tensor.dtype);
+  if (!fresh.is_valid()) {
+    const nb::tuple arguments =
+        nb::make_tuple(leader_, as_tuple(tensor.shape, tensor.ndim), tensor.dtype);
+    // An allocator may give up the GIL for long.
+    fresh = nb::steal(or_sleep_through_exit(
+        [&] { return PyObject_CallObject(kind_.empty.ptr(), arguments.ptr()); }));
+    if (!fresh.is_valid()) nb::raise_python_error();
+  }
   const nb::handle object = keep(std::move(fresh));
   if (is_as_described) {
     tensor.data = kind_.storages->data(object);

@@ -1,9 +1,5 @@
 #include "cuda/runtime/context.hpp"
 
-#include <chrono>
-#include <cstdlib>
-#include <thread>
-
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/launch.hpp"
 
@@ -23,50 +19,17 @@ bool is_current(int index) {
   return get != nullptr && get(&device) == CUDA_SUCCESS && device == index;
 }
 
-// The CUDA runtime frees its state at exit, even under another thread's launch. So an exit handler
-// that runs before the runtime's own waits for the guards in use, and later ones are refused.
-std::atomic<int> guards{0};
-std::atomic<std::thread::id> exiting_thread;
-
-// A forked child inherits the count without the threads, so the wait has a limit.
-void wait_for_guards() {
-  using namespace std::chrono_literals;
-  exiting_thread = std::this_thread::get_id();
-  const auto limit = std::chrono::steady_clock::now() + 1s;
-  while (guards > 0 && std::chrono::steady_clock::now() < limit) std::this_thread::sleep_for(1ms);
-}
-
-CUcontext enter_guard() {
-  ++guards;
-  const std::thread::id exiting = exiting_thread;
-  if (exiting == std::thread::id{} || exiting == std::this_thread::get_id())
-    return current_context();
-  --guards;
-  throw core::Error(core::Fault::device, "the process is exiting");
-}
-
-// The runtime has started by the first time, so its handlers are older than this one.
-void leave_guard() {
-  static std::atomic_flag has_handler;
-  if (!has_handler.test() && !has_handler.test_and_set()) std::atexit(wait_for_guards);
-  --guards;
-}
-
 }  // namespace
 
-DeviceGuard::DeviceGuard(int index) : previous_(enter_guard()), switched_(!is_current(index)) {
-  const cudaError_t status = switched_ ? cudaSetDevice(index) : cudaSuccess;
-  if (status != cudaSuccess) leave_guard();
-  check(status, "selecting the GPU");
+DeviceGuard::DeviceGuard(int index) : previous_(current_context()), switched_(!is_current(index)) {
+  if (switched_) check(cudaSetDevice(index), "selecting the GPU");
 }
 
 // It puts back the context, since selecting the previous device would create one there.
 DeviceGuard::~DeviceGuard() {
-  if (switched_ && current_context() != previous_) {
-    static auto* const set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-    set(previous_);
-  }
-  leave_guard();
+  if (!switched_ || current_context() == previous_) return;
+  static auto* const set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  set(previous_);
 }
 
 uint64_t current_context_id() {

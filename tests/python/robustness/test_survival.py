@@ -142,6 +142,43 @@ def test_forks_while_other_threads_are_inside_calls():
     assert printed == "{0}"
 
 
+def test_an_exit_while_other_threads_allocate_their_results():
+    printed = run_python("""
+        import time
+
+        class Slow:
+            float32 = np.float32
+
+            def __init__(self, array):
+                self.array, self.shape, self.dtype, self.device = array, array.shape, array.dtype, 0
+
+            @classmethod
+            def empty(cls, shape, *, dtype, device):
+                time.sleep(0.0005)
+                return cls(np.empty(shape, dtype))
+
+            def __array_namespace__(self):
+                return Slow
+
+            def __dlpack_device__(self):
+                return self.array.__dlpack_device__()
+
+            def __dlpack__(self, **options):
+                return self.array.__dlpack__(**options)
+
+        def call_for_ever():
+            while True:
+                rapt.attention(q, q, q)
+
+        q = Slow(np.ones((1, 1, 4, 8), np.float32))
+        print(rapt.attention(q, q, q).array.mean())
+        for _ in range(2):
+            threading.Thread(target=call_for_ever, daemon=True).start()
+        time.sleep(0.05)
+    """)
+    assert printed == "1.0"
+
+
 @pytest.mark.gpu
 def test_a_fork_and_an_exit_beside_gpu_calls():
     """CUDA does not work in a forked child, where a GPU call must raise rather than hang."""

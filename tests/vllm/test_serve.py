@@ -33,7 +33,9 @@ def server(log):
     environment = os.environ | {"RAPT_LOG": "1"}
     with (
         log.open("w") as file,
-        subprocess.Popen(command, env=environment, stdout=file, stderr=file, process_group=0) as run,
+        subprocess.Popen(
+            command, env=environment, stdout=file, stderr=file, process_group=0
+        ) as run,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=120) as client,
     ):
         try:
@@ -55,7 +57,9 @@ def test_a_chat_completion(tmp_path):
     with server(log := tmp_path / "log") as client:
         reply = client.post("/v1/chat/completions", json=request).raise_for_status().json()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, return_tensors="pt"
+    )
     tokens = reference_model(SMOLLM).generate(**prompt, max_new_tokens=7, do_sample=False)
     assert reply["choices"][0]["message"]["content"] == tokenizer.decode(tokens[0, -7:])
     assert "rapt: cpu_" in log.read_text()

@@ -38,7 +38,9 @@ def test_each_mix_of_steps(kernel, dim, dtype):
 
 
 @pytest.mark.parametrize("dim", [32, 64, 80, 128])
-@pytest.mark.parametrize(("group", "options"), [(1, {}), (3, {"causal": True}), (1, {"window": (20, 9)})])
+@pytest.mark.parametrize(
+    ("group", "options"), [(1, {}), (3, {"causal": True}), (1, {"window": (20, 9)})]
+)
 def test_several_passes_over_keys_that_are_loaded_once(kernel, dim, group, options):
     """A work tile has several passes only where the GPU is full without them."""
     q = normal("cuda", 1, 1200 * group, 290, dim)

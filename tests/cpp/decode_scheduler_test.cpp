@@ -330,6 +330,7 @@ TEST(SimpleLengths, GiveWhatFindSequenceGivesOrAreNotValid) {
     if (random.chance(30)) problem.served.most = 2;
     const Tokens& queries = problem.queries;
     std::vector<SimpleLengths> read;
+    read.reserve(problem.batch);
     for (int32_t index = 0; index < problem.batch; ++index)
       read.push_back(
           {static_cast<uint32_t>(queries.offsets ? queries.offsets[index] : 0),
@@ -365,7 +366,8 @@ TEST(OneRange, SharesCoverTheWholeInOrderAndNearlyEqually) {
         const int64_t size =
             int64_t{share_of(whole, part + 1, parts)} - share_of(whole, part, parts);
         ASSERT_GE(size, 0);
-        ASSERT_NEAR(size, whole / parts, whole > 1000 ? 8 : 1);
+        const auto share = whole / parts;
+        ASSERT_NEAR(size, share, whole > 1000 ? 8 : 1);
       }
     }
 }

@@ -219,6 +219,7 @@ struct RowCopy {
   RAPT_SHARED void copy_with(AnyReader /*unused*/) const {
     const int64_t stride = view.dim_stride;
     if (has_tokens_innermost(view, dims)) return copy_planes<AnyReader>();
+    if (dims == 0) return;  // An empty tensor's strides point at no memory.
     if (stride == 1 && dims < AnyReader::kElements) return copy_short_rows<AnyReader>();
     const RowCopy local = *this;  // Stores cannot alias a copy.
     for (int32_t row = 0; row < local.count; ++row)

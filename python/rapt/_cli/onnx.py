@@ -27,8 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"--output is {output}; it needs a file in a folder that exists")
         if output and output.exists() and output.samefile(arguments.model):
             raise ValueError("--output is the model itself; it needs to be another file")
-        plan = plan_of(arguments.model)
-        found = explanations(plan.findings, device_name(arguments.device))
+        device = device_name(arguments.device)
+        plan = plan_of(arguments.model, device)
+        found = explanations(plan.findings, device)
         if output and plan.served:
             plan.move()
             plan.save(output)

@@ -64,7 +64,8 @@ def explanations(findings: Sequence["Finding"], device: str) -> list[Explanation
 
 def explain(model: Model, *, device: str = "cpu") -> list[Explanation]:
     """For each attention in the model: the kernel that takes it, or why none does."""
-    return explanations(plan_of(model).findings, device_name(device))
+    device = device_name(device)
+    return explanations(plan_of(model, device).findings, device)
 
 
 def why_none_is_taken(findings: Sequence["Finding"]) -> str:

@@ -54,6 +54,11 @@ def _with_options(providers: Any, options: Any) -> dict[str, dict[str, Any]]:
     return named
 
 
+def is_beside_cuda(device: str) -> bool:
+    """Whether a session on this device runs on ONNX Runtime's CUDA provider."""
+    return device != "cpu" and CUDA in runtime().get_available_providers()
+
+
 def choose(providers: Any, provider_options: Any, device: Any) -> Providers:
     is_ours = isinstance(provider_options, Mapping)
     named = _with_options(providers or [], None if is_ours else provider_options or None)
@@ -68,7 +73,7 @@ def choose(providers: Any, provider_options: Any, device: Any) -> Providers:
     if CUDA in others and device != listed and (device == "cpu" or "device_id" in named[CUDA]):
         raise ValueError(f"device is {device!r}, and providers names {listed}; they need to agree")
 
-    if device != "cpu" and CUDA in available:
+    if is_beside_cuda(device):
         gpu = named.get(CUDA, {}) | {"device_id": int(device.partition(":")[2])}
         named = named | {CUDA: gpu} if CUDA in named else {CUDA: gpu} | named
         return Providers(device, list(named.items()), settings)

@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from rapt.ort._plugin import Model, require
+from rapt.ort._providers import is_beside_cuda
 
 if TYPE_CHECKING:
     from rapt.ort._graph.plan import Plan
@@ -14,12 +15,13 @@ def check_model(model: Model) -> None:
         raise TypeError(f"model is a {type(model).__name__}; it needs a path or bytes")
 
 
-def plan_of(model: Model) -> "Plan":
+def plan_of(model: Model, device: str = "cpu", *, transposes_values: bool = False) -> "Plan":
     check_model(model)
     require("onnx_ir")
+    from rapt.ort._graph.host import Host
     from rapt.ort._graph.plan import Plan
 
-    return Plan(model)
+    return Plan(model, Host(is_beside_cuda(device), transposes_values))
 
 
 def rewrite(model: Model) -> bytes:

@@ -14,6 +14,7 @@ from rapt.ort._rewrite import check_model, plan_of
 _OPTION_PREFIX = f"ep.{_plugin.PROVIDER.lower()}."
 _PREPARED_FOR = "rapt.device"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_VALUE_LAYOUT = "session.gqa_value_layout"
 # An older ONNX Runtime has no schema for these, which opset 25 added.
 _WINDOWS = ("left_window_size", "right_window_size")
 
@@ -60,8 +61,9 @@ def session(
             raise RuntimeError(f"ONNX Runtime could not start its CUDA provider on {chosen.device}")
         return opened
 
+    transposes_values = bool(chosen.hosts) and _entry(options, _VALUE_LAYOUT) == "BNHS"
     try:
-        plan = plan_of(model)
+        plan = plan_of(model, chosen.device, transposes_values=transposes_values)
     except (OSError, UnreadableModelError) as error:
         opened = open_model()  # it reads other formats too, and has its own errors
         warnings.warn(f"rapt could not look for attention: {error}", stacklevel=2)

@@ -36,6 +36,7 @@ class Cross:
     """
 
     peers = ("cpu", "beside")  # the targets where ONNX Runtime has a kernel
+    stored = None  # the format of a quantised cache
 
     def __init__(self, seed, target):
         self.seed, self.choices = seed, random.Random(seed)
@@ -90,8 +91,9 @@ class Cross:
 
 def _by_rapt(case, target):
     model = case.model(case.feeds).SerializeToString()
-    # An older ONNX Runtime has no schema for some of the inputs.
-    if case.seed % 7 == 0 or target == "cuda":
+    # An older ONNX Runtime has no schema for some of the inputs, and a session would leave a
+    # quantised cache to the CUDA provider.
+    if case.seed % 7 == 0 or target == "cuda" or (target == "beside" and case.stored):
         model = rapt.ort.rewrite(model)
     with Profiled(model, target, log_kernels=1, cudnn="forbid") as ours:
         got = case.run(ours.session, target, case.feeds)

@@ -1,6 +1,8 @@
 """`rapt.ort.session` with InferenceSession's own arguments, and beside the CUDA provider."""
 
+import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -11,12 +13,14 @@ from harness.sessions import (
     assert_close,
     attention64,
     logged_kernels,
+    make_model,
     normal,
     only_beside_cuda,
     run,
     session_options,
 )
 from harness.spelt_out import FEEDS, PLAIN, model_of
+from packaging.version import Version
 
 import rapt.ort
 
@@ -78,6 +82,67 @@ def test_the_cuda_providers_options_are_passed_on(opened_with, capfd):
     assert opened_with == [[(CUDA, graphs | {"device_id": 1}), (CPU, {})]]
     assert_close(run(session, FEEDS)[0], exact(FEEDS))
     assert len(logged_kernels(capfd)) == 1
+
+
+def grouped_node(cache, sinks=False):
+    """A decode step whose cache is square, so that transposed values have the same shape."""
+    feeds = {name: normal(ord(name), np.float16, 1, 1, 32) for name in "qkv"}
+    feeds |= {
+        name: (20 * normal(seed, np.float32, 1, 1, 32, 32)).clip(-99, 99).astype(cache)
+        for seed, name in enumerate(("keys", "values"))
+    }
+    feeds |= {"last": np.int32([20]), "total": np.array(21, np.int32)}
+    inputs, attributes = [*feeds, *[""] * 4, "sinks" * sinks], {"num_heads": 1, "kv_num_heads": 1}
+    if sinks:
+        feeds["sinks"] = np.float16([1])
+    if cache != np.float16:
+        feeds["scale"] = np.float32([0.05])
+        inputs += ["scale", "scale"]
+        attributes |= {f"{side}_quant_type": "PER_TENSOR" for side in "kv"}
+        attributes["kv_cache_bit_width"] = 8
+    outputs = {"y": feeds["q"], "all_keys": feeds["keys"], "all_values": feeds["values"]}
+    node = onnx.helper.make_node(
+        "GroupQueryAttention", inputs, outputs, domain="com.microsoft", **attributes
+    )
+    return make_model([node], feeds, outputs).SerializeToString(), feeds
+
+
+@pytest.mark.parametrize("cache", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_an_8_bit_cache_is_left_to_the_cuda_provider(cache, opened_with):
+    [found] = rapt.ort.explain(grouped_node(cache)[0], device="cuda")
+    assert found.kernel is None and "over an 8-bit cache faster" in found.reason
+
+
+def test_a_session_says_that_it_leaves_an_8_bit_cache(opened_with, capfd):
+    model, feeds = grouped_node(np.int8)
+    with pytest.warns(UserWarning, match="takes no node.* over an 8-bit cache faster"):
+        run(rapt.ort.session(model, providers=[CUDA, LOGGED]), feeds)
+    assert not logged_kernels(capfd)
+
+
+@pytest.mark.parametrize("why", ["floats", "sinks", "rewritten"])
+def test_other_caches_are_not_left(why, opened_with, capfd):
+    model, feeds = grouped_node(np.float16 if why == "floats" else np.int8, why == "sinks")
+    model = rapt.ort.rewrite(model) if why == "rewritten" else model
+    run(rapt.ort.session(model, providers=[CUDA, LOGGED]), feeds)
+    assert len(logged_kernels(capfd)) == 1
+
+
+@pytest.mark.skipif(Version(onnxruntime.__version__) < Version("1.32"), reason="a newer option")
+@pytest.mark.parametrize("beside", [False, True])
+def test_a_session_may_transpose_its_value_cache(beside, request, capfd, recwarn):
+    model, feeds = grouped_node(np.float16)
+    want = run(rapt.ort.session(model), feeds)
+    if beside:
+        request.getfixturevalue("opened_with")
+    options = session_options()
+    options.add_session_config_entry("session.gqa_value_layout", "BNHS")
+    session = rapt.ort.session(model, options, [CUDA if beside else CPU, LOGGED])
+    got = run(session, feeds | {"values": feeds["values"].swapaxes(2, 3)})
+    assert_close(got[0], want[0], allowance=2)
+    assert_close(got[2].swapaxes(2, 3)[:, :, :21], want[2][:, :, :21])
+    assert len(logged_kernels(capfd)) == (not beside)
+    assert any("gqa_value_layout" in str(each.message) for each in recwarn) == beside
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import InlinePass
 from rapt.ort._graph import fusion, projection, spelt_out
 from rapt.ort._graph.editing import declare
 from rapt.ort._graph.facts import Facts
+from rapt.ort._graph.host import Host
 from rapt.ort._graph.match import NotFusedError
 from rapt.ort._graph.served import why_not_served
 from rapt.ort._graph.sizes import Sizes, sizes_of
@@ -46,7 +47,8 @@ def _inline_functions(model: ir.Model) -> None:
 
 
 class Plan:
-    def __init__(self, source: Model) -> None:
+    def __init__(self, source: Model, host: Host) -> None:
+        self._host = host
         self.changed = False
         self.findings: list[Finding] = []
         self.served: list[ir.Node] = []
@@ -88,7 +90,7 @@ class Plan:
                 node, self.changed = projection.split(node, self._facts), True
             elif "Attention" not in operator and node.op_type != "TensorScatter":
                 return
-            reason = why_not_served(node, self._facts)
+            reason = why_not_served(node, self._facts) or self._host.why_it_keeps(node, self._facts)
         except NotFusedError as error:
             reason = str(error)
         if reason is None:

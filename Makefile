@@ -7,6 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 8
 BENCH_FLAGS ?=
 WHEEL_ARCHITECTURES ?= 80;90a;100;120a
 WHEEL_LIMIT_MB ?= 60
+CONDA ?= micromamba
 FUZZ_SECONDS ?= 900
 FUZZ_FLAGS ?=
 
@@ -138,24 +139,48 @@ format: .venv/has-lint
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# A wheel needs compilers for an old glibc. The other targets of the same command then use them too,
+# so that the GPU code is compiled once.
+MACHINE := $(shell uname -m)
+TOOLCHAIN := $(abspath $(BUILD))/toolchain
+CUDA_BUILD := $(BUILD)/cuda
+ifneq ($(filter %wheel,$(MAKECMDGOALS)),)
+CUDA_BUILD := $(BUILD)/manylinux
+CUDA_FLAGS += -DCMAKE_TOOLCHAIN_FILE=$(CURDIR)/cmake/Manylinux.cmake
+export RAPT_TOOLCHAIN_PREFIX := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-
+cuda: $(TOOLCHAIN)/has-compilers
+endif
+
+# Their specs would only add the toolchain's folder to each library's search path.
+$(TOOLCHAIN)/has-compilers:
+	@command -v $(CONDA) >/dev/null || \
+	  { echo "A wheel needs $(CONDA) for its compilers; CONDA=conda or mamba names another"; exit 1; }
+	rm -rf $(TOOLCHAIN)
+	$(CONDA) create --yes --quiet --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
+	  $(subst x86_64,64,gxx_impl_linux-$(MACHINE)=12 sysroot_linux-$(MACHINE)=2.28)
+	rm $(TOOLCHAIN)/lib/gcc/*/*/specs
+	touch $@
+
 # Compiles the GPU code and tests it on made-up chips, which needs nvcc but no GPU.
 cuda: .venv/has-build .venv/has-cudnn
-	$(CONFIGURE) -B $(BUILD)/cuda "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
-	$(CMAKE) --build $(BUILD)/cuda --target rapt rapt_ort $(CHIP_TESTS)
-	$(if $(CHIP_TESTS),$(BUILD)/cuda/tests/chips/$(CHIP_TESTS) --gtest_brief=1)
+	$(CONFIGURE) -B $(CUDA_BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
+	$(CMAKE) --build $(CUDA_BUILD) --target rapt rapt_ort $(CHIP_TESTS)
+	$(if $(CHIP_TESTS),$(CUDA_BUILD)/tests/chips/$(CHIP_TESTS) --gtest_brief=1)
 
 support-table: cuda
-	$(CMAKE) --build $(BUILD)/cuda --target write_support_table
+	$(CMAKE) --build $(CUDA_BUILD) --target write_support_table
 
 check-support-table: cuda
-	$(CMAKE) --build $(BUILD)/cuda --target check_support_table
+	$(CMAKE) --build $(CUDA_BUILD) --target check_support_table
 
-# Adds the binding to the build of `make cuda`, in the same folder, and leaves the wheel in dist/.
+# Adds the binding to that build, and leaves the wheel in dist/. auditwheel tags it if it is portable.
 wheel: cuda .venv/has-wheel
 	rm -rf $(BUILD)/wheel
 	PATH="$(BIN):$$PATH" RAPT_CUDA_ARCHITECTURES="$(WHEEL_ARCHITECTURES)" \
 	  CMAKE_ARGS="$(CMAKE_FLAGS) $(CUDA_FLAGS)" $(BIN)/python -m pip wheel . --no-deps \
-	  --no-build-isolation --config-settings build-dir=$(BUILD)/cuda --wheel-dir $(BUILD)/wheel
+	  --no-build-isolation --config-settings build-dir=$(CUDA_BUILD) --wheel-dir $(BUILD)/wheel/raw
+	PATH="$(BIN):$$PATH" auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat \
+	  --wheel-dir $(BUILD)/wheel $(BUILD)/wheel/raw/*.whl
 	@bytes=$$(cat $(BUILD)/wheel/*.whl | wc -c); [ $$bytes -lt $(WHEEL_LIMIT_MB)000000 ] || \
 	  { echo "The wheel has $$bytes bytes; it must stay under $(WHEEL_LIMIT_MB) MB"; exit 1; }
 	mkdir -p dist && cp $(BUILD)/wheel/*.whl dist

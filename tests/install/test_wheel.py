@@ -1,6 +1,8 @@
 """The wheel, in clean environments. `make check-wheel` runs these."""
 
+import platform
 import zipfile
+from pathlib import Path
 
 import pytest
 from outside import ROOT, Outside
@@ -19,6 +21,11 @@ def test_it_holds_the_libraries_headers_and_types(wheel):
     held = zipfile.ZipFile(wheel).namelist()
     assert {f"rapt/{name}" for name in wanted} <= set(held)
     assert [name for name in held if "librapt.so" in name] == ["rapt/librapt.so"]
+
+
+def test_it_is_a_manylinux_wheel_with_no_library_grafted_in(wheel):
+    assert Path(wheel).stem.endswith(f"-manylinux_2_28_{platform.machine()}")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if ".libs/" in name]
 
 
 def test_it_brings_only_numpy_and_ml_dtypes(plain):

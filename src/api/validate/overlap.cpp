@@ -18,7 +18,7 @@ class Sums {
       terms_[place].limit += limit;
       return;
     }
-    std::copy_backward(terms_.begin() + place, terms_.begin() + size_, terms_.begin() + size_ + 1);
+    for (int32_t index = size_; index > place; --index) terms_[index] = terms_[index - 1];
     terms_[place] = {step, limit};
     ++size_;
   }

@@ -55,7 +55,7 @@ class Layer(Runner):
         out = q.new_full((len(q), HEADS, self.dims[1]), math.nan)
         with rapt.record() as self.calls:
             self.impl.forward(self.layer, q, None, None, self.cache, step, out)
-        assert out[sum(count for count, _ in sequences) :].isnan().all()
+        assert out[step.num_actual_tokens :].isnan().all()
         k = stored(k, self.layer._k_scale, self.kv_cache_dtype)
         v = stored(v, self.layer._v_scale, self.kv_cache_dtype)
         return each_sequence(sequences, of_queries=(out, q), of_keys=(k, v))
@@ -75,6 +75,14 @@ def test_each_order_and_type_of_cache(order, cache):
     layer = Layer(order=order, cache=cache)
     layer.check(layer.build(MIXED_STEP, padded=(8, 96)), MIXED_STEP)
     assert ("FP8" in layer.calls[0].features) == (cache != "auto")
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize(("padded", "is_dense"), [(None, True), ((8, 8), True), ((3, 8), False)])
+def test_a_step_of_decodes_has_dense_queries(padded, is_dense, window):
+    layer, decodes = Layer(window=window), [(1, 70), (1, 1), (1, 33)]
+    layer.check(layer.build(decodes, padded=padded), decodes)
+    assert ("packed queries" not in layer.calls[0].features) == is_dense
 
 
 def test_fp8_scales_for_each_head():

@@ -101,10 +101,6 @@ class Standard(_Backend):
 class _LatentBackend(_Backend, MLACommonBackend):
     supported_kv_cache_dtypes: ClassVar = ["auto", *_FLOATS, "fp8", "fp8_e4m3", "fp8_ds_mla"]
 
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return max(default_block_size, 64)  # the latent kernel's key tile
-
 
 class Latent(_LatentBackend):
     """MLA over all keys."""

@@ -72,9 +72,14 @@ class Impl(AttentionImpl):
             options["cu_seqlens_q"] = options["cu_seqlens_kv"] = step.query_start_loc
 
         q: Any = query[: step.num_actual_tokens]
+        out = output[: step.num_actual_tokens]
+        if step.is_decode and self._has_cache and not step.key_ranges:
+            # Dense queries spare the launch that looks for a prompt's chunks.
+            q, out, options["layout"] = q.unsqueeze(1), out.unsqueeze(1), "bshd"
+            del options["cu_seqlens_q"]
         if q.dtype.itemsize == 1:  # a few models quantise it themselves
             q, options["out_dtype"] = rapt.Quantized(q, layer._q_scale, "fp8"), output.dtype
-        rapt.attention(q, key, value, out=output[: step.num_actual_tokens], **options)
+        rapt.attention(q, key, value, out=out, **options)
         return output
 
     def _pools(self, layer: Any, kv_cache: Tensor) -> tuple[Any, Any]:

@@ -36,6 +36,8 @@ class Step:
     block_table: Tensor
     slot_mapping: Tensor
     causal: bool | Tensor
+    # One row for each sequence, in any replay too. Only padding, at the end, has no query.
+    is_decode: bool
     shared_prefix: Tensor | None = None
     # In place of `causal`, for layers whose queries see past themselves only here and there.
     key_ranges: dict[Sight, Tensor] = dataclasses.field(default_factory=dict)
@@ -49,6 +51,7 @@ class Step:
             common.block_table_tensor,
             common.slot_mapping,
             common.causal,
+            common.max_query_len == 1 and common.num_actual_tokens == len(common.seq_lens),
         )
 
     def paging(self) -> dict[str, Tensor]:

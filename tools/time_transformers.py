@@ -1,6 +1,7 @@
 """Times a decoder and an encoder with random weights, under "rapt" and under "sdpa"."""
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -49,7 +50,7 @@ def seconds_per_token(model: Any, batch: dict[str, torch.Tensor], cache: str) ->
         **batch, max_new_tokens=1 + LATER_TOKENS, do_sample=False, cache_implementation=cache,
         stopping_criteria=[note_time],
     )  # fmt: skip
-    return (times[-1] - times[0]) / LATER_TOKENS
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
 def build(auto: Any, config: Any, attention: str, dtype: str, device: str) -> Any:

@@ -17,15 +17,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-# Before vLLM is imported: it reports nothing, stays on loopback, and runs in the calling process.
-os.environ |= {
+# With these, vLLM reports nothing, stays on loopback, and runs where `rapt.record()` sees it.
+ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
 
 Prompts: TypeAlias = list[list[int]]
@@ -35,6 +34,8 @@ Choices: TypeAlias = list[tuple[int, dict[int, float]]]
 LONGEST_PROMPT, NEW_TOKENS = 32768, 128
 # bfloat16 rounds the largest of these logits to steps of 1/32.
 MOST_MEAN_DIFFERENCE, MOST_DIFFERENCE = 0.05, 0.3
+# Of the norms before q, k and v. At 1, a long row's weights are so even that its output is near 0.
+ATTENTION_GAIN = 1.5
 
 COMMON = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 MODELS: dict[str, dict[str, Any]] = {
@@ -67,7 +68,7 @@ def fill_with_random_weights(_loader: Any, model: Any, _config: Any) -> None:
     for name, weight in model.named_parameters():
         generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
         if weight.dim() < 2:
-            weight.data.fill_(1)
+            weight.data.fill_(ATTENTION_GAIN if "input_" in name or "attn" in name else 1)
         else:
             weight.data.normal_(std=weight.shape[1] ** -0.5, generator=generator)
 
@@ -90,7 +91,8 @@ class Loads:
         return self._llm.generate(requests, greedy, use_tqdm=False)
 
     def ragged(self) -> Prompts:
-        return [self.tokens(200 + 7800 * index // 127) for index in range(128)]
+        """The lengths rise by equal factors."""
+        return [self.tokens(round(200 * 40 ** (index / 127))) for index in range(128)]
 
     def long(self) -> Prompts:
         return [self.tokens(LONGEST_PROMPT)]
@@ -130,11 +132,10 @@ class Loads:
         }
 
 
-def run_engine(model: str, backend: str, options: argparse.Namespace) -> Result:
+def start_engine(model: str, backend: str, options: argparse.Namespace) -> Any:
+    os.environ.update(ENVIRONMENT, VLLM_USE_FLASHINFER_SAMPLER="0")
     from vllm import LLM
     from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
-
-    import rapt
 
     loader = type("RandomLoader", (DummyModelLoader,), {"load_weights": fill_with_random_weights})
     register_model_loader("random")(loader)
@@ -149,9 +150,16 @@ def run_engine(model: str, backend: str, options: argparse.Namespace) -> Result:
         "max_num_seqs": 128,
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"},
     }
-    with tempfile.TemporaryDirectory() as folder, rapt.record() as calls:
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        loads = Loads(LLM(folder, **settings | options.engine_args), options.shrink)
+        return LLM(folder, **settings | options.engine_args)
+
+
+def run_engine(model: str, backend: str, options: argparse.Namespace) -> Result:
+    import rapt
+
+    with rapt.record() as calls:
+        loads = Loads(start_engine(model, backend, options), options.shrink)
         choices = loads.choices()
     return Result(choices, loads.seconds(options.rounds), {call.kernel for call in calls})
 

@@ -11,13 +11,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 
-os.environ |= {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so that rapt.record() sees the engine's calls
+sys.path.append(str(HERE.parents[1] / "tools"))
+
+from time_vllm import ENVIRONMENT  # noqa: E402
+
+os.environ |= ENVIRONMENT | {
     "CUDA_VISIBLE_DEVICES": "-1",
     "RAPT_VLLM_CPU": "1",
     "OMP_NUM_THREADS": "1",  # threads that spin are many times slower on a busy machine

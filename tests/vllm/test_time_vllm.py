@@ -1,9 +1,8 @@
 """A trial run of tools/time_vllm.py, with a tiny model. On a CPU, rapt is its only peer."""
 
-import importlib
 import json
-from pathlib import Path
 
+import time_vllm as tool
 from engines import SETTINGS
 from vllm.distributed import cleanup_dist_env_and_memory
 
@@ -14,8 +13,6 @@ ENGINE = SETTINGS | {"max_model_len": 256, "max_num_seqs": 128, "max_num_batched
 
 
 def test_it_tells_right_attention_from_wrong(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
-    tool = importlib.import_module("time_vllm")
     attention, results = rapt.attention, []
 
     def run(*arguments):

@@ -149,6 +149,13 @@ def test_the_prefix_is_that_of_most_sequences():
         assert layer.builder.build(0, common).shared_prefix == pages * PAGE
 
 
+def test_the_prefix_is_counted_again_only_for_another_batch():
+    layer = Layer()
+    for keys, shared_pages, found in [(100, 5, 5), (101, 3, 5), (90, 3, 3)]:
+        step = layer.build([(1, keys)] * 16, shared_pages=shared_pages)
+        assert step.shared_prefix == found * PAGE
+
+
 @pytest.mark.parametrize("reason", [{"window": 64}, {"is_draft_layer": True}])
 def test_layers_that_share_no_prefix(reason):
     assert Layer().build([(1, 100)] * 16, shared_pages=5).shared_prefix == 5 * PAGE

@@ -24,6 +24,8 @@ class PrefixFinder:
             vllm_config.cache_config.enable_prefix_caching and not envs.VLLM_BATCH_INVARIANT
         )
         self._keys = torch.zeros(1, dtype=torch.int64, device=device)
+        self._found: Tensor | None = None
+        self._lengths = np.empty(0)
 
     def for_graph(self, sequences: int) -> Tensor | None:
         return self._keys if self._is_on and sequences >= LEAST_SEQUENCES else None
@@ -32,19 +34,24 @@ class PrefixFinder:
         """For the batch's first so many sequences. None where the host sees that there is none."""
         if self.for_graph(sequences) is None:
             return None
-        pages, active = self._most_pages(common, sequences)
-        if pages == 0:
+        queries = np.diff(common.query_start_loc_cpu.numpy()[: sequences + 1])
+        queries = np.trim_zeros(queries, "b")  # a graph's padding
+        known = common.seq_lens_cpu_upper_bound
+        lengths = (queries if known is None else known.numpy())[: len(queries)].copy()
+        cached = lengths - queries
+        # Sequences that go on from the last step share what they did, and counting takes launches.
+        if not np.array_equal(cached, self._lengths):
+            self._found = self._count(common.block_table_tensor, cached)
+        self._lengths = lengths
+        return self._found
+
+    def _count(self, table: Tensor, cached: np.ndarray) -> Tensor | None:
+        """Looks at the full pages that most sequences had before this step."""
+        active = len(cached)
+        pages = int(np.sort(cached)[(active - 1) // 2]) // self._page_size if active > 1 else 0
+        if pages <= 0:
             self._keys.zero_()  # for a graph that is replayed in this step
             return None
-        table = common.block_table_tensor[:active, :pages]
+        table = table[:active, :pages]
         leading = ((table == table[0]).sum(0) > active // 2).cumprod(0)
         return torch.mul(leading.sum(0, keepdim=True), self._page_size, out=self._keys)
-
-    def _most_pages(self, common: Any, sequences: int) -> tuple[int, int]:
-        """The full pages that most sequences had before this step, and their count unpadded."""
-        queries = np.diff(common.query_start_loc_cpu.numpy()[: sequences + 1])
-        active = len(np.trim_zeros(queries, "b"))
-        if active < 2 or common.seq_lens_cpu_upper_bound is None:
-            return 0, active
-        cached = common.seq_lens_cpu_upper_bound.numpy()[:active] - queries[:active]
-        return max(int(np.sort(cached)[(active - 1) // 2]), 0) // self._page_size, active

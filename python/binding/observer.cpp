@@ -1,4 +1,5 @@
 // The library's observer, as a Python function.
+#include "exiting.hpp"
 #include "functions.hpp"
 
 namespace rapt::python {
@@ -6,17 +7,22 @@ namespace {
 
 PyObject* python_observer = nullptr;  // guarded by the GIL
 
-// Any thread may call the library, and none holds the GIL while it does.
+// Any thread may call the library, and none holds the GIL while it does. An exit may end the thread
+// anywhere in here, so nothing here has a destructor.
 void tell_python(const rapt_call* call) {
-  const nb::gil_scoped_acquire gil;
-  if (python_observer == nullptr) return;
-  try {
-    nb::borrow(python_observer)(call->kernel, call->batch, call->q_heads, call->kv_heads,
-                                call->queries, call->keys, call->head_size, call->v_head_size,
-                                call->features);
-  } catch (nb::python_error& error) {
-    error.discard_as_unraisable("rapt.record");
-  }
+  if (Py_IsInitialized() == 0) return;
+  or_sleep_through_exit([call] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    if (PyObject* observer = Py_XNewRef(python_observer)) {
+      PyObject* result = PyObject_CallFunction(
+          observer, "sLLLLLLLs", call->kernel, call->batch, call->q_heads, call->kv_heads,
+          call->queries, call->keys, call->head_size, call->v_head_size, call->features);
+      if (result == nullptr) PyErr_WriteUnraisable(observer);
+      Py_XDECREF(result);
+      Py_DECREF(observer);
+    }
+    PyGILState_Release(state);
+  });
 }
 
 void set_observer(nb::handle observer) {

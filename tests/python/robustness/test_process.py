@@ -57,6 +57,28 @@ def test_exit_while_daemon_threads_are_calling():
     assert printed == "leaving"
 
 
+def test_exit_while_daemon_threads_are_recording():
+    printed = run_python("""
+        import time
+        q = np.ones((1, 1, 4, 8), np.float32)
+        started = threading.Barrier(9)
+
+        def record_for_ever():
+            with rapt.record() as calls:
+                started.wait()
+                while True:
+                    rapt.attention(q, q, q)
+                    calls.clear()
+
+        for _ in range(8):
+            threading.Thread(target=record_for_ever, daemon=True).start()
+        started.wait()
+        time.sleep(0.05)
+        print("leaving")
+    """)
+    assert printed == "leaving"
+
+
 def test_the_thread_count_can_be_set_and_restored():
     q = np.random.default_rng(0).standard_normal((2, 4, 200, 32), np.float32)
     default = rapt.num_threads()

@@ -184,7 +184,8 @@ class Workload:
             last = torch.arange(row.q_lens[0], dtype=torch.int32, device=self.device)
             options["key_ranges"] = torch.stack([last - last % DOCUMENT_TOKENS, last + 1], 1)
         elif self.mask is not None:
-            options["mask"] = self.mask
+            spare = max((row.capacity or 0) - self.mask.shape[-1], 0)
+            options["mask"] = torch.nn.functional.pad(self.mask, (0, spare)) if spare else self.mask
         if row.windowed:
             options["window"] = row.window
         if row.shared_prefix:

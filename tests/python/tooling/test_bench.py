@@ -83,6 +83,7 @@ STEP = "sq=5,skv=70,decodes=3,least_decode_skv=10,decode_skv=40,empty=2,spare_ro
         ("batch=3,sq=20,least_sq=5,causal=0,d=13", 25 + 100 + 400, 35),
         ("batch=2,sq=16,mask=padding,causal=0", 16 * (2 + 16), 32),
         ("batch=2,sq=9,mask=head_bias", 2 * 45, 18),
+        ("batch=2,skv=20,capacity=50,mask=bias", 2 * 20, 40),
         ("sq=7,skv=20,mask=documents,causal=0", 7 * 17, 20),
         ("sq=4,skv=90,window=7", 4 * 8, 11),
         ("sq=30,window=3,causal=0", 30 * 7 - 12, 30),

@@ -1,8 +1,7 @@
-// Random problems for the CPU routines, with a float64 reference that shares no code with them.
+// A problem for the CPU routines: the tensors of a shape, with random values and NaN between them.
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -10,13 +9,9 @@
 #include <random>
 #include <vector>
 
-#include "core/problem.hpp"
+#include "cpu_shapes.hpp"
 
 namespace rapt::testing {
-
-using core::Element;
-using core::Scaling;
-using core::Storage;
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -67,118 +62,6 @@ inline double float8_value(uint8_t bits, Element element) {
   return bits >= 0x80 ? -value : value;
 }
 
-// How K or V is stored, if in 8 bits.
-struct Quantization {
-  Element element = Element::e4m3;
-  Scaling scaling = Scaling::none;
-};
-
-struct Lengths {
-  int32_t queries = 1;
-  int32_t keys = 1;
-  int32_t start = 0;
-  uint32_t seed = 0;  // of the sequence's values, wherever it is stored
-};
-
-enum class Masking : uint8_t { none, padding, scattered, blocks, bias };
-
-struct Shape {
-  Element element = Element::f32;
-  Element out = Element::f32;
-  int32_t kv_heads = 1;
-  int32_t group = 1;
-  int32_t qk_dim = 64;
-  int32_t v_dim = 64;
-  std::vector<Lengths> sequences;
-  Storage queries = Storage::dense;
-  Storage keys = Storage::dense;
-  int32_t spare = 0;  // unused tokens after the longest sequence, or between packed ones
-  int32_t page_size = 16;
-  bool token_major = false;
-  int32_t dim_stride = 1;
-  bool k_tokens_innermost = false;  // for a k that is not quantised
-  bool v_tokens_innermost = false;
-  int64_t left = core::kOpenWindow;
-  int64_t right = core::kOpenWindow;
-  bool bottom_right = true;
-  int64_t q_offset = 0;
-  double scale = 0.125;
-  double softcap = 0;
-  Masking masking = Masking::none;
-  bool alibi = false;
-  bool sinks = false;
-  int32_t num_splits = 0;
-  bool batch_invariant = false;
-  Quantization k_coding{};
-  Quantization v_coding{};
-  bool v_inside_k = false;  // for a v_dim of at most qk_dim
-  bool qv = false;
-  bool ranges = false;
-  int32_t list_length = -1;  // -1 for no lists
-  int32_t list_rows = 1;
-  int32_t list_keys = 1;
-};
-
-inline Shape random_shape(uint32_t seed, Element element) {
-  std::mt19937 random(seed);
-  const auto between = [&](int32_t low, int32_t high) {
-    return low + static_cast<int32_t>(random() % (high - low + 1));
-  };
-  const auto one_in = [&](int32_t count) { return between(1, count) == 1; };
-  const auto pick = [&]<class T>(std::initializer_list<T> choices) {
-    return choices.begin()[random() % choices.size()];
-  };
-  Shape shape;
-  shape.element = element;
-  shape.out = one_in(4) ? Element::f64 : element;
-  shape.kv_heads = between(1, 3);
-  shape.group = pick({1, 1, 2, 3, 4, 5, 6, 7, 8, 24});
-  shape.qk_dim = pick({0, 1, 7, 16, 32, 46, 64, 80, 96});
-  shape.v_dim = one_in(2) ? shape.qk_dim : pick({0, 1, 9, 32, 48, 72, 128, 240});
-  for (int32_t count = between(1, 3); count > 0; --count) {
-    const int32_t keys = between(0, pick({3, 40, 140, 420}));
-    shape.sequences.push_back({between(0, pick({1, 4, 20, 450 / shape.group})), keys,
-                               one_in(4) ? between(0, keys) : 0, static_cast<uint32_t>(random())});
-  }
-  shape.queries = pick({Storage::dense, Storage::packed});
-  shape.keys = one_in(3) ? Storage::paged : shape.queries;
-  shape.spare = pick({0, 5});
-  shape.page_size = pick({1, 3, 16, 200});
-  shape.token_major = one_in(2);
-  shape.dim_stride = one_in(5) ? 2 : 1;
-  if (one_in(3)) shape.left = between(0, 200);
-  if (one_in(2)) shape.right = one_in(3) ? between(1, 50) : 0;
-  shape.bottom_right = !one_in(3);
-  shape.q_offset = between(-20, 200);
-  shape.scale = pick({1.0, 1.0, 1.0, 0.0, -1.0}) / std::sqrt(std::max(shape.qk_dim, 1));
-  shape.softcap = pick({0.0, 0.0, 0.0, 1.5, 1e4});
-  if (one_in(2)) shape.masking = static_cast<Masking>(between(1, 4));
-  shape.alibi = one_in(4);
-  shape.sinks = one_in(4);
-  shape.num_splits = one_in(3) ? between(1, 5) : 0;
-  shape.batch_invariant = one_in(4);
-  shape.k_tokens_innermost = one_in(5);
-  shape.v_tokens_innermost = one_in(shape.k_tokens_innermost ? 2 : 10);
-  return shape;
-}
-
-// With some of qv, a v inside k, key lists and key ranges.
-inline Shape random_sparse_shape(uint32_t seed, Element element) {
-  Shape shape = random_shape(seed, element);
-  std::mt19937 random(~seed);
-  shape.qv = random() % 3 == 0;
-  if (shape.qv) shape.scale *= std::sqrt((shape.qk_dim + 1.0) / (shape.qk_dim + shape.v_dim + 1));
-  shape.v_inside_k = shape.v_dim <= shape.qk_dim && random() % 2 == 0;
-  shape.ranges = random() % 3 == 0;
-  shape.alibi = shape.alibi && element == Element::f64;  // far keys' biases cost float32 its bound
-  if (random() % 3 == 0) return shape;
-  const std::array sizes{1, 1, 3, 64};
-  shape.list_rows = shape.queries == Storage::packed ? 1 : sizes[random() % sizes.size()];
-  shape.list_keys = sizes[random() % sizes.size()];
-  shape.list_length = static_cast<int32_t>(random() % (400 / shape.list_keys));
-  return shape;
-}
-
 // A sequence's outputs by (query, head, dim) and LSEs by (query, head).
 struct Result {
   std::vector<double> out;
@@ -225,19 +108,58 @@ class Case {
     return result;
   }
 
-  [[nodiscard]] Result expected(int32_t index) const {
-    Result result;
-    for (int32_t query = 0; query < rows_of(index); ++query)
-      for (int32_t head = 0; head < problem.q_heads; ++head) append_row(index, head, query, result);
-    return result;
-  }
+  [[nodiscard]] const Shape& shape() const { return shape_; }
 
- private:
   [[nodiscard]] int32_t rows_of(int32_t index) const {
     return shape_.queries == Storage::dense ? static_cast<int32_t>(problem.queries.capacity)
                                             : q_lens_[index];
   }
 
+  // A head's sink, and its ALiBi slope.
+  [[nodiscard]] double head_value(int32_t head) const { return head_values_[head]; }
+
+  // A row of q, and after it that of any qv.
+  [[nodiscard]] std::vector<double> q_values(int32_t index, int32_t head, int32_t query) const {
+    std::vector<double> q(shape_.qk_dim);
+    for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
+      q[dim] = q_.get(query_row(q_, index, head, query), dim);
+    for (int32_t dim = 0; dim < shape_.v_dim && shape_.qv; ++dim)
+      q.push_back(qv_.get(query_row(qv_, index, head, query), dim));
+    return q;
+  }
+
+  [[nodiscard]] const double* k_values(int32_t index, int32_t head, int32_t key) const {
+    return k_.values.data() + key_number(index, head / shape_.group, key) * shape_.qk_dim;
+  }
+
+  [[nodiscard]] const double* v_values(int32_t index, int32_t head, int32_t key) const {
+    if (shape_.v_inside_k) return k_values(index, head, key);
+    return v_.values.data() + key_number(index, head / shape_.group, key) * shape_.v_dim;
+  }
+
+  // What the mask adds to a score.
+  [[nodiscard]] double bias(int32_t index, int32_t head, int32_t query, int32_t key) const {
+    if (shape_.masking == Masking::none) return 0;
+    const int64_t row = mask_.view.offset(index, head, query);
+    if (shape_.masking == Masking::bias) return mask_.get(row, key);
+    return mask_.bytes[row + int64_t{key} * shape_.dim_stride] != 0 ? 0 : -kInfinity;
+  }
+
+  // Whether the query's range and list allow the key.
+  [[nodiscard]] bool is_chosen(int32_t index, int32_t kv_head, int32_t query, int32_t key) const {
+    const bool packed = shape_.queries == Storage::packed;
+    const int64_t queries = problem.queries.capacity;
+    const int64_t outer = packed ? 0 : index;
+    const int64_t row = packed ? q_offsets_[index] + query : query;
+    const int64_t range = (outer * queries + row) * 2;
+    if (shape_.ranges && (key < ranges_[range] || key >= ranges_[range + 1])) return false;
+    if (shape_.list_length < 0) return true;
+    const int64_t list = (outer * problem.kv_heads + kv_head) * queries + row / shape_.list_rows;
+    const auto first = lists_.begin() + list * shape_.list_length;
+    return std::count(first, first + shape_.list_length, key / shape_.list_keys) > 0;
+  }
+
+ private:
   [[nodiscard]] int64_t query_row(const Tensor& tensor, int32_t index, int32_t head,
                                   int32_t query) const {
     return shape_.queries == Storage::dense
@@ -411,25 +333,6 @@ class Case {
                      shape_.list_keys};
   }
 
-  [[nodiscard]] bool is_chosen(int32_t index, int32_t kv_head, int32_t query, int32_t key) const {
-    const bool packed = shape_.queries == Storage::packed;
-    const int64_t queries = problem.queries.capacity;
-    const int64_t outer = packed ? 0 : index;
-    const int64_t row = packed ? q_offsets_[index] + query : query;
-    const int64_t range = (outer * queries + row) * 2;
-    if (shape_.ranges && (key < ranges_[range] || key >= ranges_[range + 1])) return false;
-    if (shape_.list_length < 0) return true;
-    const int64_t list = (outer * problem.kv_heads + kv_head) * queries + row / shape_.list_rows;
-    const auto first = lists_.begin() + list * shape_.list_length;
-    return std::count(first, first + shape_.list_length, key / shape_.list_keys) > 0;
-  }
-
-  [[nodiscard]] const double* v_values(int32_t index, int32_t head, int32_t key) const {
-    const int64_t number = key_number(index, head / shape_.group, key);
-    return shape_.v_inside_k ? k_.values.data() + number * shape_.qk_dim
-                             : v_.values.data() + number * shape_.v_dim;
-  }
-
   void fill(int32_t index) {
     const Lengths lengths = shape_.sequences[index];
     std::mt19937 random(lengths.seed);
@@ -458,52 +361,6 @@ class Case {
           }
         }
       }
-    }
-  }
-
-  [[nodiscard]] double score(int32_t index, int32_t head, int32_t query,
-                             const std::vector<double>& q, int32_t key) const {
-    const Lengths lengths = shape_.sequences[index];
-    const int64_t position =
-        query + (shape_.bottom_right ? lengths.keys - lengths.queries : shape_.q_offset);
-    if (query >= lengths.queries || key < lengths.start || key < position - shape_.left ||
-        key > position + shape_.right || !is_chosen(index, head / shape_.group, query, key))
-      return -kInfinity;
-    const double* k =
-        k_.values.data() + key_number(index, head / shape_.group, key) * shape_.qk_dim;
-    const auto qv = q.begin() + shape_.qk_dim;
-    const double latent = std::inner_product(qv, q.end(), v_values(index, head, key), 0.0);
-    double value = std::inner_product(q.begin(), qv, k, latent) * shape_.scale;
-    if (shape_.softcap != 0) value = shape_.softcap * std::tanh(value / shape_.softcap);
-    if (shape_.alibi) value -= head_values_[head] * std::abs(static_cast<double>(position - key));
-    if (shape_.masking == Masking::none) return value;
-    const int64_t row = mask_.view.offset(index, head, query);
-    if (shape_.masking == Masking::bias) return value + mask_.get(row, key);
-    return mask_.bytes[row + int64_t{key} * shape_.dim_stride] != 0 ? value : -kInfinity;
-  }
-
-  void append_row(int32_t index, int32_t head, int32_t query, Result& result) const {
-    std::vector<double> q(shape_.qk_dim);
-    for (int32_t dim = 0; dim < shape_.qk_dim; ++dim)
-      q[dim] = q_.get(query_row(q_, index, head, query), dim);
-    for (int32_t dim = 0; dim < shape_.v_dim && shape_.qv; ++dim)
-      q.push_back(qv_.get(query_row(qv_, index, head, query), dim));
-    std::vector<double> scores(kv_lens_[index]);
-    for (int32_t key = 0; key < kv_lens_[index]; ++key)
-      scores[key] = score(index, head, query, q, key);
-    scores.push_back(shape_.sinks ? head_values_[head] : -kInfinity);
-    const double row_max = *std::max_element(scores.begin(), scores.end());
-    double sum = 0;
-    for (const double value : scores) sum += value == -kInfinity ? 0 : std::exp(value - row_max);
-    result.lse.push_back(row_max + std::log(sum));
-    const size_t first = result.out.size();
-    result.out.resize(first + shape_.v_dim);
-    for (int32_t key = 0; key < kv_lens_[index]; ++key) {
-      if (scores[key] == -kInfinity) continue;
-      const double probability = std::exp(scores[key] - row_max) / sum;
-      const double* v = v_values(index, head, key);
-      for (int32_t dim = 0; dim < shape_.v_dim; ++dim)
-        result.out[first + dim] += probability * v[dim];
     }
   }
 

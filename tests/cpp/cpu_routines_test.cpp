@@ -9,7 +9,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/launch.hpp"
 #include "cpu/schedule/remainder.hpp"
-#include "cpu_cases.hpp"
+#include "cpu_reference.hpp"
 
 namespace rapt::testing {
 
@@ -90,7 +90,7 @@ void expect_right(const Case& test) {
   double norm = 0;
   for (int32_t index = 0; index < test.problem.batch; ++index) {
     const Result actual = test.actual(index);
-    const Result expected = test.expected(index);
+    const Result expected = reference(test, index);
     for (size_t at = 0; at < expected.out.size(); ++at) {
       error += std::pow(actual.out[at] - expected.out[at], 2);
       norm += std::pow(expected.out[at], 2);
@@ -160,6 +160,25 @@ TEST_P(CpuRoutines, EightBitCachesAgreeWithFloat64) {
     shape.v_coding = {element, static_cast<Scaling>(seed / 6 % 4)};
     const Case test(shape);
     run(test, seed % 2 == 0 ? Phase::prefill : Phase::decode);
+    ASSERT_NO_FATAL_FAILURE(expect_right(test));
+  }
+}
+
+TEST_P(CpuRoutines, DecodeOfFewRowsOverBlockScalesAgreesWithFloat64) {
+  if (GetParam().elements[0] != Element::f32) GTEST_SKIP() << "it has no vector code for them";
+  for (const uint32_t seed : seeds(9000, 84)) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Shape shape = random_sparse_shape(seed, element_for(seed / 6));
+    shape.group = static_cast<int32_t>(1 + seed % 6);
+    shape.qk_dim = static_cast<int32_t>(32 * (1 + seed % 7));
+    shape.v_dim = shape.v_inside_k ? 32 : static_cast<int32_t>(32 * (1 + seed % 5));
+    shape.scale = 0.05;
+    shape.dim_stride = 1;
+    shape.sequences = {{1, static_cast<int32_t>(1 + seed * 397 % 1200), 0, seed}, {2, 45, 3, 1}};
+    shape.k_coding =
+        shape.v_coding = {seed % 4 == 0 ? Element::e5m2 : Element::e4m3, Scaling::blocks_of_dims};
+    const Case test(shape);
+    run(test, Phase::decode);
     ASSERT_NO_FATAL_FAILURE(expect_right(test));
   }
 }

@@ -40,6 +40,23 @@ def test_each_variant(kernel, dims, storage):
                 check(kernel, **build(case, "cuda"))
 
 
+@on_kernels("cuda", tensor_cores=True)
+@pytest.mark.parametrize("dims", [(192, 128), (128, 128), (72, 72)], ids=str)
+def test_no_load_overtakes_a_read_that_waits_behind_stores(kernel, dims):
+    """Short work tiles with a float32 output keep the memory pipe full as the next Q is read."""
+    if max(dims) > kernel.most_dim or kernel.decodes:
+        pytest.skip(f"{kernel.name} has no such variant")
+    q, k = normal("cuda", 3, 1100, 32, dims[0]), normal("cuda", 3, 256, 8, dims[0], seed=1)
+    v = normal("cuda", 3, 256, 8, dims[1], seed=2)
+    options = {"layout": "bshd", "out_dtype": torch.float32}
+    _, lse = check(kernel, q, k, v, **options)
+    changed = sum(
+        rapt.attention(q, k, v, kernel=kernel.name, return_lse=True, **options)[1] != lse
+        for _ in range(300)
+    )
+    assert changed.sum() == 0
+
+
 @on_kernels("cuda")
 @pytest.mark.parametrize("waves", [0.55, 1.05, 2.1, 4.1])
 def test_a_last_wave_that_is_nearly_empty(kernel, waves):

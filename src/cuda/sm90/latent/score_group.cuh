@@ -207,11 +207,15 @@ class ScoreGroup {
                          shared_.box((at_ + step / kBoxSteps).stage)
                              .fragment(hint::no_hoist(first_row_), step % kBoxSteps));
     hint::fence_operand(q_);
+    // Barriers order these reads only before other threads' accesses. TMA could overtake them.
+    ptx::fence_proxy_async();
     sync_warpgroup();
     shared_.release_boxes(arguments_, at_, C::kRegisterQBoxes);
     at_ = at_ + C::kRegisterQBoxes;
-    if constexpr (C::kSharedQBoxes > 0) shared_.wait_for_shared_queries(q_phase_);
-    ptx::fence_proxy_async();
+    if constexpr (C::kSharedQBoxes > 0) {
+      shared_.wait_for_shared_queries(q_phase_);
+      ptx::fence_proxy_async();
+    }
     q_phase_ ^= 1;
   }
 

@@ -1,10 +1,10 @@
 // The decode main loop, for a work tile of few query rows. A head's dims lie in the SIMD lanes, and
-// K and V are read once, from where they are stored. streams.hpp defines a column, and planes.hpp
-// has the products of small heads.
+// K and V are read once, from where they are stored. streams.hpp defines a column, and sources.hpp
+// chooses the products.
 #pragma once
 
 #include "cpu/kernels/decode_modifiers.hpp"
-#include "cpu/kernels/planes.hpp"
+#include "cpu/kernels/sources.hpp"
 
 namespace rapt::cpu {
 
@@ -15,8 +15,6 @@ class Decode {
   using Group = RowGroup<S>;
   using Block = DecodeBlock<S>;
   static constexpr int64_t kScoreStride = Group::kScoreStride;
-  // The row groups share this many rows of K or V while they are in the first-level cache.
-  static constexpr int32_t kStepColumns = 16;
 
  public:
   // Every key is added straight to the O accumulator, so its rounding error grows faster than in
@@ -55,6 +53,8 @@ class Decode {
                             has_tokens_innermost(problem_.v, problem_.v_dim);
     staged_ =
         arena.take<Real>((transposes ? block_keys_ : kStepColumns) * greater(k_stride_, v_stride_));
+    block_scales_ =
+        arena.take<Real>(BlockScaled<S>::scales_in_step(greater(problem_.qk_dim, problem_.v_dim)));
   }
 
   void attend(KeyWalk<S> walk) {
@@ -73,7 +73,7 @@ class Decode {
       for (int32_t row = 0; row < tile_.rows; ++row) softmax(row, block);
       read<Product::pv>(block, v_source_);
     }
-    // The epilogue. An FP8 V was read without its scale, which is applied here.
+    // The epilogue. An 8-bit V was read without some factors, which are applied here.
     for (int32_t row = 0; row < tile_.rows; ++row) {
       if (v_source_ == Source::float16) {
         rescale_o(row, S::splat(float16_factor(problem_.v.element)));
@@ -104,20 +104,9 @@ class Decode {
     return keys;
   }
 
-  // Rows are read in place, or from a copy as float16 with no scale, or from a copy as operands.
-  // Where tokens are innermost, that copy is of the whole block. Small heads are read as planes.
-  enum class Source : uint8_t { in_place, float16, operands, transposed, planes };
-
-  static bool is_planes(Source source) { return source == Source::planes; }
-
   [[nodiscard]] Source source_of(const core::Operand& operand, int32_t dims,
                                  int32_t per_vector) const {
-    if (core::is_quantized(operand))
-      return Dequantizer<S>::suits_float16(operand, dims) ? Source::float16 : Source::operands;
-    const int32_t keys = tile_.work.sequence.keys.size();
-    if (!problem_.has_qv() && Planes<S>::suit(dims, keys, problem_.group())) return Source::planes;
-    if (has_tokens_innermost(operand, dims)) return Source::transposed;
-    return fills_vectors(operand, dims, per_vector) ? Source::in_place : Source::operands;
+    return choose_source<S>(problem_, tile_.work.sequence, operand, dims, per_vector);
   }
 
   // Planes hold their keys in order, and a core's own prefetcher misses short streams.
@@ -128,13 +117,8 @@ class Decode {
            (!kAlwaysPrefetches<S> && tile_.work.sequence.keys.size() * row_bytes < kShortBytes);
   }
 
-  static Element element_of(const core::Operand& operand, Source source, int32_t dims) {
-    if (source == Source::in_place || (is_planes(source) && has_tokens_innermost(operand, dims)))
-      return operand.element;
-    return source == Source::float16 ? Element::f16 : S::kElement;
-  }
-
   [[nodiscard]] float head_scale(const core::Operand& operand, int32_t row) const {
+    if (BlockScaled<S>::has_blocks(operand)) return 1;
     const int32_t head = tile_.work.kv_head + row / (tile_.rows / tile_.kv_heads);
     return core::load_scale(operand,
                             core::scale_offset(operand, tile_.work.sequence.index, 0, head, 0), 0);
@@ -150,7 +134,7 @@ class Decode {
     // Widening bfloat16 competes with the multiply-adds, so as many rows as possible share
     // it.
     const bool tall = head_rows <= 2 * Group::kMostRows ||
-                      element_of(problem_.v, v_source_, problem_.v_dim) == Element::bf16;
+                      element_of<S>(problem_.v, v_source_, problem_.v_dim) == Element::bf16;
     head_groups_ = ceil_div(head_rows, tall ? Group::kMostRows : Group::kBestRows);
     Group* group = groups_;
     for (int32_t first = 0; first < tile_.rows; first += head_rows)
@@ -172,16 +156,11 @@ class Decode {
                   qv_vectors_,
                   score_factor(problem_.v, qv_source_, rows.begin)};
     with_constant<Group::kMostRows>(rows.size(), [&](auto count) {
-      // Planes swap the products' roles.
       const auto choose = [&](auto& side, const core::Operand& operand, Source source,
                               bool makes_scores) {
         const int32_t dims = &side == &group.k ? problem_.qk_dim : problem_.v_dim;
-        with_operand_reader<S>(element_of(operand, source, dims), [&](auto reader) {
-          side.multiply =
-              makes_scores != is_planes(source)
-                  ? Group::template multiply_qk<decltype(reader), decltype(count)::value>
-                  : Group::template multiply_pv<decltype(reader), decltype(count)::value>;
-        });
+        side.multiply = product_for<S, decltype(count)::value>(operand, source, dims, makes_scores);
+        side.block_scales = block_scales_;
       };
       choose(group.k, problem_.k, k_source_, true);
       choose(group.v, problem_.v, v_source_, false);
@@ -220,7 +199,8 @@ class Decode {
       rows.columns = in_planes_ ? round_up(live.keys.size(), Planes<S>::kColumnStep)
                                 : round_up(live.keys.size(), Group::kScoredColumns);
       rows.locate(problem_, reading_, tile_.work, operand, block.keys);
-      if (core::is_quantized(operand) && source == Source::operands)
+      if (core::is_quantized(operand) &&
+          (source == Source::operands || BlockScaled<S>::has_blocks(operand)))
         rows.find_scales(problem_, reading_, tile_.work, operand, block.keys);
     };
     locate(problem_.k, k_source_, block.k);
@@ -290,6 +270,9 @@ class Decode {
         if (source != Source::in_place) {
           const RowCopy<S> copy{operand, rows, columns.size(), dims, staged_, stride, offset};
           if (source == Source::float16) {
+            if (BlockScaled<S>::has_blocks(operand))
+              BlockScaled<S>::stage_scales(operand, dims, block, columns,
+                                           head * operand.scales.head_stride, block_scales_);
             Dequantizer<S>::as_float16(copy);
           } else if (core::is_quantized(operand)) {
             Dequantizer<S>::dequantize(copy, operand, block.scales + columns.begin,
@@ -411,7 +394,8 @@ class Decode {
   RowState* states_;
   Group* groups_;
   int32_t head_groups_ = 0;  // for each KV head
-  Real* staged_;             // for rows that cannot be read in place
+  Real* block_scales_;
+  Real* staged_;  // for rows that cannot be read in place
 };
 
 }  // namespace rapt::cpu

@@ -66,10 +66,9 @@ class Dequantizer {
     }
   }
 
-  // Whether as_float16 can take the operand, whose one scale for each head is then applied later.
+  // Whether as_float16 can take the operand, if its scales can be applied later.
   static bool suits_float16(const core::Operand& operand, int32_t dims) {
-    return kSingle && operand.scaling == core::Scaling::per_head && operand.dim_stride == 1 &&
-           dims % kPerVector == 0;
+    return kSingle && operand.dim_stride == 1 && dims % kPerVector == 0;
   }
 
   // The first step of `dequantize`, for rows of whole vectors. It leaves out float16_factor and the
@@ -80,6 +79,12 @@ class Dequantizer {
         copy_as_float16<decltype(format)::kElement>(rows);
       });
     }
+  }
+
+  // As core::widen_e8m0.
+  RAPT_SHARED static Vec widen_e8m0(typename S::Bits bits) {
+    using Bits = typename S::Bits;
+    return S::from_bits(bits << 23 | (((bits + 1) & 0xFE) == 0 ? Bits{} + 0x400000 : Bits{}));
   }
 
  private:
@@ -116,13 +121,6 @@ class Dequantizer {
       for (int row = 0; row < kRows; ++row)
         write(to + row * copy.to_stride, load_as_float16<kElement>(from[row] + dim));
     }
-  }
-
-  // As core::widen_e8m0.
-  RAPT_SHARED static Vec load_block_scales(const uint8_t* from) {
-    using Bits = typename S::Bits;
-    const Bits bits = S::Isa::load_bytes(from);
-    return S::from_bits(bits << 23 | (((bits + 1) & 0xFE) == 0 ? Bits{} + 0x400000 : Bits{}));
   }
 
   // Returns how many of each row's elements it could take as whole vectors.
@@ -208,8 +206,8 @@ class Dequantizer {
         while (end < count && scales[end] == scales[first]) end += kMostStreams<S>;
         const uint8_t* shared = scale_bits + scales[first];
         for (int64_t dim = 0; dim < rows.dims; dim += kPerVector) {
-          const Vec low = load_block_scales(shared + dim);
-          const Vec high = load_block_scales(shared + dim + S::kLanes);
+          const Vec low = widen_e8m0(S::Isa::load_bytes(shared + dim));
+          const Vec high = widen_e8m0(S::Isa::load_bytes(shared + dim + S::kLanes));
           for (int32_t row = first; row < end; row += kMostStreams<S>) {
             rows.dequantize(row, dim, low);
             rows.dequantize(row, dim + S::kLanes, high);

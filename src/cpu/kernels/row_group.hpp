@@ -6,6 +6,9 @@
 
 namespace rapt::cpu {
 
+// The row groups share this many rows of K or V while they are in the first-level cache.
+inline constexpr int32_t kStepColumns = 16;
+
 // The products of a few query rows of one KV head, which share each load of K and V.
 template <class S>
 struct RowGroup {
@@ -27,7 +30,8 @@ struct RowGroup {
     Real* matrix;  // Q, or the O accumulator
     int64_t stride;
     int64_t vectors;
-    Real scale;  // of the scores
+    Real scale;                          // of the scores
+    const Real* block_scales = nullptr;  // of one step, for BlockScaled
   };
   Side k, v;
   Side qv;  // the part of the scores that reads V, if the problem has one

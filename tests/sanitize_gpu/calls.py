@@ -38,6 +38,7 @@ HALVES = (
     {},
     {"dim": 64, "v_dim": 64, "dtype": "float16", "storage": "padded", "causal": False},
     {"dim": 192, "storage": "paged"},
+    {"dim": 160, "v_dim": 160},
     {"dim": 256, "v_dim": 256, "storage": "paged", "page_size": 128},
     {"dim": 96, "v_dim": 96, "storage": "paged", "page_size": 3},
     {"storage": "packed", "num_splits": 3, "sinks": True},

@@ -56,6 +56,18 @@ class Barrier {
         : "memory");
   }
 
+  // Whether wait() would return at once.
+  RAPT_DEVICE bool has_completed(uint32_t parity) {
+    int completed;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, p;}"
+        : "=r"(completed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return completed != 0;
+  }
+
   // Arrives once this thread's cp.async copies so far have landed.
   RAPT_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())

@@ -21,13 +21,6 @@ uint64_t random_word() {
   return word ^ word >> 32;
 }
 
-int64_t most_query_tiles(const core::Problem& problem, const core::Tiling& tiling) {
-  const int64_t capacity = problem.queries.capacity;
-  if (problem.queries.storage == core::Storage::packed)
-    return lesser(capacity, capacity / tiling.tokens + problem.batch);
-  return ceil_div<int64_t>(capacity, tiling.tokens) * problem.batch;
-}
-
 }  // namespace
 
 PreparedJob::PreparedJob(const core::Problem& problem, const core::Tiling& tiling, void* workspace)
@@ -106,7 +99,7 @@ void PreparedJob::schedule(const core::Device& device, int workers, const OwnPla
     plan_.partial_slots = core::most_partials(problem, job.tiling, workers);
     most_split_rows_ = lesser(plan_.partial_slots / 2, problem.query_capacity() * problem.q_heads);
     likely_splits_ = plan_.most_splits = core::most_splits(problem, job.tiling);
-    const int64_t tiles = most_query_tiles(problem, job.tiling) * job.tiling.head_groups;
+    const int64_t tiles = core::most_tiles(problem, job.tiling);
     most_work_tiles_ = tiles * likely_splits_;
     if (core::splits_follow_batch(problem)) {
       most_work_tiles_ = lesser(most_work_tiles_, tiles + int64_t{core::kMaxWaves} * workers);

@@ -8,6 +8,20 @@
 
 namespace rapt::core {
 
+// Whether the work tiles are about equally long, so that they run in waves.
+inline bool is_even(const Load& load) {
+  return load.most_steps - load.mean_steps <= load.mean_steps / 4;
+}
+
+// An upper bound on a ragged batch's work tiles before splitting.
+inline int64_t most_tiles(const Problem& problem, const Tiling& tiling) {
+  const int64_t capacity = problem.queries.capacity;
+  const int64_t query_tiles = problem.queries.storage == Storage::packed
+                                  ? lesser(capacity, capacity / tiling.tokens + problem.batch)
+                                  : ceil_div<int64_t>(capacity, tiling.tokens) * problem.batch;
+  return query_tiles * tiling.head_groups;
+}
+
 namespace detail {
 
 struct WorkTiles {
@@ -46,9 +60,8 @@ inline UniformRuns plan_with_last_wave(const Problem& problem, const Tiling& til
   one_head.tiles /= tiling.head_groups;
   const int64_t batch_heads = whole.batch_heads(tiling);
   const int64_t tiles = batch_heads * one_head.tiles;
-  const bool even = one_head.most_steps - one_head.mean_steps <= one_head.mean_steps / 4;
-  if (!splits_follow_batch(problem) || !even || one_head.mean_steps < kFewestSteps || tiles == 0 ||
-      tiles > int64_t{kMostWaves} * machine.workers)
+  if (!splits_follow_batch(problem) || !is_even(one_head) || one_head.mean_steps < kFewestSteps ||
+      tiles == 0 || tiles > int64_t{kMostWaves} * machine.workers)
     return best;
 
   float soonest = detail::end_of(detail::work_tiles_of(one_head, batch_heads, whole.splits), {},

@@ -7,7 +7,7 @@ import torch
 
 from harness.memory import ALIGNED_STYLES
 
-BUCKET_DIMS = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (256, 256)]
+BUCKET_DIMS = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (192, 192), (256, 256)]
 BY_HEAD = ("tensor", "head", "sequence_head")
 PUNCTUATION = str.maketrans("", "", " '")
 

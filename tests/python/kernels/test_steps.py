@@ -130,3 +130,5 @@ def test_a_step_that_may_hold_a_chunk_is_shared_by_default():
     assert chosen(Case([1] * 3, [100] * 3, **STEP)) == "sm80_decode"
     mixed = Case([1] * 40 + [200], [300] * 41, **STEP)
     assert chosen(mixed) == ("sm90_prefill" if HOPPER.name in rapt.kernels() else "mixed_step")
+    assert chosen(replace(mixed, page_size=3, dim=128, v_dim=128)) == chosen(mixed)
+    assert chosen(replace(mixed, page_size=3)) == "mixed_step"

@@ -2,6 +2,7 @@
 
 #include "cuda/runtime/alignment.hpp"
 #include "cuda/runtime/tensor_map.hpp"
+#include "cuda/sm90/prefill/config.hpp"
 
 namespace rapt::cuda::sm90 {
 
@@ -22,9 +23,10 @@ void map_out(Arguments& arguments, core::Element element) {
   constexpr int kWarpRows = 16;
   const Job& job = arguments.job;
   const core::Problem& problem = job.problem;
-  arguments.stages_out = job.normalize_only && problem.out.element == element &&
-                         kWarpRows % job.tiling.heads == 0 && has_mappable_strides(problem.out) &&
-                         problem.queries.capacity >= job.tiling.tokens / 2;
+  arguments.stages_out =
+      job.normalize_only && problem.out.element == element && kWarpRows % job.tiling.heads == 0 &&
+      job.tiling.rows() % kConsumerRows == 0 && has_mappable_strides(problem.out) &&
+      problem.queries.capacity >= job.tiling.tokens / 2;
   if (arguments.stages_out)
     arguments.out = make_tensor_map(problem.out,
                                     {problem.v_dim, problem.q_heads, problem.queries.capacity,

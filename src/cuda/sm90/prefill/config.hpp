@@ -5,11 +5,13 @@
 
 namespace rapt::cuda::sm90 {
 
+inline constexpr int kConsumerRows = 64;
+
 struct KernelTraits {
   int qk_dim;
   int v_dim;
   int keys;           // in a tile
-  int consumers = 2;  // warpgroups, of 64 rows each
+  int consumers = 2;  // warpgroups
   int key_stages = 2;
   int value_stages = 2;
   int query_stages = 1;
@@ -33,7 +35,7 @@ struct KernelTraits {
   }
   // Where the softmax is the bound, waiting for the other consumer only lengthens it.
   RAPT_SHARED constexpr bool ping_pong() const { return path != InputPath::fp8_qk; }
-  RAPT_SHARED constexpr int rows() const { return 64 * consumers; }
+  RAPT_SHARED constexpr int rows() const { return kConsumerRows * consumers; }
   RAPT_SHARED constexpr int warpgroups() const { return consumers + 1 + converters; }
   RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
   RAPT_SHARED constexpr int consumer_registers() const {
@@ -45,7 +47,8 @@ struct KernelTraits {
 
 constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifiers) {
   const bool roomy = qk_dim <= 128;
-  KernelTraits traits{.qk_dim = qk_dim, .v_dim = v_dim, .keys = v_dim > 128 ? 80 : 128};
+  KernelTraits traits{.qk_dim = qk_dim, .v_dim = v_dim, .keys = 128};
+  if (v_dim > 128) traits.keys = v_dim > 192 ? 80 : 96;
   if (has_modifiers) {
     traits.mask_stages = roomy ? 2 : 0;
     traits.head_scales = true;
@@ -61,7 +64,7 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
     traits.queries_in_registers = traits.cross_tile_overlap = roomy;
   }
   traits.tuned_for_steps = !has_modifiers;
-  traits.stages_out = !has_modifiers && (qk_dim == 64 || qk_dim == 128);
+  traits.stages_out = qk_dim == 64 || qk_dim == 128;
   return traits;
 }
 

@@ -18,8 +18,21 @@ constexpr core::FastPath k8BitInputs{
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 k8BitInputs};
 
+// Head sizes of 160 and 192 are common enough for a variant that the other kernels lack.
+struct Variants {
+  template <class Visit>
+  static auto with(const core::Problem& problem, Visit visit) {
+    using core::Element;
+    if (problem.qk_dim > 192 || problem.v_dim > 192 || problem.v_dim <= 128 ||
+        !core::kUnmodifiedScores.serves(problem))
+      return HalfVariants::with(problem, visit);
+    return problem.q.element == Element::bf16 ? visit(Variant<Element::bf16, false, 192, 192>{})
+                                              : visit(Variant<Element::f16, false, 192, 192>{});
+  }
+};
+
 int keys_in_tile(const core::Problem& problem) {
-  return HalfVariants::with(problem, []<class V>(V) { return sm90::Config<V>::kTraits.keys; });
+  return Variants::with(problem, []<class V>(V) { return sm90::Config<V>::kTraits.keys; });
 }
 
 core::Support can_implement(const core::Problem& problem, const core::Device&) {
@@ -51,7 +64,7 @@ const Launcher& launcher_for(const core::Problem& problem) {
   if (core::features_of(problem).has(Feature::head_scales) &&
       core::kUnmodifiedScores.serves(problem))
     return sm90::for_head_scales;
-  return by_input_width<Call, sm90::for_8_bit_inputs>(problem);
+  return core::has_quantized_input(problem) ? sm90::for_8_bit_inputs : kLauncher<Call, Variants>;
 }
 
 }  // namespace

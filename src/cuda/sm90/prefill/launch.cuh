@@ -3,6 +3,7 @@
 
 #include "cuda/runtime/tensor_cores.hpp"
 #include "cuda/sm90/prefill/kernel.cuh"
+#include "cuda/sm90/prefill/small_launch.hpp"
 
 namespace rapt::cuda::sm90 {
 
@@ -14,7 +15,9 @@ Arguments arguments_for(const Job& job, const PlanSettings* own_plan) {
   Arguments arguments =
       make_arguments(job, Config::kTraits.converts() ? kByteSpans : Spans{128, 128, 128});
   if (Config::kTraits.mask_stages > 0) map_mask(arguments);
-  if (Config::kTraits.stages_out) map_out(arguments, Config::kElement);
+  const bool masks_leave_room = !Storage::kOutInMasks || !arguments.stages_mask ||
+                                job.problem.mask.element == core::Element::boolean;
+  if (Config::kTraits.stages_out && masks_leave_room) map_out(arguments, Config::kElement);
   arguments.plans = own_plan != nullptr;
   if (arguments.plans) {
     arguments.plan = *own_plan;
@@ -44,7 +47,16 @@ struct Call {
   core::Run* own_runs = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, core::make_tiling(problem, kTraits.rows(), kTraits.keys), workspace) {
+      : Call(problem, device, workspace, shape_for(problem, device)) {}
+
+  static LaunchShape shape_for(const core::Problem& problem, const core::Device& device) {
+    if (kTraits.converts()) return {kTraits.rows(), problem.num_splits};
+    return SmallLaunch(problem, kTraits.rows(), kTraits.keys, device.multiprocessors).choose();
+  }
+
+  Call(const core::Problem& problem, const core::Device& device, void* workspace, LaunchShape shape)
+      : prepared(problem, core::make_tiling(problem, shape.rows, kTraits.keys), workspace) {
+    prepared.job.problem.num_splits = shape.num_splits;
     // Reading a tile of 16-bit keys and values takes about as long as two steps' matmuls.
     OwnPlanning own{PlanScratch::kThreads, bytes_of(problem.k.element)};
     if (!kTraits.tuned_for_steps) own = {};

@@ -26,7 +26,14 @@ class Consumer {
 
   RAPT_DEVICE void run() {
     if (consumer_ == Traits.consumers - 1) ping_pong_arrive();
-    for (WorkKind kind; (kind = shared_.wait_for_work(work_at_)) != WorkKind::end; ++work_at_) {
+    bool overlaps = false;  // whether the other consumers overlap this work tile with the last
+    for (WorkKind kind; (kind = wait_for_work(work_at_)) != WorkKind::end; ++work_at_) {
+      if (overlaps && kind != WorkKind::sees_nothing) pass_turn();
+      overlaps = Traits.cross_tile_overlap && kind != WorkKind::sees_nothing;
+      if (kind == WorkKind::idle) {
+        idle();
+        continue;
+      }
       softmax_ = {};
       clear(o_accum_);
       if (kind == WorkKind::attends) attend();
@@ -99,8 +106,7 @@ class Consumer {
       }
 
       // Cross-tile overlap: the next work tile's first QK is issued with this one's last PV.
-      if (!Traits.cross_tile_overlap || shared_.wait_for_work(work_at_ + 1) != WorkKind::attends)
-        break;
+      if (!Traits.cross_tile_overlap || wait_for_work(work_at_ + 1) != WorkKind::attends) break;
       const Softmax<HasModifiers> ended = softmax_;
       const uint32_t ended_at = work_at_;
       softmax_ = {};
@@ -117,6 +123,27 @@ class Consumer {
     issue_pv();
     ptx::wgmma_wait<0>();
     end_pv();
+  }
+
+  // Releases the work tile's stages as they fill, and leaves the tensor cores to the others.
+  RAPT_DEVICE void idle() {
+    wait_for_queries();
+    shared_.queries.consumer_release(query_at_++);
+#pragma unroll 1
+    for (;;) {
+      wait_for_keys();
+      flags_ = {warp_uniform(next_flags_.bits)};
+      shared_.keys.consumer_release(key_at_++);
+      if (Traits.mask_stages > 0 && stages_mask_ && flags_.needs().mask) {
+        shared_.masks.consumer_wait(mask_at_);
+        shared_.masks.consumer_release_by_lane(mask_at_++);
+      }
+      shared_.values.consumer_wait(value_at_);
+      shared_.values.consumer_release(value_at_++);
+      if (flags_.last()) break;
+      pass_turn();
+    }
+    shared_.release_work(work_at_);
   }
 
   // This key tile's QK and the previous one's PV are issued together. In the ping-pong, the next
@@ -167,17 +194,26 @@ class Consumer {
       ptx::named_arrive(consumer_ == Traits.consumers - 1 ? 1 : 2 + consumer_, kPingPongThreads);
   }
 
-  RAPT_DEVICE void take_queries() {
-    if constexpr (Traits.head_scales && !kRequantized) take_head_scales();
+  RAPT_DEVICE void pass_turn() const {
+    ping_pong_wait();
+    ping_pong_arrive();
+  }
+
+  RAPT_DEVICE WorkKind wait_for_work(uint32_t at) { return shared_.wait_for_work(at, consumer_); }
+
+  RAPT_DEVICE void wait_for_queries() {
     kRequantized ? shared_.requantized_queries.consumer_wait(query_at_)
                  : shared_.queries.consumer_wait(query_at_);
+  }
+
+  RAPT_DEVICE void take_queries() {
+    if constexpr (Traits.head_scales && !kRequantized) take_head_scales();
+    wait_for_queries();
     if constexpr (Traits.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll
       for (int step = 0; step < QueryTile::kSteps; ++step)
         ptx::load_matrices(queries_ + 4 * step, tile.fragment(first_row_, step));
-      __syncwarp();
-      shared_.queries.consumer_release(query_at_++);
     }
   }
 
@@ -199,7 +235,8 @@ class Consumer {
 
   RAPT_DEVICE void issue_qk() {
     using Descriptor = ptx::Descriptor<KeyTile::kSpan>;
-    const Descriptor queries(shared_.queries.tile(query_at_).from_row(64 * consumer_).address, 16);
+    const Descriptor queries(
+        shared_.queries.tile(query_at_).from_row(kConsumerRows * consumer_).address, 16);
     const Descriptor keys(shared_.keys.tile(key_at_).address, 16);
     if constexpr (Traits.queries_in_registers) hint::fence_operand(queries_);
     ptx::wgmma_fence();
@@ -223,7 +260,8 @@ class Consumer {
     const core::WorkTile& work = shared_.work_slot(work_at_).work;
     const PreparedTile tile{*this, work, key_at_};
     shared_.keys.consumer_release(key_at_++);
-    if (!Traits.queries_in_registers && flags_.last())
+    // A barrier does not wait for loads, so only a finished QK shows that Q has been read.
+    if (Traits.queries_in_registers ? First : flags_.last())
       shared_.queries.consumer_release(query_at_++);
     if (!HasModifiers && !First && softmax_.has_row_max() & (flags_.extras() | odd_scales_) == 0)
       return false;
@@ -243,6 +281,7 @@ class Consumer {
       if (stages_mask_) {
         shared_.masks.consumer_wait(mask_at_);
         add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
+        ptx::fence_proxy_async();  // or TMA could overtake those reads
         shared_.masks.consumer_release_by_lane(mask_at_++);
         return;
       }

@@ -25,6 +25,9 @@ class Pipeline {
   RAPT_DEVICE ptx::Barrier& empty(uint32_t at) { return empty_[stage(at)]; }
   RAPT_DEVICE void consumer_wait(uint32_t at) { full(at).wait(at / Stages % 2); }
   RAPT_DEVICE void producer_acquire(uint32_t at) { empty_[stage(at)].wait(at / Stages % 2 ^ 1); }
+  RAPT_DEVICE bool was_released(uint32_t at) {
+    return at >= Stages && empty(at).has_completed(at / Stages % 2 ^ 1);
+  }
   RAPT_DEVICE void consumer_release(uint32_t at) {
     if (lane_id() == 0) empty_[stage(at)].arrive();
   }

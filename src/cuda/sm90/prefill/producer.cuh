@@ -88,7 +88,13 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
       kind = trim<H, Traits.keys>(job, work_slot.work, shared.reaches[at % kWorkSlots]);
     }
     if (lane_id() == 0) {
-      work_slot.kind = kind;
+      const int rows = work_slot.work.queries.size() * job.tiling.heads;
+#pragma unroll
+      for (int consumer = 0; consumer < Traits.consumers; ++consumer) {
+        const bool idle =
+            kind == WorkKind::attends && consumer > 0 && rows <= kConsumerRows * consumer;
+        work_slot.kinds[consumer] = idle ? WorkKind::idle : kind;
+      }
       if (Traits.tuned_for_steps)
         work_slot.reads_keys_once =
             kind == WorkKind::attends && reads_keys_once(job, work_slot.work.sequence);
@@ -222,17 +228,18 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
   // Rows that this warp copies or clears need a fence once the tile has landed. The next tile's
   // rows are found meanwhile.
   bool copying = false;
-  const auto end_copying = [&] {
-    if (!copying) return;
-    if (clears) {
-      clear_stray_values(shared.stray_values, pipeline.tile(at - 1), arguments.box_keys);
-    } else {
-      ptx::cp_async_commit();
-      ptx::cp_async_wait<0>();
-    }
+  const auto hand_over = [&] {
     ptx::fence_proxy_async();
     __syncwarp();
     if (lane_id() < SharedStorage<Traits>::kLandingLanes) pipeline.full(at - 1).arrive();
+  };
+  const auto end_copying = [&] {
+    if (!copying) return;
+    if (clears)
+      clear_stray_values(shared.stray_values, pipeline.tile(at - 1), arguments.box_keys);
+    else
+      ptx::cp_async_wait<0>();
+    hand_over();
     copying = false;
   };
   for (int tile = work.key_tiles.end - 1; walk.holds(tile); ++at) {
@@ -244,7 +251,6 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
     tile = walk.key_tile(job, tile);
     if constexpr (H == Hiding::lists_or_ranges) tile = warp_uniform(tile);
     const auto claim = [&] {
-      end_copying();
       if (IsKeys && lane_id() == 0)
         write_metadata(job, shared, at, work, walk, tile, !walk.holds(next));
       pipeline.producer_acquire(at);
@@ -258,7 +264,8 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
     if (arguments.box_keys > 0 && (is_whole || clears)) {
       load_boxes<SharedStorage<Traits>::kLandingLanes, Traits.tuned_for_steps>(
           arguments, IsKeys ? arguments.k : arguments.v, to,
-          is_whole ? pipeline.full(at) : shared.stray_values.landed, work, tile, claim);
+          is_whole ? pipeline.full(at) : shared.stray_values.landed, work, tile,
+          [&] { end_copying(), claim(); });
       if (!is_whole && lane_id() == 0) {
         const core::Range readable = work.sequence.keys;
         shared.stray_values.begin =
@@ -270,8 +277,16 @@ RAPT_DEVICE void load_keys_or_values(const Arguments& arguments, SharedStorage<T
       auto& rows = shared.row_lists[IsKeys];
       list_rows<to.kElementBytes>(rows, job.problem, IsKeys ? job.problem.k : job.problem.v, work,
                                   tile);
+      // A stage that has been released already shows that the reads are the bound. This tile's
+      // then start before the last one's have landed.
+      if (!Traits.tuned_for_steps || !warp_uniform(pipeline.was_released(at))) end_copying();
       claim();
       to.copy_listed(rows, IsKeys ? job.problem.qk_dim : job.problem.v_dim);
+      ptx::cp_async_commit();
+      if (Traits.tuned_for_steps && copying) {
+        ptx::cp_async_wait<1>();
+        hand_over();
+      }
       copying = true;
     }
     __syncwarp();

@@ -40,11 +40,12 @@ struct alignas(32) StageMetadata {
   StageFlags flags;
 };
 
-enum class WorkKind : int32_t { attends, sees_nothing, end };
+// A consumer that has none of the rows of a work tile that attends is `idle`.
+enum class WorkKind : uint8_t { attends, idle, sees_nothing, end };
 
 struct WorkSlot {
   core::WorkTile work;  // its key tiles end with one that the mask shows
-  WorkKind kind;
+  WorkKind kinds[3];    // for each consumer; the first is never idle
   bool stages_rows;
   bool reads_keys_once;
 };
@@ -102,9 +103,13 @@ struct SharedStorage {
   using ValueBytes =
       TilePipeline<SharedTile<Traits.keys, Traits.v_dim, 1>, Traits.byte_stages, KeyBytes::kEnd>;
 
-  using OutTile = SharedTile<Traits.rows(), Traits.v_dim>;
+  // Beside masks, its boxes are the second box of each of their stages, which booleans leave free.
+  static constexpr bool kOutInMasks = Traits.mask_stages > 0 && Traits.v_dim > 64;
+  using OutTile = SharedTile<(1 + kOutInMasks) * Traits.rows(), Traits.v_dim>;
+  static_assert(!kOutInMasks || (OutTile::kBoxBytes == Masks::Tile::kBytes &&
+                                 OutTile::kBoxes == Traits.mask_stages));
 
-  char tiles[ValueBytes::kEnd + Traits.stages_out * OutTile::kBytes];
+  char tiles[ValueBytes::kEnd + (Traits.stages_out && !kOutInMasks) * OutTile::kBytes];
   StageMetadata metadata_slots[kMetadataSlots];
   Queries queries;
   Keys keys;
@@ -189,16 +194,19 @@ struct SharedStorage {
     return reinterpret_cast<PlanScratch&>(tiles[Queries::kEnd]);
   }
 
-  RAPT_DEVICE OutTile out_tile() const { return {ptx::shared_address(tiles) + ValueBytes::kEnd}; }
+  RAPT_DEVICE OutTile out_tile() const {
+    constexpr int kOffset = kOutInMasks ? Values::kEnd + Masks::Tile::kBoxBytes : ValueBytes::kEnd;
+    return {ptx::shared_address(tiles) + kOffset};
+  }
 
   RAPT_DEVICE StageMetadata& metadata(uint32_t key_at) {
     return metadata_slots[key_at % kMetadataSlots];
   }
   RAPT_DEVICE WorkSlot& work_slot(uint32_t at) { return work_slots[at % kWorkSlots]; }
 
-  RAPT_DEVICE WorkKind wait_for_work(uint32_t at) {
+  RAPT_DEVICE WorkKind wait_for_work(uint32_t at, int consumer = 0) {
     work_pipeline.consumer_wait(at);
-    return static_cast<WorkKind>(warp_uniform(static_cast<int>(work_slot(at).kind)));
+    return static_cast<WorkKind>(warp_uniform(static_cast<int>(work_slot(at).kinds[consumer])));
   }
 
   RAPT_DEVICE void release_work(uint32_t at) {

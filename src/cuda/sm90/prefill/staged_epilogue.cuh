@@ -17,8 +17,8 @@ RAPT_DEVICE bool can_stage_rows(const Arguments& arguments, const core::WorkTile
 }
 
 // For a warp's 16 rows of such a work tile. It returns false, with nothing stored, if one is empty.
-template <core::Element E, class Tile, int N>
-RAPT_DEVICE bool store_staged_rows(const float (&o_accum)[N], const Softmax<false>& softmax,
+template <core::Element E, bool HasModifiers, class Tile, int N>
+RAPT_DEVICE bool store_staged_rows(const float (&o_accum)[N], const Softmax<HasModifiers>& softmax,
                                    const Arguments& arguments, const core::WorkTile& work,
                                    Tile tile, int first_row) {
   const Job& job = arguments.job;

@@ -11,6 +11,7 @@ from onnx import helper
 import rapt.ort
 from harness.sessions import (
     Profiled,
+    assert_tuned_kernels_ran,
     logged_kernels,
     make_model,
     normal,
@@ -129,5 +130,4 @@ def check_group(kind, group, target, capfd):
     assert not failures and counted == CASES_IN_GROUP, "\n".join(failures + refusals)
     kernels = logged_kernels(capfd)
     assert len(kernels) == cases
-    assert all(name.startswith("cpu_") != case.on_gpu for name in kernels), kernels
-    assert {"decode", "prefill"} <= {name.rpartition("_")[2] for name in kernels}, kernels
+    assert_tuned_kernels_ran(kernels, case.on_gpu)

@@ -207,6 +207,13 @@ def logged_kernels(capfd):
     return re.findall(r"runs on rapt kernel (\w+)", capfd.readouterr().err)
 
 
+def assert_tuned_kernels_ran(kernels, on_gpu):
+    """For a group of random cases, which has both single queries and prompts."""
+    assert all(name.startswith("cpu_") != on_gpu for name in kernels), kernels
+    tuned = {"decode", "prefill", *["short", "float32"] * on_gpu}
+    assert len(tuned & {name.rpartition("_")[2] for name in kernels}) >= 2, kernels
+
+
 def normal(seed, dtype, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 

@@ -52,7 +52,7 @@ def test_the_example_decodes_in_place_and_equals_a_prefill(target, rewritten, ca
     assert sorted(runs.on_rapt()) == ["Attention"] * 101 + ["TensorScatter"] * 202
     assert len(runs.placed) == 303
     first, *_, last = logged_kernels(capfd)
-    assert first.endswith(("decode", "cudnn")) and last.endswith(("prefill", "cudnn"))
+    assert first.endswith(("decode", "cudnn")) and last.endswith(("prefill", "short", "cudnn"))
 
 
 @on_targets
@@ -211,7 +211,8 @@ def test_each_sequence_has_its_own_length(target, dtype, capfd):
     assert_close(y, cached_reference(feeds))
     assert not y[1].any()
     (kernel,) = logged_kernels(capfd)
-    assert kernel.endswith("general" if target == "cuda" and y.itemsize > 2 else "decode")
+    on_gpu = {2: "decode", 4: "float32", 8: "general"}[y.itemsize]
+    assert kernel.endswith(on_gpu if target == "cuda" else "decode")
 
 
 @on_targets

@@ -11,6 +11,7 @@ from harness import onnx_reference
 from harness.sessions import (
     Profiled,
     assert_close,
+    assert_tuned_kernels_ran,
     logged_kernels,
     make_model,
     normal,
@@ -171,10 +172,7 @@ def test_random_cases(target, group, capfd):
         check(seed, target)
     kernels = logged_kernels(capfd)
     assert len(kernels) == CASES_IN_GROUP
-    assert all(kernel.startswith("cpu_") == (target in ("cpu", "mock")) for kernel in kernels), (
-        kernels
-    )
-    assert {"decode", "prefill"} <= {kernel.rpartition("_")[2] for kernel in kernels}, kernels
+    assert_tuned_kernels_ran(kernels, target in ("cuda", "beside"))
 
 
 @on_targets

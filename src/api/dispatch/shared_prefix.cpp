@@ -5,6 +5,7 @@
 
 #include "api/dispatch/kernel_table.hpp"
 #include "api/validate/sizes.hpp"
+#include "core/schedule/tiling.hpp"
 #include "cpu/ops/steps.hpp"
 #include "cuda/ops/prefix_plan.hpp"
 #include "cuda/ops/steps.hpp"
@@ -14,22 +15,25 @@ namespace {
 
 using core::Element;
 using core::Problem;
+using core::SharedLengths;
 using core::Support;
 using core::View;
 
-// Of the two parts together, which the workspace holds.
-constexpr int64_t kMostPartBytes = int64_t{128} << 20;
+// Of the prefix's results and the copy of the page table, which the workspace holds.
+constexpr int64_t kMostCopiedBytes = int64_t{128} << 20;
 
 // What sharing costs on a device, in the elements of k and v that a pass reads in the same time.
 struct Costs {
-  int32_t pass_rows;
+  int32_t pass_row_bits;
   int64_t steps;        // of taking the four steps at all
   int64_t prefix_work;  // the share of that which an empty prefix is spared
 };
 
 Costs costs_on(const core::Device& device, const Problem& problem) {
-  if (device.kind == core::DeviceKind::cpu) return {16, 1 << 20, 0};
-  return {problem.v_dim > 256 ? 64 : 128, 256 << 20, 96 << 20};
+  if (device.kind == core::DeviceKind::cpu) return {4, 1 << 20, 0};
+  // The latent kernel has fewer rows, a planning launch and a combine.
+  if (problem.v_dim > 256) return {6, 384 << 20, 288 << 20};
+  return {7, 128 << 20, 104 << 20};
 }
 
 Element part_element(const Problem& problem) {
@@ -39,12 +43,16 @@ Element part_element(const Problem& problem) {
 int64_t rows_of(const Problem& problem) { return problem.query_capacity() * problem.q_heads; }
 
 int64_t part_bytes(const Problem& problem) {
-  return 2 * rows_of(problem) * problem.v_dim * core::bytes_of(part_element(problem));
+  return rows_of(problem) * problem.v_dim * core::bytes_of(part_element(problem));
 }
 
-core::PrefixPayoff payoff_of(const Problem& problem, int32_t pass_rows, int64_t cost) {
+int64_t table_width(const Problem& problem) {
+  return core::ceil_div<int64_t>(problem.keys.capacity, problem.pages.page_size);
+}
+
+core::PrefixPayoff payoff_of(const Problem& problem, int32_t pass_row_bits, int64_t cost) {
   const int64_t key_elements = int64_t{problem.kv_heads} * (problem.qk_dim + problem.v_dim);
-  return {pass_rows, cost / key_elements + 1};
+  return {pass_row_bits, cost / key_elements + 1};
 }
 
 // The longest prefix that all of a sequence's queries may see.
@@ -52,6 +60,15 @@ int32_t most_keys_of(const Problem& problem, const SharedPrefix& prefix) {
   const int64_t window = problem.left + problem.right + 1;
   const int64_t promised = prefix.on_device ? core::kMaxTokens : prefix.keys;
   return static_cast<int32_t>(std::min({promised, problem.keys.capacity, window}));
+}
+
+// The most passes over a key that sharing saves, whatever the lengths are.
+int64_t most_saved(const Problem& problem, const core::PrefixPayoff& payoff) {
+  const int64_t sequences = std::min<int64_t>(problem.batch, problem.query_capacity());
+  const int64_t rows =
+      problem.group() *
+      (problem.queries.storage == core::Storage::packed ? 1 : problem.queries.capacity);
+  return sequences * payoff.passes(rows) - payoff.passes(sequences * rows);
 }
 
 // The batch's queries make one packed sequence if the sequences follow on along the tokens. Failing
@@ -94,28 +111,18 @@ void join_queries(View& view, Joining joining, int64_t queries) {
 class Steps {
  public:
   // Without a workspace they are good for choosing kernels and for counting bytes.
-  Steps(const AttentionCall& call, const core::Device& device, bool is_forced, void* workspace)
+  Steps(const AttentionCall& call, const core::Device& device, Sharing sharing, void* workspace)
       : shared(call.problem()),
         own(call.problem()),
         whole_(call.problem()),
         joining_(joining_of(whole_)),
         workspace_(workspace != nullptr ? reinterpret_cast<uintptr_t>(workspace)
                                         : core::kWorkspaceAlignment) {
-    const Costs costs = costs_on(device, whole_);
-    plan.problem = whole_;
-    plan.promised = call.shared_prefix().on_device;
-    plan.most_keys = most_keys_of(whole_, call.shared_prefix());
-    plan.queries_as_heads = joining_ == Joining::queries_as_heads;
-    if (!is_forced) plan.payoff = payoff_of(whole_, costs.pass_rows, costs.prefix_work);
-    plan.lengths = take<core::SharedLengths>(1);
-    plan.pages = take<int32_t>(core::ceil_div(plan.most_keys, whole_.pages.page_size));
-    plan.kv_starts = take<int32_t>(whole_.batch);
-    plan.parts_of_query = take<core::PrefixParts>(whole_.query_capacity());
-    state_merge();
-    state_part(own, merge.own);
-    own.kv_starts = {plan.kv_starts, 1, false};
-    state_part(shared, merge.shared);
+    state_plan(call.shared_prefix(), costs_on(device, whole_), sharing.is_forced);
+    state_own();
     state_one_sequence();
+    if (sharing.splits_prefix) state_splits(device);
+    state_results();
   }
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
@@ -133,11 +140,11 @@ class Steps {
   }
 
   // Compact rows, in the order that lets them be joined as the queries are.
-  View take_rows(int64_t dim) {
+  View take_rows(int64_t dim, int64_t copies = 1) {
     const Element element = part_element(whole_);
     const int64_t heads = whole_.q_heads;
     const int64_t queries = whole_.queries.capacity;
-    return {take<char>(rows_of(whole_) * dim * core::bytes_of(element)),
+    return {take<char>(copies * rows_of(whole_) * dim * core::bytes_of(element)),
             joining_ == Joining::packed ? 0 : queries * heads * dim,
             plan.queries_as_heads ? queries * dim : dim,
             plan.queries_as_heads ? dim : heads * dim,
@@ -145,32 +152,42 @@ class Steps {
             element};
   }
 
-  void state_merge() {
-    merge.whole = {.outer = joining_ == Joining::packed ? 1 : whole_.batch,
-                   .heads = whole_.q_heads,
-                   .tokens = whole_.queries.capacity,
-                   .dim = whole_.v_dim,
-                   .result = {whole_.out, whole_.lse}};
-    merge.own = {take_rows(whole_.v_dim), take_rows(1)};
-    merge.shared = {take_rows(whole_.v_dim), take_rows(1)};
-    merge.parts_of_query = plan.parts_of_query;
-    merge.sinks = whole_.sinks;
-    merge.fills_out = whole_.fills_out;
-    merge.fills_lse = whole_.fills_lse;
+  [[nodiscard]] core::Integers shared_lengths(size_t offset) const {
+    return {reinterpret_cast<const char*>(plan.lengths) + offset, 1, false};
   }
 
-  static void state_part(Problem& part, const core::Partial& result) {
-    part.out = result.out;
-    part.lse = result.lse;
-    part.sinks = {};
-    part.fills_out = part.fills_lse = false;
+  void state_plan(const SharedPrefix& prefix, const Costs& costs, bool is_forced) {
+    plan.problem = whole_;
+    plan.promised = prefix.on_device;
+    plan.most_keys = most_keys_of(whole_, prefix);
+    plan.queries_as_heads = joining_ == Joining::queries_as_heads;
+    plan.lengths = take<core::SharedLengths>(1);
+    plan.pages = take<int32_t>(plan.most_keys / whole_.pages.page_size);
+    plan.shares = take<bool>(whole_.query_capacity());
+    if (is_forced) return;
+    plan.payoff = payoff_of(whole_, costs.pass_row_bits, costs.prefix_work);
+    plan.fewest_keys = static_cast<int32_t>(
+        plan.payoff.least_saved / std::max<int64_t>(most_saved(whole_, plan.payoff), 1) + 1);
+  }
+
+  void state_own() {
+    if (own.lse.data == nullptr) own.lse = take_rows(1);
+    plan.table_width = static_cast<int32_t>(table_width(whole_));
+    plan.own_lengths = take<int32_t>(whole_.batch);
+    plan.own_pages = take<int32_t>(int64_t{whole_.batch} * plan.table_width);
+    own.keys.lens = {plan.own_lengths, 1, false};
+    own.pages.entries = {plan.own_pages, 1, false};
+    own.pages.sequence_stride = plan.table_width;
+    if (whole_.bottom_right) return;
+    plan.own_offsets = take<int64_t>(whole_.batch);
+    own.q_offsets = {plan.own_offsets, 1, true};
+    own.least_q_offset = INT64_MIN;  // the plan has checked the caller's
+    own.most_q_offset = INT64_MAX;
   }
 
   void state_one_sequence() {
-    const auto join = [&](View& view) { join_queries(view, joining_, whole_.queries.capacity); };
-    for_each_query_view(shared, join);
-    join(shared.out);
-    join(shared.lse);
+    for_each_query_view(shared,
+                        [&](View& view) { join_queries(view, joining_, whole_.queries.capacity); });
     int64_t queries = whole_.query_capacity();
     if (plan.queries_as_heads) {
       queries = whole_.batch;
@@ -179,17 +196,60 @@ class Steps {
         if (operand->scaling == core::Scaling::per_head) operand->heads_per_scale = shared.group();
       }
     }
-    const auto* lengths = reinterpret_cast<const int32_t*>(plan.lengths);
     shared.batch = 1;
-    shared.queries = {core::Storage::packed, queries, {}, {lengths, 1, false}};
-    shared.keys.capacity = std::min(core::round_up<int64_t>(plan.most_keys, whole_.pages.page_size),
-                                    whole_.keys.capacity);
-    shared.keys.lens = {lengths + offsetof(core::SharedLengths, keys) / sizeof(int32_t), 0, false};
+    shared.queries = {
+        core::Storage::packed, queries, {}, shared_lengths(offsetof(SharedLengths, first_query))};
+    shared.keys.capacity = plan.most_keys - plan.most_keys % whole_.pages.page_size;
+    shared.keys.lens = shared_lengths(offsetof(SharedLengths, end_keys));
     shared.pages.entries = {plan.pages, 1, false};
     shared.pages.sequence_stride = 0;
     shared.kv_starts = shared.q_offsets = {};
     shared.left = shared.right = core::kOpenWindow;
     shared.bottom_right = true;
+    shared.sinks = {};
+    shared.fills_out = shared.fills_lse = false;
+  }
+
+  // Each split becomes a dense sequence with all the queries. The merge then serves as the combine,
+  // and the kernel ends at once where no sequence has a query.
+  void state_splits(const core::Device& device) {
+    constexpr int32_t kRowsInTile = 128;
+    core::PrefixSplitting& splitting = plan.splitting;
+    const core::Tiling tiling =
+        core::make_tiling(shared, kRowsInTile, core::PrefixSplitting::kKeysInTile);
+    splitting.tile_queries = tiling.tokens;
+    splitting.query_tiles_in_wave = device.multiprocessors / tiling.head_groups;
+    splitting.most = static_cast<int32_t>(
+        std::clamp<int64_t>(kMostCopiedBytes / 2 / part_bytes(whole_), 1, core::kMostPrefixSplits));
+    splitting.most = splitting.splits_for(static_cast<int32_t>(
+        joining_ == Joining::packed ? std::min<int64_t>(whole_.batch, shared.queries.capacity)
+                                    : shared.queries.capacity));
+    shared.batch = splitting.most;
+    shared.queries = {core::Storage::dense,
+                      shared.queries.capacity,
+                      shared_lengths(offsetof(SharedLengths, queries)),
+                      {}};
+    shared.kv_starts = shared_lengths(offsetof(SharedLengths, first_keys));
+    shared.num_splits = 1;
+    shared.served.least = 1;
+  }
+
+  void state_results() {
+    merge.whole = {.outer = joining_ == Joining::packed ? 1 : whole_.batch,
+                   .heads = whole_.q_heads,
+                   .tokens = whole_.queries.capacity,
+                   .dim = whole_.v_dim,
+                   .result = {own.out, own.lse}};
+    merge.shared = {take_rows(whole_.v_dim, shared.batch), take_rows(1, shared.batch)};
+    merge.lengths = plan.lengths;
+    merge.shares = plan.shares;
+    const auto joined = [&](View view, int64_t dim) {
+      join_queries(view, joining_, whole_.queries.capacity);
+      if (shared.batch > 1) view.outer_stride = rows_of(whole_) * dim;
+      return view;
+    };
+    shared.out = joined(merge.shared.out, whole_.v_dim);
+    shared.lse = joined(merge.shared.lse, 1);
   }
 
   const Problem& whole_;
@@ -210,8 +270,12 @@ Support can_share(const Problem& problem) {
     return declared;
   if (!has_rows(problem) || problem.v_dim == 0 || problem.keys.capacity == 0)
     return Support::cannot("the call has no queries or no values");
-  if (part_bytes(problem) > kMostPartBytes)
-    return Support::cannot("the two partial results would take over 128 MiB");
+  // `out` holds the result over a row's other keys, which may be far larger than the whole.
+  if (problem.out.element == Element::f16 && problem.v.element != Element::f16)
+    return Support::cannot("a float16 out might not hold v's values");
+  const int64_t room = kMostCopiedBytes - part_bytes(problem);
+  if (room / int64_t{sizeof(int32_t)} < problem.batch * table_width(problem))
+    return Support::cannot("the prefix's results and the page table would take over 128 MiB");
   for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v, &problem.qv}) {
     if (operand->scaling == core::Scaling::per_head && operand->scales.outer_stride != 0)
       return Support::cannot("it does not serve FP8 scales for each sequence");
@@ -226,19 +290,20 @@ Support may_pay(const Problem& problem, const SharedPrefix& prefix, const core::
   const Costs costs = costs_on(device, problem);
   // A part is written and read, where a pass reads two bytes for an element.
   const core::PrefixPayoff payoff =
-      payoff_of(problem, costs.pass_rows, costs.steps + part_bytes(problem));
-  const int64_t sequences = std::min<int64_t>(problem.batch, problem.query_capacity());
-  const int64_t rows =
-      problem.group() *
-      (problem.queries.storage == core::Storage::packed ? 1 : problem.queries.capacity);
-  const int64_t saved = sequences * payoff.passes(rows) - payoff.passes(sequences * rows);
-  if (saved * most_keys_of(problem, prefix) < payoff.least_saved)
+      payoff_of(problem, costs.pass_row_bits, costs.steps + part_bytes(problem));
+  if (most_saved(problem, payoff) * most_keys_of(problem, prefix) < payoff.least_saved)
     return Support::cannot("it would save too little reading to pay for its steps");
-  // The merge runs even if the tensor holds 0, so it must be small beside the attention.
-  if (prefix.on_device && problem.query_capacity() * problem.group() > sequences * costs.pass_rows)
-    return Support::cannot(
-        "with so many queries for each sequence it needs a number, not a tensor");
   return {};
+}
+
+// The kernel that takes the prefix's splits as sequences, or null.
+const core::Kernel* kernel_for_splits(const AttentionCall& call, const core::Device& device,
+                                      const char* forced) {
+  if (device.kind != core::DeviceKind::cuda || call.problem().num_splits > 0) return nullptr;
+  const core::Kernel& kernel = kernel_named("sm90_prefill");
+  if (forced != nullptr && &kernel_named(forced) != &kernel) return nullptr;
+  const Steps steps(call, device, {.splits_prefix = true}, nullptr);
+  return kernel.runs_on(device) && kernel.supports(steps.shared, device) ? &kernel : nullptr;
 }
 
 void plan_on_host(const core::PrefixPlan& plan) {
@@ -253,35 +318,49 @@ void plan_on_host(const core::PrefixPlan& plan) {
 
 Support shares_prefix(const AttentionCall& call, const core::Device& device, const char* forced) {
   if (const Support support = can_share(call.problem()); !support) return support;
+  if (most_keys_of(call.problem(), call.shared_prefix()) < call.problem().pages.page_size)
+    return Support::cannot("it would save too little reading, with no whole page to share");
   if (forced == nullptr) return may_pay(call.problem(), call.shared_prefix(), device);
   const core::Kernel& kernel = kernel_named(forced);
   if (kernel.device != device.kind) return Support::cannot("the kernel is for another device");
-  const Steps steps(call, device, true, nullptr);
+  const Steps steps(call, device, {.is_forced = true}, nullptr);
   if (const Support support = kernel.supports(steps.shared, device); !support) return support;
   return kernel.supports(steps.own, device);
 }
 
 SharedPrefixCall::SharedPrefixCall(const AttentionCall& call, const Execution& execution,
                                    const char* forced, std::string* declined)
-    : call_(call), is_forced_(forced != nullptr) {
+    : call_(call) {
   const core::Device& device = execution.launch().device;
-  Steps steps(call, device, is_forced_, nullptr);
+  prefix_kernel_ = kernel_for_splits(call, device, forced);
+  sharing_ = {.is_forced = forced != nullptr, .splits_prefix = prefix_kernel_ != nullptr};
+  Steps steps(call, device, sharing_, nullptr);
   // CPU kernels are chosen by the lengths' values, and the plan has written none yet.
-  if (execution.on_cpu()) steps.own.kv_starts = call.problem().kv_starts;
+  if (execution.on_cpu()) {
+    steps.own.keys.lens = call.problem().keys.lens;
+    steps.own.q_offsets = call.problem().q_offsets;
+  }
   own_kernel_ = &execution.choose_kernel(steps.own, call.lengths_have_memory(), forced, declined);
-  prefix_kernel_ = &execution.choose_kernel(steps.shared, /*lengths_have_memory=*/false, forced);
-  workspace_bytes_ = steps.bytes() + std::max(prefix_kernel_->workspace_bytes(steps.shared, device),
-                                              own_kernel_->workspace_bytes(steps.own, device));
+  if (prefix_kernel_ == nullptr)
+    prefix_kernel_ = &execution.choose_kernel(steps.shared, /*lengths_have_memory=*/false, forced);
+  own_bytes_ =
+      core::round_up(own_kernel_->workspace_bytes(steps.own, device), core::kWorkspaceAlignment);
+  workspace_bytes_ =
+      steps.bytes() + own_bytes_ + prefix_kernel_->workspace_bytes(steps.shared, device);
 }
 
 void SharedPrefixCall::run(const core::Launch& launch) const {
-  const Steps steps(call_, launch.device, is_forced_, launch.workspace);
+  const Steps steps(call_, launch.device, sharing_, launch.workspace);
   const bool on_cpu = launch.device.kind == core::DeviceKind::cpu;
-  core::Launch attention = launch;
-  attention.workspace = static_cast<char*>(launch.workspace) + steps.bytes();
+  core::Launch own = launch;
+  own.workspace = static_cast<char*>(launch.workspace) + steps.bytes();
+  // The prefix's kernel may plan while the other still runs.
+  core::Launch shared = launch;
+  shared.workspace = static_cast<char*>(own.workspace) + own_bytes_;
   on_cpu ? plan_on_host(steps.plan) : cuda::plan_prefix(steps.plan, launch);
-  prefix_kernel_->launch(steps.shared, attention);
-  own_kernel_->launch(steps.own, attention);
+  // A decode that starts under a prefill gets too small an L1, so it goes first.
+  own_kernel_->launch(steps.own, own);
+  prefix_kernel_->launch(steps.shared, shared);
   (on_cpu ? cpu::run_items : cuda::run_items)(steps.merge, launch);
 }
 

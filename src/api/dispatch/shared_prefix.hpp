@@ -1,5 +1,5 @@
-// A call whose sequences share a prefix, as four steps: a plan, attention of all the queries over
-// the prefix, attention of each sequence over the rest of its keys, and a merge.
+// A call whose sequences share a prefix, as four steps: a plan, attention of each sequence over
+// its other keys, attention of all the queries over the prefix, and a merge.
 #pragma once
 
 #include "api/dispatch/execution.hpp"
@@ -11,6 +11,11 @@ namespace rapt::api {
 // With a forced kernel it does so even where that cannot pay.
 core::Support shares_prefix(const AttentionCall& call, const core::Device& device,
                             const char* forced);
+
+struct Sharing {
+  bool is_forced = false;
+  bool splits_prefix = false;  // else the prefix is one sequence, which its kernel may split
+};
 
 class SharedPrefixCall {
  public:
@@ -25,9 +30,10 @@ class SharedPrefixCall {
 
  private:
   const AttentionCall& call_;
-  bool is_forced_;
+  Sharing sharing_;
   const core::Kernel* prefix_kernel_;
   const core::Kernel* own_kernel_;
+  size_t own_bytes_;
   size_t workspace_bytes_;
 };
 

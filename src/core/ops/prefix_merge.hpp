@@ -1,25 +1,36 @@
-// The last step of a call that shares a prefix: each row's result from its two parts and its sink.
-// It is an item step, and an item is a row.
+// The last step of a call that shares a prefix: adding the prefix to the results that the sharing
+// rows have from their other keys. It is an item step, and an item is a row.
 #pragma once
 
+#include "core/ops/fresh_tokens.hpp"
 #include "core/ops/merge.hpp"
 #include "core/ops/rotary.hpp"
 
 namespace rapt::core {
 
-// Which parts a query has a result in. A packed row of no sequence has none.
-enum class PrefixParts : uint8_t { none, own, both };
+inline constexpr int32_t kMostPrefixSplits = 32;
+
+// The lengths of the call over the prefix, in which each split of the keys is a sequence.
+struct SharedLengths {
+  int32_t splits;  // 0 if nothing is shared
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code indexes them
+  int32_t first_query;  // 0, so that it and queries[0] are the prefix sums of one packed sequence
+  int32_t queries[kMostPrefixSplits];
+  int32_t first_keys[kMostPrefixSplits];
+  int32_t end_keys[kMostPrefixSplits];
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
 
 struct PrefixMerge {
   static constexpr bool kNeedsRuns = false;
 
-  Merge whole;  // its `parts` are the two below, which are compact and in the accumulator's type
-  Partial shared, own;
-  const PrefixParts* parts_of_query = nullptr;  // by outer * tokens + token
-  HeadValues sinks;
-  bool fills_out = false;
-  bool fills_lse = false;
+  Merge whole;
+  Partial shared;  // compact, in the accumulator's type, and with one split after the other
+  const SharedLengths* lengths = nullptr;
+  const bool* shares = nullptr;  // by outer * tokens + token
 
+  // The plan has written this before the step can start.
+  RAPT_SHARED bool is_idle() const { return lengths->splits == 0; }
   RAPT_SHARED int64_t items() const { return whole.rows(); }
   [[nodiscard]] int64_t item_elements() const { return whole.dim; }
   [[nodiscard]] Element element() const { return whole.result.out.element; }
@@ -32,20 +43,16 @@ struct PrefixMerge {
   RAPT_SHARED void run(int64_t item, ThreadSlice thread) const {
     // A call has under 2^31 rows.
     const auto query = static_cast<uint32_t>(item) / static_cast<uint32_t>(whole.heads);
+    if (is_idle() || !shares[query]) return;
     const auto outer = query / static_cast<uint32_t>(whole.tokens);
     const RowPlace place{outer, item - query * whole.heads, query - outer * whole.tokens};
-    if (own.out.element == Element::f64)
-      merge_row<kElement, Element::f64, kWidth>(place, parts_of_query[query], thread);
+    if (shared.out.element == Element::f64)
+      merge_row<kElement, Element::f64, kWidth>(place, thread);
     else
-      merge_row<kElement, Element::f32, kWidth>(place, parts_of_query[query], thread);
+      merge_row<kElement, Element::f32, kWidth>(place, thread);
   }
 
  private:
-  template <class Real>
-  RAPT_SHARED static SoftmaxState<Real> state_with_lse(Real lse) {
-    return {lse, lse == -INFINITY ? Real{0} : Real{1}};
-  }
-
   // The tensor cores' rounding of P can push a mean of the largest float16 values just past them.
   template <Element kElement, class Real>
   RAPT_SHARED static Real within_range(Real mean) {
@@ -55,39 +62,45 @@ struct PrefixMerge {
   }
 
   template <Element kElement, Element kPartElement, int kWidth>
-  RAPT_SHARED void merge_row(RowPlace place, PrefixParts parts, ThreadSlice thread) const {
+  RAPT_SHARED void merge_row(RowPlace place, ThreadSlice thread) const {
     using Part = Neighbours<kPartElement, kWidth>;
     using Result = Neighbours<kElement, kWidth>;
     using Real = typename Part::Real;
-    const bool has_own = parts != PrefixParts::none;
-    const bool has_shared = parts == PrefixParts::both;
-    const auto state_in = [&](const Partial& part, bool present) RAPT_INLINED {
-      const auto* lses = static_cast<const Real*>(part.lse.data);
-      return state_with_lse<Real>(present ? lses[place.in(part.lse)] : -INFINITY);
-    };
-    const auto own_state = state_in(own, has_own);
-    const auto shared_state = state_in(shared, has_shared);
-    const auto total =
-        own_state + shared_state +
-        state_with_lse<Real>(sinks && has_own ? sinks.at<Real>(0, place.head) : -INFINITY);
     const View& out = whole.result.out;
-    const View& lse = whole.result.lse;
-    if (thread.index == 0 && lse.data != nullptr && (has_own || fills_lse))
-      store_merged_lse(lse, place, total);
-    if (!has_own && !fills_out) return;
+    Real& lse = static_cast<Real*>(whole.result.lse.data)[place.in(whole.result.lse)];
+    const Real* lses = static_cast<const Real*>(shared.lse.data) + place.in(shared.lse);
+    const int64_t rows = whole.rows();
+    const int32_t splits = lengths->splits;
+    const Real own_lse = lse;
+    Real high = own_lse;
+    for (int32_t split = 0; split < splits; ++split) high = greater(high, lses[split * rows]);
+    if (high == -INFINITY) high = 0;
+#ifdef __CUDA_ARCH__
+    __syncwarp();  // all have read the LSE that the first lane replaces
+#endif
 
-    const Real own_factor = own_state.empty() ? 0 : merge_factor(own_state, total);
-    const Real shared_factor = shared_state.empty() ? 0 : merge_factor(shared_state, total);
     for (int32_t column = thread.index * kWidth; column < whole.dim;
          column += thread.count * kWidth) {
-      const Part a = has_own ? Part::load(own.out, place.in(own.out), column) : Part{};
-      const Part b = has_shared ? Part::load(shared.out, place.in(shared.out), column) : Part{};
-      Result result;
+      Result result = Result::load(out, place.in(out), column);
+      Real total = std::exp(own_lse - high);
+      Part sums;
+      for (int index = 0; index < kWidth; ++index) sums.set(index, total * result.get(index));
+      for (int32_t split = 0; split < splits; ++split) {
+        const Real weight = std::exp(lses[split * rows] - high);
+        const Part part =
+            Part::load(shared.out, place.in(shared.out) + split * rows * whole.dim, column);
+        total += weight;
+        for (int index = 0; index < kWidth; ++index)
+          sums.set(index, sums.get(index) + weight * part.get(index));
+      }
+      if (total == 0) return;
+      const Real factor = 1 / total;
       for (int index = 0; index < kWidth; ++index) {
-        const Real mean = own_factor * a.get(index) + shared_factor * b.get(index);
-        result.set(index, static_cast<typename Result::Real>(within_range<kElement>(mean)));
+        const Real mean = within_range<kElement>(sums.get(index) * factor);
+        result.set(index, static_cast<typename Result::Real>(mean));
       }
       result.store(out, place.in(out), column);
+      if (column == 0) lse = high + std::log(total);
     }
   }
 };

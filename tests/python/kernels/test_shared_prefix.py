@@ -98,6 +98,7 @@ def test_a_chunk_beside_decodes_shares(device):
         ({"shared_prefix": 3}, "too little"),
         ({"window": (20, 0)}, "too little"),
         ({"batch_invariant": True}, "batch_invariant"),
+        ({"dtype": torch.bfloat16, "out_dtype": torch.float16}, "float16 out"),
         ({"alibi": "head"}, "alibi_slopes"),
         ({"mask": "bool", "mask_axes": "bk"}, "mask"),
     ],
@@ -119,11 +120,15 @@ def test_a_prefix_of_0_needs_no_page_table(device):
     assert rapt.explain(q, q, q, shared_prefix=0) == rapt.explain(q, q, q)
 
 
-@on_kernels()
-def test_the_result_is_rounded_once(kernel):
-    call = step(kernel.device, sinks=True, dtype=torch.bfloat16)
-    wide, _ = check(kernel, **call | {"out_dtype": torch.float32})
-    assert same_bits(attend(kernel, **call)[0], wide.to(torch.bfloat16))
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefix", [0, 40])
+@pytest.mark.parametrize("q_lens", [[1] * LONG_BATCH, [1] * (LONG_BATCH - 2) + [0, 30]])
+def test_a_tensor_that_holds_too_little_gives_the_ordinary_bits(prefix, q_lens):
+    call = long_step("cuda", prefix_form="int64", q_lens=q_lens, q_form="cu", sinks=True)
+    call["shared_prefix"].fill_(prefix)
+    assert rapt.explain(**call).prefix_kernel
+    ordinary = attend(None, **call | {"shared_prefix": None})
+    assert all(map(same_bits, attend(None, **call), ordinary))
 
 
 @on_kernels()
@@ -250,8 +255,10 @@ def test_a_negative_tensor_poisons_every_sequence(monkeypatch):
         ("page_table", (slice(0, 3), 7), 2**30, [0, 1, 2]),
     ],
 )
-def test_a_bad_value_spoils_what_it_would_without_sharing(name, place, value, spoilt):
-    call = long_step("cuda", kv_starts=[0] * LONG_BATCH, q_form="cu")
+@pytest.mark.parametrize("prefix", [4096, 0])
+def test_a_bad_value_spoils_what_it_would_without_sharing(name, place, value, spoilt, prefix):
+    call = long_step("cuda", kv_starts=[0] * LONG_BATCH, q_form="cu", prefix_form="int32")
+    call["shared_prefix"].fill_(prefix)
     rows = call["cu_seqlens_q"][:-1].clone()
     right = rapt.attention(**call)[rows]
     call[name][place] = value

@@ -112,8 +112,11 @@ __global__ __launch_bounds__(32 *
   for (int64_t tile = blockIdx.x * kWarps + threadIdx.x / 32; tile < shape.tiles();
        tile += gridDim.x * kWarps) {
     const Patch patch = find_patch(job, shape, tile);
-    const bool whole_vectors = aligned && patch.keys * core::bytes_of(mask.element) % 16 == 0;
-    const uint32_t kind = whole_vectors ? scan_vectors(mask, patch) : scan_elements(mask, patch);
+    Patch whole = patch;
+    whole.keys = aligned ? patch.keys & -(16 / core::bytes_of(mask.element)) : 0;
+    const Patch rest{patch.first + whole.keys, patch.heads, patch.queries, patch.keys - whole.keys};
+    uint32_t kind = whole.keys > 0 ? scan_vectors(mask, whole) : 0;
+    if (rest.keys > 0 && kind != kMixed) kind |= scan_elements(mask, rest);
     if (lane_id() == 0) job.summary.kinds[tile] = kind;
   }
 }

@@ -1,378 +1,227 @@
-// The copy kernel. A warp takes a tile of one head's tokens at a time. Each lane finds one of the
-// rows, and then all lanes walk the tile's pieces.
-#include <bit>
-
-#include "cuda/ptx/grid.cuh"
-#include "cuda/repack/passes.hpp"
+// The pack for rows that keep their type, and the unpack. Finding a tile takes more instructions
+// than copying it, so one warp does that for a whole CTA, which then copies the tile of several
+// heads.
 #include "cuda/repack/pieces.cuh"
+#include "cuda/repack/tiles.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace rapt::cuda::repack {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kCtasPerMultiprocessor = 4;
-constexpr int kInFlight = 4;  // pieces, in each lane
+constexpr int kThreads = 128;
+constexpr int kCtasPerMultiprocessor = 8;
 
-// Exact for numerators whose product with the divisor is below 2^22.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int32_t by) : reciprocal_(core::ceil_div(1 << kBits, by)) {}
-  RAPT_DEVICE int divide(uint32_t value) const { return value * reciprocal_ >> kBits; }
-
- private:
-  static constexpr int kBits = 22;
-  uint32_t reciprocal_ = 0;
-};
-
-// How a move walks the rows of the caller's tensor.
+// How a CTA walks its rows: by token, then head, then piece.
 struct Walk {
-  int64_t step = 0;      // bytes from one access to the next
-  int32_t width = 0;     // bytes of an access
+  int32_t width = 0;     // bytes of an access to the caller's tensor
   int32_t accesses = 0;  // in a row
-  int32_t pieces = 0;    // in a row of the copy
-  Divisor by_pieces;
-  Divisor by_block;              // from a column to its scale
-  bool scales_differ = false;    // inside a piece
-  bool has_scale_bytes = false;  // each piece has one, in E8M0
-  bool by_columns = false;  // tokens are innermost, so neighbouring lanes take neighbouring rows
+  int32_t pieces = 0;    // in a row
+  int32_t heads = 0;     // in a group
+  uint32_t groups = 0;
+  Divisor by_pieces, by_heads;
+  bool by_columns = false;  // the tokens come last instead
+  // In bytes.
+  int64_t step = 0;        // from one access to the next
+  int64_t piece_step = 0;  // that, times the pieces
+  int64_t own_head = 0;
+  int64_t copy_head = 0;
+  int32_t copy_token = 0;
 };
 
 struct Arguments {
   Copy copy;
   Walk walks[kMostMoves];
-  Entry common;  // where the lengths are equal
 };
 
-// A warp's tile. Lane i has the element offsets of row i.
-struct Tile {
-  int32_t sequence = 0;
-  int32_t rows = 0;
-  char* copy = nullptr;
-  int64_t row = 0;
-  int64_t scale_row = 0;
+// What the first warp has found, for a group's first head.
+struct Rows {
+  char* own[kTileTokens];
+  char* copy;
+  int32_t tokens;
+  int32_t heads;
 };
 
-// Makes `tile` count from the entry's first.
-RAPT_DEVICE Entry find_entry(const Arguments& arguments, int64_t Tiles::*side, int64_t& tile) {
-  const Entry* entries = arguments.copy.entries;
-  if (entries == nullptr) {
-    Entry entry = arguments.common;
-    const int64_t each = entry.tiles().*side;
-    entry.sequence.index = static_cast<int32_t>(tile / each);
-    tile -= entry.sequence.index * each;
-    return entry;
-  }
-  // A search in which each lane tries one place.
-  int32_t low = 0;
-  for (int32_t count = arguments.copy.problem.batch; count > 1;) {
-    const int32_t stride = core::ceil_div(count, 32);
-    const int64_t ahead = int64_t{lane_id()} * stride;
-    const bool reached = ahead < count && entries[low + ahead].before.*side <= tile;
-    const int32_t skipped = (__popc(__ballot_sync(kWholeWarp, reached)) - 1) * stride;
-    low += skipped;
-    count = core::lesser(stride, count - skipped);
-  }
-  tile -= entries[low].before.*side;
-  return entries[low];
-}
-
-RAPT_DEVICE Tile find_keys(const Copy& copy, const Move& move, const Entry& entry, int32_t head,
-                           int32_t first) {
-  const core::Problem& problem = copy.problem;
-  const core::Sequence& sequence = entry.sequence;
-  first += sequence.keys.begin;
-  const int32_t rows = core::lesser(sequence.keys.end - first, kTileTokens);
-  const int32_t key = first + core::lesser(lane_id(), rows - 1);
-  const core::KeyPlace place = core::find_key(problem, sequence, key);
-  if (problem.keys.storage == core::Storage::paged) {
-    const int32_t page = core::pages_holding(problem.pages, {key, key + 1}).begin;
-    if (!core::is_in_pool(problem.pages, core::page_entry(problem.pages, sequence.index, page)))
-      copy.lengths.keys[sequence.index] = -1;
-  }
-  return {sequence.index, rows,
-          static_cast<char*>(move.copy.data) +
-              move.copy.offset(sequence.index, head, entry.first_copied_key + first) *
-                  core::bytes_of(move.copy.element),
-          core::key_offset(move.own, place, head),
-          core::scale_offset(move.own, sequence.index, place.outer, head, place.token)};
-}
-
-// Of the sequence's first `count` queries. A tile past those has no rows.
-RAPT_DEVICE Tile find_queries(const Move& move, const core::Sequence& sequence, int32_t head,
-                              int32_t first, int32_t count) {
-  const int32_t rows = core::clamp(count - first, 0, kTileTokens);
-  const int32_t query = first + core::lesser(lane_id(), rows - 1);
-  return {
-      sequence.index, rows,
-      static_cast<char*>(move.copy.data) +
-          core::query_offset(move.copy, sequence, head, first) * core::bytes_of(move.copy.element),
-      core::query_offset(move.own, sequence, head, query),
-      core::query_scale_offset(move.own, sequence, head, query)};
-}
-
-// A lane's piece in one step of the walk.
 struct Spot {
-  int row;
+  char* own_row;
+  char* copy_row;
   int piece;
+  bool exists;
 
-  RAPT_DEVICE Spot(const Walk& walk, int step) {
-    const int index = 32 * step + lane_id();
-    row = walk.by_pieces.divide(index);
-    piece = index - row * walk.pieces;
-    if (!walk.by_columns) return;
-    // Two pieces of 16 rows, which are whole sectors of both tensors.
-    row = step < walk.pieces ? step % 2 * 16 + lane_id() % 16 : kTileTokens;
-    piece = step / 2 * 2 + lane_id() / 16;
-  }
-
-  RAPT_DEVICE Piece<kPieceBytes>& in_copy(const Walk& walk, const Tile& tile) const {
-    return reinterpret_cast<Piece<kPieceBytes>*>(tile.copy)[row * walk.pieces + piece];
-  }
-
-  // Calls access(address, step, count) for the piece in the caller's tensor, which has Accesses.
-  template <int Accesses, class Visit>
-  RAPT_DEVICE auto in_own(const Walk& walk, const Tile& tile, char* own_row, Visit access) const {
-    auto* first =
-        reinterpret_cast<char*>(__shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
-    return access(first + piece * Accesses * walk.step, walk.step,
-                  row < tile.rows ? walk.accesses - piece * Accesses : 0);
+  RAPT_DEVICE Spot(const Walk& walk, const Rows& rows, int index, bool by_columns) {
+    const int rest = by_columns ? index / kTileTokens : index;
+    const int row = walk.by_pieces.divide(rest);
+    const int token = by_columns ? index % kTileTokens : walk.by_heads.divide(row);
+    const int head = by_columns ? row : row - token * walk.heads;
+    piece = rest - row * walk.pieces;
+    exists = (token < rows.tokens) & (head < rows.heads);
+    own_row = rows.own[token % static_cast<uint32_t>(kTileTokens)] + head * walk.own_head;
+    copy_row = rows.copy + head * walk.copy_head + token * walk.copy_token;
   }
 };
 
-RAPT_DEVICE int steps_of(const Walk& walk, const Tile& tile) {
-  return walk.by_columns ? walk.pieces : (tile.rows * walk.pieces + 31) / 32;
+// The compiler cannot tell that of an address which comes from shared memory.
+template <class T>
+RAPT_DEVICE T* as_global(char* address) {
+  __builtin_assume(__isGlobal(address));
+  return reinterpret_cast<T*>(address);
 }
 
-RAPT_DEVICE char* own_row(const Move& move, const Tile& tile) {
-  return static_cast<char*>(move.own.data) + tile.row * core::bytes_of(move.own.element);
-}
+// A narrow access has a register to itself, so that no load waits for another.
+template <int Width>
+using Loaded = std::conditional_t<(Width < 4), uint32_t, Access<Width>>;
 
-// The scales of a piece's first `columns` elements.
-struct PieceScales {
-  int64_t row;
-  int first;
-  int columns;
-
-  RAPT_DEVICE PieceScales(const Move& move, const Tile& tile, Spot spot, int elements)
-      : row(__shfl_sync(kWholeWarp, tile.scale_row, spot.row)),
-        first(spot.piece * elements),
-        columns(spot.row < tile.rows ? move.dim - first : 0) {}
-
-  RAPT_DEVICE int64_t offset(const Move& move, const Walk& walk, int element) const {
-    return row + walk.by_block.divide(first + element) * move.own.scales.dim_stride;
-  }
-};
-
-template <int N>
-RAPT_DEVICE void apply_scales(float (&values)[N], const Move& move, const Walk& walk,
-                              const PieceScales& scales) {
-  float scale = 0;
+template <int Width>
+RAPT_DEVICE Piece<kPieceBytes> joined(const Loaded<Width> (&loaded)[kPieceBytes / Width]) {
+  Piece<kPieceBytes> piece{};
+  if constexpr (Width < 4) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if ((i == 0 || walk.scales_differ) && i < scales.columns)
-      scale = core::scale_at(move.own.scales, scales.offset(move, walk, i));
-    if (i < scales.columns) values[i] *= scale;
+    for (int i = 0; i < kPieceBytes / Width; ++i)
+      piece.words[i * Width / 4] += loaded[i] << i * Width % 4 * 8;
+  } else {
+    memcpy(&piece, loaded, kPieceBytes);
   }
+  return piece;
 }
 
-// The usual case, in which the scale can be on its way together with the piece.
-RAPT_DEVICE uint8_t load_scale_byte(const Move& move, const Walk& walk, const PieceScales& scales) {
-  const auto* bytes = static_cast<const uint8_t*>(move.own.scales.data);
-  return scales.columns > 0 ? bytes[scales.offset(move, walk, 0)] : ptx::kUnitScale;
-}
-
-// A piece of the copy comes from Bytes of the caller's tensor. Unless N is 0, those are N elements
-// that are converted. Returns whether this lane had to round one that it may not.
-template <int Bytes, int N = 0>
-RAPT_DEVICE bool pack_tile(const Move& move, const Walk& walk, const Tile& tile) {
-  char* const row = own_row(move, tile);
-  const bool scaled = N > 0 && core::is_quantized(move.own);
-  bool rounded = false;
+template <int Width>
+RAPT_DEVICE void pack(const Walk& walk, const Rows& rows) {
+  constexpr int kInFlight = core::lesser(Width, 4);
+  constexpr int kAccesses = kPieceBytes / Width;
+  const int count = rows.tokens * walk.heads * walk.pieces;
 #pragma unroll 1
-  for (int first = 0; first < steps_of(walk, tile); first += kInFlight) {
-    Piece<Bytes> loaded[kInFlight];
-    uint8_t scale_bytes[kInFlight] = {};
-    if (N > 0 && walk.has_scale_bytes) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        scale_bytes[i] = load_scale_byte(move, walk, {move, tile, Spot(walk, first + i), N});
-    }
-    with_width<Bytes>(walk.width, [&]<class Width>(Width) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        loaded[i] = Spot(walk, first + i)
-                        .in_own<Bytes / Width::value>(
-                            walk, tile, row, [](const char* from, int64_t step, int count) {
-                              return load_piece<Width::value, Bytes>(from, step, count);
-                            });
-    });
+  for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
+    Loaded<Width> loaded[kInFlight][kAccesses] = {};
+    Piece<kPieceBytes>* to[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const Spot spot(walk, first + i);
-      Piece<kPieceBytes> piece;
-      if constexpr (N == 0) {
-        piece = loaded[i];
-      } else {
-        float values[N];
-        widen(values, loaded[i], move.own.element);
-        if (walk.has_scale_bytes) {
+      const Spot spot(walk, rows, first + i * kThreads, false);
+      const auto* from = as_global<Access<Width>>(spot.own_row) + spot.piece * kAccesses;
+      const int inside = spot.exists ? walk.accesses - spot.piece * kAccesses : 0;
 #pragma unroll
-          for (float& value : values)
-            value *= core::Format<core::Element::e8m0>::widen(scale_bytes[i]);
-        } else if (scaled) {
-          apply_scales(values, move, walk, {move, tile, spot, N});
-        }
-        piece = narrow(values, move.copy.element);
-        if constexpr (N == 8) {
-          if (move.must_be_exact) rounded |= has_changed(values, piece);
-        }
-      }
-      if (spot.row < tile.rows) spot.in_copy(walk, tile) = piece;
+      for (int access = 0; access < kAccesses; ++access)
+        if (access < inside) loaded[i][access] = from[access];
+      to[i] = spot.exists ? as_global<Piece<kPieceBytes>>(spot.copy_row) + spot.piece : nullptr;
     }
-  }
-  return rounded;
-}
-
-// The first lane to come here hands the sequence to the launch that reads in place.
-RAPT_DEVICE void leave_in_place(const DerivedLengths& lengths, int32_t sequence) {
-  if (const int32_t queries = atomicExch(lengths.copied_queries + sequence, 0); queries > 0)
-    lengths.queries_in_place[sequence] = queries;
-}
-
-RAPT_DEVICE void pack(const Copy& copy, const Move& move, const Walk& walk, const Tile& tile) {
-  const int from = core::bytes_of(move.own.element);
-  const int to = core::bytes_of(move.copy.element);
-  if (from == to)
-    pack_tile<16>(move, walk, tile);
-  else if (from == 2)
-    pack_tile<8, 4>(move, walk, tile);
-  else if (to == 4)
-    pack_tile<4, 4>(move, walk, tile);
-  else if (__any_sync(kWholeWarp, pack_tile<8, 8>(move, walk, tile)) && lane_id() == 0)
-    leave_in_place(copy.lengths, tile.sequence);
-}
-
-RAPT_DEVICE void unpack(const Copy& copy, const Move& move, const Walk& walk, const Tile& tile) {
-  const int32_t* in_place = copy.lengths.queries_in_place;
-  if (in_place != nullptr && in_place[tile.sequence] > 0) return;
-  char* const row = own_row(move, tile);
-#pragma unroll 1
-  for (int first = 0; first < steps_of(walk, tile); first += kInFlight) {
-    Piece<kPieceBytes> loaded[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i)
-      if (const Spot spot(walk, first + i); spot.row < tile.rows)
-        loaded[i] = spot.in_copy(walk, tile);
-    with_width<kPieceBytes>(walk.width, [&]<class Width>(Width) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        Spot(walk, first + i)
-            .in_own<kPieceBytes / Width::value>(
-                walk, tile, row, [&](char* to, int64_t step, int count) {
-                  store_piece<Width::value>(loaded[i], to, step, count);
-                });
-    });
+      if (to[i] != nullptr) *to[i] = joined<Width>(loaded[i]);
   }
+}
+
+// Narrow stores merge only inside one instruction. So a row's pieces are interleaved here, and
+// neighbouring lanes take neighbouring accesses.
+template <int Width>
+RAPT_DEVICE void unpack(const Walk& walk, const Rows& rows) {
+  constexpr int kInFlight = Width > 4 ? 4 : 2;
+  constexpr int kAccesses = kPieceBytes / Width;
+  const int count = (walk.by_columns ? kTileTokens : rows.tokens) * walk.heads * walk.pieces;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {
+    Loaded<Width> loaded[kInFlight][kAccesses] = {};
+    char* to[kInFlight];
+    int left[kInFlight];  // of the row's accesses, from the lane's first
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Spot spot(walk, rows, first + i * kThreads, walk.by_columns);
+      const auto* from = as_global<Access<Width>>(spot.copy_row) + spot.piece;
+      left[i] = spot.exists ? walk.accesses - spot.piece : 0;
+      to[i] = spot.own_row + spot.piece * walk.step;
+#pragma unroll
+      for (int access = 0; access < kAccesses; ++access)
+        if (access * walk.pieces < left[i]) loaded[i][access] = from[access * walk.pieces];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+      for (int access = 0; access < kAccesses; ++access, to[i] += walk.piece_step)
+        if (access * walk.pieces < left[i]) *as_global<Access<Width>>(to[i]) = loaded[i][access];
+    }
+  }
+}
+
+// The first warp calls this.
+template <bool Packs>
+RAPT_DEVICE void find_rows(const Copy& copy, const Move& move, const Walk& walk, uint32_t index,
+                           Rows& rows) {
+  const auto head = static_cast<int32_t>(index % walk.groups) * walk.heads;
+  const Tile tile = find_tile<Packs>(copy, move, index / walk.groups, head);
+  const int32_t* in_place = copy.lengths.queries_in_place;
+  const bool is_left = !Packs && in_place != nullptr && in_place[tile.sequence] > 0;
+  rows.own[lane_id()] = own_row(move, tile);
+  if (lane_id() != 0) return;
+  rows.copy = tile.copy;
+  rows.tokens = is_left ? 0 : tile.rows;
+  rows.heads = min(walk.heads, move.heads - head);
 }
 
 template <bool Packs>
-__global__ __launch_bounds__(32 * kWarps, kCtasPerMultiprocessor) void repack_rows(
+__global__ __launch_bounds__(kThreads, kCtasPerMultiprocessor) void repack_rows(
     const __grid_constant__ Arguments arguments) {
+  __shared__ Rows found[2];  // in turn, so that one barrier is enough
   const Copy& copy = arguments.copy;
   ptx::pdl_trigger_and_wait(arguments);
-  // Warps take the tiles of all the moves in turn, heads fastest.
-  int64_t index = blockIdx.x * kWarps + warp_id();
+  uint32_t index = blockIdx.x;
+  int turn = 0;
 #pragma unroll 1
   for (int m = 0; m < copy.move_count; ++m) {
     const Move& move = copy.moves[m];
-    const bool of_keys = Packs && move.of_keys;
-    const auto side = of_keys ? &Tiles::keys : &Tiles::queries;
-    const int64_t count =
-        move.heads * (copy.entries != nullptr
-                          ? copy.entries[copy.problem.batch].before.*side
-                          : copy.problem.batch * (arguments.common.tiles().*side));
+    const Walk& walk = arguments.walks[m];
+    const uint32_t count = walk.groups * count_tiles(copy, Packs && move.of_keys);
 #pragma unroll 1
-    for (; index < count; index += gridDim.x * kWarps) {
-      int64_t number = index / move.heads;
-      const auto head = static_cast<int32_t>(index - number * move.heads);
-      const Entry entry = find_entry(arguments, side, number);
-      const auto first = static_cast<int32_t>(number) * kTileTokens;
-      const core::Sequence& sequence = entry.sequence;
-      const Tile tile = of_keys ? find_keys(copy, move, entry, head, first)
-                                : find_queries(move, sequence, head, first,
-                                               Packs ? sequence.queries : sequence.rows);
-      if (tile.rows == 0) continue;
-      if constexpr (Packs)
-        pack(copy, move, arguments.walks[m], tile);
-      else
-        unpack(copy, move, arguments.walks[m], tile);
+    for (; index < count; index += gridDim.x, turn ^= 1) {
+      if (warp_id() == 0) find_rows<Packs>(copy, move, walk, index, found[turn]);
+      __syncthreads();
+      with_width<kPieceBytes>(walk.width, [&]<class Width>(Width) {
+        if constexpr (Packs)
+          pack<Width::value>(walk, found[turn]);
+        else if constexpr (Width::value > 1)
+          unpack<Width::value>(walk, found[turn]);
+      });
     }
     index -= count;
   }
 }
 
-int32_t columns_per_scale(const core::Operand& operand) {
-  switch (operand.scaling) {
-    case core::Scaling::blocks_of_tokens: return 1;
-    case core::Scaling::blocks_of_dims: return core::block_of(operand.element);
-    case core::Scaling::fp8_blocks: return operand.block;
-    default: return core::kMaxHeadSize;
-  }
-}
-
-Walk walk_of(const Move& move) {
-  const core::Operand& own = move.own;
-  const int32_t bytes = core::bytes_of(own.element);
-  const int32_t columns = kPieceBytes / core::bytes_of(move.copy.element);  // in a piece
-  const auto offsets = static_cast<uint64_t>(own.outer_stride | own.head_stride | own.token_stride |
-                                             move.dim | columns);
-  const bool contiguous = own.dim_stride == 1;
+Walk walk_of(const Move& move, bool packs) {
+  constexpr int32_t kPiecesOfGroup = 16;  // for a token: four to each thread
+  const int32_t bytes = core::bytes_of(move.own.element);
+  const int32_t pieces = pieces_in_row(move);
   Walk walk;
-  walk.width = contiguous
-                   ? 1 << std::countr_zero(reinterpret_cast<uintptr_t>(own.data) | offsets * bytes)
-                   : bytes;
-  walk.step = contiguous ? walk.width : own.dim_stride * bytes;
+  walk.width = access_bytes(move);
   walk.accesses = move.dim * bytes / walk.width;
-  walk.pieces = static_cast<int32_t>(move.copy.token_stride / columns);
-  walk.by_pieces = Divisor(walk.pieces);
-  walk.by_block = Divisor(columns_per_scale(own));
-  walk.scales_differ = columns_per_scale(own) % columns != 0 && columns_per_scale(own) < move.dim;
-  // Padding must stay zero even under a NaN scale.
-  walk.has_scale_bytes = core::is_quantized(own) && own.scales.element == core::Element::e8m0 &&
-                         !walk.scales_differ && move.dim % columns == 0;
-  walk.by_columns = !contiguous && std::abs(own.token_stride) < std::abs(own.dim_stride);
+  walk.pieces = packs ? pieces : core::ceil_div(walk.accesses * walk.width, kPieceBytes);
+  const int32_t most_heads = core::greater(kPiecesOfGroup / pieces, 1);
+  walk.groups = core::ceil_div(move.heads, most_heads);
+  walk.heads = core::ceil_div<int32_t>(move.heads, walk.groups);
+  walk.by_pieces = Divisor(core::greater(walk.pieces, 1));
+  walk.by_heads = Divisor(walk.heads);
+  walk.by_columns = has_tokens_innermost(move.own);
+  walk.step = move.own.dim_stride == 1 ? walk.width : move.own.dim_stride * bytes;
+  walk.piece_step = walk.pieces * walk.step;
+  walk.own_head = move.own.head_stride * bytes;
+  walk.copy_head = move.copy.head_stride * bytes;
+  walk.copy_token = pieces * kPieceBytes;
   return walk;
 }
 
 template <bool Packs>
-void launch_copy(const Copy& copy, int64_t most_keys, const core::Launch& launch) {
-  const core::Problem& problem = copy.problem;
+void launch_copy(const Copy& copy, const core::Launch& launch) {
   Arguments arguments{.copy = copy};
-  if (copy.entries == nullptr) arguments.common.sequence = core::find_sequence(problem, 0, {});
-  int64_t tiles = 0;
+  int64_t ctas = 0;
   for (int m = 0; m < copy.move_count; ++m) {
-    const Move& move = copy.moves[m];
-    arguments.walks[m] = walk_of(move);
-    const int64_t tokens = move.of_keys ? most_keys : problem.query_capacity();
-    tiles += move.heads * (tokens / kTileTokens + problem.batch);
+    arguments.walks[m] = walk_of(copy.moves[m], Packs);
+    ctas += arguments.walks[m].groups * most_tiles(copy, copy.moves[m]);
   }
-  if (tiles == 0) return;
-  const int64_t ctas =
-      core::lesser<int64_t>(core::ceil_div<int64_t>(tiles, kWarps),
-                            kCtasPerMultiprocessor * launch.device.multiprocessors);
-  launch_kernel<repack_rows<Packs>>({ctas, 32 * kWarps}, arguments, launch);
+  ctas = core::lesser<int64_t>(ctas, kCtasPerMultiprocessor * launch.device.multiprocessors);
+  launch_kernel<repack_rows<Packs>>({ctas, kThreads}, arguments, launch);
 }
 
 }  // namespace
 
-void launch_pack(const Copy& copy, int64_t most_keys, const core::Launch& launch) {
-  launch_copy<true>(copy, most_keys, launch);
-}
+void launch_pack(const Copy& copy, const core::Launch& launch) { launch_copy<true>(copy, launch); }
 
 void launch_unpack(const Copy& copy, const core::Launch& launch) {
-  launch_copy<false>(copy, 0, launch);
+  launch_copy<false>(copy, launch);
 }
 
 }  // namespace rapt::cuda::repack

@@ -91,11 +91,15 @@ bool suits_fp8_matmuls(const core::Problem& problem) {
          core::kUnmodifiedScores.serves(problem);
 }
 
+bool reads_inputs_fast(const core::Problem& problem, const core::Device& device) {
+  return !core::has_quantized_input(problem) && waste_of_pages(problem, device) == 0 &&
+         std::ranges::all_of(std::array{&problem.q, &problem.k, &problem.v},
+                             [&](auto* input) { return has_loadable_rows(*input, device); });
+}
+
 bool may_waste_time(const core::Problem& problem, const core::Device& device) {
-  if (int64_t{likely_queries(problem)} * problem.group() < kFewestRows) return false;
-  return core::has_quantized_input(problem) || waste_of_pages(problem, device) > 0 ||
-         std::ranges::any_of(std::array{&problem.q, &problem.k, &problem.v},
-                             [&](auto* input) { return !has_loadable_rows(*input, device); });
+  return int64_t{likely_queries(problem)} * problem.group() >= kFewestRows &&
+         !reads_inputs_fast(problem, device);
 }
 
 Threshold threshold_for(const core::Problem& problem, const Formats& formats, float waste) {

@@ -13,6 +13,9 @@ float waste_in_place(const core::Problem& problem, const core::Device& device,
 // Whether the problem's products of q and k can run on FP8 matmuls, which beat any 16-bit copy.
 bool suits_fp8_matmuls(const core::Problem& problem);
 
+// Whether q, k and v suit the best kernel as they are.
+bool reads_inputs_fast(const core::Problem& problem, const core::Device& device);
+
 // A quick look, which clears most calls: whether any waste could be worth a copy.
 bool may_waste_time(const core::Problem& problem, const core::Device& device);
 

@@ -1,4 +1,4 @@
-// The arguments of repacking's two small kernels: the selection, and the copy.
+// The arguments of repacking's small kernels: the selection, and the copies.
 #pragma once
 
 #include "core/kernel.hpp"
@@ -6,7 +6,7 @@
 
 namespace rapt::cuda::repack {
 
-// A warp copies so many tokens of one head at a time, in pieces of 16 bytes of the copy.
+// A tile has so many tokens of one head. They are copied in pieces of 16 bytes of the copy.
 inline constexpr int32_t kTileTokens = 32;
 inline constexpr int32_t kPieceBytes = 16;
 
@@ -17,6 +17,7 @@ struct Tiles {
   RAPT_SHARED Tiles operator+(const Tiles& other) const {
     return {queries + other.queries, keys + other.keys};
   }
+  RAPT_SHARED int64_t of(bool of_keys) const { return of_keys ? keys : queries; }
 };
 
 // What is copied of one sequence. One that is left out has neither rows nor keys.
@@ -69,13 +70,16 @@ inline constexpr int kMostMoves = 4;
 struct Copy {
   core::Problem problem;
   const Entry* entries = nullptr;  // null if the lengths are equal
+  Entry common;                    // which then stands for each
+  int64_t most_keys = 0;           // of the whole batch
   DerivedLengths lengths;
   Move moves[kMostMoves];  // NOLINT(modernize-avoid-c-arrays): std::array is host-only
   int32_t move_count = 0;
 };
 
-// Into the copies, or out of them. `most_keys` bounds the keys of the whole batch.
-void launch_pack(const Copy& copy, int64_t most_keys, const core::Launch& launch);
+// These need a move. The first takes only contiguous rows that keep their type.
+void launch_pack(const Copy& copy, const core::Launch& launch);
+void launch_conversion(const Copy& copy, const core::Launch& launch);
 void launch_unpack(const Copy& copy, const core::Launch& launch);
 
 }  // namespace rapt::cuda::repack

@@ -1,4 +1,4 @@
-// Reading, converting and writing a piece of a row whose alignment and stride may be any.
+// Reading and converting a piece of a row whose alignment and stride may be any.
 #pragma once
 
 #include <type_traits>
@@ -27,7 +27,7 @@ RAPT_DEVICE void with_width(int width, Visit visit) {
   visit(std::integral_constant<int, Most>{});
 }
 
-// These two take a piece in accesses of Width bytes that lie `step` apart. Only the first `count`
+// Takes a piece in accesses of Width bytes that lie `step` apart. Only the first `count`
 // of those are inside the row, and the others read as zeros.
 template <int Width, int Bytes>
 RAPT_DEVICE Piece<Bytes> load_piece(const char* from, int64_t step, int count) {
@@ -38,15 +38,6 @@ RAPT_DEVICE Piece<Bytes> load_piece(const char* from, int64_t step, int count) {
   Piece<Bytes> piece;
   memcpy(&piece, parts, Bytes);
   return piece;
-}
-
-template <int Width, int Bytes>
-RAPT_DEVICE void store_piece(const Piece<Bytes>& piece, char* to, int64_t step, int count) {
-  Access<Width> parts[Bytes / Width];
-  memcpy(parts, &piece, Bytes);
-#pragma unroll
-  for (int i = 0; i < Bytes / Width; ++i)
-    if (i < count) *reinterpret_cast<Access<Width>*>(to + i * step) = parts[i];
 }
 
 RAPT_DEVICE float2 unpack_pair(core::Element element, uint32_t pair) {

@@ -1,6 +1,9 @@
 #include "cuda/repack/plan.hpp"
 
+#include <algorithm>
+
 #include "cuda/repack/head_slice.hpp"
+#include "cuda/repack/mask.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 
 namespace rapt::cuda::repack {
@@ -39,9 +42,15 @@ Plan::Plan(const core::Problem& problem, const Goal& goal, void* workspace)
       heads_(problem.kv_heads),
       sequences_(problem.batch) {
   reserve_lengths(goal.formats.copies_keys() && divide_into_rounds());
-  if (compacts() || !core::kEqualLengths.serves(problem))
-    entries_ = arena_.take<Entry>(int64_t{problem.batch} + 1);
   reserve_copies();
+  if (needs_selection()) entries_ = arena_.take<Entry>(int64_t{problem.batch} + 1);
+  if (goal.copies_mask) mask_ = arena_.take<char>(MaskShape(problem).bytes());
+}
+
+bool Plan::needs_selection() const {
+  if (compacts() || lengths_.copied_queries != nullptr) return true;
+  const bool copies_rows = out_.data != nullptr || std::ranges::any_of(copies_, &core::View::data);
+  return copies_rows && !core::kEqualLengths.serves(problem_);
 }
 
 // Returns whether the room may be too small for a round's keys.
@@ -138,10 +147,9 @@ core::Tokens Plan::queries_with(const int32_t* lens) const {
           {lengths_.query_offsets, 1, true}};
 }
 
-// The selection fills the rows of no sequence, so neither of these problems does.
 core::Problem Plan::in_place(int32_t first_head) const {
   core::Problem problem = head_slice(problem_, first_head, heads_);
-  problem.fills_out = problem.fills_lse = false;
+  if (entries_ != nullptr) problem.fills_out = problem.fills_lse = false;  // the selection does
   problem.served = {};  // the derived lengths say it
   if (leaves_some()) problem.queries = queries_with(lengths_.queries_in_place);
   return problem;
@@ -163,7 +171,16 @@ core::Problem Plan::on_copies(int32_t first_head) const {
   problem.v_dim = goal_.formats.v().dim;
   if (out_.data != nullptr) problem.out = out_;
   if (lse_.data != nullptr) problem.lse = lse_;
+  if (mask_ != nullptr) {
+    core::Problem whole = problem_;
+    whole.mask = mask_copy_at(mask_, problem_);
+    problem.mask = head_slice(whole, first_head, heads_).mask;
+  }
   return problem;
+}
+
+void Plan::copy_mask(const core::Launch& launch) const {
+  if (mask_ != nullptr) launch_mask_copy(problem_, mask_, launch);
 }
 
 void Plan::select(int32_t first_sequence, const core::Launch& launch) const {
@@ -179,8 +196,15 @@ void Plan::select(int32_t first_sequence, const core::Launch& launch) const {
                    launch);
 }
 
+Copy Plan::empty_copy(int32_t first_head) const {
+  Copy copy{head_slice(problem_, first_head, heads_), entries_, {}, room_, lengths_, {}};
+  if (core::kEqualLengths.serves(problem_))
+    copy.common.sequence = core::find_sequence(problem_, 0, {});
+  return copy;
+}
+
 void Plan::pack(int32_t first_head, const core::Launch& launch) const {
-  Copy copy{head_slice(problem_, first_head, heads_), entries_, lengths_, {}};
+  Copy copy = empty_copy(first_head);
   const core::Problem& problem = copy.problem;
   for (size_t i = 0; i < kInputs.size(); ++i) {
     const auto& [operand, dim, of_keys] = kInputs[i];
@@ -191,17 +215,21 @@ void Plan::pack(int32_t first_head, const core::Launch& launch) const {
             problem.*dim,     of_keys,    goal_.formats[i].may_round};
     if (keeps_scales(move.own, goal_.formats[i])) move.own.scaling = core::Scaling::none;
   }
-  launch_pack(copy, room_, launch);
+  if (copy.move_count == 0) return;
+  const bool is_plain = std::all_of(copy.moves, copy.moves + copy.move_count, [](const Move& move) {
+    return move.own.element == move.copy.element && move.own.dim_stride == 1;
+  });
+  (is_plain ? launch_pack : launch_conversion)(copy, launch);
 }
 
 void Plan::unpack(int32_t first_head, const core::Launch& launch) const {
-  Copy copy{head_slice(problem_, first_head, heads_), entries_, lengths_, {}};
+  Copy copy = empty_copy(first_head);
   const core::Problem& problem = copy.problem;
   if (out_.data != nullptr)
     copy.moves[copy.move_count++] = {{problem.out, {}}, out_, problem.q_heads, problem.v_dim};
   if (lse_.data != nullptr)
     copy.moves[copy.move_count++] = {{problem.lse, {}}, lse_, problem.q_heads, 1};
-  launch_unpack(copy, launch);
+  if (copy.move_count > 0) launch_unpack(copy, launch);
 }
 
 }  // namespace rapt::cuda::repack

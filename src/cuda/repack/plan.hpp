@@ -16,6 +16,7 @@ struct Goal {
   Threshold threshold;
   bool is_urgent = false;  // reading in place is so slow that a prefill is worth any rounds
   bool any_gains = false;  // even a decode does, so the threshold only ranks the sequences
+  bool copies_mask = false;
 };
 
 class Plan {
@@ -32,6 +33,7 @@ class Plan {
   [[nodiscard]] core::Problem on_copies(int32_t first_head = 0) const;
   [[nodiscard]] core::Problem in_place(int32_t first_head = 0) const;
 
+  void copy_mask(const core::Launch& launch) const;
   void select(int32_t first_sequence, const core::Launch& launch) const;
   void pack(int32_t first_head, const core::Launch& launch) const;
   void unpack(int32_t first_head, const core::Launch& launch) const;
@@ -44,6 +46,8 @@ class Plan {
   void reserve_lengths(bool may_overflow);
   void reserve_copies();
   core::View reserve(const Target& target, int32_t heads, int64_t outer, int64_t tokens);
+  [[nodiscard]] bool needs_selection() const;
+  [[nodiscard]] Copy empty_copy(int32_t first_head) const;
   [[nodiscard]] bool compacts() const { return lengths_.keys != nullptr; }
   [[nodiscard]] core::Tokens queries_with(const int32_t* lens) const;
 
@@ -58,6 +62,7 @@ class Plan {
   // Null data for a tensor that stays where it is.
   std::array<core::View, kInputs.size()> copies_;
   core::View out_, lse_;
+  void* mask_ = nullptr;
 };
 
 }  // namespace rapt::cuda::repack

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/repack/costs.hpp"
+#include "cuda/repack/mask.hpp"
 #include "cuda/sm80/decode/queries.hpp"
 
 namespace rapt::cuda {
@@ -103,6 +104,15 @@ bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
   return true;
 }
 
+// Copying all of these takes less than a launch of decode after the prefill.
+bool has_few_keys(const core::Problem& problem) {
+  constexpr double kFewBytes = 64 << 20;
+  constexpr int32_t kLeastRowBytes = 64;
+  const double rows = static_cast<double>(problem.keys.capacity) * problem.batch * problem.kv_heads;
+  return rows * core::greater(2 * (problem.qk_dim + problem.v_dim), kLeastRowBytes) <= kFewBytes &&
+         !may_skip_keys(problem);
+}
+
 // Decode reads some inputs in place that no prefill can. It then gets the batch's short sequences,
 // as it would if they came alone, and only the rest are repacked.
 struct Shares {
@@ -113,7 +123,8 @@ struct Shares {
       : rest(problem) {
     const bool is_ragged = problem.queries.storage == core::Storage::packed || problem.queries.lens;
     const bool is_step = problem.batch > 1 && problem.keys.storage != core::Storage::packed;
-    if (!is_urgent || !is_ragged || !(is_step || problem.batch_invariant)) return;
+    if (!is_urgent || !is_ragged) return;
+    if (!problem.batch_invariant && (!is_step || has_few_keys(problem))) return;
     decodes = serving(problem, {0, decode_most_queries(problem)});
     const core::Kernel* kernel = choose(decodes, device);
     if (kernel == nullptr || reads_elements(*kernel, problem)) return;
@@ -138,6 +149,7 @@ std::optional<Goal> goal_of(const Route& route, const core::Problem& rest,
   };
   auto goal = find_goal(rest, route.device, is_route_urgent(route), accepts);
   if (goal && !goal->is_urgent) weigh(*goal, rest, route.device, route.choose);
+  if (goal) goal->copies_mask = gains_by_mask_copy(rest, route.device, route.kernel);
   return goal;
 }
 
@@ -163,8 +175,10 @@ struct Call {
 const core::Kernel* faster_kernel(const core::Problem& problem, const core::Device& device,
                                   const core::Kernel& in_place, Choose choose) {
   const bool is_urgent = reads_elements(in_place, problem);
-  if (problem.query_capacity() == 0 || !(is_urgent || may_waste_time(problem, device)))
-    return nullptr;
+  if (problem.query_capacity() == 0) return nullptr;
+  if (gains_by_mask_copy(problem, device, in_place) && reads_inputs_fast(problem, device))
+    return &in_place;
+  if (!is_urgent && !may_waste_time(problem, device)) return nullptr;
   const core::Kernel* best = nullptr;
   const Shares shares(problem, device, choose, is_urgent);
   auto goal = find_goal(shares.rest, device, is_urgent, [&](const Goal& each, const auto& derived) {
@@ -203,6 +217,7 @@ void launch(const Route& route, const core::Launch& launch) {
   const auto& [shares, plan, in_place] = Call(route, launch.workspace);
   core::Launch of_kernels = launch;
   of_kernels.workspace = static_cast<char*>(launch.workspace) + plan.bytes();
+  plan.copy_mask(launch);
   for (int64_t first = 0; first < route.problem.batch; first += plan.sequences_in_round()) {
     plan.select(static_cast<int32_t>(first), launch);
     for (int32_t head = 0; head < route.problem.kv_heads; head += plan.heads_in_round()) {

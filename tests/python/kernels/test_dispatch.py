@@ -51,6 +51,8 @@ def test_decode_and_prefill_get_their_tuned_kernels(device, options, monkeypatch
         prefill = (
             "mixed_step"  # the batch may hold decodes, which a prefill reads slowly from there
         )
+    if prefill == "sm90_prefill" and "mask" in options:
+        prefill = REPACK + prefill  # the mask's rows do not start on 16 bytes
     assert chosen(device, **DECODE | options) == decode
     assert chosen(device, **PREFILL | options) == prefill
 

@@ -102,6 +102,44 @@ def test_awkward_inputs_reach_the_best_prefill(repacked, options):
     assert Trial(replace(PREFILL, **options), "cuda").check(None) == repacked
 
 
+@pytest.mark.parametrize("mask", ["bool", "same"])
+@pytest.mark.parametrize("axes", ["bhqk", "hqk", "bk"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mask_style": "shifted", "mask_pattern": "tiles", "layout": "thd", "q_form": "cu"},
+        {"mask_style": "columns", "mask_pattern": "open", "dim": 100, "page_size": 16},
+        {"mask_style": "every_second", "dim": 256, "v_dim": 256, "q_lens": [200, 0]},
+    ],
+    ids=list(range(4)),
+)
+def test_a_mask_with_unaligned_rows_is_copied(repacked, mask, axes, options):
+    fields = {"kv_lens": [3001, 131], "dim": 128, "mask": mask, "mask_axes": axes}
+    assert Trial(replace(PREFILL, **fields | options), "cuda").check(None) == repacked
+
+
+def test_an_aligned_mask_is_read_in_place(repacked):
+    case = replace(PREFILL, kv_lens=[3008, 131], dim=128, mask="bool", mask_axes="qk")
+    assert REPACK + Trial(case, "cuda").check(None).name == repacked.name
+
+
+def test_each_round_of_heads_gets_its_own_part_of_the_mask(repacked):
+    q = normal("cuda", 1, 2, 20, 100)
+    k, v = (normal("cuda", 1, 1, 400_001, 100, seed=s).expand(-1, 2, -1, -1) for s in (1, 2))
+    mask = normal("cuda", 2, 1, 400_001, seed=3) > 1
+    assert rapt.explain(q, k, v, mask=mask).kernel == repacked.name
+    check(None, q, k, v, mask=mask)
+
+
+@pytest.mark.parametrize("dim", [2, 3, 20])
+def test_many_narrow_rows(repacked, dim):
+    """A CTA then copies several heads of a tile, and the heads do not divide evenly."""
+    q = normal("cuda", 3, 19, 20, dim)
+    k, v = (normal("cuda", 3, 19, 4000, dim, seed=seed) for seed in (1, 2))
+    check(repacked, q, k, v)
+
+
 NEED_FLOAT32 = [
     {"forms": (None, 24, 24)},
     {"forms": (None, "dims", "head"), "dim": 100, "dtype": torch.float16},

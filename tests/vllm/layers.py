@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
-PAGE, PAGES, WIDTH = 16, 200, 24
-MOST_SEQUENCES, MOST_TOKENS = 24, 256
+PAGE, PAGES, WIDTH = 16, 300, 24
+MOST_SEQUENCES, MOST_TOKENS = 40, 256
 
 
 class Runner:

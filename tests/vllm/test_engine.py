@@ -97,20 +97,20 @@ def test_sparse_latent_attention(tmp_path):
     assert calls and all({"indices", "qv"} <= set(call.features) for call in calls)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("deepseek_v3", LATENT)])
-def test_sequences_that_share_a_prefix(family, settings, tmp_path, monkeypatch):
-    reference = save_tiny(tmp_path, family, **settings)
+def test_sequences_that_share_a_prefix(tmp_path, monkeypatch):
+    reference = save_tiny(tmp_path, "llama")
     (start,) = prompts(300)
     attention, promised = rapt.attention, set()
+    room = {"max_num_batched_tokens": 512, "max_num_seqs": 40}
 
     def note_prefix(*operands, **options):
         promised.add(int(options.get("shared_prefix", 0)))
         return attention(*operands, **options)
 
-    with engine(tmp_path, skip_tokenizer_init=True, max_num_batched_tokens=256) as llm:
+    with engine(tmp_path, skip_tokenizer_init=True, **room) as llm:
         generate(llm, [start])
         monkeypatch.setattr(rapt, "attention", note_prefix)
-        results, _ = generate(llm, prompts(*range(1, 21), start=start) + prompts(70))
+        results, _ = generate(llm, prompts(*range(1, 35), start=start) + prompts(70))
     assert_greedy(reference, results)
     assert 288 in promised and promised <= {0, 288}
 

@@ -127,10 +127,10 @@ def test_decodes_after_an_image_take_no_ranges():
 @pytest.mark.parametrize("per_sequence", [False, True])
 def test_a_captured_step_follows_later_ones(per_sequence):
     """A replayed graph reads the tensors of the step that was captured, and no others."""
-    layer, flags = Layer(), torch.ones(20, dtype=torch.int32)
-    more = {"padded": (20, 96), "causal": flags if per_sequence else True}
-    captured = layer.builder.build_for_cudagraph_capture(layer.lay_out([(1, 1)] * 20, **more))
-    sharing = [(1 + index % 3, 200 + 5 * index) for index in range(17)]
+    layer, flags = Layer(), torch.ones(36, dtype=torch.int32)
+    more = {"padded": (36, 96), "causal": flags if per_sequence else True}
+    captured = layer.builder.build_for_cudagraph_capture(layer.lay_out([(1, 1)] * 36, **more))
+    sharing = [(1 + index % 3, 200 + 2 * index) for index in range(33)]
     for sequences, shared_pages in [(sharing, 11), (MIXED_STEP, 0), (sharing[:2], 3)]:
         flags[1] = not flags[1]
         captured.slot_mapping = layer.build(
@@ -143,8 +143,8 @@ def test_a_captured_step_follows_later_ones(per_sequence):
 
 def test_the_prefix_is_that_of_most_sequences():
     layer = Layer()
-    common = layer.lay_out([(1, 100)] * 14 + [(1, 20), (30, 30)], shared_pages=5)
-    for others, pages in [(0, 5), (5, 5), (6, 2)]:
+    common = layer.lay_out([(1, 100)] * 30 + [(1, 20), (30, 30)], shared_pages=5)
+    for others, pages in [(0, 5), (13, 5), (14, 2)]:
         common.block_table_tensor[1 : 1 + others, 2] = PAGES - 1
         assert layer.builder.build(0, common).shared_prefix == pages * PAGE
 
@@ -152,14 +152,14 @@ def test_the_prefix_is_that_of_most_sequences():
 def test_the_prefix_is_counted_again_only_for_another_batch():
     layer = Layer()
     for keys, shared_pages, found in [(100, 5, 5), (101, 3, 5), (90, 3, 3)]:
-        step = layer.build([(1, keys)] * 16, shared_pages=shared_pages)
+        step = layer.build([(1, keys)] * 32, shared_pages=shared_pages)
         assert step.shared_prefix == found * PAGE
 
 
 @pytest.mark.parametrize("reason", [{"window": 64}, {"is_draft_layer": True}])
 def test_layers_that_share_no_prefix(reason):
-    assert Layer().build([(1, 100)] * 16, shared_pages=5).shared_prefix == 5 * PAGE
-    assert Layer(**reason).build([(1, 100)] * 16, shared_pages=5).shared_prefix is None
+    assert Layer().build([(1, 100)] * 32, shared_pages=5).shared_prefix == 5 * PAGE
+    assert Layer(**reason).build([(1, 100)] * 32, shared_pages=5).shared_prefix is None
 
 
 def test_under_batch_invariance_a_token_has_the_same_bits_in_any_step(monkeypatch):

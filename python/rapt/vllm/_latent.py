@@ -1,6 +1,5 @@
 """Layers of latent attention (MLA), dense and sparse."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -16,7 +15,6 @@ from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnu
 import rapt
 from rapt._integrations.mla_records import v32_views
 from rapt.vllm import _calls
-from rapt.vllm._prefix import PrefixFinder
 from rapt.vllm._steps import Step
 
 # Up to so many queries attend to the latent cache itself. For more, expanding it into each head's
@@ -65,11 +63,6 @@ class _LatentCache:
         return rapt.attention(q_rotary, rotary, latent, qv=q_latent, **self._options, **options)
 
 
-@dataclasses.dataclass
-class DenseStep(mla.MLACommonMetadata):
-    shared_prefix: Tensor | None = None  # of the sequences that attend to the latent cache
-
-
 class DenseBuilder(mla.MLACommonMetadataBuilder):
     _cudagraph_support: ClassVar = AttentionCGSupport.UNIFORM_BATCH
     query_len_support: ClassVar = mla.QueryLenSupport.VARLEN
@@ -84,20 +77,7 @@ class DenseBuilder(mla.MLACommonMetadataBuilder):
             if envs.VLLM_BATCH_INVARIANT
             else MOST_LATENT_QUERIES
         )
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device, DenseStep)
-        self._prefixes = PrefixFinder(kv_cache_spec.block_size, vllm_config, device)
-
-    def build(
-        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> DenseStep:
-        step = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        step.shared_prefix = self._prefixes.find(common_attn_metadata, step.num_decodes)
-        return step
-
-    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> DenseStep:
-        step = super().build_for_cudagraph_capture(common_attn_metadata)
-        step.shared_prefix = self._prefixes.for_graph(step.num_decodes)
-        return step
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
 
 class DenseImpl(_LatentCache, mla.MLACommonImpl):
@@ -112,7 +92,7 @@ class DenseImpl(_LatentCache, mla.MLACommonImpl):
         config.mla_prefill_backend = config.mla_prefill_backend or MLAPrefillBackendEnum.RAPT
 
     def forward_mqa(
-        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: DenseStep, layer: Any
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         step = attn_metadata
         options = {
@@ -121,8 +101,6 @@ class DenseImpl(_LatentCache, mla.MLACommonImpl):
             "kv_lens": step.decode.seq_lens,
             "page_table": step.decode.block_table,
         }
-        if step.shared_prefix is not None and not layer.is_draft_layer:
-            options["shared_prefix"] = step.shared_prefix
         return self._attend(q, kv_c_and_k_pe_cache, layer, **options), None
 
 

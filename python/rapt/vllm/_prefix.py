@@ -12,7 +12,7 @@ from vllm import envs
 
 # A captured graph takes the steps of sharing whether or not there is a prefix. Below this many
 # sequences, that would cost more than a usual prefix saves.
-LEAST_SEQUENCES = 16
+LEAST_SEQUENCES = 32
 
 
 class PrefixFinder:
@@ -30,11 +30,11 @@ class PrefixFinder:
     def for_graph(self, sequences: int) -> Tensor | None:
         return self._keys if self._is_on and sequences >= LEAST_SEQUENCES else None
 
-    def find(self, common: Any, sequences: int) -> Tensor | None:
-        """For the batch's first so many sequences. None where the host sees that there is none."""
-        if self.for_graph(sequences) is None:
+    def find(self, common: Any) -> Tensor | None:
+        """None where the host sees that there is none."""
+        if self.for_graph(common.num_reqs) is None:
             return None
-        queries = np.diff(common.query_start_loc_cpu.numpy()[: sequences + 1])
+        queries = np.diff(common.query_start_loc_cpu.numpy()[: common.num_reqs + 1])
         queries = np.trim_zeros(queries, "b")  # a graph's padding
         known = common.seq_lens_cpu_upper_bound
         lengths = (queries if known is None else known.numpy())[: len(queries)].copy()

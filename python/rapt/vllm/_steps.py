@@ -92,7 +92,7 @@ class Builder(AttentionMetadataBuilder):
         common = common_attn_metadata
         step = Step.of(common)
         if self._shares(common):
-            step.shared_prefix = self._prefixes.find(common, common.num_reqs)
+            step.shared_prefix = self._prefixes.find(common)
         image_ends = self._image_ends(common)
         for sight in self._ranges:
             window, sees_images = sight

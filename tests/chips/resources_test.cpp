@@ -25,7 +25,7 @@ std::vector<Call> calls_of_every_variant() {
                                                    {kFp8E5m2, kFp8E5m2, kFp8E5m2}};
   std::vector<Call> calls;
   for (const auto& [q, k, v] : formats)
-    for (const int32_t dim : {32, 64, 96, 128, 192, 256, 512, 1024})
+    for (const int32_t dim : {32, 36, 64, 96, 100, 128, 192, 256, 512, 1024})
       for (const int64_t queries : {1, 16, 300})
         for (const double softcap : {0, 30})
           for (const int32_t splits : {0, 4})

@@ -53,6 +53,15 @@ SHORTS = (
     {"lengths": ((1, 33),) * 5, "dim": 64, "v_dim": 64, "mask": "boolean", "storage": "padded"},
     {"lengths": (*CROWD[:40], (400, 600)), "dim": 32, "v_dim": 32, "storage": "packed"},
     {"storage": "packed", "sinks": True},
+    {"lengths": ((100, 100),) * 2},  # one step of keys
+)
+# What only sm80_short takes: wide heads, and rows of 2-byte and 4-byte pieces.
+ANY_SHORTS = (
+    {"dim": 192, "storage": "packed"},
+    {"dim": 251, "v_dim": 131},
+    {"dim": 15, "v_dim": 15, "storage": "packed"},
+    {"dim": 100, "v_dim": 26, "storage": "padded"},
+    {"dim": 85, "v_dim": 85, "sinks": True},
 )
 MXFP8 = {"format": "mxfp8", "quantized_q": True}
 EIGHT_BITS = (
@@ -267,7 +276,7 @@ def attention_calls(kernel):
         base = replace(base, lengths=((141, 200), (1, 700), (2, 37)), storage="packed")
         changes = [{}, {"storage": "paged", "num_splits": 2}, {"softcap": 3.0}, EIGHT_BITS[0]]
     elif kernel.endswith("_short"):
-        changes = [*HALVES[:2], *HALVES[6:], *SHORTS]
+        changes = [*HALVES[:2], *HALVES[6:], *SHORTS, *ANY_SHORTS * (kernel == "sm80_short")]
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]

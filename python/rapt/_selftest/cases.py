@@ -180,5 +180,8 @@ def all_cases() -> Iterator[Case]:
     yield from (Case((*DECODE, *PREFILL), storage=storage) for storage in ("packed", "paged"))
     for dtype in ("bfloat16", "float16"):
         yield Case(MANY_SEQUENCES, dtype, storage="padded", dim=32, v_dim=32, mask="bias")
+    for dtype in ("bfloat16", "float16"):  # one step of keys
+        yield Case(((100, 100),) * 2, dtype)
+    yield Case(PREFILL, dim=251, v_dim=131)
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)

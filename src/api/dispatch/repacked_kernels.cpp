@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <string_view>
 #include <utility>
 
 #include "api/dispatch/kernel_table.hpp"
@@ -73,6 +74,8 @@ std::span<const core::Kernel> repacked_kernels() { return rows->kernels; }
 const core::Kernel* faster_repacked_kernel(const Problem& problem, const Device& device,
                                            const core::Kernel& in_place) {
   if (device.kind != core::DeviceKind::cuda || in_place.is_installed != nullptr) return nullptr;
+  // A short kernel weighs repacking itself, since it judges a packed batch by its mean length.
+  if (std::string_view(in_place.name).ends_with("_short")) return nullptr;
   const core::Kernel* kernel =
       repack::faster_kernel(problem, device, in_place, choose_tuned_kernel);
   return kernel != nullptr ? &rows->kernels[kernel - kernel_table().data()] : nullptr;

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from harness.memory import ALIGNED_STYLES
+from harness.memory import ALIGNED_STYLES, CONTIGUOUS_STYLES
 
 BUCKET_DIMS = [(64, 64), (96, 96), (128, 128), (128, 128), (192, 128), (192, 192), (256, 256)]
 BY_HEAD = ("tensor", "head", "sequence_head")
@@ -83,10 +83,12 @@ class Case:
     def needs(self):
         """What a kernel must take to run this."""
         named = {"qv": self.qv, "indices": self.list_length is not None, "key_ranges": self.ranges}
+        styles = {self.q_style, self.k_style, self.v_style}
         return {
             "dtype": self.dtype,
             "dims": (self.dim, self.v_dim),
-            "aligned": {self.q_style, self.k_style, self.v_style} <= set(ALIGNED_STYLES),
+            "aligned": styles <= set(ALIGNED_STYLES),
+            "contiguous": styles <= set(CONTIGUOUS_STYLES),
             "batch_invariant": self.batch_invariant,
             "options": [name for name, given in named.items() if given],
         }

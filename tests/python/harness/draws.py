@@ -7,7 +7,7 @@ import torch
 
 from harness.cases import BUCKET_DIMS, BY_HEAD, Case
 from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SHORT_KERNELS, SM120
-from harness.memory import ALIGNED_STYLES, UNALIGNED_STYLES
+from harness.memory import ALIGNED_STYLES, CONTIGUOUS_STYLES, UNALIGNED_STYLES
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
 TILE_EDGES = [1, 2, 8, 16, 32, 64, 80, 96, 128, 176, 192, 256, 384, 512, 1024, 2048]
@@ -24,9 +24,10 @@ def draw_dims(rng, kernel):
         most = rng.choice([8, 16, 32, 64] + [160] * (kernel == FLOAT32))
         dims = [4 * rng.choice([most, rng.randint(1, most)]) for _ in "kv"]
         return dims[0], rng.choice(dims)
-    if kernel.most_dim < 256:
-        dims = [8 * rng.randint(1, kernel.most_dim // 8) for _ in "kv"]
-        return [32 * rng.randint(1, kernel.most_dim // 32)] * 2 if kind < 0.6 else dims
+    if kernel in SHORT_KERNELS:
+        most = rng.choice([128, kernel.most_dim])
+        dims = [8 * rng.randint(1, most // 8) for _ in "kv"]
+        return [32 * rng.randint(1, most // 32)] * 2 if kind < 0.6 else dims
     if kind < (0.65 if tensor_cores else 0.3):
         return rng.choice(BUCKET_DIMS)
     if tensor_cores or kind < 0.5:
@@ -225,14 +226,14 @@ def fit_formats(rng, case, kernel):
         case.page_size = step * math.ceil(case.page_size / step)
 
 
-def draw_narrow_rows(rng, case):
+def draw_narrow_rows(rng, case, kernel):
     """Head sizes and strides that 16-byte loads cannot serve."""
     if rng.random() < 0.7:
         less = rng.choice([1, 2, 4, 4, 7])
         case.dim, case.v_dim = case.dim - less, case.v_dim - less
     if rng.random() < 0.5:
-        styles = rng.choices(ALIGNED_STYLES + UNALIGNED_STYLES, k=3)
-        case.q_style, case.k_style, case.v_style = styles
+        styles = ALIGNED_STYLES + UNALIGNED_STYLES if kernel.strided_rows else CONTIGUOUS_STYLES
+        case.q_style, case.k_style, case.v_style = rng.choices(styles, k=3)
 
 
 def fit_to_cudnn(case):
@@ -307,7 +308,7 @@ def draw_case(kernel, seed, size="full", reshape=None):
     if case.v_dim <= case.dim and not any(case.forms) and not case.trend:
         case.v_inside_k = rng.random() < (0.6 if kernel.most_dim > 256 or reshape else 0.1)
     if kernel.narrow_loads and not any(case.forms) and not reshape and rng.random() < 0.3:
-        draw_narrow_rows(rng, case)
+        draw_narrow_rows(rng, case, kernel)
     if kernel == CUDNN:
         fit_to_cudnn(case)
     elif kernel.tensor_cores and any(case.forms):

@@ -19,6 +19,7 @@ class Kernel:
     dtypes: tuple = FLOATS
     tensor_cores: bool = False  # needs aligned rows, and head sizes in eights up to `most_dim`
     narrow_loads: bool = False  # but it takes 16-bit rows of any alignment and size
+    strided_rows: bool = True  # and of those, also rows that are not contiguous
     batch_invariant: bool = True
     eight_bits: bool = True
     most_dim: int = 256
@@ -31,10 +32,12 @@ class Kernel:
         return self.name.endswith("_decode")
 
     def takes(
-        self, *, dtype=torch.float16, dims=(64,), aligned=True, batch_invariant=False, options=()
-    ):
+        self, *, dtype=torch.float16, dims=(64,), aligned=True, contiguous=None,
+        batch_invariant=False, options=(),
+    ):  # fmt: skip
         fits_tensor_cores = aligned and all(dim % 8 == 0 and dim <= self.most_dim for dim in dims)
-        fits_tensor_cores |= self.narrow_loads and all(0 < dim <= self.most_dim for dim in dims)
+        narrow = self.narrow_loads and bool(aligned or contiguous or self.strided_rows)
+        fits_tensor_cores |= narrow and all(0 < dim <= self.most_dim for dim in dims)
         if "qv" in options:
             fits_tensor_cores &= sum(math.ceil(dim / 64) for dim in dims) <= self.most_dim / 64
         slices = [math.ceil(dim / 128) for dim in dims]
@@ -54,14 +57,17 @@ def cpu_kernel(name):
     return Kernel(name, "cpu")
 
 
-def short_kernel(name):
+def short_kernel(name, **limits):
     return Kernel(
         name, "cuda", HALVES, tensor_cores=True, batch_invariant=False, eight_bits=False,
-        most_dim=128, options=(), lacks=("page_table", "num_splits"),
+        options=(), lacks=("page_table", "num_splits"), **limits,
     )  # fmt: skip
 
 
-SHORT_KERNELS = [short_kernel("sm90_short"), short_kernel("sm80_short")]
+SHORT_KERNELS = [
+    short_kernel("sm90_short", most_dim=128),
+    short_kernel("sm80_short", narrow_loads=True, strided_rows=False),
+]
 # It is the default only for float32, but it widens the other types.
 FLOAT32 = Kernel("sm80_float32", "cuda", (*HALVES, torch.float32), widest=640)
 HOPPER_FLOAT32 = Kernel(

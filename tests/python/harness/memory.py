@@ -5,6 +5,7 @@ import math
 import torch
 
 ALIGNED_STYLES = ("compact", "permuted", "wide_rows")
+CONTIGUOUS_STYLES = (*ALIGNED_STYLES, "shifted", "odd_rows")
 UNALIGNED_STYLES = ("shifted", "odd_rows", "every_second", "columns")
 GUARD_ELEMENTS = 256
 GUARD_BYTE = 0x5A

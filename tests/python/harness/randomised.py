@@ -151,7 +151,7 @@ def check_random_case(device, choice, seed, size="full", family=PLAIN):
             return None
         tuned = [each for each in KERNELS if each.tensor_cores and each.device == device]
         if any(each.narrow_loads for each in tuned if each.takes(**case.needs)):
-            # Only a decode has narrow loads, and the call may be too long for it.
+            # The call may be too long for the kernels that have narrow loads.
             tuned = [dataclasses.replace(each, narrow_loads=False) for each in tuned]
             if not any(each.takes(**case.needs) for each in tuned):
                 return ran, case

@@ -87,7 +87,12 @@ def test_short_sequences_get_a_short_kernel(monkeypatch):
     for call in (texts, texts | PACKED, texts | {"mask": "same", "mask_axes": "hqk"}, padding):
         assert chosen("cuda", **call) == short
     assert chosen("cuda", **texts | {"q_lens": [9] * 64}) == "sm80_short"
-    assert chosen("cuda", **texts | {"dim": 36}) == REPACK + short
+    tiny = {"q_lens": [3, 17] * 20, "kv_lens": [3, 17] * 20, "kv_heads": 1}
+    assert chosen("cuda", **texts | PACKED | tiny) == short
+    for rows in ({"dim": 36}, {"k_style": "shifted"}, {"dim": 256, "q_lens": [20] * 64}):
+        assert chosen("cuda", **texts | rows) == "sm80_short"
+    many = {"q_lens": [25] * 4000, "kv_lens": [25] * 4000, "kv_heads": 1, "dim": 85}
+    assert chosen("cuda", **texts | PACKED | many) == "sm80_short"
     assert chosen("cuda", **texts | PACKED | {"q_lens": [1] * 64}) in ("sm80_decode", "mixed_step")
     assert not chosen("cuda", **texts, batch_invariant=True).endswith("_short")
 

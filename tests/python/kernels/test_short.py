@@ -12,6 +12,7 @@ from harness.graphs import capture
 from harness.inputs import build, integers
 from harness.kernels import HALVES, SHORT_KERNELS, kernel_params
 from harness.memory import poison
+from harness.randomised import check_case
 from harness.simple import normal
 
 pytestmark = pytest.mark.parametrize("kernel", kernel_params(SHORT_KERNELS))
@@ -29,9 +30,15 @@ def packed_as_dense(kernel, q, k, v, sums, lengths, **options):
         assert_right(*tensors, **options)
 
 
-@pytest.mark.parametrize("dim", [32, 64, 96, 128])
+def skip_unless_it_takes(kernel, **needs):
+    if not kernel.takes(**needs):
+        pytest.skip("it needs aligned rows, and head sizes in eights up to 128")
+
+
+@pytest.mark.parametrize("dim", [32, 64, 96, 128, 256])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_each_mix_of_steps(kernel, dim, dtype):
+    skip_unless_it_takes(kernel, dims=[dim])
     q, k, v = (normal("cuda", 2, 2, 150, dim, dtype=dtype, seed=seed) for seed in range(3))
     for keys in (1, 16, 17, 32, 33, 48, 49, 64, 65, 97, 113, 150):
         check(kernel, q[:, :, : 151 - keys], k[:, :, :keys], v[:, :, :keys])
@@ -45,6 +52,60 @@ def test_several_passes_over_keys_that_are_loaded_once(kernel, dim, group, optio
     """A work tile has several passes only where the GPU is full without them."""
     q = normal("cuda", 1, 1200 * group, 290, dim)
     k, v = (normal("cuda", 1, 1200, 77, dim, seed=seed) for seed in (1, 2))
+    check(kernel, q, k, v, **options)
+
+
+WIDE_DIMS = [(136, 136), (192, 128), (64, 200), (256, 256)]
+ODD_DIMS = [(1, 1), (15, 15), (26, 26), (33, 64), (85, 85), (100, 100), (127, 128), (148, 148)]
+
+
+@pytest.mark.parametrize("dims", [*WIDE_DIMS, *ODD_DIMS, (251, 251)], ids=str)
+def test_wide_and_odd_head_sizes(kernel, dims):
+    """With one warp, several passes, keys that stream, and runs of head groups."""
+    skip_unless_it_takes(kernel, dims=dims)
+    for heads, group, queries, keys in ((2, 1, 5, 5), (3, 4, 81, 81), (2, 1, 19, 700)):
+        lengths = [queries] * 2, [keys] * 2
+        case = Case(*lengths, torch.float16, heads, group, *dims, causal=group > 1)
+        check_case(kernel, case, "cuda")
+    q = normal("cuda", 1, 1500, 70, dims[0])
+    check(kernel, q, *(normal("cuda", 1, 1500, 23, dim, seed=i + 1) for i, dim in enumerate(dims)))
+
+
+@pytest.mark.parametrize("dim", [3, 64, 100, 203])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"q_style": "shifted"},
+        {"k_style": "odd_rows", "v_style": "shifted", "layout": "thd", "q_form": "cu", "q_spare": 3},
+        {"v_style": "odd_rows", "out_style": "every_second"},
+        {"k_style": "shifted", "out_dtype": torch.float32, "sinks": True, "causal": True},
+    ],
+    ids="-".join,
+)
+def test_unaligned_rows_with_each_way_out(kernel, dim, options):
+    skip_unless_it_takes(kernel, dims=[dim], aligned=False, contiguous=True)
+    case = Case([37, 0, 70], [50, 9, 0], group=3, dim=dim, v_dim=dim, **options)
+    check_case(kernel, case, "cuda")
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("dims", [(128, 128), (104, 40), (56, 120)], ids=str)
+@pytest.mark.parametrize(
+    ("group", "queries", "keys", "options"),
+    [
+        (1, 128, 128, {}),
+        (1, 300, 98, {}),
+        (3, 100, 100, {"causal": True}),
+        (5, 77, 113, {"window": (50, 3)}),
+    ],
+)
+def test_keys_that_make_one_step(kernel, dtype, dims, group, queries, keys, options):
+    """On Hopper these have a main loop of their own, and enough tiles for each CTA to get several."""
+    q = normal("cuda", 3, 210, queries, dims[0], dtype=dtype)
+    k, v = (
+        normal("cuda", 3, 210 // group, keys, dim, dtype=dtype, seed=i + 1)
+        for i, dim in enumerate(dims)
+    )
     check(kernel, q, k, v, **options)
 
 

@@ -10,17 +10,21 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kKeyStep = 16;  // the depth of one PV matmul
 inline constexpr int kPackedWarps = 4;
 inline constexpr int kMostWarps = 8;
-// With the static variables, this fits sm_86, sm_89 and sm_120.
-inline constexpr int kMostSharedBytes = 96 * 1024;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kWideDim = 256;
 // On each side, so that a position plus a band's edge fits 32 bits.
 inline constexpr int32_t kMostTokens = (1 << 30) - 1;
 
 // Smaller head sizes are padded with zeros as they are loaded.
-template <core::Element E, bool HasModifiers, int Dim>
+template <core::Element E, bool HasModifiers, int Dim, bool MovesPieces = false>
 struct Config {
   static constexpr bool kHasModifiers = HasModifiers;
   static constexpr core::Element kElement = E;
   static constexpr int kDim = Dim;
+  // One variant serves all head sizes above 128, and leaves out the boxes that a call lacks.
+  static constexpr bool kIsWide = Dim == kWideDim;
+  // Whether rows may not be whole chunks. Only the wide variant takes both kinds.
+  static constexpr bool kMayMovePieces = MovesPieces || kIsWide;
 };
 
 // The keys that some of `queries` see.
@@ -47,7 +51,7 @@ struct Footprint {
   int team_warps;  // that do a matmul together
 };
 
-// Where a work tile's rows are in q or out, in chunks of 16 bytes from its first.
+// Where a work tile's rows are in q or out, in pieces from its first.
 struct RowSteps {
   uint32_t row = 0;
   uint32_t token = 0;  // what each new token adds to that
@@ -68,10 +72,15 @@ struct Arguments {
   Job job;                  // its tiling has the size of a work tile
   core::Sequence sequence;  // each of them, under `equal_lengths`
   bool equal_lengths = false;
+  bool plain_sums = false;    // kPrefixSums serves the problem, and they are contiguous int32
   bool one_mask_row = false;  // a work tile's rows all have the same contiguous row of the mask
-  bool stages_out = false;    // out is of the inputs' type, and job.normalize_only
+  bool stages_out = false;    // out leaves through shared memory
+  int32_t piece_bytes = kChunkBytes;  // rows start and end on multiples of this: 16, 4 or 2
   RowSteps q_steps;
   RowSteps out_steps;
+
+  int32_t key_boxes = 0;  // of the wide variant
+  int32_t value_boxes = 0;
 
   int32_t buffer_keys = 0;  // that shared memory holds
   int32_t stage_keys = 0;   // at most half of those, for a work tile that has more

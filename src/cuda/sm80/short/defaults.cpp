@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cuda/runtime/alignment.hpp"
+#include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm80/short/plan.hpp"
 
 namespace rapt::cuda::shorts {
@@ -30,9 +31,9 @@ constexpr std::array<Speed, 4> kPrefillSpeeds{{{192, 128, 1.7F, 1.12F},
                                                {128, 128, 2.46F, 1.09F}}};
 constexpr float kOwnLeastTiles = 1.5F;  // a CTA that is alone on a multiprocessor is slower
 // What packed lengths add to each: to its whole time, and to a tile's.
-constexpr float kOwnPackedFactor = 1.75F;
+constexpr float kOwnPackedFactor = 1.6F;
 constexpr float kPrefillPackedTile = 1.95F;
-constexpr float kOwnPackedDelay = 2.7F;
+constexpr float kOwnPackedDelay = 1.4F;
 
 int widest_head(const core::Problem& problem) {
   return core::greater(problem.qk_dim, problem.v_dim);
@@ -86,6 +87,40 @@ int most_keys_for(const core::Problem& problem, const Shape& shape) {
   return widest_head(problem) <= 64 || shape.rows <= 64 ? kMostKeys / 2 : kMostWideKeys;
 }
 
+// Against repacking. A long sequence among packed ones would load its keys again for each tile.
+int most_keys_in_pieces(const Shape& shape) { return shape.is_packed ? 128 : 320; }
+
+// The wide variant's matmuls are slow, so it needs few keys. With few rows it is bound by memory,
+// if enough CTAs fit a multiprocessor.
+int most_wide_keys(const core::Problem& problem, const Shape& shape, const core::Device& device) {
+  if (shape.is_packed) return 64;
+  const bool streams_well = problem.qk_dim + problem.v_dim <= 320 && shape.rows <= 2 * kWarpRows &&
+                            shape.batch_heads > device.multiprocessors;
+  return streams_well ? kMostKeys / 2 : 40;
+}
+
+bool beats_prefill(const core::Problem& problem, const Shape& shape, const core::Device& device) {
+  if (shape.has_pieces) return shape.keys <= most_keys_in_pieces(shape);
+  if (widest_head(problem) > 128) return shape.keys <= most_wide_keys(problem, shape, device);
+  return device.architecture == 90 && core::kUnmodifiedScores.serves(problem)
+             ? beats_hopper_prefill(problem, shape, device)
+             : shape.keys <= most_keys_for(problem, shape);
+}
+
+// Decode divides a row's keys between its warps, which pays where the GPU has room for them.
+bool is_better_decoded(const core::Problem& problem, const Shape& shape,
+                       const core::Device& device) {
+  constexpr int kMostDecodeQueries = 16;
+  if (shape.rows / shape.heads > kMostDecodeQueries || problem.mask) return false;
+  // These have few keys for each query, and perhaps too many queries for decode.
+  if (problem.keys.storage == core::Storage::packed &&
+      problem.queries.capacity > kMostDecodeQueries)
+    return false;
+  if (shape.has_pieces && shape.keys <= 128) return false;
+  return shape.batch_heads <= int64_t{3} * device.multiprocessors &&
+         (shape.rows <= kWarpRows || shape.keys > 128);
+}
+
 Support suits_either(const core::Problem& problem, const Shape& shape, const core::Device& device) {
   if (shape.keys > kMostKeys) return Support::cannot("the sequences may have over 512 keys");
   const int64_t queries = shape.rows / shape.heads;
@@ -93,24 +128,37 @@ Support suits_either(const core::Problem& problem, const Shape& shape, const cor
   if (problem.keys.storage == core::Storage::packed && shape.keys > 4 * queries)
     return Support::cannot("a sequence may have few queries over very many keys");
   if (has_few_rows(shape, device)) return {};
-  const bool leaves_room = shape.batch_heads <= int64_t{3} * device.multiprocessors;
-  if (queries <= 16 && leaves_room && !problem.mask &&
-      (shape.rows <= kWarpRows || shape.keys > 128))
+  if (is_better_decoded(problem, shape, device))
     return Support::cannot("decode divides so few rows' keys between its warps");
-
-  const bool is_faster = device.architecture == 90 && core::kUnmodifiedScores.serves(problem)
-                             ? beats_hopper_prefill(problem, shape, device)
-                             : shape.keys <= most_keys_for(problem, shape);
-  return is_faster ? Support{} : Support::cannot("the prefill's larger tiles are faster here");
+  return beats_prefill(problem, shape, device)
+             ? Support{}
+             : Support::cannot("the prefill's larger tiles are faster here");
 }
 
 }  // namespace
+
+// Its tile takes the same time however little it holds.
+bool takes_one_step(const core::Problem& problem) {
+  const int64_t keys = problem.keys.capacity;
+  if (keys <= kOneStepSize / 2 || keys > kOneStepSize || widest_head(problem) <= kOneStepSize / 2)
+    return false;
+  const Shape shape = shape_of(problem);
+  if (shape.batch_heads == 0 || shape.rows <= (keys > 96 ? 32 : 64)) return false;
+  if (!core::kEqualLengths.serves(problem) || !core::kUnmodifiedScores.serves(problem) ||
+      !stages_out(problem, kChunkBytes))
+    return false;
+  // TMA reads all the keys, so each must be one that some query sees.
+  return has_mappable_strides(problem.q) && has_mappable_strides(problem.out) &&
+         keys_in_box(problem, kOneStepSize) > 0 &&
+         core::find_sequence(problem, 0, {}).keys.size() == keys;
+}
 
 Support suits_warps(const core::Problem& problem, const core::Device& device) {
   return suits_either(problem, shape_of(problem), device);
 }
 
 Support suits_warpgroups(const core::Problem& problem, const core::Device& device) {
+  if (takes_one_step(problem)) return {};
   const Shape shape = shape_of(problem);
   if (const Support support = suits_either(problem, shape, device); !support) return support;
   return has_few_rows(shape, device) ? Support::cannot("so few rows would leave most warps idle")

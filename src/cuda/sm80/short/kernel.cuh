@@ -30,7 +30,8 @@ __global__ __maxnreg__(kRegisters<M>) void short_attention(
     if (!survey.may_have_long) return;
   }
   for (bool is_first = true;; is_first = false) {
-    if (warp_id() == 0) in_shared_memory<Scheduler>().next(arguments, is_first, assigned);
+    if (warp_uniform(hint::no_hoist_thread() / 32) == 0)
+      in_shared_memory<Scheduler>().next(arguments, is_first, assigned);
     __syncthreads();
     if (!warp_uniform(int{assigned.found})) return;
     attend<M>(arguments, assigned, ptx::shared_address(tiles));

@@ -36,16 +36,27 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
   const bool streams = buffer_rows > arguments.buffer_keys;
   const bool fits_twice = 2 * buffer_rows <= arguments.buffer_keys;
   const int stage_keys = streams ? arguments.stage_keys : buffer_rows;
-  const Buffer buffer{memory, uint32_t(arguments.buffer_keys) * Buffer::kSpan};
-  const uint32_t query_tiles = buffer.values(Buffer::kBoxes).address + warp * 2 * kTileBytes;
+  const auto buffer = Buffer::of(arguments, memory);
+  // With one tile of Q, a warp loads a pass's rows only when it starts on them.
+  constexpr bool kHasOneTile = C::kMayMovePieces;
+  const uint32_t warp_bytes =
+      kHasOneTile ? max(buffer.key_boxes, buffer.value_boxes) * QueryTile<C>::kBoxBytes
+                  : 2 * kTileBytes;
+  const uint32_t query_tiles = buffer.end() + warp * warp_bytes;
 
   const auto load_queries = [&](uint32_t head_group, int first_row, uint32_t tile_offset) {
     if (first_row >= live_rows) return;
     const RowSteps steps = arguments.q_steps;
-    for_each_chunk<C>(
-        job, {query_tiles + tile_offset}, assigned.q + head_group * steps.head_group_bytes, steps,
-        first_row, live_rows, job.problem.qk_dim,
-        [](uint32_t to, const char* from, bool wanted) { ptx::copy_async(to, from, wanted); });
+    for_each_chunk<C>(job, {query_tiles + tile_offset},
+                      assigned.q + head_group * steps.head_group_bytes, steps, first_row, live_rows,
+                      job.problem.qk_dim, [&](int box, uint32_t to, const char* from, bool wanted) {
+                        if (buffer.has_keys(box)) ptx::copy_async(to, from, wanted);
+                      });
+  };
+  const auto prefetch_queries = [&](uint32_t head_group, int first_row) {
+    const uint32_t lane = hint::no_hoist_thread() % 32;
+    prefetch_row(query_rows(arguments, assigned, head_group, first_row, live_rows)(lane / 2),
+                 lane % 2, 2);
   };
   const auto wait_for_loads = [](bool with_keys) {
     ptx::cp_async_commit();
@@ -59,7 +70,14 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
   uint32_t tile_offset = 0;
   int pass = 0;  // its first row
   int row = 0;   // where the keys start in the buffer
-  load_queries(0, warp * kWarpRows, 0);
+  // Copies of 2 bytes are waited for a few at a time, so they had better come from the L2.
+  // Narrow rows gain nothing by that.
+  const bool prefetches = C::kMayMovePieces && C::kDim > 64 && arguments.piece_bytes == 2;
+  if (!kHasOneTile) load_queries(0, warp * kWarpRows, 0);
+  if (prefetches) {
+    prefetch_queries(0, warp * kWarpRows);
+    prefetch_keys(arguments, assigned, 0);
+  }
 #pragma unroll 1
   for (;;) {
     const Rows rows{job, assigned, head_group, pass + warp * kWarpRows};
@@ -71,12 +89,22 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
     };
 
     // Wait for Q and the first keys, and start to load the next pass's Q.
+    if (kHasOneTile) {
+      __syncwarp();
+      if (!moves_pieces<C>(arguments))
+        load_queries(head_group, rows.first, 0);
+      else if (rows.first < live_rows)
+        load_pieces<C::kDim, kRowsInGroup<C::kDim>>(
+            boxes_of<C>({query_tiles}, buffer.key_boxes), {0, kRowsInGroup<C::kDim>, kWarpRows},
+            arguments.piece_bytes,
+            query_rows(arguments, assigned, head_group, rows.first, live_rows));
+    }
     const core::Range keys = from_even(streams ? seen_by(pass, pass_rows) : all_keys);
     const bool has_new_keys = streams || pass == 0;
     if (has_new_keys && (head_group == 0 || !fits_twice)) {
       if (head_group + pass > 0) __syncthreads();
-      load_keys<C>(job, assigned, head_group, {keys.begin, min(keys.begin + stage_keys, keys.end)},
-                   buffer);
+      load_keys<false>(arguments, assigned, head_group,
+                       {keys.begin, min(keys.begin + stage_keys, keys.end)}, buffer);
       row = 0;
     }
     wait_for_loads(has_new_keys);
@@ -88,9 +116,14 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
     const bool ends_head_group = pass + pass_rows >= tile_rows;
     const uint32_t next_head_group = head_group + (ends_head_group ? 1 : 0);
     const int next_pass = ends_head_group ? 0 : pass + pass_rows;
-    tile_offset = kTileBytes - tile_offset;
-    if (next_head_group < head_groups)
-      load_queries(next_head_group, next_pass + warp * kWarpRows, tile_offset);
+    if (!kHasOneTile) tile_offset = kTileBytes - tile_offset;
+    if (next_head_group < head_groups) {
+      if (!kHasOneTile)
+        load_queries(next_head_group, next_pass + warp * kWarpRows, tile_offset);
+      else if (prefetches)
+        prefetch_queries(next_head_group, next_pass + warp * kWarpRows);
+      if (prefetches && ends_head_group) prefetch_keys(arguments, assigned, next_head_group);
+    }
 
     // QK, softmax and PV, a stage at a time.
     const core::Range wanted = seen_by(rows.first & -kTeamRows, kTeamRows);
@@ -103,8 +136,9 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
       const bool last = next >= keys.end;
       if (!last || loads_ahead) {
         const int first = last ? key : next;
-        load_keys<C>(job, assigned, head_group + (last ? 1 : 0),
-                     {first, min(first + stage_keys, keys.end)}, buffer.from_row(stage_keys - row));
+        load_keys<true>(arguments, assigned, head_group + (last ? 1 : 0),
+                        {first, min(first + stage_keys, keys.end)},
+                        buffer.from_row(stage_keys - row));
       }
       const int skipped = max(wanted.begin - key, 0) & -kKeyStep;
       attention.attend(rows, {key + skipped, min(next, wanted.end)},
@@ -120,7 +154,7 @@ RAPT_DEVICE void attend(const Arguments& arguments, const Assignment& assigned, 
       wait_for_loads(true);
     }
 
-    if (rows.first < tile_rows) attention.store(arguments, rows, tile_rows, live_rows, tile);
+    if (rows.first < tile_rows) attention.store(arguments, rows, tile_rows, live_rows, buffer);
     if (next_head_group == head_groups) return;
     if (ends_head_group) row = stage_keys - row;
     head_group = next_head_group, pass = next_pass;

@@ -42,7 +42,12 @@ class WarpRows {
   // No edge of a band cuts through `plain_keys`, and all rows see them.
   RAPT_DEVICE WarpRows(QueryTile<C> tile, bool is_live, core::Range plain_keys, bool is_banded,
                        bool masks)
-      : plain_keys_(plain_keys), is_live_(is_live), is_banded_(is_banded), masks_(masks) {
+      : tile_(tile),
+        plain_keys_(plain_keys),
+        is_live_(is_live),
+        is_banded_(is_banded),
+        masks_(masks) {
+    if constexpr (C::kMayMovePieces) return;
     const uint32_t lane = hint::no_hoist_thread() % 32;
 #pragma unroll
     for (int step = 0; step < C::kDim / 16; ++step)
@@ -65,12 +70,14 @@ class WarpRows {
     if (keys.end - keys.begin > 0) take.template operator()<16>();
   }
 
-  // The epilogue. Rows go out through `tile`, so that each store writes whole lines.
+  // The epilogue. Rows go out through Q's tile, so that each store writes whole lines.
   RAPT_DEVICE void store(const Arguments& arguments, const Rows& rows, int tile_rows, int live_rows,
-                         QueryTile<C> tile) {
+                         KeyBuffer<C> buffer) {
     const Job& job = rows.job;
-    if (!arguments.stages_out) [[unlikely]]
+    if (!arguments.stages_out) [[unlikely]] {
+      if (C::kMayMovePieces && job.problem.v_dim % 8 != 0) return store_elements(rows);
       return store_rows<C::kElement>(o_accum, softmax, job, rows.work(), rows.first);
+    }
     float factors[2];
     normalize(rows, tile_rows, live_rows, factors);
     const uint32_t lane = hint::no_hoist_thread() % 32;
@@ -82,17 +89,24 @@ class WarpRows {
         const float* pair = o_accum + 8 * step + 2 * i;
         pairs[i] = ptx::pack<C::kElement>(pair[0] * factors[i % 2], pair[1] * factors[i % 2]);
       }
-      ptx::store_matrices(fragment_in(tile, lane, step), pairs);
+      if (buffer.has_values(step / KeyBuffer<C>::kBoxSteps))
+        ptx::store_matrices(fragment_in(tile_, lane, step), pairs);
     }
     __syncwarp();
     const RowSteps steps = arguments.out_steps;
-    uint4 chunks[C::kDim / 16];
+    char* out = rows.assigned.out + rows.head_group * steps.head_group_bytes;
+    if (moves_pieces<C>(arguments))
+      return store_pieces<C::kDim, kRowsInGroup<C::kDim>>(
+          boxes_of<C>(tile_, buffer.value_boxes), min(tile_rows - rows.first, kWarpRows),
+          rows_from(arguments, out, steps, rows.first, tile_rows, job.problem.v_dim));
+    uint4 chunks[C::kDim / 16] = {};
     const auto for_each = [&](auto visit) {
       int index = 0;
-      for_each_chunk<C>(
-          job, tile, rows.assigned.out + rows.head_group * steps.head_group_bytes, steps,
-          rows.first, tile_rows, job.problem.v_dim,
-          [&](uint32_t from, char* to, bool wanted) { visit(chunks[index++], from, to, wanted); });
+      for_each_chunk<C>(job, tile_, out, steps, rows.first, tile_rows, job.problem.v_dim,
+                        [&](int box, uint32_t from, char* to, bool wanted) {
+                          uint4& chunk = chunks[index++];
+                          if (buffer.has_values(box)) visit(chunk, from, to, wanted);
+                        });
     };
     for_each([](uint4& chunk, uint32_t from, char*, bool) { chunk = ptx::load_shared(from); });
     for_each([](uint4& chunk, uint32_t, char* to, bool wanted) {
@@ -111,7 +125,10 @@ class WarpRows {
   template <int Keys>
   RAPT_DEVICE void step(const Rows& rows, int first_key, KeyBuffer<C> buffer) {
     float scores[Keys / 2] = {};
-    M::qk(scores, queries_, buffer);
+    if constexpr (C::kMayMovePieces)
+      M::qk(scores, tile_, buffer);
+    else
+      M::qk(scores, queries_, buffer);
     if (M::kTeamWarps == 1 || is_live_) {
       const StepTile tile{rows, first_key};
       if constexpr (C::kHasModifiers)
@@ -141,6 +158,29 @@ class WarpRows {
 #pragma unroll
     for (int i = N - kKeyStep / 2; i < N; ++i)
       if (i / 4 * 8 + i % 2 >= columns) scores[i] = -INFINITY;
+  }
+
+  // store_rows writes eight columns at a time, so this serves the other head sizes.
+  RAPT_DEVICE void store_elements(const Rows& rows) const {
+    const core::Problem& problem = rows.job.problem;
+    const core::WorkTile work = rows.work();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row row = find_row(rows.job, work, Fragment::tile_row(hint::no_hoist(rows.first), r));
+      core::SoftmaxState<float> state = softmax.state(r);
+      if (row.query >= work.sequence.queries) state.row_sum = 0;
+      state.row_sum += work.sequence.poison;
+      const auto result = core::finish_row(problem, work.sequence, row.head, row.query, state);
+      if (row.exists && lane_id() % 4 == 0)
+        core::store_lse(problem, work.sequence, row.head, row.query, result.lse);
+      // The lane has two of every eight columns, and store_any a quarter of those it is given.
+      const int columns = row.exists ? max(problem.v_dim - Fragment::first_column(), 0) : 0;
+      cuda::detail::store_any(
+          problem.out, core::query_offset(problem.out, work.sequence, row.head, row.query), o_accum,
+          r,
+          {cuda::detail::factor_for(problem.out.element, result.factor, o_accum, r), state.empty()},
+          4 * (columns / 8 * 2 + min(columns % 8, 2)));
+    }
   }
 
   // Finds what to multiply each row of the O accumulator by, and stores the LSE.
@@ -197,7 +237,8 @@ class WarpRows {
     }
   };
 
-  uint32_t queries_[C::kDim / 4];
+  QueryTile<C> tile_;
+  uint32_t queries_[C::kDim / 4];  // unless Q stays in its tile
   core::Range plain_keys_;
   bool is_live_;
   bool is_banded_;

@@ -217,6 +217,46 @@ class Scheduler {
     return false;
   }
 
+  // find_sequence in few instructions and one trip to memory. Returns false for bad values.
+  static RAPT_DEVICE bool read_plain_sums(const core::Problem& problem, Cursor& at, int32_t index,
+                                          core::Sequence& sequence) {
+    const auto sums = [&](uint32_t of) {
+      return uint2{static_cast<const uint32_t*>(problem.queries.offsets.data)[of],
+                   static_cast<const uint32_t*>(problem.keys.offsets.data)[of]};
+    };
+    const uint2 first = sums(index);
+    const uint2 end = sums(index + 1);
+    uint2 most{uint32_t(at.before.queries), uint32_t(at.before.keys)};
+#pragma unroll 1
+    for (uint32_t earlier = at.index + lane_id(); earlier < index; earlier += 8 * 32) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const uint2 sum = sums(min(earlier + 32 * i, index));
+        most = {max(most.x, sum.x), max(most.y, sum.y)};
+      }
+    }
+    const auto rises = [](uint32_t a, uint32_t b, uint32_t c, const core::Tokens& side) {
+      return (a <= b) & (b <= c) & (c <= uint32_t(side.capacity));
+    };
+    if (!__all_sync(kWholeWarp, rises(most.x, first.x, end.x, problem.queries) &
+                                    rises(most.y, first.y, end.y, problem.keys)))
+      return false;
+    at.before = {first.x, first.y};
+    at.index = index;
+
+    // The constants spare find_sequence most of its instructions.
+    core::Problem alone = problem;
+    alone.queries = {core::Storage::dense, (end.x - first.x) & kMostTokens, {}, {}};
+    alone.keys = {core::Storage::dense, (end.y - first.y) & kMostTokens, {}, {}};
+    alone.kv_starts = alone.q_offsets = {};
+    alone.served = {};
+    alone.mask.queries = alone.mask.keys = core::kMaxTokens;
+    sequence = core::find_sequence(alone, index, {});
+    sequence.first_query_row = first.x;
+    sequence.first_key_row = first.y;
+    return true;
+  }
+
   static RAPT_DEVICE core::Sequence find_sequence(const Arguments& arguments, Cursor& at,
                                                   int32_t index) {
     const core::Problem& problem = arguments.job.problem;
@@ -225,6 +265,8 @@ class Scheduler {
       sequence.index = index;
       return sequence;
     }
+    if (core::Sequence sequence; arguments.plain_sums && read_plain_sums(problem, at, index, sequence))
+      return sequence;
     if (const core::Range passed{at.index, index}; !passed.empty()) {
       at.before.queries = detail::step_past(problem.queries, passed, at.before.queries);
       at.before.keys = detail::is_same_side(problem.queries, problem.keys)

@@ -1,1 +1,1 @@
-rapt_add_kernel(sm90_short PRIORITY 12 CHIPS 90a TUNED SOURCES entry.cu)
+rapt_add_kernel(sm90_short PRIORITY 12 CHIPS 90a TUNED SOURCES entry.cu one_step.cu)

@@ -17,6 +17,7 @@ struct WarpgroupMatmuls {
   static constexpr int kTeamWarps = 4;
   static constexpr int kMostStepKeys = C::kHasModifiers && Dim > 96 ? 32 : 64;
   static constexpr bool kHasUnmodifiedVariants = true;
+  static constexpr bool kTakesAnyRows = false;
 
   // The fewest that do not spill.
   static constexpr int registers(int /*architecture*/) {

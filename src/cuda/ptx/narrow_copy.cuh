@@ -15,8 +15,9 @@ RAPT_DEVICE uint32_t load_16_if(bool wanted, const void* from) {
 }
 
 RAPT_DEVICE void store_16_if(bool wanted, void* to, uint32_t value) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int{wanted}),
-               "l"(to), "r"(value));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int{wanted}),
+      "l"(to), "r"(value));
 }
 
 RAPT_DEVICE void store_shared_16(uint32_t address, uint32_t value) {

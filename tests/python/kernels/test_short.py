@@ -76,7 +76,13 @@ def test_wide_and_odd_head_sizes(kernel, dims):
     "options",
     [
         {"q_style": "shifted"},
-        {"k_style": "odd_rows", "v_style": "shifted", "layout": "thd", "q_form": "cu", "q_spare": 3},
+        {
+            "k_style": "odd_rows",
+            "layout": "thd",
+            "q_form": "cu",
+            "q_spare": 3,
+            "v_style": "shifted",
+        },
         {"v_style": "odd_rows", "out_style": "every_second"},
         {"k_style": "shifted", "out_dtype": torch.float32, "sinks": True, "causal": True},
     ],
@@ -100,7 +106,7 @@ def test_unaligned_rows_with_each_way_out(kernel, dim, options):
     ],
 )
 def test_keys_that_make_one_step(kernel, dtype, dims, group, queries, keys, options):
-    """On Hopper these have a main loop of their own, and enough tiles for each CTA to get several."""
+    """On Hopper these have a main loop of their own. In most, a CTA gets several tiles."""
     q = normal("cuda", 3, 210, queries, dims[0], dtype=dtype)
     k, v = (
         normal("cuda", 3, 210 // group, keys, dim, dtype=dtype, seed=i + 1)

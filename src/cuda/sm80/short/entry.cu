@@ -4,7 +4,7 @@
 
 namespace rapt::cuda {
 
-extern constexpr core::Implementation sm80_short_kernel =
-    shorts::implementation(shorts::can_read_any_rows, shorts::suits_warps, shorts::launch_any<shorts::WarpMatmuls>);
+extern constexpr core::Implementation sm80_short_kernel = shorts::implementation(
+    shorts::can_read_any_rows, shorts::suits_warps, shorts::launch_any<shorts::WarpMatmuls>);
 
 }  // namespace rapt::cuda

@@ -265,7 +265,8 @@ class Scheduler {
       sequence.index = index;
       return sequence;
     }
-    if (core::Sequence sequence; arguments.plain_sums && read_plain_sums(problem, at, index, sequence))
+    if (core::Sequence sequence;
+        arguments.plain_sums && read_plain_sums(problem, at, index, sequence))
       return sequence;
     if (const core::Range passed{at.index, index}; !passed.empty()) {
       at.before.queries = detail::step_past(problem.queries, passed, at.before.queries);

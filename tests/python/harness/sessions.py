@@ -204,7 +204,7 @@ def run_on_rapt(model, feeds, target, operator="Attention", **provider_options):
 
 
 def logged_kernels(capfd):
-    return re.findall(r"runs on rapt kernel (\w+)", capfd.readouterr().err)
+    return re.findall(r"runs on rapt kernel ([\w+]+)", capfd.readouterr().err)
 
 
 def assert_tuned_kernels_ran(kernels, on_gpu):

@@ -192,4 +192,4 @@ def test_the_cuda_providers_options_work(option, queries, kernel, capfd):
         torch.cuda.synchronize()
         assert_close(held["z"].cpu().numpy(), -exact(feeds))
     [ran] = logged_kernels(capfd)
-    assert ran.startswith("sm") and ran.endswith(kernel)
+    assert ran.removeprefix("repack+").startswith("sm") and ran.endswith(kernel)

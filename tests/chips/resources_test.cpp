@@ -42,6 +42,11 @@ std::vector<Call> calls_of_every_variant() {
       for (int32_t batch = 1; batch < 4096; batch *= 2)
         for (const int64_t keys : {16, 1000})
           calls.push_back({.queries = 1, .keys = keys, .q = type, .dim = dim, .batch = batch});
+  // float32's direct main loop has variants for 8 rows, and for short prompts.
+  for (const int32_t dim : {32, 64, 128, 256}) {
+    calls.push_back({.queries = 2, .q = kF32, .dim = dim, .batch = 64});
+    calls.push_back({.queries = 8, .keys = 8, .q = kF32, .dim = dim});
+  }
   return calls;
 }
 
@@ -67,6 +72,10 @@ bool is_tuned(const Resources& kernel) {
          kernel.source.find("/sm120/") != std::string::npos;
 }
 
+bool may_spill(const Resources& kernel) {
+  return !is_tuned(kernel) && kernel.source.find("/float32/direct") == std::string::npos;
+}
+
 using Limits = OnEachChip;
 
 TEST_P(Limits, EveryLaunchFits) {
@@ -81,7 +90,7 @@ TEST_P(Limits, EveryLaunchFits) {
     EXPECT_LE(kernel.static_shared_bytes + launch.shared_bytes, chip.block_shared_bytes());
     EXPECT_GT(kernel.registers, 0);
     EXPECT_LE(core::round_up(kernel.registers, 8) * launch.threads, kRegistersPerBlock);
-    EXPECT_EQ(is_tuned(kernel) ? kernel.spilled_bytes : 0, 0);
+    EXPECT_EQ(may_spill(kernel) ? 0 : kernel.spilled_bytes, 0);
   }
   EXPECT_GT(launched.size(), 40U);
   for (const auto& [name, kernel] : compiled)

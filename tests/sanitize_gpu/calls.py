@@ -124,10 +124,15 @@ BLOCK_LISTS = (
 FLOAT32_TILES = (
     {"dim": 32, "v_dim": 20, "storage": "packed", "softcap": 3.0},
     {"dim": 37, "v_dim": 131, "storage": "padded", "mask": "boolean"},
+    {"lengths": ((70, 70), (9, 9)), "storage": "packed"},
+    {"lengths": ((5, 5), (40, 40)) * 33, "storage": "packed", "dim": 32, "v_dim": 32},
     {"lengths": ((500, 130),) * 8, "heads": 4},
     {"lengths": RAGGED_DECODE, "dim": 32, "v_dim": 32, "storage": "padded"},
     {"lengths": RAGGED_DECODE, "dim": 64, "v_dim": 64, "storage": "paged"},
     {"lengths": RAGGED_DECODE, "dim": 256, "v_dim": 256, "storage": "paged", "page_size": 3},
+    {"lengths": RAGGED_DECODE, "storage": "packed", "heads": 8, "kv_heads": 1},
+    {"lengths": RAGGED_DECODE, "storage": "packed", "heads": 16, "kv_heads": 1},
+    {"lengths": ((9, 9),) * 3, "dim": 200, "v_dim": 200, "mask": "boolean"},
 )
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},

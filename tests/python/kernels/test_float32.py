@@ -15,8 +15,10 @@ from harness.simple import normal
 import rapt
 
 pytestmark = pytest.mark.parametrize("kernel", kernel_params([HOPPER_FLOAT32, FLOAT32]))
-SHAPES = [(1, 32), (200, 32), (3, 64), (200, 64), (1, 128), (200, 128), (70, 256)]
-on_shapes = pytest.mark.parametrize(("queries", "dim"), SHAPES)
+SPLIT_INTO_TERMS = [(5, 32), (200, 32), (8, 64), (200, 64), (5, 128), (200, 128), (70, 256)]
+DECODES = [(1, 32), (3, 64), (1, 256)]  # which sm80_float32 gives to its direct main loop
+on_terms = pytest.mark.parametrize(("queries", "dim"), SPLIT_INTO_TERMS)
+on_shapes = pytest.mark.parametrize(("queries", "dim"), SPLIT_INTO_TERMS + DECODES)
 
 
 def inputs(queries, dim, keys=333):
@@ -62,7 +64,7 @@ def test_huge_hidden_keys_and_values_change_no_bit(kernel, queries, dim):
     assert same_bits(attend(kernel, q, k, v, mask=visible)[0], want)
 
 
-@on_shapes
+@on_terms
 def test_an_infinite_value_leaves_no_wrong_number(kernel, queries, dim):
     q, k, v = inputs(queries, dim)
     want, _ = check(kernel, q, k, v)
@@ -84,7 +86,7 @@ def test_a_column_that_dwarfs_the_others(kernel, queries, dim):
     assert (out - want)[..., 1:].norm() <= 1e-5 * want[..., 1:].norm()
 
 
-@on_shapes
+@on_terms
 def test_strides_and_alignment_change_no_bit(kernel, queries, dim):
     compact = inputs(queries, dim)
     want, _ = check(kernel, *compact, causal=True)
@@ -93,7 +95,7 @@ def test_strides_and_alignment_change_no_bit(kernel, queries, dim):
         assert same_bits(attend(kernel, *moved, causal=True, out_style=style)[0], want), style
 
 
-@pytest.mark.parametrize("queries", [2, 130])
+@pytest.mark.parametrize("queries", [2, 5, 130])
 @pytest.mark.parametrize("slope", [0, 8, -8])
 def test_long_sums_of_one_sign_do_not_drift(kernel, queries, slope):
     q, k, v = inputs(queries, 128, keys=200_000)
@@ -127,9 +129,9 @@ def test_a_short_padded_batch_is_not_planned(kernel, queries):
     assert padded.workspace_bytes == full.workspace_bytes
 
 
-@pytest.mark.parametrize("batch", [1, 31, 32, 33, 128])
+@pytest.mark.parametrize("batch", [1, 31, 32, 33, 64, 65, 1100])
 @pytest.mark.parametrize("bad", [False, True])
-def test_a_short_packed_batch_is_not_planned(kernel, batch, bad):
+def test_a_packed_batch_of_short_prompts_is_not_planned(kernel, batch, bad):
     """Each sequence has spare rows after it, which are filled. A bad length spoils one sequence."""
     lens = [(70 - 23 * index) % 90 for index in range(batch)]
     starts = list(itertools.accumulate((length + 2 for length in lens), initial=3))
@@ -137,7 +139,8 @@ def test_a_short_packed_batch_is_not_planned(kernel, batch, bad):
     options = {"layout": "thd", "causal": True}
     options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), integers(starts, "cuda"))
     options |= {side: integers(lens, "cuda") for side in ("q_lens", "kv_lens")}
-    assert rapt.explain(q, k, v, kernel=kernel.name, **options).workspace_bytes == 0
+    list_of_tiles = (8 * len(q) + 32 * batch) * (batch > 64)
+    assert rapt.explain(q, k, v, kernel=kernel.name, **options).workspace_bytes <= list_of_tiles
     want = check(kernel, q, k, v, **options)[0].nan_to_num(0)
     if bad:
         options["kv_lens"][0] = -1
@@ -145,3 +148,24 @@ def test_a_short_packed_batch_is_not_planned(kernel, batch, bad):
     poison_next_allocations("cuda", q.nbytes)
     out = rapt.attention(q, k, v, kernel=kernel.name, **options)
     torch.testing.assert_close(out, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("batch", [2, 31, 32, 33, 256])
+@pytest.mark.parametrize("group", [4, 12])
+def test_a_step_of_decodes_shares_out_its_own_splits(kernel, batch, group):
+    """One sequence is long, one has a few queries, and some have none or no keys."""
+    q_lens = [1, 3, *(index % 5 > 0 for index in range(2, batch))]
+    kv_lens = [20_000, 2500, *(index * 97 % 7 * 130 for index in range(2, batch))]
+    options = {"layout": "thd", "q_form": "cu", "q_spare": 1, "page_size": 16, "sinks": True}
+    case = Case(list(map(int, q_lens)), kv_lens, torch.float32, 2, group, causal=True, **options)
+    call = build(case, "cuda")
+    want, _ = check(kernel, **call)
+    call["page_table"][0, 700] = -1
+    out, _ = attend(kernel, **call)
+    assert out[:1].isnan().all() and same_bits(out[1 : sum(q_lens)], want[1 : sum(q_lens)])
+
+
+def test_padding_may_have_more_work_tiles_than_the_launch_has_ctas(kernel):
+    """The planning kernel splits the one tile of real queries, and with it all the others."""
+    case = Case([9], [6000], torch.float32, 2, 2, q_spare=6000, page_size=16, causal=True)
+    check(kernel, **build(case, "cuda"))

@@ -7,7 +7,7 @@ import torch
 from harness.cases import Case
 from harness.checks import attend, check
 from harness.inputs import build, integers
-from harness.kernels import on_kernels
+from harness.kernels import FLOAT32, on_kernels
 from harness.memory import UNALIGNED_STYLES, Guarded, is_poison, restrided, same_bits
 from harness.routes import DIRECT_ROUTES, FRONT_END_ROUTES, Forced, on_routes
 from harness.simple import assert_rows, normal, packed_ramp, ramp
@@ -66,7 +66,9 @@ def test_grid_limits(route, shape):
 @on_routes(DIRECT_ROUTES, aligned=False)
 @pytest.mark.parametrize("style", UNALIGNED_STYLES)
 def test_strides_and_alignment_change_no_bit(route, style):
-    compact = [normal(route.device, 2, 2, 37, 64, seed=seed) for seed in range(3)]
+    # Fewer aligned float32 keys would take the direct main loop, which rounds differently.
+    tokens = 293 if isinstance(route, Forced) and route.kernel == FLOAT32 else 37
+    compact = [normal(route.device, 2, 2, tokens, 64, seed=seed) for seed in range(3)]
     want, _ = route.check(*compact, causal=True)
     if isinstance(route, Forced) and route.kernel.narrow_loads:
         # All unaligned rows take one main loop, and aligned ones may take another.

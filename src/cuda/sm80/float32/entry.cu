@@ -29,7 +29,13 @@ Support is_default_for(const core::Problem& problem, const core::Device& /*devic
   return Support::cannot("it is the default only for float32");
 }
 
+Variants variants_for(const core::Problem& problem, const core::Device& device) {
+  return suits_direct_loop(problem, device) ? direct_variants() : kVariants;
+}
+
 }  // namespace
+
+Variants float32::warp_variants() { return kVariants; }
 
 extern constexpr core::Implementation sm80_float32_kernel{
     .features = kFeatures | core::kHalfTypes | core::k8BitFormats |
@@ -38,7 +44,7 @@ extern constexpr core::Implementation sm80_float32_kernel{
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,
-    .workspace_bytes = workspace_with<kVariants>,
-    .launch = launch_with<kVariants>};
+    .workspace_bytes = workspace_with<variants_for>,
+    .launch = launch_with<variants_for>};
 
 }  // namespace rapt::cuda

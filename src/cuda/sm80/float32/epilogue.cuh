@@ -24,8 +24,7 @@ RAPT_DEVICE void store_slice(const float (&o_accum)[N], const Softmax<true>& sof
     if (row.query >= work.sequence.queries) state.row_sum = 0;
     state.row_sum += work.sequence.poison;
 
-    const bool partial = core::is_partial(work, row.query) ||
-                         (arguments.planning == Planning::padded_batch && work.splits > 1);
+    const bool partial = arguments.is_partial(work, row.query);
     const int64_t offset = core::query_offset(out, work.sequence, row.head, row.query);
     float* floats = static_cast<float*>(out.data) + offset;
     int columns = problem.v_dim;

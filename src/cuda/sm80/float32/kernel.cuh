@@ -23,9 +23,17 @@ __global__ __launch_bounds__(Config::kMostThreads, kResidentCtas<Config>) void a
 template <class Matmuls, int Columns, int RowWarps, int Keys, int ResidentWarps>
 constexpr Variant variant(float step_cost = 1) {
   using C = Config<Matmuls, Columns, RowWarps, Keys, ResidentWarps>;
-  return {Columns,       RowWarps,        Keys,
-          ResidentWarps, C::kMostSlices,  C::kServesLists,
-          step_cost,     C::shared_bytes, launch_kernel<attend<C>, Arguments>};
+  return {.columns = Columns,
+          .rows = 16 * RowWarps,
+          .keys = Keys,
+          .warps = RowWarps,
+          .resident_warps = ResidentWarps,
+          .most_slices = C::kMostSlices,
+          .serves_lists = C::kServesLists,
+          .is_direct = false,
+          .step_cost = step_cost,
+          .shared_bytes = C::shared_bytes,
+          .launch = launch_kernel<attend<C>, Arguments>};
 }
 
 }  // namespace rapt::cuda::float32

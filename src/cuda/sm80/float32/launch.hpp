@@ -9,11 +9,13 @@ namespace rapt::cuda::float32 {
 // A Config, as the host needs it.
 struct Variant {
   int columns;
-  int row_warps;
+  int rows;
   int keys;
+  int warps;  // for each slice
   int resident_warps;
   int most_slices;
   bool serves_lists;
+  bool is_direct;
   float step_cost;  // the time of one key tile on a full GPU, which is about 3.5 us for most
   int (*shared_bytes)(int slices);
   void (*launch)(const Grid&, const Arguments&, const core::Launch&);
@@ -21,6 +23,10 @@ struct Variant {
 
 // Narrowest slices first.
 using Variants = std::span<const Variant>;
+
+// Those of sm80_float32's two main loops.
+Variants direct_variants();
+Variants warp_variants();
 
 inline constexpr core::Features kFeatures =
     core::kRaggedBatches | core::kBands | core::kScoreModifiers |
@@ -41,14 +47,20 @@ inline constexpr core::Features kWithoutPlan =
 inline constexpr core::FastPath kPaddedBatch{
     "padded batch", kWithoutPlan | core::Features{core::Feature::paged_keys}};
 
+// Any layout. A split row is again finished without its sequence's lengths.
+inline constexpr core::FastPath kCountedBatch{
+    "counted batch",
+    kWithoutPlan | core::Features{core::Feature::packed_queries, core::Feature::packed_keys,
+                                  core::Feature::paged_keys, core::Feature::fill}};
+
 // Nothing is split, and there is no page table to check.
-inline constexpr core::FastPath kPackedBatch{
-    "packed batch",
+inline constexpr core::FastPath kPackedPrompts{
+    "packed prompts",
     kWithoutPlan | core::Features{core::Feature::packed_queries, core::Feature::packed_keys,
                                   core::Feature::fill, core::Feature::alibi}};
 
-inline constexpr std::array kFastPaths{core::kEqualLengths, kPaddedBatch, kPackedBatch,
-                                       core::kNormalizeOnly};
+inline constexpr std::array kFastPaths{core::kEqualLengths, kPaddedBatch, kCountedBatch,
+                                       kPackedPrompts, core::kNormalizeOnly};
 
 // How many slices of `columns` a problem's heads take.
 struct Slices {
@@ -62,21 +74,26 @@ struct Slices {
 // The mean over the batch, as far as the host can tell.
 int64_t mean_length(const core::Problem& problem, const core::Tokens& tokens);
 
+// Whether a call is fastest in the direct main loop.
+bool suits_direct_loop(const core::Problem& problem, const core::Device& device);
+
 // The limits that all variants have.
 core::Support can_count_and_mask(const core::Problem& problem);
+
+void launch_list_tiles(const Arguments& arguments, const core::Launch& launch);
 
 size_t workspace_bytes(Variants variants, const core::Problem& problem, const core::Device& device);
 void launch(Variants variants, const core::Problem& problem, const core::Launch& launch);
 
 // The same for a table entry.
-template <const auto& Own>
+template <auto VariantsFor>
 size_t workspace_with(const core::Problem& problem, const core::Device& device) {
-  return workspace_bytes(Own, problem, device);
+  return workspace_bytes(VariantsFor(problem, device), problem, device);
 }
 
-template <const auto& Own>
+template <auto VariantsFor>
 void launch_with(const core::Problem& problem, const core::Launch& settings) {
-  launch(Own, problem, settings);
+  launch(VariantsFor(problem, settings.device), problem, settings);
 }
 
 }  // namespace rapt::cuda::float32

@@ -2,19 +2,14 @@
 // does it all before one barrier, and as much as it can while the earlier kernels still run.
 #pragma once
 
-#include <cub/warp/warp_scan.cuh>
-
 #include "cuda/collective/reach.cuh"
-#include "cuda/collective/unowned_rows.cuh"
 #include "cuda/scheduler/page_check.cuh"
-#include "cuda/scheduler/static_scheduler.cuh"
-#include "cuda/sm80/float32/arguments.hpp"
+#include "cuda/sm80/float32/batch_count.cuh"
 
 namespace rapt::cuda::float32 {
 
 // Schedule::run_of by a whole warp, which looks at 32 runs in each round trip.
 RAPT_DEVICE const core::Run& find_run(const Schedule& schedule, uint32_t index) {
-  if (schedule.runs == nullptr) return schedule.run_of(&core::Counts::work_tiles, index);
   const core::Run* runs = schedule.runs;
 #pragma unroll 1
   for (int count = schedule.run_count; count > 1;) {
@@ -28,57 +23,16 @@ RAPT_DEVICE const core::Run& find_run(const Schedule& schedule, uint32_t index) 
   return *runs;
 }
 
-// A query tile of a packed batch.
-struct PackedTile {
-  int32_t sequence = -1;  // if there is none
-  int32_t tile = 0;
-  core::TokensBefore before;
-};
-
-// Counts through the batch's query tiles, with a lane for each sequence. The last `slot` lies past
-// them all, and its CTAs fill the rows of no sequence.
-RAPT_DEVICE PackedTile scan_batch(const Job& job, int slot, int head_group, bool is_last) {
-  const core::Problem& problem = job.problem;
-  const auto join = [&](core::TokensBefore a, core::TokensBefore b) {
-    return core::join(problem, a, b);
-  };
-  const bool fills = is_last && problem.fills_unowned_rows();
-  core::TokensBefore earlier;
-  int64_t owned_until = 0;
-#pragma unroll 1
-  for (int first = 0; first <= problem.batch; first += 32) {
-    const int own = first + lane_id();
-    const bool exists = own < problem.batch;
-    core::TokensBefore before, added;
-    cub::WarpScan<core::TokensBefore>::TempStorage nothing;
-    cub::WarpScan<core::TokensBefore>(nothing).ExclusiveScan(
-        exists ? core::tokens_of(problem, own) : core::TokensBefore{}, before, earlier, join,
-        added);
-    earlier = join(earlier, added);
-    core::Span rows{problem.queries.capacity};
-    if (exists)
-      rows = core::find_span(problem.queries, own, own + 1 == problem.batch, before.queries);
-    if (fills) {
-      const int64_t end = rows.first_row + rows.length;
-      const int64_t previous = __shfl_up_sync(kWholeWarp, end, 1);
-      fill_gap_of_each_lane(problem, {lane_id() == 0 ? owned_until : previous, rows.first_row},
-                            head_group, job.tiling.head_groups);
-      owned_until = __shfl_sync(kWholeWarp, end, 31);
-    }
-    cub::WarpScan<int>::TempStorage none;
-    int end, all;
-    cub::WarpScan<int>(none).InclusiveSum(core::ceil_div(rows.length, job.tiling.tokens), end, all);
-    if (warp_uniform(slot < all)) {
-      const int lane = __popc(__ballot_sync(kWholeWarp, end <= slot));
-      // From the last tile, which under a causal mask is the longest.
-      return {first + lane,
-              __shfl_sync(kWholeWarp, end, lane) - 1 - slot,
-              {__shfl_sync(kWholeWarp, before.queries, lane),
-               __shfl_sync(kWholeWarp, before.keys, lane)}};
-    }
-    slot -= all;
-  }
-  return {};
+template <int Keys, bool MayList>
+RAPT_DEVICE core::WorkTile find_planned_work(const Job& job, uint32_t index) {
+  ptx::pdl_wait();
+  if (warp_uniform(index >= job.work_tiles())) return {};
+  const core::Run& run = find_run(job.schedule, index);
+  const uint64_t bad_pages = job.schedule.bad_pages_of(run.sequence);
+  core::WorkTile work =
+      core::find_work<uint32_t>(job.problem, tiling_with<Keys, MayList>(job), run, index);
+  if (bad_pages != 0) work.sequence.poison = NAN;
+  return work;
 }
 
 // One with no queries is no work.
@@ -87,43 +41,55 @@ RAPT_DEVICE core::WorkTile find_work(const Arguments& arguments, uint32_t index)
   const Job& job = arguments.job;
   const core::Problem& problem = job.problem;
   const core::Tiling tiling = tiling_with<Keys, MayList>(job);
-  core::WorkTile work;
-  core::TokensBefore before;
-  if (arguments.planning == Planning::packed_batch) {
-    const uint32_t slot = index / tiling.head_groups;
-    const auto head_group = static_cast<int>(index - slot * tiling.head_groups);
+  if (arguments.planning == Planning::planned) [[unlikely]]
+    return find_planned_work<Keys, MayList>(job, index);
+
+  const auto& [full_waves, last_wave] = job.schedule.uniform;
+  Position position;
+  if (arguments.planning >= Planning::counted_batch) [[unlikely]] {
+    const int head_group = arguments.by_head_groups.take_remainder(index);
+    const auto slot = static_cast<int>(index);
     ptx::pdl_wait();
-    const PackedTile found = scan_batch(job, static_cast<int>(slot), head_group,
-                                        index + tiling.head_groups >= job.work_tiles());
-    if (found.sequence < 0) return {};
-    work.sequence.index = found.sequence;
-    work.sequence.rows = core::kMaxTokens;
-    core::set_tile(problem, tiling, found.tile, head_group, work);
-    before = found.before;
+    if (arguments.planning == Planning::listed_batch) {
+      const PackedTile listed = arguments.packed_tiles[slot];
+      position = {listed.sequence, head_group, listed.tile};
+      position.before = listed.before;
+    } else {
+      position = count_to_slot<Keys>(arguments, slot - 1, head_group);
+    }
+    if (position.sequence < 0) return {};
+  } else if (index < last_wave.before.work_tiles) [[likely]] {
+    position = arguments.full_waves.find(full_waves, tiling, index);
   } else {
-    const core::Run& run = find_run(job.schedule, index);
-    const uint64_t bad_pages = job.schedule.bad_pages_of(run.sequence);
-    work = core::find_work<uint32_t>(problem, tiling, run, index);
-    if (bad_pages != 0) work.sequence.poison = NAN;
-    ptx::pdl_wait();
-    if (arguments.planning == Planning::shared) return work;
+    position = arguments.last_wave.find(last_wave, tiling, index);
   }
 
-  // Fit the work tile to its sequence. The splits check the pages between them, since a NaN in one
-  // reaches the whole row.
-  work.sequence = core::find_sequence(problem, work.sequence.index, before);
-  work.queries.end = min(work.queries.end, work.sequence.rows);
-  const int split = work.key_tiles.begin;
-  work.key_tiles = core::part_of(tiling.tiles_touching(work.sequence.seen_by_any(work.queries)),
-                                 split, work.splits);
-  if (problem.keys.storage == core::Storage::paged &&
-      __any_sync(kWholeWarp,
-                 finds_bad_page<32, 4>(problem.pages, work.sequence, split, work.splits)))
-    work.sequence.poison = NAN;
+  const bool reads_lengths = arguments.planning != Planning::equal_lengths;
+  core::WorkTile work{full_waves.sequence};
+  work.sequence.index = position.sequence;
+  if (reads_lengths) {
+    ptx::pdl_wait();
+    work.sequence = core::find_sequence(problem, position.sequence, position.before);
+    // The splits check the pages between them, since a NaN in one reaches the whole row.
+    if (problem.keys.storage == core::Storage::paged &&
+        __any_sync(kWholeWarp, finds_bad_page<32, 4>(problem.pages, work.sequence, position.split,
+                                                     position.splits)))
+      work.sequence.poison = NAN;
+  }
+  core::set_tile(problem, tiling, position.query_tile, position.head_group, work);
+  if (position.splits > 1) {
+    work.key_tiles = core::part_of(work.key_tiles, position.split, position.splits);
+    work.splits = position.splits;
+    work.first_partial = position.first_partial + int64_t{work.queries.begin} * tiling.heads;
+    // Split 0 alone writes the padding's zeros, unless the combine does.
+    if (position.split > 0 && !reads_lengths)
+      work.queries.end = core::clamp(work.sequence.queries, work.queries.begin, work.queries.end);
+  }
   return work;
 }
 
-// Calls body(work tile, reach), both of which lie in shared memory.
+// Calls body(work tile, reach), both of which lie in shared memory. Only the planning kernel may
+// make more work tiles than there are CTAs.
 template <int Keys, bool MayList, class Body>
 RAPT_DEVICE void for_each_work_tile(const Arguments& arguments, Body body) {
   const Job& job = arguments.job;
@@ -132,17 +98,20 @@ RAPT_DEVICE void for_each_work_tile(const Arguments& arguments, Body body) {
   ptx::pdl_trigger();
   ptx::fetch_argument(arguments);
   hint::reconverge();
-  wait_for_plan(job);
-  for (uint32_t index = blockIdx.x; warp_uniform(index < job.work_tiles()); index += gridDim.x) {
+  for (uint32_t index = blockIdx.x;;) {
     if (warp_id() == 0) {
       const core::WorkTile found = find_work<Keys, MayList>(arguments, index);
       hint::reconverge();
+      if (job.problem.ranges) ptx::pdl_wait();
       const Reach its_reach = find_reach(job, found);
       if (lane_id() == 0) work = found, reach = its_reach;
     }
     ptx::pdl_wait();
     __syncthreads();
     if (warp_uniform(!work.queries.empty())) body(work, reach);
+    if (arguments.planning != Planning::planned) return;
+    index += gridDim.x;
+    if (warp_uniform(index >= job.work_tiles())) return;
     __syncthreads();
   }
 }

@@ -43,8 +43,7 @@ RAPT_DEVICE void modify_scores(float (&scores)[N], const Arguments& arguments,
   const Job& job = arguments.job;
   if (arguments.softcap != 0) {
 #pragma unroll
-    for (float& score : scores)
-      score = __fmul_rn(tanhf(score * arguments.softcap_reciprocal), arguments.softcap);
+    for (float& score : scores) score = arguments.capped(score);
   }
   needs.mask |= job.problem.mask && job.summary.kinds == nullptr;
   make_scores<true>(scores, job, work, first_row, first_key, needs,

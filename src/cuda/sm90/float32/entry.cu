@@ -21,12 +21,18 @@ Support can_implement(const core::Problem& problem, const core::Device& /*device
   return can_count_and_mask(problem);
 }
 
-Support is_default_for(const core::Problem& problem, const core::Device& /*device*/) {
+Support is_default_for(const core::Problem& problem, const core::Device& device) {
   constexpr int64_t kMostRowsOfFewerWarps = 32;
+  if (suits_direct_loop(problem, device))
+    return Support::cannot("sm80_float32 is faster with so few rows");
   if (problem.batch_invariant || mean_length(problem, problem.queries) * problem.q_heads >
                                      kMostRowsOfFewerWarps * problem.kv_heads)
     return {};
   return Support::cannot("sm80_float32 is faster with up to 32 rows for each KV head");
+}
+
+Variants variants_for(const core::Problem& /*problem*/, const core::Device& /*device*/) {
+  return kVariants;
 }
 
 }  // namespace
@@ -36,7 +42,7 @@ extern constexpr core::Implementation sm90_float32_kernel{
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,
-    .workspace_bytes = workspace_with<kVariants>,
-    .launch = launch_with<kVariants>};
+    .workspace_bytes = workspace_with<variants_for>,
+    .launch = launch_with<variants_for>};
 
 }  // namespace rapt::cuda

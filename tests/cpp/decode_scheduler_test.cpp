@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 #include <tuple>
 #include <vector>
@@ -44,14 +45,13 @@ std::vector<WorkRange> ranges_of(const Problem& problem, const Tiling& tiling,
 // A tile of query rows: its sequence, first head and first query.
 using TileName = std::tuple<int32_t, int32_t, int32_t>;
 
-void expect_whole_and_in_order(const std::vector<WorkRange>& splits, Range wanted,
-                               const Tiling& tiling) {
+void expect_whole_and_in_order(const std::vector<WorkRange>& splits, Range wanted, int32_t rows) {
   std::vector<int32_t> covered;
   for (int32_t split = 0; const WorkRange& range : splits) {
     EXPECT_EQ(range.work.splits, std::ssize(splits));
     EXPECT_EQ(range.split, split);
     EXPECT_EQ(range.first_cta, splits[0].first_cta);
-    EXPECT_EQ(range.work.first_partial, splits[0].first_slot + split * tiling.rows());
+    EXPECT_EQ(range.work.first_partial, splits[0].first_slot + split * rows);
     for (int32_t tile = range.work.key_tiles.begin; tile < range.work.key_tiles.end; ++tile)
       covered.push_back(tile);
     ++split;
@@ -95,8 +95,15 @@ Decode random_decode(Random& random) {
   return {problem, tiling, groups};
 }
 
+// Where a scheduler may keep the partial results of split tiles.
+struct Workspace {
+  int64_t slots;
+  int64_t counters;
+  bool by_sequence = false;  // a split then has slots only for the rows that exist
+};
+
 // Returns how many output tiles are split.
-int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles) {
+int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles, const Workspace& room) {
   const auto& [problem, tiling, groups] = decode;
   size_t expected_tiles = 0;
   std::set<int64_t> slots;
@@ -106,18 +113,24 @@ int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles) {
       const WorkTile whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
                                        tile % tiling.head_groups);
       const auto& splits = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
-      expect_whole_and_in_order(splits, whole.key_tiles, tiling);
+      const int32_t rows =
+          room.by_sequence ? SequenceSplits::slots_of_split(tiling, whole) : tiling.rows();
+      expect_whole_and_in_order(splits, whole.key_tiles, rows);
       ++expected_tiles;
       if (splits.size() == 1) continue;
       EXPECT_TRUE(counters.insert(splits[0].first_cta).second);
-      EXPECT_LT(splits[0].first_cta, groups.ctas());
-      for (const WorkRange& range : splits) {
-        EXPECT_TRUE(slots.insert(range.work.first_partial).second);
-        EXPECT_LE(range.work.first_partial + tiling.rows(), partial_slots(tiling, groups));
-      }
+      EXPECT_LT(splits[0].first_cta, room.counters);
+      for (int64_t slot = 0; slot < std::ssize(splits) * rows; ++slot)
+        EXPECT_TRUE(slots.insert(splits[0].first_slot + slot).second);
+      EXPECT_LT(*slots.rbegin(), room.slots);
     }
   EXPECT_EQ(tiles.size(), expected_tiles);
   return std::ssize(counters);
+}
+
+int64_t expect_each_tile_once(const Decode& decode, const Tiles& tiles) {
+  return expect_each_tile_once(decode, tiles,
+                               {partial_slots(decode.tiling, decode.groups), decode.groups.ctas()});
 }
 
 TEST(StreamK, CoversEachKeyTileOnceWithSlotsAndCountersOfItsOwn) {
@@ -263,29 +276,12 @@ TEST(SequenceSplits, CoverEachKeyTileOnceWithSlotsAndCountersOfTheirOwn) {
     groups = {random.pick({1U, 3U, 33U}), member_bits_for(tiling, 264)};
     problem.num_splits = random.pick({2, 5, 300});
     if (random.chance(50)) problem.served.most = random.between(1, 4);
-    const SequenceSplits splits = make_sequence_splits(problem, tiling);
+    SequenceSplits splits = make_sequence_splits(problem, tiling);
+    splits.tile_cost = random.pick({0U, 3U});
     const int64_t queries = splits.queries_with_slots(problem);
-    const Tiles tiles = tiles_by_sequence(decode, splits);
-    size_t expected_tiles = 0;
-    std::set<int64_t> slots;
-    std::set<int32_t> counters;
-    for (const Sequence& sequence : sequences_of(problem))
-      for (int32_t tile = 0; tile < tiling.query_tiles(sequence) * tiling.head_groups; ++tile) {
-        const WorkTile whole = make_work(problem, tiling, sequence, tile / tiling.head_groups,
-                                         tile % tiling.head_groups);
-        const auto& ranges = tiles.at({sequence.index, whole.first_head, whole.queries.begin});
-        const int32_t rows = SequenceSplits::slots_of_split(tiling, whole);
-        expect_whole_and_in_order(ranges, whole.key_tiles, {rows, 1});
-        ++expected_tiles;
-        if (ranges.size() == 1) continue;
-        EXPECT_TRUE(counters.insert(ranges[0].first_cta).second);
-        EXPECT_LT(ranges[0].first_cta, queries * tiling.head_groups);
-        for (int64_t slot = 0; slot < std::ssize(ranges) * rows; ++slot)
-          ASSERT_TRUE(slots.insert(ranges[0].first_slot + slot).second);
-        EXPECT_LT(*slots.rbegin(), queries * problem.q_heads * splits.most);
-      }
-    EXPECT_EQ(tiles.size(), expected_tiles);
-    split_tiles += std::ssize(counters);
+    split_tiles += expect_each_tile_once(
+        decode, tiles_by_sequence(decode, splits),
+        {queries * problem.q_heads * splits.most, queries * tiling.head_groups, true});
   }
   EXPECT_GT(split_tiles, 1000);
 }
@@ -298,12 +294,12 @@ TEST(SequenceSplits, FollowNeitherTheBatchNorTheCapacityUnderBatchInvariant) {
   crowd.queries = {Storage::packed, 4000, {}, {}};
   crowd.keys.capacity = kMaxTokens;
   const SequenceSplits in_crowd = make_sequence_splits(crowd, make_decode_tiling(crowd, 4, 64, 64));
-  for (const uint32_t blocks : {1, 6, 7, 64, 1000, 1 << 20}) {
+  for (const uint32_t blocks : {1, 4, 5, 64, 1000, 1 << 20}) {
     alone.keys.capacity = 64 * int64_t{blocks};
     const SequenceSplits own = make_sequence_splits(alone, make_decode_tiling(alone, 1, 64, 64));
     const uint32_t size = own.blocks_in_split(blocks, 64);
     EXPECT_EQ(size, in_crowd.blocks_in_split(blocks, 64));
-    EXPECT_EQ(size<blocks, blocks> 6);
+    EXPECT_EQ(blocks > size, blocks > 4);
     EXPECT_LE(ceil_div(blocks, size), own.most);
     EXPECT_LE(64 * size, kMostKeysInSplit);
   }
@@ -393,6 +389,34 @@ TEST(OneRange, TakesShortAndEvenCallsButNoLongRaggedBatch) {
   EXPECT_EQ(warps(2000, 16, true), 1);
   EXPECT_EQ(warps(32, 8192, true), 0);
   EXPECT_EQ(warps(36, 32768, false), 0) << "its second wave would be nearly empty";
+}
+
+TEST(OneRange, HasAGroupForEveryQueryTileThatAPackedStepCouldHold) {
+  const int64_t length = 0;
+  int32_t taken = 0;
+  for (uint64_t seed = 0; seed < 4000; ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    Problem problem = common_decode(random.between(1, 40));
+    problem.q_heads = problem.kv_heads * random.pick({1, 4, 5, 16});
+    problem.keys = {Storage::dense, random.pick({0, 100, 1000, 100000}), {&length}, {}};
+    std::vector<int32_t> queries(problem.batch);
+    for (int32_t& each : queries) each = random.pick({0, 0, 1, 1, 1, 1, 5});
+    problem.queries = {Storage::packed, std::reduce(queries.begin(), queries.end()), {}, {&length}};
+    if (random.chance(50)) problem.served.most = random.between(1, 6);
+    const OneRangeGrid grid = choose_one_range_grid(problem, 132);
+    if (grid.warps == 0) continue;
+    ++taken;
+    int64_t tiles = 0;
+    for (const int32_t each : queries)
+      if (problem.served.contains(each))
+        tiles += ceil_div(each, make_one_range_tiling(problem, grid.warps).tokens);
+    if (grid.proportional)
+      EXPECT_GE(grid.groups, tiles);
+    else
+      EXPECT_EQ(grid.groups, problem.queries.capacity * grid.groups_per_unit.value);
+  }
+  EXPECT_GT(taken, 1000);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "cuda/job.hpp"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/streaming.cuh"
 
 namespace rapt::cuda {
 
@@ -63,27 +64,27 @@ struct SharedTile {
   static RAPT_DEVICE int copied_chunk(int lane = lane_id()) { return lane % kChunks; }
 
   // The warp copies Count rows; lane i has row i's address, or null for zeros. Columns from `dim`
-  // on are zeros too.
-  template <int Count, int Unroll = Count / 4>
+  // on are zeros too. With Once, the L2 is told that nobody will read them again.
+  template <int Count, int Unroll = Count / 4, bool Once = false>
   RAPT_DEVICE void copy_rows(int first_row, const char* own_row, int dim) const {
 #pragma unroll Unroll
     for (int group = 0; group < Count; group += kRowsInCopy) {
       const int row = group + copied_row();
       const auto* from = reinterpret_cast<const char*>(
           __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own_row), row));
-      copy_chunks(first_row, row, from + copied_chunk() * 16, from != nullptr, dim);
+      copy_chunks<Once>(first_row, row, from + copied_chunk() * 16, from != nullptr, dim);
     }
   }
 
   // The same for rows `stride` bytes apart. `from` is the lane's chunk of its first row, and the
   // rows outside `wanted` are zeros.
-  template <int Count>
+  template <int Count, bool Once = false>
   RAPT_DEVICE void copy_run(int first_row, const char* from, int64_t stride, core::Range wanted,
                             int dim) const {
 #pragma unroll
     for (int group = 0; group < Count; group += kRowsInCopy, from += kRowsInCopy * stride) {
       const int row = group + copied_row();
-      copy_chunks(first_row, row, from, row >= wanted.begin && row < wanted.end, dim);
+      copy_chunks<Once>(first_row, row, from, row >= wanted.begin && row < wanted.end, dim);
     }
   }
 
@@ -109,14 +110,15 @@ struct SharedTile {
 
   static RAPT_DEVICE int swizzle(int row) { return kSpan == 128 ? row & 7 : row >> 1 & 3; }
 
+  template <bool Once = false>
   RAPT_DEVICE void copy_chunks(int first_row, int row, const char* from, bool read, int dim,
                                int chunk = copied_chunk()) const {
     const uint32_t to = address + (first_row + row) * kSpan + (chunk ^ swizzle(row)) * 16;
     const int columns = dim - chunk * (16 / ElementBytes);
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
-      ptx::copy_async(to + box * kBoxBytes, from + box * kSpan,
-                      read && box * kBoxColumns < columns);
+      (Once ? ptx::stream_async : ptx::copy_async)(to + box * kBoxBytes, from + box * kSpan,
+                                                   read && box * kBoxColumns < columns);
   }
 
   // `first_row` is a multiple of 8, so it does not enter the swizzle.
@@ -175,7 +177,7 @@ struct KeyValueStage {
 };
 
 // Issues one warp's cp.async copies for a stage: an equal part of its rows.
-template <class Stage, int Warps>
+template <class Stage, int Warps, bool Once = false>
 class StageLoader {
  public:
   RAPT_DEVICE StageLoader(const Job& job, const core::WorkTile& work, int warp)
@@ -189,10 +191,10 @@ class StageLoader {
     const uint32_t key = uint32_t(tile) * Stage::KeyTile::kRows + first_row_;
     if (job.run_keys < kEach) {
       const KeyRow row(job, work, key + lane_id() % kEach);
-      stage.keys.template copy_rows<kEach, 2>(first_row_, row.in<kBytes>(problem.k, work),
-                                              problem.qk_dim);
-      stage.values.template copy_rows<kEach, 2>(first_row_, row.in<kBytes>(problem.v, work),
-                                                problem.v_dim);
+      stage.keys.template copy_rows<kEach, 2, Once>(first_row_, row.in<kBytes>(problem.k, work),
+                                                    problem.qk_dim);
+      stage.values.template copy_rows<kEach, 2, Once>(first_row_, row.in<kBytes>(problem.v, work),
+                                                      problem.v_dim);
       return;
     }
     const core::Range readable = work.sequence.keys;
@@ -200,12 +202,12 @@ class StageLoader {
                              static_cast<int>(readable.end - key)};
     core::KeyPlace place;
     if (wanted.end > 0) place = core::find_key(problem, work.sequence, static_cast<int>(key));
-    stage.keys.template copy_run<kEach>(first_row_,
-                                        keys_ + kBytes * core::key_offset(problem.k, place, 0),
-                                        kBytes * problem.k.token_stride, wanted, problem.qk_dim);
-    stage.values.template copy_run<kEach>(first_row_,
-                                          values_ + kBytes * core::key_offset(problem.v, place, 0),
-                                          kBytes * problem.v.token_stride, wanted, problem.v_dim);
+    stage.keys.template copy_run<kEach, Once>(
+        first_row_, keys_ + kBytes * core::key_offset(problem.k, place, 0),
+        kBytes * problem.k.token_stride, wanted, problem.qk_dim);
+    stage.values.template copy_run<kEach, Once>(
+        first_row_, values_ + kBytes * core::key_offset(problem.v, place, 0),
+        kBytes * problem.v.token_stride, wanted, problem.v_dim);
   }
 
  private:

@@ -33,6 +33,14 @@ RAPT_DEVICE void stream_words_if(bool wanted, uint32_t* to, const void* from) {
         : "r"(int{wanted}), "l"(from), "l"(evict_first()));
 }
 
+// copy_async likewise.
+RAPT_DEVICE void stream_async(uint32_t to, const void* from, bool read) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+      "l"(from), "r"(read ? 16 : 0), "l"(evict_first())
+      : "memory");
+}
+
 // 16 or 32 bits, which are zeros if they are not wanted. It takes no branch.
 template <class Bits>
 RAPT_DEVICE uint32_t load_bits_if(bool wanted, const Bits* from) {
@@ -43,12 +51,18 @@ RAPT_DEVICE uint32_t load_bits_if(bool wanted, const Bits* from) {
   return bits;
 }
 
-// cp.async of 4 or 8 bytes, of which only the first `read` are read. The rest are zeros.
+// cp.async of 4, 8 or 16 bytes, of which only the first `read` are read. The rest are zeros. Only
+// the widest can pass the L1 by.
 template <int Bytes>
 RAPT_DEVICE void copy_part_async(uint32_t to, const void* from, int read) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
-               "r"(read)
-               : "memory");
+  if constexpr (Bytes == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(read)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
+                 "r"(read)
+                 : "memory");
 }
 
 // Relaxed accesses, which may race with those of other CTAs. Each float is read or written whole.

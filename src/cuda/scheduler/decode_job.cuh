@@ -8,6 +8,14 @@
 
 namespace rapt::cuda {
 
+// What starting and finishing a work range costs a CTA, in KV blocks.
+inline constexpr uint32_t kTileCost = 3;
+
+// A prefill follows for the longer sequences. It may start only once the lengths are final.
+RAPT_DEVICE bool shares_step(const core::Problem& problem) {
+  return problem.served.most < core::kMaxTokens;
+}
+
 struct DecodeJob {
   Job job;
   CtaGroups groups;
@@ -18,12 +26,15 @@ struct DecodeJob {
   WorkRange* fixup_list = nullptr;
   // 2^this warps of a CTA lie side by side along the rows. The rest divide the keys.
   int32_t row_warp_bits = 0;
-  int32_t load_bytes = 16;      // the widest load that the rows of q, k and v allow
+  bool narrow_loads = false;    // some rows of q, k or v do not suit aligned loads of 16 bytes
   bool simple_lengths = false;  // see decode_lengths.hpp
+  // Stream-K counts kTileCost for each output tile, since a CTA group may have many short ones.
+  bool weighs_tiles = false;
+  // The output tiles are short, and the launch has a CTA group for each, beyond `groups` if need
+  // be. Stream-K takes over if a sequence has a bad length or several query tiles.
+  bool takes_whole_tiles = false;
 
   RAPT_DEVICE bool splits_by_sequence() const { return sequence_splits.wanted > 0; }
-  // A prefill follows for the longer sequences. It may start only once the lengths are final.
-  RAPT_DEVICE bool shares_step() const { return job.problem.served.most < core::kMaxTokens; }
   RAPT_DEVICE int first_row() const { return (warp_id() & ((1 << row_warp_bits) - 1)) * 16; }
   RAPT_DEVICE bool lists_fixups() const {
     return fixup_list != nullptr && groups.rank_of(blockIdx.x) == 0;

@@ -35,10 +35,20 @@ struct SimpleLengths {
   }
 
   // If this holds for every sequence, the prefix sums never fall, so no two have the same row.
-  RAPT_SHARED bool are_valid(const core::Problem& problem) const {
-    return (first_row <= end_row) & (end_row <= static_cast<uint32_t>(problem.queries.capacity)) &
-           (keys <= static_cast<uint32_t>(problem.keys.capacity));
+  RAPT_SHARED bool have_valid_rows(const core::Problem& problem) const {
+    return (first_row <= end_row) & (end_row <= static_cast<uint32_t>(problem.queries.capacity));
   }
+
+  RAPT_SHARED bool have_valid_keys(const core::Problem& problem) const {
+    return keys <= static_cast<uint32_t>(problem.keys.capacity);
+  }
+
+  RAPT_SHARED bool are_valid(const core::Problem& problem) const {
+    return have_valid_rows(problem) & have_valid_keys(problem);
+  }
+
+  RAPT_SHARED uint32_t rows() const { return end_row - first_row; }
+  RAPT_SHARED bool own(uint32_t row) const { return row - first_row < rows(); }
 
   RAPT_SHARED core::Sequence as_sequence(const core::Problem& problem, int32_t index) const {
     core::Sequence sequence = as_served_sequence(problem, index);

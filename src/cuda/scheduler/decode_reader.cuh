@@ -38,6 +38,12 @@ struct OwnedRows {
   uint32_t end;
 };
 
+RAPT_DEVICE void note_owned_rows(const core::Problem& problem, int32_t index,
+                                 const SimpleLengths& lengths) {
+  if (index == 0) in_shared_memory<OwnedRows>().begin = lengths.first_row;
+  if (index == problem.batch - 1) in_shared_memory<OwnedRows>().end = lengths.end_row;
+}
+
 // What a thread's sequences add to the line of KV blocks, or of per-sequence splits.
 template <int Threads, int Keys>
 struct RunOfSequences {
@@ -56,8 +62,7 @@ struct RunOfSequences {
     const core::Problem& problem = decode.job.problem;
     add(decode, lengths.as_sequence(problem, index), exists);
     if (!lengths.are_valid(problem)) longest = kInvalid;
-    if (index == 0) in_shared_memory<OwnedRows>().begin = lengths.first_row;
-    if (index == problem.batch - 1) in_shared_memory<OwnedRows>().end = lengths.end_row;
+    note_owned_rows(problem, index, lengths);
   }
 
   RAPT_DEVICE void read_simple(const DecodeJob& decode, core::Range run) {
@@ -85,6 +90,8 @@ struct RunOfSequences {
     const core::Tiling tiling = tiling_with<Keys>(decode.job);
     KvBlocks blocks = StreamKCursor<>::blocks_of(sequence, tiling, decode.groups);
     longest = max(longest, blocks.query_tiles > 1 ? kSeveralTiles : blocks.per_tile);
+    if (decode.weighs_tiles)
+      blocks = StreamKCursor<kTileCost>::blocks_of(sequence, tiling, decode.groups);
     if (decode.splits_by_sequence())
       blocks = decode.sequence_splits.in_line(sequence, blocks, tiling, decode.groups);
     count += exists ? blocks.count : 0;

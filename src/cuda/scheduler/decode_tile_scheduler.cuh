@@ -7,8 +7,7 @@
 //
 // Finding the first range is much of a short call. So with simple lengths that fit one window it
 // speculates: it reads them while the kernel before still runs, reads them again once that has
-// ended, and starts over if one has changed. Per-sequence splits may need a second window for their
-// first range, and so do not speculate.
+// ended, and starts over if one has changed.
 #pragma once
 
 #include "cuda/scheduler/decode_reader.cuh"
@@ -24,7 +23,7 @@ class DecodeTileScheduler {
  public:
   RAPT_DEVICE explicit DecodeTileScheduler(const DecodeJob& decode)
       : speculating_(decode.simple_lengths && decode.job.problem.batch <= Threads &&
-                     !decode.splits_by_sequence()) {
+                     !decode.takes_whole_tiles) {
     place_.simple = decode.simple_lengths;
     if (!speculating_) [[unlikely]]
       wait_for_earlier_kernels(decode);
@@ -39,9 +38,7 @@ class DecodeTileScheduler {
       return first == First::taken;
     }
     if (place_.further.count > 0) {
-      __syncthreads();
-      if (threadIdx.x == 0) saved().further.take(decode.job.tiling, range());
-      __syncthreads();
+      take_further_split(decode);
       return true;
     }
     for (;;) {
@@ -85,17 +82,27 @@ class DecodeTileScheduler {
       if (reached ? place_.next - begin < run.count : threadIdx.x == Threads - 1) {
         Place moved = place_;
         moved.sequence = first, moved.before = before, moved.begin = begin;
-        found = reached && in_window && take(decode, run, moved);
+        if (reached && in_window)
+          found = decode.weighs_tiles ? take<kTileCost>(decode, run, moved)
+                                      : take<0>(decode, run, moved);
         saved() = moved;
       }
       if (__syncthreads_or(found)) return true;
+      // The speculation ends here, since the next window has other lengths.
+      if (mispredicted(reread_lengths(decode))) continue;
       place_ = saved();
       if (place_.next >= place_.end) return false;
     }
   }
 
-  // Whether the next range is a further split of the same output tile.
-  static RAPT_DEVICE bool stays_in_tile() { return saved().further.count > 0; }
+  // The splits of the range's output tile that the CTA takes next.
+  static RAPT_DEVICE const FurtherSplits& further() { return saved().further; }
+
+  static RAPT_DEVICE void take_further_split(const DecodeJob& decode) {
+    __syncthreads();
+    if (threadIdx.x == 0) saved().further.take(decode.job.tiling, range());
+    __syncthreads();
+  }
 
   // How many CTAs count themselves off on the counter of the range's output tile.
   static RAPT_DEVICE uint32_t ctas_in_tile(const DecodeJob& decode) {
@@ -181,30 +188,43 @@ class DecodeTileScheduler {
     __syncthreads();
   }
 
-  // Where the host has chosen fixed split-KV, every sequence has the first one's lengths, and there
-  // is nothing to count.
+  // Where the host has chosen fixed split-KV, there is nothing to count. Every sequence has the
+  // same lengths, unless the tiles are taken whole.
   RAPT_DEVICE void take_chosen_split(const DecodeJob& decode) {
     const core::Problem& problem = decode.job.problem;
     const FixedSplit& fixed = decode.fixed_split;
-    lengths_ = read_own_lengths(problem, 0);
     const FixedSplitPlace place = fixed.equal_place(decode.groups.group_of(blockIdx.x));
-    const core::Sequence sequence = lengths_.as_sequence(problem, place.sequence);
-    WorkRange taken;
-    const bool found = fixed.find_range(problem, tiling_with<Keys>(decode.job), decode.groups,
-                                        blockIdx.x, place, sequence, taken);
-    if (threadIdx.x == 0) {
-      range() = taken, saved() = place_;
-      in_shared_memory<OwnedRows>() = {lengths_.first_row, lengths_.end_row};
+    lengths_ = read_own_lengths(problem, place.sequence);
+    bool suits = true;
+    if (decode.takes_whole_tiles) {
+#pragma unroll 1
+      for (int32_t index = threadIdx.x; index < problem.batch; index += Threads)
+        suits &= is_one_tile(decode, index, read_simple_lengths<uint32_t>(problem, index));
+    } else {
+      suits = is_one_tile(decode, threadIdx.x, lengths_);
     }
+    WorkRange taken;
+    const bool found =
+        fixed.find_range(problem, tiling_with<Keys>(decode.job), decode.groups, blockIdx.x, place,
+                         lengths_.as_sequence(problem, place.sequence), taken);
+    if (threadIdx.x == 0) range() = taken, saved() = place_;
     // The threads vote, since a length may have been written between their reads.
-    started_ =
-        __syncthreads_and(lengths_.are_valid(problem) && sequence.rows <= decode.job.tiling.tokens);
+    started_ = __syncthreads_and(suits);
     if (started_) first_ = __syncthreads_or(found && threadIdx.x == 0) ? First::taken : First::none;
+  }
+
+  static RAPT_DEVICE bool is_one_tile(const DecodeJob& decode, int32_t index,
+                                      const SimpleLengths& lengths) {
+    const core::Problem& problem = decode.job.problem;
+    note_owned_rows(problem, index, lengths);
+    return lengths.are_valid(problem) &&
+           lengths.as_sequence(problem, index).rows <= decode.job.tiling.tokens;
   }
 
   static RAPT_DEVICE Rule fixed_rule(const DecodeJob& decode, uint32_t longest, uint32_t total) {
     const FixedSplit& fixed = decode.fixed_split;
-    if (fixed.groups_per_tile == 0 || longest == Run::kSeveralTiles) return Rule::none;
+    if (fixed.groups_per_tile == 0 || longest == Run::kSeveralTiles || decode.takes_whole_tiles)
+      return Rule::none;
     return fixed.is_chosen ? Rule::equal : fixed.rule_for(decode.groups, longest, total);
   }
 
@@ -228,23 +248,30 @@ class DecodeTileScheduler {
   }
 
   RAPT_DEVICE void find_stretch(const DecodeJob& decode, uint32_t total) {
-    StreamKCursor<> cursor;
-    cursor.start(total, decode.groups, blockIdx.x);
-    place_.next = cursor.block, place_.end = cursor.end;
-    place_.blocks_per_group = cursor.blocks_per_group;
+    const auto start = [&](auto cursor) {
+      cursor.start(total, decode.groups, blockIdx.x);
+      place_.next = cursor.block, place_.end = cursor.end;
+      place_.blocks_per_group = cursor.blocks_per_group;
+    };
+    decode.weighs_tiles ? start(StreamKCursor<kTileCost>{}) : start(StreamKCursor<>{});
   }
 
+  template <uint32_t TileCost>
   static RAPT_DEVICE bool take(const DecodeJob& decode, const Run& run, Place& place) {
     const core::Problem& problem = decode.job.problem;
     const core::Tiling tiling = tiling_with<Keys>(decode.job);
-    StreamKCursor<> cursor{run.last,   {},       run.of_last, place.begin, place.blocks_per_group,
-                           place.next, place.end};
+    StreamKCursor<TileCost> cursor{
+        run.last, {}, run.of_last, place.begin, place.blocks_per_group, place.next, place.end};
     WorkRange taken;
     taken.work.sequence = run.last;
-    const bool found = decode.splits_by_sequence()
-                           ? decode.sequence_splits.take(problem, tiling, decode.groups, blockIdx.x,
-                                                         cursor, taken, place.further)
-                           : cursor.take(problem, tiling, decode.groups, blockIdx.x, taken);
+    const bool found = [&] {
+      if constexpr (TileCost == 0) {
+        if (decode.splits_by_sequence())
+          return decode.sequence_splits.take(problem, tiling, decode.groups, blockIdx.x, cursor,
+                                             taken, place.further);
+      }
+      return cursor.take(problem, tiling, decode.groups, blockIdx.x, taken);
+    }();
     range() = taken;
     place.next = cursor.block;
     return found;

@@ -17,6 +17,11 @@ RAPT_SHARED uint32_t share_of(uint32_t whole, uint32_t part, uint32_t parts) {
   return part >= parts ? whole : core::lesser(share, whole);
 }
 
+// The most keys that one query tile can see.
+inline int64_t most_keys_in_reach(const core::Problem& problem, const core::Tiling& tiling) {
+  return core::lesser(problem.keys.capacity, problem.left + tiling.tokens);
+}
+
 // The output tile that a CTA works on, among those of its sequence, and the tile's groups.
 struct FixedSplitPlace {
   uint32_t sequence = 0;

@@ -18,6 +18,12 @@ struct FurtherSplits {
   int32_t end_tile = 0;  // the output tile's last key tile, plus 1
   uint32_t groups = 0;   // that have a split of the output tile
 
+  // The key tile after the last of them.
+  RAPT_SHARED int32_t end_after(const core::WorkTile& work) const {
+    const int32_t end = work.key_tiles.end;
+    return count == 0 ? end : core::lesser(end + static_cast<int32_t>(count * blocks), end_tile);
+  }
+
   // Makes `range` the next one.
   RAPT_SHARED void take(const core::Tiling& tiling, WorkRange& range) {
     core::WorkTile& work = range.work;
@@ -33,18 +39,20 @@ struct SequenceSplits {
   uint32_t least_blocks = 0;  // in a split
   uint32_t most = 0;          // that the keys' capacity allows; each row has so many slots
   uint32_t most_rows = 0;     // in the live query tiles of one sequence
+  uint32_t tile_cost = 0;     // idle blocks after each output tile, for its start and its end
 
   // For an output tile of `blocks` KV blocks, which is at least 1.
   RAPT_SHARED uint32_t blocks_in_split(uint32_t blocks, uint32_t block_keys) const {
     return core::clamp((blocks - 1) / wanted + 1, least_blocks, kMostKeysInSplit / block_keys);
   }
 
-  // What a sequence adds to the line, from what it would add for stream-K. The last split counts as
-  // a whole one, and a query tile of padding as one block.
+  // What a sequence adds to the line, from what it would add for stream-K. With no tile cost the
+  // last split counts as a whole one. A query tile of padding counts as one block.
   RAPT_SHARED KvBlocks in_line(const core::Sequence& sequence, KvBlocks blocks,
                                const core::Tiling& tiling, const CtaGroups& groups) const {
     const uint32_t size = blocks_in_split(blocks.per_tile, tiling.keys);
-    blocks.per_tile = core::round_up(blocks.per_tile, size);
+    blocks.per_tile =
+        tile_cost > 0 ? blocks.per_tile + tile_cost : core::round_up(blocks.per_tile, size);
     blocks.count =
         of_head_set(sequence, blocks, tiling) * (tiling.head_groups >> groups.member_bits);
     return blocks;
@@ -85,16 +93,16 @@ struct SequenceSplits {
     work = core::make_work(problem, tiling, sequence, static_cast<int32_t>(tile), head_group);
     if (!is_live) return ++cursor.block, true;
 
-    const uint32_t size =
-        blocks_in_split(core::greater(tiling.tiles_walked(sequence.keys).size(), 1), tiling.keys);
+    const uint32_t blocks = core::greater(tiling.tiles_walked(sequence.keys).size(), 1);
+    const uint32_t size = blocks_in_split(blocks, tiling.keys);
+    const uint32_t splits = core::ceil_div(blocks, size);
     const uint32_t tile_begin = cursor.block - (place - tile * per_tile);
     const uint32_t first = core::ceil_div(cursor.block - tile_begin, size);
     cursor.block = core::lesser(cursor.end, tile_begin + per_tile);
-    const uint32_t end = core::ceil_div(cursor.block - tile_begin, size);
-    if (first == end) return false;
+    const uint32_t end = core::lesser(core::ceil_div(cursor.block - tile_begin, size), splits);
+    if (first >= end) return false;
 
-    const uint32_t splits = per_tile / size;
-    const uint32_t spanned = (tile_begin + per_tile - size) / cursor.blocks_per_group -
+    const uint32_t spanned = (tile_begin + (splits - 1) * size) / cursor.blocks_per_group -
                              tile_begin / cursor.blocks_per_group + 1;
     further = {end - first - 1, size, work.key_tiles.end, core::lesser(splits, spanned)};
     const int32_t begin =
@@ -129,13 +137,15 @@ struct SequenceSplits {
 };
 
 // Under batch_invariant one long sequence gets about a split for each CTA of a large GPU, as far as
-// one CTA can merge them quickly.
-inline SequenceSplits make_sequence_splits(const core::Problem& problem,
-                                           const core::Tiling& tiling) {
+// one CTA can merge them quickly. Splits are larger for narrow rows, and for a main loop that
+// starts each afresh.
+inline SequenceSplits make_sequence_splits(const core::Problem& problem, const core::Tiling& tiling,
+                                           bool loads_run_on = true) {
   constexpr int32_t kWorkRanges = 256;
   constexpr int32_t kMostMergedRows = 512;
   constexpr int32_t kFewestSplits = 8;
-  constexpr int32_t kLeastKeys = 384;
+  const int32_t least_keys =
+      loads_run_on && core::greater(problem.qk_dim, problem.v_dim) > 64 ? 256 : 512;
   SequenceSplits splits;
   if (problem.num_splits > 0) {
     splits.wanted = core::lesser(problem.num_splits, core::kMaxSplits);
@@ -144,7 +154,7 @@ inline SequenceSplits make_sequence_splits(const core::Problem& problem,
     splits.wanted = core::greater(
         core::lesser(kWorkRanges / tiling.head_groups, kMostMergedRows / tiling.heads),
         kFewestSplits);
-    splits.least_blocks = kLeastKeys / tiling.keys;
+    splits.least_blocks = least_keys / tiling.keys;
   }
   const int64_t keys = core::clamp<int64_t>(problem.keys.capacity, 1, core::kMaxTokens);
   splits.most = static_cast<uint32_t>(core::greater(

@@ -52,7 +52,54 @@ def test_a_packed_step_whose_sequences_are_mostly_padding(batch, q_form, options
     check_case(Case(q_lens, kv_lens, kv_heads=2, group=4, causal=True, **storage, **options))
 
 
-@pytest.mark.parametrize("dims", [(4, 4), (36, 36), (100, 100), (37, 2), (190, 126), (255, 252)])
+STEP = {"layout": "thd", "q_form": "cu", "causal": True}
+
+
+@pytest.mark.parametrize(
+    ("batch", "keys"), [(1, 3000), (9, 5000), (32, 300), (33, 300), (50, 700), (300, 40)]
+)
+@pytest.mark.parametrize(("group", "dim", "page_size"), [(4, 128, 16), (13, 64, 1), (3, 72, 59)])
+def test_a_short_packed_step_with_several_tiles_in_some_sequences(
+    batch, keys, group, dim, page_size
+):
+    rng = random.Random(batch)
+    q_lens = [rng.choice([0, 1, 1, 1]) for _ in range(batch - 1)]
+    q_lens.insert(rng.randrange(batch), 11)
+    kv_lens = [keys, *(rng.choice([0, 1, rng.randint(0, keys)]) for _ in range(batch - 1))]
+    for dtype, window in zip(HALVES, [(-1, -1), (keys // 3, -1)], strict=True):
+        storage = STEP | {"q_spare": 2, "page_size": page_size, "window": window}
+        check_case(Case(q_lens, kv_lens, dtype, 2, group, dim, dim, **storage))
+
+
+@pytest.mark.parametrize("batch", [40, 150, 400])
+@pytest.mark.parametrize("most_queries", [2, 11])
+def test_many_short_sequences_on_the_staged_loop(batch, most_queries):
+    """Each has CTAs of its own, unless one has more queries than a tile holds."""
+    rng = random.Random(batch)
+    q_lens = [most_queries, 0, *[1] * (batch - 2)]
+    kv_lens = [rng.choice([0, 1, rng.randint(0, 200)]) for _ in range(batch)]
+    storage = STEP | {"q_spare": 2, "page_size": 16, "softcap": 5.0}
+    check_case(Case(q_lens, kv_lens, kv_heads=8, group=8, **storage))
+
+
+@pytest.mark.parametrize(("batch", "dim"), [(6, 64), (60, 64), (150, 256)])
+@pytest.mark.parametrize("bad", [-7, 0, 4, 2**31 - 1])
+def test_a_bad_prefix_sum_of_a_short_step(batch, dim, bad):
+    """Sequence 1 ends at the bad value, and sequence 2 starts there."""
+    sizes = {"kv_heads": 2, "dim": dim, "v_dim": dim, "page_size": 16}
+    call = build(Case([1] * batch, [1200 // batch + 90] * batch, **sizes, **STEP), "cuda")
+    call["q"] = call["q"][call["cu_seqlens_q"][0] :]
+    call["cu_seqlens_q"] = integers(range(batch + 1), "cuda")
+    want, _ = check(DECODE, **call)
+    call["cu_seqlens_q"][2] = bad
+    out, _ = attend(DECODE, **call)
+    assert out[1:3].isnan().all() != (bad == 4)
+    for good in (slice(0, 1), slice(4, batch)):
+        torch.testing.assert_close(out[good], want[good], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("dims", [(4, 4), (36, 36), (100, 100), (37, 2), (190, 126), (255, 252),
+                                  (63, 63), (128, 128), (151, 151)])  # fmt: skip
 @pytest.mark.parametrize("style", ["compact", "shifted", "every_second"])
 def test_rows_that_need_narrow_loads(dims, style):
     styles = dict.fromkeys(("q_style", "k_style", "v_style"), style)

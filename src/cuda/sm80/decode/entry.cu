@@ -20,10 +20,10 @@ double most_counted(const core::Problem& problem) {
   if (problem.queries.storage == core::Storage::packed)
     queries = core::lesser(queries, static_cast<double>(problem.batch) * problem.served.most);
   const double blocks =
-      static_cast<double>(problem.keys.capacity / kFewestKeys + 2) * tiling.head_groups;
+      static_cast<double>(problem.keys.capacity / kFewestKeys + 2 + kTileCost) * tiling.head_groups;
   if (core::splits_follow_batch(problem)) return queries * blocks;
   const SequenceSplits splits = make_sequence_splits(problem, tiling);
-  const double padding = splits.least_blocks * tiling.head_groups;
+  const double padding = 2.0 * splits.least_blocks * tiling.head_groups;
   return queries * padding +
          static_cast<double>(splits.queries_with_slots(problem)) *
              core::greater(2 * blocks, static_cast<double>(problem.q_heads) * splits.most);
@@ -51,7 +51,6 @@ bool has_many_short_tiles(const core::Problem& problem, const core::Device& devi
 
 // What narrow loads make of a 16-bit problem: aligned rows, padded with zeros.
 core::Problem as_loaded(core::Problem problem) {
-  if (core::has_quantized_input(problem)) return problem;
   problem.qk_dim = core::round_up(problem.qk_dim, 8);
   problem.v_dim = core::round_up(problem.v_dim, 8);
   for (core::View* view : {&problem.q, &problem.k, &problem.v})
@@ -76,21 +75,20 @@ core::Support can_implement(const core::Problem& problem, const core::Device&) {
   if (most_counted(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
   constexpr HeadSizeLimit kAnyUpTo256{kUpTo256.most, "it needs head sizes from 1 to 256"};
-  return decode::load_bytes(problem) == 16
-             ? tensor_cores_can_implement(problem, kAnyUpTo256)
-             : tensor_cores_can_implement(as_loaded(problem), kAnyUpTo256);
+  return tensor_cores_can_implement(
+      decode::needs_narrow_loads(problem) ? as_loaded(problem) : problem, kAnyUpTo256);
 }
 
-// Narrow loads are slow an element at a time, and the one-range kernel has none. But keys that find
-// no room in the copy would be read more slowly still, and so would a call with a mask.
-bool gains_by_repacking(const core::Problem& problem, const core::Device& device) {
-  constexpr int64_t kFewKeys = 256;
-  const core::Problem padded = as_loaded(problem);
-  const double tiles = static_cast<double>(problem.batch) * problem.kv_heads;
-  const bool many_short = problem.keys.capacity <= kFewKeys && tiles > 4 * device.multiprocessors;
-  return (decode::load_bytes(problem) == 2 || many_short) && !problem.mask &&
-         tiles * static_cast<double>(problem.keys.capacity) * core::bytes_of_key(padded) <=
-             repack::kKeyBudget;
+// Narrow loads are slow for rows that pass through the registers. But keys that find no room in the
+// copy would be read more slowly still, and so would a call with a mask.
+bool gains_by_repacking(const core::Problem& problem) {
+  const double keys = static_cast<double>(problem.batch) * problem.kv_heads *
+                      static_cast<double>(problem.keys.capacity);
+  const auto is_gathered = [](const core::View& view, int32_t dim) {
+    return view.dim_stride != 1 || (dim % 64 == 0 && !has_aligned_rows(view, 4));
+  };
+  return (is_gathered(problem.k, problem.qk_dim) || is_gathered(problem.v, problem.v_dim)) &&
+         !problem.mask && keys * core::bytes_of_key(as_loaded(problem)) <= repack::kKeyBudget;
 }
 
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
@@ -106,8 +104,8 @@ core::Support is_default_for(const core::Problem& problem, const core::Device& d
   if (problem.q.element == core::Element::f16 && problem.num_splits == 0 &&
       most_keys_of_warp(problem, device) > kMostKeysInSplit)
     return core::Support::cannot("over so many keys its sums might miss float16's bound");
-  if (decode::load_bytes(problem) < 16)
-    return gains_by_repacking(problem, device)
+  if (decode::needs_narrow_loads(problem))
+    return gains_by_repacking(problem)
                ? core::Support::cannot("an aligned copy of these rows is read faster")
                : core::Support{};
   // With lengths on the device, the prefill must also pay for its planning launch.
@@ -135,20 +133,14 @@ constexpr core::FastPath kDirect{
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 kSimpleLengths, kDirect};
 
+// For tiles whose rows fit one warp.
 bool suits_direct_mainloop(const core::Problem& problem) {
-  const bool whole_runs =
-      problem.keys.storage != core::Storage::paged || problem.pages.page_size % 16 == 0;
-  const int64_t rows = int64_t{decode_tile_queries(problem)} * problem.group();
-  if (!kDirect.serves(problem) || decode::load_bytes(problem) < 16 || !whole_runs ||
+  if (!kDirect.serves(problem) || decode::needs_narrow_loads(problem) ||
       !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
-      core::greater(problem.qk_dim, problem.v_dim) > 128 || rows > 16)
+      core::greater(problem.qk_dim, problem.v_dim) > 128 || problem.group() > 16)
     return false;
   if (!core::has_quantized_input(problem)) return true;
   if (!has_float32_scales(problem)) return false;
-  // With a float16 or FP8 q, the staged loop's deeper pipeline counts for more.
-  const Dequantization dequantization = dequantization_for(problem);
-  if (dequantization.element == core::Element::f16 && dequantization.path == InputPath::dequantized)
-    return false;
   const auto is_like_k = [&](const core::Operand& operand) {
     return operand.scaling == problem.k.scaling &&
            (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
@@ -158,15 +150,21 @@ bool suits_direct_mainloop(const core::Problem& problem) {
 }
 
 bool suits_one_range(const core::Problem& problem, const core::Device& device) {
-  return has_simple_lengths(problem) && problem.queries.storage == core::Storage::dense &&
-         problem.served.contains(static_cast<int32_t>(problem.queries.capacity)) &&
-         core::splits_follow_batch(problem) && !core::has_quantized_input(problem) &&
+  const auto queries = static_cast<int32_t>(problem.queries.capacity);
+  const bool one_tile = core::lesser(queries, problem.served.most) <= queries_in_warp(problem);
+  const bool takes_queries = problem.queries.storage == core::Storage::packed
+                                 ? one_tile || !problem.batch_invariant
+                                 : one_tile && problem.served.contains(queries);
+  return has_simple_lengths(problem) && takes_queries && problem.num_splits == 0 &&
+         !core::has_quantized_input(problem) &&
          choose_one_range_grid(problem, device.multiprocessors).warps > 0;
 }
 
 const Launcher& launcher_for(const core::Problem& problem, const core::Device& device) {
-  if (suits_direct_mainloop(problem))
-    return suits_one_range(problem, device) ? decode::one_range : decode::direct;
+  if (suits_direct_mainloop(problem)) {
+    if (suits_one_range(problem, device)) return decode::one_range;
+    if (decode_tile_queries(problem) <= queries_in_warp(problem)) return decode::direct;
+  }
   return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
 }
 

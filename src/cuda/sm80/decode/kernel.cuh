@@ -15,10 +15,13 @@ inline constexpr int kSharedBytes = core::greater(Mainloop::kStageBytes,
 
 // The splits of an output tile divide the page table's entries among them. A NaN in one split then
 // reaches the whole row. Rows of padding are written by every split, so with those each checks all
-// the entries.
+// the entries. A main loop's own check is enough where the tile has all its sequence's rows.
+template <class Mainloop>
 RAPT_DEVICE void check_pages(const core::Problem& problem, core::WorkTile& work, int split) {
   if (problem.keys.storage != core::Storage::paged) return;
-  const bool divided = work.splits > 1 && work.queries.end <= work.sequence.queries;
+  if (Mainloop::kChecksPages && live_queries(work).size() == work.sequence.rows) return;
+  const bool divided =
+      !Mainloop::kRunsOn && work.splits > 1 && work.queries.end <= work.sequence.queries;
   const bool bad = finds_bad_page<kThreads, 4>(problem.pages, work.sequence, divided ? split : 0,
                                                divided ? work.splits : 1);
   if (bad) [[unlikely]]
@@ -53,7 +56,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
   extern __shared__ __align__(128) char memory[];
   const Job& job = decode.job;
   fetch_job(decode);
-  if (!decode.shares_step()) ptx::pdl_trigger();
+  if (!shares_step(job.problem)) ptx::pdl_trigger();
   DecodeTileScheduler<kThreads, Mainloop::kKeys> scheduler(decode);
   WorkRange& range = scheduler.range();
   for (;;) {
@@ -66,7 +69,10 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
     // Start the loads. For a speculative range, that is once the earlier kernels have ended.
     Mainloop mainloop(decode, range.work, memory);
     const SimpleLengths reread = scheduler.reread_lengths(decode);
-    mainloop.start();
+    if constexpr (Mainloop::kRunsOn)
+      mainloop.start(scheduler.further().end_after(range.work));
+    else
+      mainloop.start();
     if (scheduler.mispredicted(reread)) [[unlikely]] {
       mainloop.abandon();
       continue;
@@ -81,13 +87,16 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
     };
     if (fixes_up() && reports()) finished().join();
     if (range.work.splits > 1 && decode.lists_fixups()) list_fixup(decode, range);
-    check_pages(job.problem, range.work, range.split);
+    check_pages<Mainloop>(job.problem, range.work, range.split);
     __syncwarp();
 
     // The main loop, the cross-warp reduction, and the fix-up if this CTA is its tile's last.
-    mainloop.run();
-    reduce_and_store(decode, range.work, mainloop, reinterpret_cast<SharedRow<kVDim>*>(memory));
-    if (fixes_up() && !scheduler.stays_in_tile()) {
+    for (;; scheduler.take_further_split(decode)) {
+      mainloop.run();
+      reduce_and_store(decode, range.work, mainloop, reinterpret_cast<SharedRow<kVDim>*>(memory));
+      if (!Mainloop::kRunsOn || scheduler.further().count == 0) break;
+    }
+    if (fixes_up() && scheduler.further().count == 0) {
       __syncthreads();
       if (__syncthreads_or(reports() &&
                            finished().take_in_order() == scheduler.ctas_in_tile(decode) - 1)) {

@@ -18,16 +18,11 @@ inline bool has_clusters(const core::Device& device) {
   return device.architecture == 90 && has_machine_code_for(90);
 }
 
-// The widest load, up to 16 bytes, that suits every row of q, k and v. Where that is one element,
-// the rows need not be contiguous.
-inline int32_t load_bytes(const core::Problem& problem) {
-  if (core::has_quantized_input(problem)) return 16;
-  // Narrow loads gather q element by element, whatever their width.
-  const bool wide = (problem.qk_dim | problem.v_dim) % 8 == 0 && has_aligned_rows(problem.q, 16);
-  int32_t bytes = wide ? 16 : 8;
-  for (const core::View* view : {&problem.k, &problem.v})
-    while (bytes > 2 && !has_aligned_rows(*view, bytes)) bytes /= 2;
-  return bytes;
+// Whether some rows of 16-bit inputs are not whole, aligned chunks of 16 bytes.
+inline bool needs_narrow_loads(const core::Problem& problem) {
+  return !core::has_quantized_input(problem) &&
+         !((problem.qk_dim | problem.v_dim) % 8 == 0 && has_aligned_rows(problem.q, 16) &&
+           has_aligned_rows(problem.k, 16) && has_aligned_rows(problem.v, 16));
 }
 
 template <class Mainloop>
@@ -37,6 +32,8 @@ struct Call {
   FixedSplit fixed_split;
   SequenceSplits sequence_splits;
   WorkRange* fixup_list = nullptr;
+  bool weighs_tiles = false;
+  bool takes_whole_tiles = false;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : prepared(
@@ -55,12 +52,13 @@ struct Call {
 
   void split_by_sequence(const core::Problem& problem, int ctas) {
     const core::Tiling& tiling = prepared.job.tiling;
-    sequence_splits = make_sequence_splits(problem, tiling);
+    sequence_splits = make_sequence_splits(problem, tiling, Mainloop::kRunsOn);
     const int64_t queries = sequence_splits.queries_with_slots(problem);
     const uint32_t bits = member_bits_for(tiling, ctas);
     const int64_t most_ranges =
         problem.query_capacity() * (tiling.head_groups >> bits) * sequence_splits.most;
     groups = {static_cast<uint32_t>(core::lesser<int64_t>(ctas >> bits, most_ranges)), bits};
+    if (int64_t{problem.batch} * tiling.head_groups > ctas) sequence_splits.tile_cost = kTileCost;
     if (sequence_splits.most == 1) return;
     prepared.reserve_partials(queries * problem.q_heads * sequence_splits.most);
     prepared.reserve_counters(static_cast<int>(queries * tiling.head_groups));
@@ -74,7 +72,15 @@ struct Call {
     groups = form_groups(tiling, query_tiles, tile_blocks, ctas);
     if (has_clusters(device) && tiling.rows() <= kMostClusterRows)
       prefer_clusters(device, query_tiles, tile_blocks);
-    if (has_simple_lengths(problem) && problem.batch <= kThreads) {
+    weighs_tiles = tiles > groups.workers();
+    if (weighs_tiles) groups.output_tiles = static_cast<uint32_t>(tiles >> groups.member_bits);
+    takes_whole_tiles = query_tiles == problem.batch && suits_whole_tiles(problem, tiles);
+    if (takes_whole_tiles) {
+      const CtaGroups one_each{static_cast<uint32_t>(tiles >> groups.member_bits),
+                               groups.member_bits};
+      fixed_split = make_fixed_split(problem, tiling, one_each, Mainloop::kSplitCost);
+      fixed_split.is_chosen = true;
+    } else if (has_simple_lengths(problem) && problem.batch <= kThreads) {
       fixed_split = make_fixed_split(problem, tiling, groups, Mainloop::kSplitCost);
       fixed_split.is_chosen =
           fixed_split.groups_per_tile > 0 &&
@@ -83,8 +89,8 @@ struct Call {
             fixed_split.rule_for(groups, tile_blocks, tile_blocks * fixed_split.output_tiles) ==
                 FixedSplit::Rule::equal));
     }
-    const bool whole_tiles = core::kEqualLengths.serves(problem) && tiles % groups.workers() == 0;
-    if (tile_blocks <= 1 || groups.count == 1 || whole_tiles) return;
+    const bool even = core::kEqualLengths.serves(problem) && tiles % groups.workers() == 0;
+    if (tile_blocks <= 1 || groups.count == 1 || even) return;
 
     prepared.reserve_partials(partial_slots(tiling, groups));
     // In a ragged batch, the longest output tile may have many more splits than the mean.
@@ -92,10 +98,25 @@ struct Call {
     const int64_t likely_splits =
         core::greater<int64_t>(core::ceil_div<int64_t>(groups.workers(), tiles),
                                core::kEqualLengths.serves(problem) ? 1 : kLikelyRaggedSplits);
-    if (fixup_steps(core::lesser(likely_splits, tile_blocks)) <= kMostFixupSteps)
+    if (takes_whole_tiles ||
+        fixup_steps(core::lesser(likely_splits, tile_blocks)) <= kMostFixupSteps)
       prepared.reserve_counters(groups.ctas());
     else
       fixup_list = prepared.arena.take<WorkRange>(2 * groups.workers());
+  }
+
+  // For many short tiles, counting the batch's work and splitting some would cost more than it
+  // saves.
+  [[nodiscard]] bool suits_whole_tiles(const core::Problem& problem, int64_t tiles) const {
+    constexpr int32_t kMostSequences = 1024;  // each CTA reads all their lengths
+    // A second wave that is nearly empty takes as long as a full one.
+    const bool spills_over = tiles > groups.workers() && tiles < 2 * groups.workers();
+    const int64_t most_blocks = spills_over ? 4 : 8;
+    const core::Tiling& tiling = prepared.job.tiling;
+    return has_simple_lengths(problem) && groups.cluster_bits == 0 &&
+           (tiles > groups.workers() || problem.batch > kThreads) &&
+           problem.batch <= core::lesser<int64_t>(kMostSequences, problem.query_capacity()) &&
+           most_keys_in_reach(problem, tiling) <= most_blocks * tiling.keys;
   }
 
   [[nodiscard]] int64_t fixup_steps(int64_t splits) const {
@@ -137,7 +158,9 @@ struct Call {
   }
 
   [[nodiscard]] Grid grid(uint32_t cluster_bits) const {
-    return {groups.ctas(), kThreads, kSharedBytes<Mainloop>, static_cast<int>(cluster_bits)};
+    const int64_t whole = takes_whole_tiles ? fixed_split.output_tiles << groups.member_bits : 0;
+    return {core::greater<int64_t>(groups.ctas(), whole), kThreads, kSharedBytes<Mainloop>,
+            static_cast<int>(cluster_bits)};
   }
 
   void run(const core::Launch& launch) const {
@@ -148,8 +171,10 @@ struct Call {
                            sequence_splits,
                            fixup_list,
                            static_cast<int32_t>(std::bit_width(row_warps - 1)),
-                           load_bytes(prepared.job.problem),
-                           has_simple_lengths(prepared.job.problem)};
+                           needs_narrow_loads(prepared.job.problem),
+                           has_simple_lengths(prepared.job.problem),
+                           weighs_tiles,
+                           takes_whole_tiles};
     prepared.run(launch, [&] {
       launch_kernel<sm80_decode<Mainloop>>(grid(groups.cluster_bits), decode, launch);
     });

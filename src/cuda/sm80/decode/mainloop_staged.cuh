@@ -11,7 +11,7 @@ namespace rapt::cuda::decode {
 // Only the 16-bit variants that have score modifiers also have the code for narrow loads.
 template <class V>
 RAPT_DEVICE bool loads_narrowly(const DecodeJob& decode) {
-  return V::kHasModifiers && !V::kDequantizes && decode.load_bytes < 16;
+  return V::kHasModifiers && !V::kDequantizes && decode.narrow_loads;
 }
 
 // A warp's 16 rows of Q, as WarpAttention asks for them.
@@ -47,6 +47,14 @@ class QueryRows {
     }
   }
 
+  // Before the first use.
+  RAPT_DEVICE void realign() const {
+    if (!Config::kSharedQueries || !__any_sync(kWholeWarp, early_bytes_ != 0)) return;
+    ptx::cp_async_wait<Config::kStages - 1>();
+    __syncwarp();
+    realign_rows<16>(tile_, 0, early_bytes_);
+  }
+
   RAPT_DEVICE void operator()(uint32_t (&to)[4], int, int step) const {
     if constexpr (Config::kSharedQueries) {
       ptx::load_matrices(to, tile_.fragment(0, step));
@@ -60,8 +68,8 @@ class QueryRows {
   RAPT_DEVICE void gather(const Job& job, const core::WorkTile& work, int first_row) {
     const int64_t stride = job.problem.q.dim_stride;
     if constexpr (Config::kSharedQueries) {
-      copy_rows_by<2, 16>(tile_, 0, query_row(job, work, first_row + lane_id() % 16),
-                          job.problem.qk_dim, stride);
+      early_bytes_ = load_narrow_rows<16>(
+          tile_, 0, query_row(job, work, first_row + lane_id() % 16), job.problem.qk_dim, stride);
     } else {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -86,6 +94,7 @@ class QueryRows {
   }
 
   typename Config::Queries tile_;
+  uint32_t early_bytes_ = 0;
   uint32_t registers_[Config::kQkDim / 4];
 };
 
@@ -94,7 +103,8 @@ class StagedMainloop {
   using Config = StagedConfig<Variant>;
   using Stage = typename Config::Stage;
   using LoadedStage = typename Config::LoadedStage;
-  using Loader = StageLoader<LoadedStage, kWarps>;
+  using Loader = StageLoader<LoadedStage, kWarps, true>;
+  using Narrow = NarrowLoader<LoadedStage, Config::kStages>;
   // Where Q has no room in the registers, none is left to keep addresses and scales from tile
   // to tile. They are then worked out again for each.
   static constexpr bool kRecomputes = Variant::kDequantizes && Config::kSharedQueries;
@@ -104,6 +114,8 @@ class StagedMainloop {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kResidentCtas = 2;
   static constexpr int kSplitCost = 3;
+  static constexpr bool kChecksPages = false;
+  static constexpr bool kRunsOn = false;  // the reduction takes the stages' memory
   static constexpr int kStageBytes = Config::kSharedBytes;
 
   RAPT_DEVICE StagedMainloop(const DecodeJob& decode, const core::WorkTile& work, char* memory)
@@ -137,6 +149,8 @@ class StagedMainloop {
     const int chunk_stride = (kWarps >> decode_.row_warp_bits) * Config::kWarpKeys;
     const bool has_rows = first_row < live_queries(work_).size() * job_.tiling.heads;
     const int end_key = has_rows ? work_.sequence.keys.end : 0;
+    if (loads_narrowly<V>(decode_)) [[unlikely]]
+      queries_.realign();
     attention_.begin(job_, work_, first_row);
     for (int stage = 0; walk_.holds(tile_); stage = stage + 1 == Config::kStages ? 0 : stage + 1) {
       const int first_key = tile_ * kKeys;
@@ -152,6 +166,10 @@ class StagedMainloop {
 
       // Wait for this tile. An 8-bit stage is free again once it has been dequantised.
       ptx::cp_async_wait<Config::kStages - 1>();
+      if constexpr (!V::kDequantizes) {
+        if (loads_narrowly<V>(decode_)) [[unlikely]]
+          Narrow::realign(stages_, stage);
+      }
       __syncthreads();
       if constexpr (V::kDequantizes) {
         dequantizer_.dequantize(job_, work_, first_key / kKeys, LoadedStage(stages_, stage), ready);
@@ -192,7 +210,7 @@ class StagedMainloop {
         (kRecomputes ? Loader(job_, work_, hint::no_hoist(warp_id())) : loader_)
             .load(job_, work_, LoadedStage(stages_, stage), ahead_);
       else if constexpr (!V::kDequantizes)
-        load_narrow_stage(decode_, work_, LoadedStage(stages_, stage), ahead_);
+        Narrow::load(job_, work_, stages_, stage, ahead_);
       ahead_ = walk_.below(job_, ahead_);
     }
     ptx::cp_async_commit();

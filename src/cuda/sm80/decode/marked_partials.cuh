@@ -12,8 +12,7 @@ namespace rapt::cuda::decode {
 inline constexpr uint32_t kUnwritten = ~0U;
 
 // By the warp that later counts the CTA off.
-RAPT_DEVICE void mark_unwritten(const TilePartials& partials, uint32_t split) {
-  const uint32_t rows = partials.job.tiling.rows();
+RAPT_DEVICE void mark_unwritten(const TilePartials& partials, uint32_t split, uint32_t rows) {
   const float mark = __uint_as_float(kUnwritten);
 #pragma unroll 1
   for (uint32_t at = lane_id(); at < rows * vecs_in_row(partials.job); at += 32)

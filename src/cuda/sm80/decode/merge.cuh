@@ -32,7 +32,7 @@ RAPT_DEVICE void for_each_vec(const Job& job, core::Range rows, Visit visit) {
 // Merges the thread's vectors of a row over `count` partials, in a fixed order. state_of(i) loads
 // partial i's state, and vec_of(i, n) its nth vector. The whole warp calls this, and AtOnce
 // neighbouring lanes have the same row. Each finds one partial's factor for them all, while the
-// vectors are in flight.
+// vectors are in flight. Each rounding is spelt out, so that both kernels give the same bits.
 template <uint32_t AtOnce, int Vecs, class StateOf, class VecOf>
 RAPT_DEVICE Partial<float, Vecs> merge_partials(uint32_t count, StateOf state_of, VecOf vec_of) {
   const uint32_t lane = lane_id() % AtOnce;
@@ -54,21 +54,22 @@ RAPT_DEVICE Partial<float, Vecs> merge_partials(uint32_t count, StateOf state_of
       row_max = fmaxf(row_max, __shfl_xor_sync(kWholeWarp, row_max, distance));
     const float own_factor = own.rescale_to(row_max);
     const float factor = total.state.rescale_to(row_max);
-    float row_sum = own.row_sum * own_factor;
+    float row_sum = __fmul_rn(own.row_sum, own_factor);
 #pragma unroll
     for (uint32_t distance = 1; distance < AtOnce; distance *= 2)
       row_sum += __shfl_xor_sync(kWholeWarp, row_sum, distance);
-    total.state = {row_max, total.state.row_sum * factor + row_sum};
+    total.state = {row_max, fmaf(total.state.row_sum, factor, row_sum)};
 #pragma unroll
-    for (float& value : total.values) value *= factor;
+    for (float& value : total.values) value = __fmul_rn(value, factor);
 #pragma unroll
     for (uint32_t i = 0; i < AtOnce; ++i) {
       const float weight = __shfl_sync(kWholeWarp, own_factor, i, AtOnce);
 #pragma unroll
       for (int n = 0; n < Vecs; ++n) {
         float* values = total.values + 4 * n;
-        values[0] += loaded[i][n].x * weight, values[1] += loaded[i][n].y * weight;
-        values[2] += loaded[i][n].z * weight, values[3] += loaded[i][n].w * weight;
+        const auto add = [&](int at, float value) { values[at] = fmaf(value, weight, values[at]); };
+        add(0, loaded[i][n].x), add(1, loaded[i][n].y);
+        add(2, loaded[i][n].z), add(3, loaded[i][n].w);
       }
     }
   } while ((first += AtOnce) < count);

@@ -11,20 +11,19 @@ struct OneRangeCall {
   OneRangeGrid grid;
 
   OneRangeCall(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, make_decode_tiling(problem, problem.queries.capacity, 16, 16), workspace),
+      : prepared(problem, make_one_range_tiling(problem, 1), workspace),
         grid(choose_one_range_grid(problem, device.multiprocessors)) {
     prepared.job.tiling.keys *= grid.warps;
-    if (grid.groups_per_sequence.value == 1) return;
-    prepared.reserve_partials(grid.ctas(problem) * prepared.job.tiling.rows());
-    prepared.reserve_counters(static_cast<int>(grid.ctas(problem)));
+    if (!grid.may_split()) return;
+    prepared.reserve_partials(grid.ctas() * prepared.job.tiling.rows());
+    prepared.reserve_counters(static_cast<int>(grid.ctas()));
   }
 
   template <int Warps>
   void run_with(const core::Launch& launch) const {
     const OneRangeJob decode{prepared.job, grid};
     launch_kernel<sm80_decode_one_range<V, Warps>>(
-        {grid.ctas(prepared.job.problem), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode,
-        launch);
+        {grid.ctas(), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode, launch);
   }
 
   void run(const core::Launch& launch) const {

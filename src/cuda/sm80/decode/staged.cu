@@ -11,7 +11,7 @@ struct Mainloops {
     const auto as_mainloop = [&]<class V>(V) {
       return visit(std::type_identity<StagedMainloop<V>>{});
     };
-    if (load_bytes(problem) == 16) return HalfVariants::with<false>(problem, as_mainloop);
+    if (!needs_narrow_loads(problem)) return HalfVariants::with<false>(problem, as_mainloop);
     using enum core::Element;
     return problem.q.element == bf16
                ? with_head_size<bf16, true, InputPath::native, false>(problem, as_mainloop)

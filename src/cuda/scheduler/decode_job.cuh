@@ -16,6 +16,13 @@ RAPT_DEVICE bool shares_step(const core::Problem& problem) {
   return problem.served.most < core::kMaxTokens;
 }
 
+// The address after the last element of each input.
+struct InputEnds {
+  uintptr_t q = 0;
+  uintptr_t k = 0;
+  uintptr_t v = 0;
+};
+
 struct DecodeJob {
   Job job;
   CtaGroups groups;
@@ -33,6 +40,7 @@ struct DecodeJob {
   // The output tiles are short, and the launch has a CTA group for each, beyond `groups` if need
   // be. Stream-K takes over if a sequence has a bad length or several query tiles.
   bool takes_whole_tiles = false;
+  InputEnds ends;  // for narrow loads
 
   RAPT_DEVICE bool splits_by_sequence() const { return sequence_splits.wanted > 0; }
   RAPT_DEVICE int first_row() const { return (warp_id() & ((1 << row_warp_bits) - 1)) * 16; }

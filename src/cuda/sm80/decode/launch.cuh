@@ -25,6 +25,26 @@ inline bool needs_narrow_loads(const core::Problem& problem) {
            has_aligned_rows(problem.k, 16) && has_aligned_rows(problem.v, 16));
 }
 
+// For 16-bit inputs with contiguous rows.
+inline InputEnds input_ends(const core::Problem& problem) {
+  const auto end_of = [&](const core::View& view, const core::Tokens& tokens, int32_t heads,
+                          int32_t dim) {
+    const auto reach = [](int64_t count, int64_t stride) {
+      return core::greater<int64_t>((count - 1) * stride, 0);
+    };
+    const bool paged = tokens.storage == core::Storage::paged;
+    const int32_t sequences = tokens.storage == core::Storage::dense ? problem.batch : 1;
+    const int64_t last_row =
+        reach(paged ? problem.pages.pool_pages : sequences, view.outer_stride) +
+        reach(heads, view.head_stride) +
+        reach(paged ? problem.pages.page_size : tokens.capacity, view.token_stride);
+    return reinterpret_cast<uintptr_t>(view.data) + 2 * (last_row + dim);
+  };
+  return {end_of(problem.q, problem.queries, problem.q_heads, problem.qk_dim),
+          end_of(problem.k, problem.keys, problem.kv_heads, problem.qk_dim),
+          end_of(problem.v, problem.keys, problem.kv_heads, problem.v_dim)};
+}
+
 template <class Mainloop>
 struct Call {
   PreparedJob prepared;
@@ -174,7 +194,8 @@ struct Call {
                            needs_narrow_loads(prepared.job.problem),
                            has_simple_lengths(prepared.job.problem),
                            weighs_tiles,
-                           takes_whole_tiles};
+                           takes_whole_tiles,
+                           input_ends(prepared.job.problem)};
     prepared.run(launch, [&] {
       launch_kernel<sm80_decode<Mainloop>>(grid(groups.cluster_bits), decode, launch);
     });

@@ -28,7 +28,7 @@ class QueryRows {
     const Job& job = decode.job;
     const int first_row = decode.first_row();
     if (loads_narrowly<V>(decode)) [[unlikely]] {
-      gather(job, work, first_row);
+      gather(job, work, first_row, decode.ends.q);
     } else if constexpr (Config::kSharedQueries) {
       load_warp_queries<V, 16>(job, work, first_row, tile_);
     } else if (V::kInputPath == InputPath::dequantized && core::is_quantized(job.problem.q)) {
@@ -65,11 +65,13 @@ class QueryRows {
   }
 
  private:
-  RAPT_DEVICE void gather(const Job& job, const core::WorkTile& work, int first_row) {
+  RAPT_DEVICE void gather(const Job& job, const core::WorkTile& work, int first_row,
+                          uintptr_t end) {
     const int64_t stride = job.problem.q.dim_stride;
     if constexpr (Config::kSharedQueries) {
-      early_bytes_ = load_narrow_rows<16>(
-          tile_, 0, query_row(job, work, first_row + lane_id() % 16), job.problem.qk_dim, stride);
+      early_bytes_ =
+          load_narrow_rows<16>(tile_, 0, query_row(job, work, first_row + lane_id() % 16),
+                               job.problem.qk_dim, stride, end);
     } else {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -210,7 +212,7 @@ class StagedMainloop {
         (kRecomputes ? Loader(job_, work_, hint::no_hoist(warp_id())) : loader_)
             .load(job_, work_, LoadedStage(stages_, stage), ahead_);
       else if constexpr (!V::kDequantizes)
-        Narrow::load(job_, work_, stages_, stage, ahead_);
+        Narrow::load(decode_, work_, stages_, stage, ahead_);
       ahead_ = walk_.below(job_, ahead_);
     }
     ptx::cp_async_commit();

@@ -67,13 +67,17 @@ RAPT_DEVICE void copy_rows_by(Tile tile, int first_row, const char* own_row, int
 // null for zeros. Returns how many bytes realign_rows must move that row once it has arrived.
 template <int Count, class Tile>
 RAPT_DEVICE uint32_t load_narrow_rows(Tile tile, int first_row, const char* own_row, int dim,
-                                      int64_t dim_stride) {
-  const auto early = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(own_row) % 16);
+                                      int64_t dim_stride, uintptr_t input_end) {
+  const auto address = reinterpret_cast<uintptr_t>(own_row);
+  const auto early = static_cast<uint32_t>(address % 16);
+  // No copy may reach past the input's end, even with bytes that it does not read.
+  const bool copies =
+      dim_stride == 1 && __all_sync(kWholeWarp, (address + 2 * dim + 15) / 16 * 16 <= input_end);
   const auto have_room = [&](uint32_t bytes) {
-    return dim_stride == 1 && __all_sync(kWholeWarp, dim + bytes / 2 <= Tile::kDim);
+    return copies && __all_sync(kWholeWarp, dim + bytes / 2 <= Tile::kDim);
   };
   // Copies of 8 bytes cost less than moving the rows would.
-  if (dim_stride == 1 && __reduce_or_sync(kWholeWarp, early) == 8)
+  if (copies && __reduce_or_sync(kWholeWarp, early) == 8)
     return copy_rows_by<8, Count>(tile, first_row, own_row, dim), 0;
   if (have_room(early)) return copy_rows_by<16, Count>(tile, first_row, own_row, dim), early;
   if (have_room(early % 4)) return copy_rows_by<4, Count>(tile, first_row, own_row, dim), early % 4;
@@ -129,15 +133,16 @@ class NarrowLoader {
   static constexpr int kEach = KeyTile::kRows / kWarps;
 
  public:
-  static RAPT_DEVICE void load(const Job& job, const core::WorkTile& work, uint32_t stages,
+  static RAPT_DEVICE void load(const DecodeJob& decode, const core::WorkTile& work, uint32_t stages,
                                int stage, int tile) {
-    const core::Problem& problem = job.problem;
-    const KeyRow row(job, work, uint32_t(tile) * KeyTile::kRows + first_row() + lane_id() % kEach);
+    const core::Problem& problem = decode.job.problem;
+    const KeyRow row(decode.job, work,
+                     uint32_t(tile) * KeyTile::kRows + first_row() + lane_id() % kEach);
     for_keys_and_values(Stage(stages, stage), [&](auto to, int is_v) {
       const core::View& view = is_v ? problem.v : problem.k;
-      early_bytes(stage, is_v) =
-          load_narrow_rows<kEach>(to, first_row(), row.in(view, work),
-                                  is_v ? problem.v_dim : problem.qk_dim, view.dim_stride);
+      early_bytes(stage, is_v) = load_narrow_rows<kEach>(
+          to, first_row(), row.in(view, work), is_v ? problem.v_dim : problem.qk_dim,
+          view.dim_stride, is_v ? decode.ends.v : decode.ends.k);
     });
   }
 

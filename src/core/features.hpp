@@ -190,13 +190,6 @@ inline constexpr FastPath kEqualLengths{
                  Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
                  Feature::head_scales}};
 
-// Nothing but its key length tells one sequence from another: see `with_key_length`.
-inline constexpr FastPath kKeyLengthsOnly{
-    "key lengths only",
-    kHalfTypes | k8BitFormats |
-        Features{Feature::paged_keys, Feature::kv_lens, Feature::right_bound, Feature::odd_scale,
-                 Feature::softcap, Feature::alibi, Feature::sinks, Feature::lse}};
-
 // A score is just a positive multiple of q.k, so the scale can fold into exp2.
 inline constexpr FastPath kUnmodifiedScores{
     "unmodified scores", kAnyInputTypes | kRaggedBatches | kBands |

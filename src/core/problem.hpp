@@ -48,13 +48,6 @@ struct Integers {
     return wide ? static_cast<const int64_t*>(data)[offset]
                 : static_cast<const int32_t*>(data)[offset];
   }
-
-  // On a GPU this reads past the L1, which could hold a value from before the earlier kernels
-  // ended.
-  RAPT_SHARED int64_t load_volatile(int64_t index) const {
-    return wide ? static_cast<const volatile int64_t*>(data)[index * stride]
-                : static_cast<const volatile int32_t*>(data)[index * stride];
-  }
 };
 
 // Optional values of any float type, one for each sequence and query head.

@@ -164,34 +164,6 @@ RAPT_SHARED Sequence find_sequence(const Problem& problem, int32_t index, Tokens
   return sequence;
 }
 
-// These two are find_sequence in two steps, for a problem that kKeyLengthsOnly serves. Decode keeps
-// the length between them, to see later whether it has changed.
-//
-// A sequence's key length, or -1 for a bad one. Past the batch it is the capacity.
-RAPT_SHARED int32_t read_key_length(const Problem& problem, uint32_t index) {
-  const Tokens& keys = problem.keys;
-  int64_t length = keys.capacity;
-  if (keys.lens && index < static_cast<uint32_t>(problem.batch))
-    length = keys.lens.load_volatile(index);
-  const Tokens as_read{Storage::dense, keys.capacity, {&length, 0, true}, {}};
-  return find_span(as_read, 0, true, 0).valid ? static_cast<int32_t>(length) : -1;
-}
-
-inline constexpr int64_t kMostQueriesWithKeyLength = UINT16_MAX;
-
-// What to give find_sequence for a sequence of that length. It reads no memory then, and the
-// constants spare it most of its instructions.
-RAPT_SHARED Problem with_key_length(Problem problem, int32_t length) {
-  problem.queries = {Storage::dense, static_cast<uint16_t>(problem.queries.capacity), {}, {}};
-  problem.keys = {Storage::dense, length, {}, {}};
-  problem.kv_starts = problem.q_offsets = {};
-  problem.served = {};
-  problem.left = kOpenWindow;
-  problem.bottom_right = true;
-  problem.mask.queries = problem.mask.keys = kMaxTokens;
-  return problem;
-}
-
 // The element offset of a query's row in q, out or lse.
 RAPT_SHARED int64_t query_offset(const View& view, const Sequence& sequence, int32_t head,
                                  int32_t query) {

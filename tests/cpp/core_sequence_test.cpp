@@ -210,30 +210,5 @@ TEST(Corner, SeesWhatItsSequenceSees) {
   }
 }
 
-TEST(Sequence, IsTheSameThroughItsKeyLength) {
-  const std::vector<int64_t> lengths{0, 1, 5, 40, 41, -1, INT64_MAX, (int64_t{1} << 32) + 3};
-  Problem problem;
-  problem.batch = static_cast<int32_t>(lengths.size());
-  problem.queries.capacity = 3;
-  problem.keys = {Storage::dense, 40, {lengths.data(), 1, true}, {}};
-  for (const int64_t right : {int64_t{0}, int64_t{1}, kOpenWindow}) {
-    problem.right = right;
-    for (int32_t index = 0; index < problem.batch; ++index) {
-      const int64_t length = lengths[index];
-      const bool valid = 0 <= length && length <= 40;
-      const int32_t read = read_key_length(problem, index);
-      const Sequence sequence = find_sequence(with_key_length(problem, read), index, {});
-      EXPECT_EQ(read, valid ? length : -1);
-      EXPECT_EQ(sequence.invalid(), !valid);
-      EXPECT_EQ(sequence.rows, 3);
-      for (int32_t query = 0; query < 3; ++query)
-        for (int32_t key = 0; key < 42; ++key)
-          ASSERT_EQ(sequence.seen_by(query).contains(key),
-                    valid && key < length && key <= query + length - 3 + right)
-              << "length " << length << ", query " << query << ", key " << key;
-    }
-  }
-}
-
 }  // namespace
 }  // namespace rapt::core::test

@@ -75,10 +75,12 @@ Support can_implement(const core::Problem& problem, const core::Device& device) 
 // It then also overlaps their reads with the chunks' matmuls.
 bool prefill_reads_decodes_fast(const core::Problem& problem, const core::Device& device) {
   constexpr int32_t kKeysInTile = 128;
-  constexpr int32_t kShortRow =
-      64;  // without TMA, finding such rows takes longer than reading them
-  return device.architecture == 90 && !core::has_quantized_input(problem) &&
-         (problem.qk_dim > kShortRow || keys_in_box(problem, kKeysInTile) > 0);
+  // Without TMA, finding rows of up to this size takes longer than reading them.
+  constexpr int32_t kShortRow = 64;
+  if (device.architecture != 90 || core::has_quantized_input(problem)) return false;
+  return keys_in_box(problem, kKeysInTile) > 0 ||
+         (problem.qk_dim > kShortRow && core::kUnmodifiedScores.serves(problem) &&
+          has_mappable_strides(problem.k) && has_mappable_strides(problem.v));
 }
 
 Support is_default_for(const core::Problem& problem, const core::Device& device) {

@@ -132,3 +132,4 @@ def test_a_step_that_may_hold_a_chunk_is_shared_by_default():
     assert chosen(mixed) == ("sm90_prefill" if HOPPER.name in rapt.kernels() else "mixed_step")
     assert chosen(replace(mixed, page_size=3, dim=128, v_dim=128)) == chosen(mixed)
     assert chosen(replace(mixed, page_size=3)) == "mixed_step"
+    assert chosen(replace(mixed, page_size=3, dim=128, v_dim=128, softcap=30.0)) == "mixed_step"

@@ -19,17 +19,19 @@ struct OneRangeCall {
     prepared.reserve_counters(static_cast<int>(grid.ctas()));
   }
 
-  template <int Warps>
-  void run_with(const core::Launch& launch) const {
-    const OneRangeJob decode{prepared.job, grid};
-    launch_kernel<sm80_decode_one_range<V, Warps>>(
-        {grid.ctas(), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode, launch);
+  template <int Warps, bool Plain = false>
+  static void run_with(const OneRangeJob& decode, const core::Launch& launch) {
+    launch_kernel<sm80_decode_one_range<V, Warps, Plain>>(
+        {decode.grid.ctas(), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode, launch);
   }
 
+  // The shortest calls have 8 warps, so only those have a kernel for plain jobs.
   void run(const core::Launch& launch) const {
-    grid.warps == 1   ? run_with<1>(launch)
-    : grid.warps == 4 ? run_with<4>(launch)
-                      : run_with<8>(launch);
+    const OneRangeJob decode{prepared.job, grid};
+    grid.warps == 1    ? run_with<1>(decode, launch)
+    : grid.warps == 4  ? run_with<4>(decode, launch)
+    : is_plain(decode) ? run_with<8, true>(decode, launch)
+                       : run_with<8>(decode, launch);
   }
 };
 

@@ -75,15 +75,12 @@ RAPT_DEVICE void reduce_and_fix_up(const OneRangeJob& decode, const Destination 
   });
 }
 
-template <class V, int Warps, int Resident = one_range_warps(V::kVDim) / Warps>
-__global__ __launch_bounds__(32 * Warps, Resident) void sm80_decode_one_range(
-    const __grid_constant__ OneRangeJob decode) {
+template <class V, int Warps>
+RAPT_DEVICE void run_one_range(const OneRangeJob& decode) {
   using Mainloop = DirectMainloop<V, false, Warps>;
   extern __shared__ __align__(128) char memory[];
   auto* of_warps = reinterpret_cast<SharedRow<V::kVDim>*>(memory);
   const Job& job = decode.job;
-  if (Warps > 1) fetch_job(decode);
-  if (!shares_step(job.problem)) ptx::pdl_trigger();
 
   // Find the work range, and start its loads.
   Destination to;
@@ -107,6 +104,43 @@ __global__ __launch_bounds__(32 * Warps, Resident) void sm80_decode_one_range(
   write_rows(job.tiling.rows(), mainloop, of_warps);
   __syncthreads();
   reduce_and_fix_up<V::kVDim, Warps>(decode, kept, of_warps);
+}
+
+// Dense tensors, and none of the rarer options.
+inline bool is_plain(const OneRangeJob& decode) {
+  const Job& job = decode.job;
+  const core::Problem& problem = job.problem;
+  return problem.queries.storage == core::Storage::dense &&
+         problem.keys.storage == core::Storage::dense && !decode.grid.proportional &&
+         job.softcap == 0 && job.normalize_only && job.out_is_half4 && problem.served.least == 0 &&
+         problem.served.most == core::kMaxTokens;
+}
+
+// A plain job, with what that implies as constants. A short call would otherwise wait for the
+// instruction cache at each jump over the code for other calls.
+RAPT_DEVICE OneRangeJob as_plain(OneRangeJob decode) {
+  Job& job = decode.job;
+  core::Problem& problem = job.problem;
+  problem.queries.storage = problem.keys.storage = core::Storage::dense;
+  problem.served = {};
+  problem.alibi_slopes = problem.sinks = {};
+  job.softcap = 0;
+  job.normalize_only = job.out_is_half4 = true;
+  decode.grid.proportional = false;
+  return decode;
+}
+
+template <class V, int Warps, bool Plain, int Resident = one_range_warps(V::kVDim) / Warps>
+__global__ __launch_bounds__(32 * Warps, Resident) void sm80_decode_one_range(
+    const __grid_constant__ OneRangeJob decode) {
+  if (Plain) ptx::pdl_trigger();
+  if (Warps > 1) fetch_job(decode);
+  if constexpr (Plain) {
+    run_one_range<V, Warps>(as_plain(decode));
+  } else {
+    if (!shares_step(decode.job.problem)) ptx::pdl_trigger();
+    run_one_range<V, Warps>(decode);
+  }
 }
 
 }  // namespace rapt::cuda::decode

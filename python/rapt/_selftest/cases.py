@@ -87,7 +87,7 @@ OPTIONS: tuple[dict[str, Any], ...] = (
     {"batch_invariant": True, "storage": "padded"},
     {"dim": 40, "v_dim": 72},
     {"dim": 37, "v_dim": 100},
-    {"dim": 100, "v_dim": 3, "storage": "paged"},
+    {"dim": 100, "v_dim": 19, "storage": "paged"},
 )
 
 
@@ -109,7 +109,7 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
                 form = replace(form, v_blocked_along_tokens=True)
                 yield from (replace(form, dim=dim, v_dim=dim) for dim in (64, 128, 256))
                 yield replace(form, dim=192, storage="padded")
-    yield Case(lengths, dim=100, v_dim=3, storage="paged", format="fp8")
+    yield Case(lengths, dim=100, v_dim=19, storage="paged", format="fp8")
     blocks = Case(lengths, format="fp8", block=128)
     yield replace(blocks, dim=512, v_dim=512, heads=2, kv_heads=1, storage="paged")
     yield replace(blocks, block=48, quantized_q=True, storage="packed")

@@ -162,7 +162,8 @@ def test_a_step_of_decodes_shares_out_its_own_splits(kernel, batch, group):
     want, _ = check(kernel, **call)
     call["page_table"][0, 700] = -1
     out, _ = attend(kernel, **call)
-    assert out[:1].isnan().all() and same_bits(out[1 : sum(q_lens)], want[1 : sum(q_lens)])
+    first, end = call["cu_seqlens_q"][[0, -1]].tolist()
+    assert out[first].isnan().all() and same_bits(out[first + 1 : end], want[first + 1 : end])
 
 
 def test_padding_may_have_more_work_tiles_than_the_launch_has_ctas(kernel):

@@ -25,13 +25,13 @@ struct OneRangeCall {
         {decode.grid.ctas(), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode, launch);
   }
 
-  // The shortest calls have 8 warps, so only those have a kernel for plain jobs.
   void run(const core::Launch& launch) const {
     const OneRangeJob decode{prepared.job, grid};
-    grid.warps == 1    ? run_with<1>(decode, launch)
-    : grid.warps == 4  ? run_with<4>(decode, launch)
-    : is_plain(decode) ? run_with<8, true>(decode, launch)
-                       : run_with<8>(decode, launch);
+    if (grid.warps == 1) return run_with<1>(decode, launch);
+    if (is_plain(decode))
+      return grid.warps == 4 ? run_with<4, true>(decode, launch)
+                             : run_with<8, true>(decode, launch);
+    grid.warps == 4 ? run_with<4>(decode, launch) : run_with<8>(decode, launch);
   }
 };
 

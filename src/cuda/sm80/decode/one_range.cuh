@@ -110,7 +110,7 @@ RAPT_DEVICE void run_one_range(const OneRangeJob& decode) {
 inline bool is_plain(const OneRangeJob& decode) {
   const Job& job = decode.job;
   const core::Problem& problem = job.problem;
-  return problem.queries.storage == core::Storage::dense &&
+  return !problem.batch_invariant && problem.queries.storage == core::Storage::dense &&
          problem.keys.storage == core::Storage::dense && !decode.grid.proportional &&
          job.softcap == 0 && job.normalize_only && job.out_is_half4 && problem.served.least == 0 &&
          problem.served.most == core::kMaxTokens;
@@ -127,6 +127,7 @@ RAPT_DEVICE OneRangeJob as_plain(OneRangeJob decode) {
   job.softcap = 0;
   job.normalize_only = job.out_is_half4 = true;
   decode.grid.proportional = false;
+  decode.grid.sequence_splits = {};
   return decode;
 }
 

@@ -127,6 +127,8 @@ Support suits_either(const core::Problem& problem, const Shape& shape, const cor
   // It never splits keys, so one such sequence could keep the whole call waiting.
   if (problem.keys.storage == core::Storage::packed && shape.keys > 4 * queries)
     return Support::cannot("a sequence may have few queries over very many keys");
+  if (shape.has_pieces && widest_head(problem) > 128 && shape.rows <= kWarpRows && shape.keys > 64)
+    return Support::cannot("one warp would be slow to load so many wide, odd rows");
   if (has_few_rows(shape, device)) return {};
   if (is_better_decoded(problem, shape, device))
     return Support::cannot("decode divides so few rows' keys between its warps");

@@ -125,11 +125,12 @@ __global__ __launch_bounds__(kThreads, kCtasInMultiprocessor) void short_attenti
   if (leads) {
     landed.keys.init(1);
     landed.values.init(1);
-    ptx::fence_barrier_init();
+    ptx::fence_proxy_async();
   }
+  __syncthreads();
   ptx::pdl_wait();
   if (leads) load_keys(work), load_values(work);
-  __syncthreads();
+  hint::reconverge();
 
   uint32_t parity = 0;
 #pragma unroll 1

@@ -131,11 +131,12 @@ def main():
     for name, eight_bits in outcomes(options):
         counts[name] += 1
         narrow[name] += eight_bits
-    for name in options.kernels:
+    ran = [name for name in counts if name not in (FAILED, DECLINED)]
+    for name in dict.fromkeys([*options.kernels, *ran]):
         print(f"{name:24} {counts[name]:7} cases, {narrow[name]:6} of them with 8-bit inputs")
     unreached = options.count - counts.total()
     print(
-        f"{sum(counts[name] for name in options.kernels)} of {options.count} passed in "
+        f"{sum(counts[name] for name in ran)} of {options.count} passed in "
         f"{time.monotonic() - started:.0f} s; {counts[FAILED]} failed, "
         f"{counts[DECLINED]} were declined, and time ran out for {unreached}"
     )

@@ -39,6 +39,19 @@ int widest_head(const core::Problem& problem) {
   return core::greater(problem.qk_dim, problem.v_dim);
 }
 
+int size_of(const core::Problem& problem) {
+  return core::clamp((widest_head(problem) - 1) / 32, 0, 3);
+}
+
+// One step's tiles are the quicker, unless a full GPU needs two where the prefill needs one.
+bool has_too_many_one_step_tiles(const core::Problem& problem, const Shape& shape,
+                                 const core::Device& device) {
+  const Speed& prefill = kPrefillSpeeds[size_of(problem)];
+  return shape.batch_heads > int64_t{3} * device.multiprocessors && shape.rows > kOneStepSize &&
+         static_cast<float>(shape.rows) <= prefill.rows &&
+         static_cast<float>(shape.keys) <= prefill.keys;
+}
+
 bool beats_hopper_prefill(const core::Problem& problem, const Shape& shape,
                           const core::Device& device) {
   const auto rows = static_cast<float>(shape.rows);
@@ -62,7 +75,7 @@ bool beats_hopper_prefill(const core::Problem& problem, const Shape& shape,
       keys = core::lesser(keys, core::greater(all - (queries - tile_queries) / 2, all / 2));
     return speed.per_tile + speed.per_step * count(keys, speed.keys);
   };
-  const int size = core::clamp((widest_head(problem) - 1) / 32, 0, 3);
+  const int size = size_of(problem);
   const Speed& own = kOwnSpeeds[size];
   const Speed& prefill = kPrefillSpeeds[size];
   float own_time = core::greater(tiles(own), kOwnLeastTiles) * tile_time(own);
@@ -160,8 +173,11 @@ Support suits_warps(const core::Problem& problem, const core::Device& device) {
 }
 
 Support suits_warpgroups(const core::Problem& problem, const core::Device& device) {
-  if (takes_one_step(problem)) return {};
   const Shape shape = shape_of(problem);
+  if (takes_one_step(problem))
+    return has_too_many_one_step_tiles(problem, shape, device)
+               ? Support::cannot("the prefill needs half as many tiles")
+               : Support{};
   if (const Support support = suits_either(problem, shape, device); !support) return support;
   return has_few_rows(shape, device) ? Support::cannot("so few rows would leave most warps idle")
                                      : Support{};

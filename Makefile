@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 8
 BENCH_FLAGS ?=
 WHEEL_ARCHITECTURES ?= 80;90a;100;120a
 WHEEL_LIMIT_MB ?= 60
-CONDA ?= micromamba
+CONDA = micromamba
 FUZZ_SECONDS ?= 900
 FUZZ_FLAGS ?=
 

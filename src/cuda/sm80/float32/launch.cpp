@@ -12,6 +12,8 @@ namespace {
 using core::ceil_div;
 using core::lesser;
 
+static_assert(4 * kCountedWaves <= 3 * core::kMaxWaves, "rounded splits must fit the partials");
+
 constexpr int64_t kMostKeysOfShortCall = 256;
 
 // Beyond two rounds of a warp, a launch that lists a packed batch's tiles is the quicker.

@@ -27,7 +27,7 @@ class BlockScaled {
   static bool suits(const core::Operand& operand, int32_t dims, int64_t rows) {
     const bool has_odd_blocks = operand.scaling == core::Scaling::fp8_blocks &&
                                 operand.block % kBlockDims != 0 && operand.block < dims;
-    return has_blocks(operand) && !has_odd_blocks && dims % kBlockDims == 0 &&
+    return has_blocks(operand) && !has_odd_blocks && dims > 0 && dims % kBlockDims == 0 &&
            rows <= Group::kMostRows;
   }
 

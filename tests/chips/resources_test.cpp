@@ -40,7 +40,7 @@ std::vector<Call> calls_of_every_variant() {
   for (const Format type : {kBf16, kF16})
     for (const int32_t dim : {64, 128})
       for (int32_t batch = 1; batch < 4096; batch *= 2)
-        for (const int64_t keys : {16, 1000, 8000})
+        for (const int64_t keys : {16, 250, 1000, 8000, 100000})
           calls.push_back({.queries = 1, .keys = keys, .q = type, .dim = dim, .batch = batch});
   // float32's direct main loop has variants for 8 rows, and for short prompts.
   for (const int32_t dim : {32, 64, 128, 256}) {

@@ -75,8 +75,7 @@ struct PrefixPlan {
     const Range seen = sequence.seen_by_all({0, sequence.queries});
     if (seen.begin > 0 || seen.end <= promise / 2) return {};
     const auto first = queries_as_heads ? sequence.index : static_cast<int32_t>(first_of(sequence));
-    return {lesser(seen.end, promise),
-            sequence.index,
+    return {lesser(seen.end, promise), sequence.index,
             first + (queries_as_heads ? 1 : sequence.queries),
             payoff.passes(int64_t{sequence.queries} * problem.group())};
   }
@@ -157,7 +156,7 @@ struct PrefixPlan {
     for (int32_t index = run.begin; index < run.end; ++index) {
       const Sequence sequence = find_sequence(problem, index, before);
       const bool joins = all.any() && as_sharer(sequence, promise).any() &&
-                          !in_any(finds_other_page(all, index, thread));
+                         !in_any(finds_other_page(all, index, thread));
       write_own(sequence, before, promise < 0 ? -1 : joins ? all.keys : 0, thread);
       before = step_past(problem, index, before);
     }

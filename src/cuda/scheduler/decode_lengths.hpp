@@ -44,7 +44,9 @@ struct SimpleLengths {
   }
 
   RAPT_SHARED bool are_valid(const core::Problem& problem) const {
-    return have_valid_rows(problem) & have_valid_keys(problem);
+    const bool valid_rows = have_valid_rows(problem);
+    const bool valid_keys = have_valid_keys(problem);
+    return valid_rows & valid_keys;
   }
 
   RAPT_SHARED uint32_t rows() const { return end_row - first_row; }

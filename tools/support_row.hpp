@@ -186,8 +186,10 @@ class Row {
     Words names;
     for (size_t index = 0; index < core::kFeatureNames.size(); ++index) {
       const auto feature = static_cast<core::Feature>(index);
-      const bool is_option =
-          !core::kAnyInputTypes.has(feature) && !core::kInternalFeatures.has(feature);
+      // Dispatch quantises the results of a kernel that does not.
+      const bool is_option = !core::kAnyInputTypes.has(feature) &&
+                             !core::kInternalFeatures.has(feature) &&
+                             feature != core::Feature::quantized_out;
       if (is_option && !kernel_.features.has(feature))
         names.emplace_back(core::kFeatureNames[index]);
     }

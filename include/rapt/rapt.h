@@ -115,7 +115,7 @@ enum { RAPT_FILL_OUT = 1, RAPT_FILL_LSE = 2 };
 typedef struct rapt_attention_args {
   size_t size;
   rapt_tensor q, k, v;
-  rapt_tensor out; /* q's shape with v's last extent, in any of the four float types */
+  rapt_tensor out; /* q's shape with v's last extent, in any float type, or with out_scales */
   rapt_tensor lse; /* optional: (B, Hq, Sq), or (Hq, T) for RAPT_THD */
 
   rapt_tensor mask, alibi_slopes, sinks;
@@ -145,6 +145,9 @@ typedef struct rapt_attention_args {
   /* With page_table: the sequences hold their first so many keys in the same pages. */
   int64_t shared_prefix;
   rapt_tensor shared_prefix_tensor; /* that number, as one int32 or int64 */
+
+  /* For an 8-bit `out`: RAPT_FP8 scales are read, and those of blocks are written. */
+  rapt_scales out_scales;
 } rapt_attention_args;
 
 typedef struct rapt_explanation {
@@ -174,6 +177,7 @@ typedef struct rapt_merge_args {
   const rapt_tensor* lses;
   rapt_tensor out, lse;
   int64_t layout;
+  rapt_scales out_scales; /* as in rapt_attention_args */
 } rapt_merge_args;
 
 typedef struct rapt_append_args {

@@ -266,6 +266,7 @@ inline rapt_attention_args attention_args(const Tensor& q, const Tensor& k, cons
   args.q_scales = q.scales();
   args.k_scales = k.scales();
   args.v_scales = v.scales();
+  args.out_scales = out.scales();
   args.qv = options.qv.descriptor();
   args.qv_scales = options.qv.scales();
   args.indices = options.indices.descriptor();
@@ -329,6 +330,7 @@ inline void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, co
   args.outs = out_parts.data();
   args.lses = lse_parts.data();
   args.out = out.descriptor();
+  args.out_scales = out.scales();
   args.lse = lse.descriptor();
   args.layout = static_cast<rapt_layout>(layout);
   detail::check(rapt_merge(&args, &context));

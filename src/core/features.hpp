@@ -25,6 +25,7 @@ namespace rapt::core {
   FEATURE(e5m2, "e5m2")                                                \
   FEATURE(quantized_q, "an 8-bit q")                                   \
   FEATURE(partly_quantized, "a float k or v beside 8-bit inputs")      \
+  FEATURE(quantized_out, "an 8-bit out")                               \
   FEATURE(packed_queries, "packed queries")                            \
   FEATURE(packed_keys, "packed keys")                                  \
   FEATURE(paged_keys, "page_table")                                    \
@@ -144,6 +145,7 @@ RAPT_SHARED Features features_of(const Problem& problem) {
   features.add(Feature::quantized_q, is_quantized(q) || is_quantized(qv));
   features.add(Feature::partly_quantized,
                has_quantized_input(problem) && !(is_quantized(k) && is_quantized(v)));
+  features.add(Feature::quantized_out, is_quantized(out));
   features.add(Feature::packed_queries, queries.storage == Storage::packed);
   features.add(Feature::packed_keys, keys.storage == Storage::packed);
   features.add(Feature::paged_keys, keys.storage == Storage::paged);
@@ -188,14 +190,15 @@ inline constexpr FastPath kEqualLengths{
     kAnyInputTypes | kBands | kScoreModifiers |
         Features{Feature::fp8_blocks, Feature::qv, Feature::indices, Feature::key_ranges,
                  Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
-                 Feature::head_scales}};
+                 Feature::head_scales, Feature::quantized_out}};
 
 // A score is just a positive multiple of q.k, so the scale can fold into exp2.
 inline constexpr FastPath kUnmodifiedScores{
-    "unmodified scores", kAnyInputTypes | kRaggedBatches | kBands |
-                             Features{Feature::fp8_blocks, Feature::qv, Feature::sinks,
-                                      Feature::lse, Feature::num_splits, Feature::batch_invariant,
-                                      Feature::head_scales, Feature::some_sequences}};
+    "unmodified scores",
+    kAnyInputTypes | kRaggedBatches | kBands |
+        Features{Feature::fp8_blocks, Feature::qv, Feature::sinks, Feature::lse,
+                 Feature::num_splits, Feature::batch_invariant, Feature::head_scales,
+                 Feature::some_sequences, Feature::quantized_out}};
 
 // A row that sees a key is finished by `normalize`, with no need of `finish_row`.
 inline constexpr FastPath kNormalizeOnly{
@@ -204,6 +207,6 @@ inline constexpr FastPath kNormalizeOnly{
         Features{Feature::fp8_blocks, Feature::odd_scale, Feature::softcap, Feature::mask,
                  Feature::qv, Feature::indices, Feature::key_ranges, Feature::lse,
                  Feature::num_splits, Feature::batch_invariant, Feature::head_scales,
-                 Feature::some_sequences}};
+                 Feature::some_sequences, Feature::quantized_out}};
 
 }  // namespace rapt::core

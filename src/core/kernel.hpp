@@ -48,6 +48,8 @@ struct Launch {
   void* workspace = nullptr;  // on the device, aligned to kWorkspaceAlignment; may hold anything
   void* stream = nullptr;
   HostThreads threads;
+  // Where the problem's k and v are requantised copies, the problem that has the caller's.
+  const Problem* original = nullptr;
 };
 
 inline constexpr size_t kWorkspaceAlignment = 256;
@@ -80,7 +82,13 @@ struct Implementation {
   // the query capacity above 0); any other extent may be 0.
   size_t (*workspace_bytes)(const Problem&, const Device&) = nullptr;
   void (*launch)(const Problem&, const Launch&) = nullptr;
+
+  // Whether it takes requantised copies, and so reads `Launch::original` where they will not do.
+  bool takes_requantized = false;
 };
+
+// What repacking needs to know of a kernel.
+enum class KernelKind : uint8_t { other, prefill, short_sequences };
 
 // A row of the kernel table.
 struct Kernel : Implementation {
@@ -88,6 +96,7 @@ struct Kernel : Implementation {
   DeviceKind device;
   bool (*runs_on)(const Device&);  // whether this build has its code for that chip
   const char* absence = nullptr;   // why it has none for any, if so
+  KernelKind kind = KernelKind::other;
 
   // Whether it would run the problem on such a chip if it were asked to.
   [[nodiscard]] Support supports(const Problem& problem, const Device& chip) const {

@@ -145,8 +145,8 @@ struct Problem {
   int32_t v_dim = 0;
 
   Operand q, k, v;
-  View out;
-  View lse;  // optional; float64 for float64 inputs, else float32
+  Operand out;  // a quantised one has per_head scales to read, or blocks of a row to write
+  View lse;     // optional; float64 for float64 inputs, else float32
 
   Tokens queries, keys;
   Integers kv_starts;

@@ -29,7 +29,7 @@ Problem dense(int64_t queries, int64_t keys) {
   const auto compact = [](int64_t heads, int64_t tokens) {
     return core::View{nullptr, heads * tokens * 128, tokens * 128, 128, 1, core::Element::f16};
   };
-  problem.out = static_cast<core::View&>(problem.q) = compact(32, queries);
+  problem.out = problem.q = {compact(32, queries), {}};
   static_cast<core::View&>(problem.k) = static_cast<core::View&>(problem.v) = compact(8, keys);
   return problem;
 }

@@ -47,6 +47,7 @@ TEST_F(Dispatch, TheLastKernelOfEachDeviceDeclaresEveryRealFeature) {
     const core::Kernel& last = *dispatch_order(device).back();
     for (size_t index = 0; last.absence == nullptr && index < core::kFeatureNames.size(); ++index) {
       const auto feature = static_cast<core::Feature>(index);
+      if (feature == core::Feature::quantized_out) continue;  // dispatch serves it for any kernel
       EXPECT_EQ(last.features.has(feature), !core::kInternalFeatures.has(feature))
           << last.name << ": " << core::kFeatureNames[index];
     }

@@ -79,8 +79,8 @@ class RampCalls {
     const std::array outs{view(zeros_, kQueryShape), view(threes_, kQueryShape)};
     const std::array lses{view(zeros_, kRows), view(zeros_, kRows)};
     const rapt_merge_args args{
-        sizeof args,         2,        outs.data(), lses.data(), view(out_, kQueryShape),
-        view(spare_, kRows), RAPT_BHSD};
+        sizeof args,         2,         outs.data(), lses.data(), view(out_, kQueryShape),
+        view(spare_, kRows), RAPT_BHSD, {}};
     return gives(1.5F, [&] { return rapt_merge(&args, nullptr); });
   }
 

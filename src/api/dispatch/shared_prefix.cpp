@@ -248,7 +248,7 @@ class Steps {
       if (shared.batch > 1) view.outer_stride = rows_of(whole_) * dim;
       return view;
     };
-    shared.out = joined(merge.shared.out, whole_.v_dim);
+    shared.out = {joined(merge.shared.out, whole_.v_dim), {}};
     shared.lse = joined(merge.shared.lse, 1);
   }
 

@@ -93,7 +93,7 @@ void Steps::attend(const Heads& q, const Heads& k, const Heads& v,
   static_cast<core::View&>(problem.v) = v.view;
   Extents results = q.extents;
   results.dim = v.extents.dim;
-  problem.out = out ? out->view : compact_heads(scratch(0, 0), q.view.element, results).view;
+  problem.out = {out ? out->view : compact_heads(scratch(0, 0), q.view.element, results).view, {}};
 }
 
 void Steps::mask(const Tensor& mask) {

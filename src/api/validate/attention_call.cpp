@@ -158,12 +158,12 @@ void AttentionCall::read_results() {
   if (out_) {
     out_.require_float();
     layout_.require(out_, extents);
-    problem_.out = layout_.view_of(out_);
+    problem_.out = {layout_.view_of(out_), {}};
   } else {
     // What is explained without an output is explained for a compact one of q's type.
     const Shape shape = layout_.shape_of(extents);
     const rapt_tensor compact{nullptr, query_type(), shape.rank, shape.extents.data(), nullptr, {}};
-    problem_.out = layout_.view_of(Tensor({"out"}, compact));
+    problem_.out = {layout_.view_of(Tensor({"out"}, compact)), {}};
   }
   if (lse_) {
     lse_.require_type(q_.dtype() == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32);

@@ -13,16 +13,16 @@ inline core::Problem head_slice(core::Problem problem, int32_t first, int32_t co
   const auto skip_heads = [&](auto& tensor, int64_t heads) {
     skip(tensor.data, heads * tensor.head_stride * core::bytes_of(tensor.element));
   };
-  const auto skip_in_input = [&](core::Operand& input, int64_t heads) {
-    skip_heads(input, heads);
-    skip_heads(input.scales, heads / core::greater(input.heads_per_scale, 1));
+  const auto skip_in_operand = [&](core::Operand& operand, int64_t heads) {
+    skip_heads(operand, heads);
+    skip_heads(operand.scales, heads / core::greater(operand.heads_per_scale, 1));
   };
   const int64_t first_q_head = int64_t{first} * problem.group();
-  skip_in_input(problem.q, first_q_head);
-  skip_in_input(problem.qv, first_q_head);
-  skip_in_input(problem.k, first);
-  skip_in_input(problem.v, first);
-  skip_heads(problem.out, first_q_head);
+  skip_in_operand(problem.q, first_q_head);
+  skip_in_operand(problem.qv, first_q_head);
+  skip_in_operand(problem.k, first);
+  skip_in_operand(problem.v, first);
+  skip_in_operand(problem.out, first_q_head);
   skip_heads(problem.lse, first_q_head);
   skip_heads(problem.mask, first_q_head);
   skip_heads(problem.alibi_slopes, first_q_head);

@@ -169,7 +169,7 @@ core::Problem Plan::on_copies(int32_t first_head) const {
   }
   problem.qk_dim = goal_.formats.k().dim;
   problem.v_dim = goal_.formats.v().dim;
-  if (out_.data != nullptr) problem.out = out_;
+  if (out_.data != nullptr) problem.out = {out_, {}};
   if (lse_.data != nullptr) problem.lse = lse_;
   if (mask_ != nullptr) {
     core::Problem whole = problem_;
@@ -226,7 +226,7 @@ void Plan::unpack(int32_t first_head, const core::Launch& launch) const {
   Copy copy = empty_copy(first_head);
   const core::Problem& problem = copy.problem;
   if (out_.data != nullptr)
-    copy.moves[copy.move_count++] = {{problem.out, {}}, out_, problem.q_heads, problem.v_dim};
+    copy.moves[copy.move_count++] = {problem.out, out_, problem.q_heads, problem.v_dim};
   if (lse_.data != nullptr)
     copy.moves[copy.move_count++] = {{problem.lse, {}}, lse_, problem.q_heads, 1};
   if (copy.move_count > 0) launch_unpack(copy, launch);

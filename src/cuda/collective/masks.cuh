@@ -110,32 +110,37 @@ RAPT_DEVICE void add_mask(float (&scores)[N], const Job& job, const core::WorkTi
     detail::add_strided_mask(scores, mask, rows);
 }
 
-// Reads the mask from a tile in shared memory, whose elements are boolean or E.
+// Reads a mask of type M, which is boolean or of 16 bits, from a tile in shared memory.
+template <core::Element M, int N, class Tile>
+RAPT_DEVICE void add_staged_mask(float (&scores)[N], Tile tile, int first_row) {
+  if constexpr (M != core::Element::boolean) {
+#pragma unroll
+    for (int step = 0; step < N / 8; ++step) {
+      uint32_t pairs[4];
+      ptx::load_matrices(pairs, tile.fragment(first_row, step));
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        scores[8 * step + i] =
+            detail::with_mask<M>(scores[8 * step + i], pairs[i / 2] >> i % 2 * 16);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const uint32_t pair =
+          ptx::load_shared_16(tile.chunk(Fragment::tile_row(first_row, Fragment::row(i)), i / 8) +
+                              i / 4 % 2 * 8 + Fragment::first_column());
+      scores[i] = detail::with_mask<M>(scores[i], pair);
+      scores[i + 1] = detail::with_mask<M>(scores[i + 1], pair >> 8);
+    }
+  }
+}
+
+// The same for a mask that is either boolean or E.
 template <core::Element E, int N, class Tile>
 RAPT_DEVICE void add_staged_mask(float (&scores)[N], const core::Mask& mask, Tile tile,
                                  int first_row) {
-  detail::with_native_type<E>(mask, [&]<core::Element M>() {
-    if constexpr (M == E) {
-#pragma unroll
-      for (int step = 0; step < N / 8; ++step) {
-        uint32_t pairs[4];
-        ptx::load_matrices(pairs, tile.fragment(first_row, step));
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          scores[8 * step + i] =
-              detail::with_mask<M>(scores[8 * step + i], pairs[i / 2] >> i % 2 * 16);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; i += 2) {
-        const uint32_t pair =
-            ptx::load_shared_16(tile.chunk(Fragment::tile_row(first_row, Fragment::row(i)), i / 8) +
-                                i / 4 % 2 * 8 + Fragment::first_column());
-        scores[i] = detail::with_mask<M>(scores[i], pair);
-        scores[i + 1] = detail::with_mask<M>(scores[i + 1], pair >> 8);
-      }
-    }
-  });
+  detail::with_native_type<E>(
+      mask, [&]<core::Element M>() { add_staged_mask<M>(scores, tile, first_row); });
 }
 
 }  // namespace rapt::cuda

@@ -71,8 +71,8 @@ struct TileFromWork {
 
 // Without modifiers the scores stay unscaled dot products, and the softmax applies the scale. With
 // them, they are multiplied by `scales` and come out in natural-log units. `first_key` is below the
-// end of the sequence's readable keys.
-template <bool HasModifiers, int N, class Tile>
+// end of the sequence's readable keys. Masks and key ranges need MayHide.
+template <bool HasModifiers, bool MayHide = HasModifiers, int N, class Tile>
 RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::WorkTile& work,
                              int first_row, int first_key, TileNeeds needs, Tile tile,
                              RowScales scales) {
@@ -87,6 +87,8 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
                           core::alibi_anchor(work.sequence, row.query) - first_key);
       }
     }
+  }
+  if constexpr (MayHide) {
     if (needs.mask) tile.apply_mask(scores, first_row);
   }
   if (!needs.edge) [[likely]]
@@ -96,7 +98,7 @@ RAPT_DEVICE void make_scores(float (&scores)[N], const Job& job, const core::Wor
   for (int r = 0; r < 2; ++r) {
     const int row = Fragment::tile_row(first_row, r);
     core::Range seen = corner.seen_by(token_of_row(job, row));
-    if (HasModifiers && Tile::kMayHaveRanges && job.problem.ranges) {
+    if (MayHide && Tile::kMayHaveRanges && job.problem.ranges) {
       const core::Range own =
           core::key_range_of(job.problem.ranges, work.sequence, scoring_row(job, work, row).query);
       seen = core::intersect(seen, {own.begin - first_key, own.end - first_key});

@@ -117,13 +117,6 @@ TEST_P(Repacking, ALargeStepOverAWideTableIsNotTakenForShortSequences) {
     }
 }
 
-TEST_P(Repacking, Mxfp8QueriesOfTheirOwnHeadsDoNotRepayACopy) {
-  core::Problem problem =
-      Call{.queries = 4096, .keys = 4096, .q = kMx, .v = kMxTokens, .dim = 192}.problem();
-  problem.q_heads = problem.kv_heads = 128;
-  EXPECT_FALSE(std::string_view(chosen(problem).name).starts_with("repack+"));
-}
-
 TEST_P(Repacking, APreferredKernelReadsInPlace) {
   const api::Preference preference{{&api::kernel_named("cuda_general")}};
   const core::Problem problem = Call{.dim = 100}.problem();

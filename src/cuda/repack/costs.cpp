@@ -19,7 +19,6 @@ constexpr float kSecondLaunchTime = 14;
 constexpr float kWasteOfSlowerKernel = 1;
 constexpr float kWasteOfSlowerKernelIn8Bits = 3;
 constexpr float kWasteOfDequantizing = 0.35F;
-constexpr float kWasteOfRequantizing = 0.2F;  // MXFP8 in q and k
 constexpr float kWasteOfGathering = 0.5F;
 constexpr float kWasteOfSmallBoxes = 0.12F;
 
@@ -76,10 +75,7 @@ float waste_in_place(const core::Problem& problem, const core::Device& device,
   const bool widens =
       formats.k().element != problem.k.element || formats.v().element != problem.v.element;
   if (!on_best_kernel) return widens ? kWasteOfSlowerKernelIn8Bits : kWasteOfSlowerKernel;
-  const bool requantizes = problem.q.scaling == core::Scaling::blocks_of_dims &&
-                           problem.k.scaling == core::Scaling::blocks_of_dims;
-  const float of_widening = requantizes ? kWasteOfRequantizing : kWasteOfDequantizing;
-  return core::greater(widens ? of_widening : 0, waste_of_pages(problem, device));
+  return core::greater(widens ? kWasteOfDequantizing : 0, waste_of_pages(problem, device));
 }
 
 bool suits_fp8_matmuls(const core::Problem& problem) {

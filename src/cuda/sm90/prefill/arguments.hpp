@@ -7,8 +7,8 @@
 
 namespace rapt::cuda::sm90 {
 
-// Why a launch with an FP8 QK may have to be done again. See fp8_guard.cuh and requantize.cuh.
-enum class Failure : uint32_t { large_products, large_scores, key_above_scale };
+// Why a launch with an FP8 QK may have to be done again. See fp8_guard.cuh.
+enum class Failure : uint32_t { large_products, large_scores };
 
 struct Arguments {
   CUtensorMap q{}, k{}, v{}, mask{}, out{};

@@ -30,9 +30,7 @@ struct KernelTraits {
   int converter_registers = 0;
 
   RAPT_SHARED constexpr bool converts() const { return path != InputPath::native; }
-  RAPT_SHARED constexpr bool fp8_qk() const {
-    return path == InputPath::fp8_qk || path == InputPath::requantized_qk;
-  }
+  RAPT_SHARED constexpr bool fp8_qk() const { return path == InputPath::fp8_qk; }
   // Where the softmax is the bound, waiting for the other consumer only lengthens it.
   RAPT_SHARED constexpr bool ping_pong() const { return path != InputPath::fp8_qk; }
   RAPT_SHARED constexpr int rows() const { return kConsumerRows * consumers; }

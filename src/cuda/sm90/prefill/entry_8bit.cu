@@ -8,13 +8,12 @@ using core::Element;
 
 InputPath path_for(const core::Problem& problem) {
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
-      problem.q.scaling != problem.k.scaling)
+      problem.q.scaling != core::Scaling::per_head || problem.k.scaling != core::Scaling::per_head)
     return InputPath::dequantized;
   // One sequence's values can make the whole batch fall back.
   if (problem.batch_invariant) return InputPath::dequantized;
   // Behind a step's decodes there is most likely nothing to do, and this takes fewer launches.
   if (problem.served.least > likely_queries(problem)) return InputPath::dequantized;
-  if (problem.q.scaling == core::Scaling::blocks_of_dims) return InputPath::requantized_qk;
   return problem.v.scaling == core::Scaling::per_head && has_float32_scales(problem)
              ? InputPath::fp8_qk
              : InputPath::dequantized;
@@ -26,8 +25,6 @@ struct Configs {
     const InputPath path = path_for(problem);
     if (path == InputPath::fp8_qk)
       return with_path<Element::f16, InputPath::fp8_qk>(problem, visit);
-    if (path == InputPath::requantized_qk)
-      return with_path<Element::bf16, InputPath::requantized_qk>(problem, visit);
     return dequantization_for(problem).element == Element::bf16
                ? with_path<Element::bf16, InputPath::dequantized>(problem, visit)
                : with_path<Element::f16, InputPath::dequantized>(problem, visit);

@@ -40,8 +40,7 @@ template <class Config>
 struct Call {
   static constexpr KernelTraits kTraits = Config::kTraits;
   static constexpr bool kMayFail = kTraits.fp8_qk();
-  static constexpr int kFailureWords =
-      kTraits.path == InputPath::requantized_qk ? 3 : 2;  // for each CTA
+  static constexpr int kFailureWords = 2;  // for each CTA
   PreparedJob prepared;
   uint32_t* failure_flags = nullptr;
   core::Run* own_runs = nullptr;

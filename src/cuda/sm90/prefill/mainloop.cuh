@@ -55,7 +55,6 @@ class Consumer {
   static constexpr int kValueColumns = Traits.warpgroups() > 3 ? core::lesser(Traits.v_dim, 128)
                                                                : Traits.v_dim;
   static constexpr core::Element kScoreElement = Traits.fp8_qk() ? core::Element::e4m3 : E;
-  static constexpr bool kRequantized = Traits.path == InputPath::requantized_qk;
   static constexpr int kPingPongThreads = 2 * 128;
   static constexpr int kScores = Traits.keys / 2;
   static_assert(!Traits.converts() || !HasModifiers, "the registers would not suffice");
@@ -86,8 +85,6 @@ class Consumer {
     // Prologue: the first key tile, which has no PV to overlap with.
     take_queries();
     wait_for_keys();
-    static_assert(!kRequantized || !(Traits.cross_tile_overlap || Traits.queries_in_registers));
-    if constexpr (kRequantized) scales_.of[0] = scales_.of[1] = shared_.requantize.scale(query_at_);
     issue_qk();
     ptx::wgmma_wait<0>();
     prepare_scores<true>();
@@ -201,13 +198,10 @@ class Consumer {
 
   RAPT_DEVICE WorkKind wait_for_work(uint32_t at) { return shared_.wait_for_work(at, consumer_); }
 
-  RAPT_DEVICE void wait_for_queries() {
-    kRequantized ? shared_.requantized_queries.consumer_wait(query_at_)
-                 : shared_.queries.consumer_wait(query_at_);
-  }
+  RAPT_DEVICE void wait_for_queries() { shared_.queries.consumer_wait(query_at_); }
 
   RAPT_DEVICE void take_queries() {
-    if constexpr (Traits.head_scales && !kRequantized) take_head_scales();
+    if constexpr (Traits.head_scales) take_head_scales();
     wait_for_queries();
     if constexpr (Traits.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
@@ -227,8 +221,7 @@ class Consumer {
   }
 
   RAPT_DEVICE void wait_for_keys() {
-    kRequantized ? shared_.requantized_keys.consumer_wait(key_at_)
-                 : shared_.keys.consumer_wait(key_at_);
+    shared_.keys.consumer_wait(key_at_);
     // If all lanes loaded it, ptxas would wait for the load here.
     if (lane_id() == 0) next_flags_ = shared_.metadata(key_at_).flags;
   }

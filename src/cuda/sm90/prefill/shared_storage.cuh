@@ -70,15 +70,6 @@ struct StrayValues {
   int16_t end;
 };
 
-struct RequantizeState {
-  alignas(16) uint32_t maxima_for_keys[2][4];  // a value from each warp of a converter
-  alignas(16) uint32_t maxima_for_queries[2][4];
-  float scales[kWorkSlots];
-
-  // From a work tile's requantised dot products into exp2. It comes with the first tile of K.
-  RAPT_DEVICE float& scale(uint32_t work) { return scales[work % kWorkSlots]; }
-};
-
 template <KernelTraits Traits>
 struct SharedStorage {
   static constexpr int kScoreBytes = Traits.fp8_qk() ? 1 : 2;
@@ -117,15 +108,12 @@ struct SharedStorage {
   Masks masks;
   KeyBytes key_bytes;
   ValueBytes value_bytes;
-  Pipeline<Traits.query_stages> requantized_queries;  // in the tiles of `queries` and `keys`
-  Pipeline<Traits.key_stages> requantized_keys;
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
   ptx::Barrier planned;
   StrayValues stray_values;
   WorkSlot work_slots[kWorkSlots];
   const char* row_lists[2][Traits.keys];  // for V and for K, where TMA cannot load a tile
-  std::conditional_t<Traits.path == InputPath::requantized_qk, RequantizeState, char> requantize;
   Loading loading;
   OwnPlan plan;
   Reach reaches[kWorkSlots];  // set only with key lists or ranges
@@ -143,10 +131,6 @@ struct SharedStorage {
     if (Traits.mask_stages > 0) masks.init(32 * kConsumers);
     if (kDequantizesKeys) key_bytes.init(32 * kConverters, kLandingLanes);
     if (Traits.converts()) value_bytes.init(32 * kConverters, kLandingLanes);
-    if (Traits.path == InputPath::requantized_qk) {
-      requantized_queries.init(kConsumers, kConverters);
-      requantized_keys.init(kConsumers, kConverters);
-    }
     // Producer warps 1 and 2 read the work tiles, and so does warp 3 if it has a job.
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +
                              (arguments.stages_mask || Traits.fp8_qk() ? 3 : 2)));

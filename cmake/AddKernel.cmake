@@ -1,5 +1,9 @@
 # How a GPU kernel joins the build and the kernel table.
 
+# The later chips that run the code of a family's target.
+set(RAPT_FAMILY_100f 103)
+set(RAPT_FAMILY_120f 121)
+
 # Compiles CUDA sources into rapt_cuda. `code` holds the options that choose their machine code.
 # Tuned sources get approximate division and logarithms, which hurt no 16-bit result, and may not
 # spill registers.
@@ -23,7 +27,7 @@ endfunction()
 #
 #   PRIORITY  From 10 to 99. Dispatch tries lower numbers first.
 #   SOURCES   Its .cu and .cpp files.
-#   CHIPS     The only targets that it is built for and runs on, such as 90a. By default, all.
+#   CHIPS     The only targets that it is built for and runs on, such as 90a or 120f. By default, all.
 #   TUNED     Fast math, and no spills.
 #   KEEP_PTX  The chip whose PTX the tests on made-up chips read.
 #   ABSENT    A reason to leave it out of this build.
@@ -40,9 +44,11 @@ function(rapt_add_kernel name)
     rapt_portable_code(code ptx_architecture)
   endif()
   foreach(target IN LISTS kernel_CHIPS)
-    string(REGEX MATCH "[0-9]+" chip ${target})
-    if(chip IN_LIST built_chips)
-      list(APPEND chips ${chip})
+    string(REGEX MATCH "[0-9]+" served ${target})
+    list(APPEND served ${RAPT_FAMILY_${target}})
+    list(JOIN served "|" any_served)
+    if(";${built_chips};" MATCHES ";(${any_served});")
+      list(APPEND chips ${served})
       list(APPEND code -gencode=arch=compute_${target},code=sm_${target})
       if(RAPT_BUILD_CHIP_TESTS AND target STREQUAL kernel_KEEP_PTX)
         list(APPEND code -gencode=arch=compute_${target},code=compute_${target} -no-compress)

@@ -189,6 +189,13 @@ TEST_P(Dispatch, TheBlockScaledKernelRunsOnlyWhenAskedFor) {
   }
 }
 
+TEST_P(Dispatch, TheBlockScaledKernelRunsOnAllOfItsFamily) {
+  if (chip() != 120) return;
+  const core::Device sm121 = Chip{121, 48, 100}.device();
+  EXPECT_STREQ(api::choose_kernel(kMxPrefill.problem(), sm121, "sm120_prefill").name,
+               "sm120_prefill");
+}
+
 TEST_P(Dispatch, CudnnTakes8BitsOnlyWhereItRunsThem) {
   EXPECT_EQ(chosen({.q = kFp8}, "cudnn") == "cudnn", chip() == 90 || chip() == 100);
   EXPECT_EQ(chosen(kMxPrefill, "cudnn") == "cudnn", chip() == 100);

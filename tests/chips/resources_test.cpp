@@ -104,7 +104,7 @@ TEST(BlockScaled, EveryKernelOfTheSm120BuildHasTheInstructionAndNoEmulation) {
   std::string object;
   for (const std::filesystem::path& path : kernel_objects())
     if (path.string().ends_with("sm120/prefill/entry.cu.o")) object = read_file(path);
-  const std::vector<std::string> modules = pieces_after(object, ".target sm_120a");
+  const std::vector<std::string> modules = pieces_after(object, ".target sm_120");
   ASSERT_EQ(modules.size(), 1U);
   const std::string ptx = modules[0].substr(0, modules[0].find('\0'));
   const std::vector<std::string> kernels = pieces_after(ptx, ".entry ");

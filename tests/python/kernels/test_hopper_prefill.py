@@ -1,4 +1,4 @@
-"""The Hopper prefill's tiles that leave some of its consumers idle."""
+"""The Hopper prefill's idle consumers, small launches and overlapping work tiles."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch
 from harness.cases import BUCKET_DIMS, Case
 from harness.checks import check, reported_in_one_line
 from harness.inputs import build
-from harness.kernels import kernel_named, marks_of
+from harness.kernels import HALVES, kernel_named, marks_of
 from harness.randomised import check_case
 
 HOPPER = kernel_named("sm90_prefill")
@@ -55,5 +55,26 @@ def test_a_consumer_is_idle_beside_converters(forms):
 def test_a_launch_of_about_one_wave(dims, causal, queries, keys):
     case = Case([queries], [keys], torch.float16, 4, 2, *dims, "bshd", causal=causal)
     case.q_form = case.kv_form = "full"
+    with reported_in_one_line(case):
+        check(HOPPER, **build(case, "cuda"))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("dim", [64, 80, 128])
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        MASK | {"mask": "bool"},
+        {"mask": "bool", "mask_axes": "bk", "mask_pattern": "tiles", "sinks": True},
+        {"mask": "bool", "mask_axes": "hqk", "mask_pattern": "sparse", "causal": True},
+        {"ranges": "chunks"},
+        MASK | {"mask": "bool", "ranges": "far_apart", "num_splits": 3},
+        {"list_length": 3, "index_block": (128, 128), "list_pattern": "holes"},
+    ],
+    ids=["tiles", "padding", "sparse", "ranges", "split", "lists"],
+)
+def test_work_tiles_overlap_where_keys_are_only_hidden(dtype, dim, hiding):
+    lengths = [700, 129, 512], [1024, 300, 640]
+    case = Case(*lengths, dtype, 8, 4, dim, dim, trend=40, **hiding)
     with reported_in_one_line(case):
         check(HOPPER, **build(case, "cuda"))

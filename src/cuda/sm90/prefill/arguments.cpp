@@ -6,17 +6,27 @@
 
 namespace rapt::cuda::sm90 {
 
+namespace {
+
+MapExtents mask_extents(const core::Problem& problem) {
+  return {core::lesser<int64_t>(problem.mask.keys, problem.keys.capacity), problem.q_heads,
+          core::lesser<int64_t>(problem.mask.queries, problem.queries.capacity), problem.batch};
+}
+
+}  // namespace
+
+bool can_map_mask(const core::Problem& problem) {
+  const MapExtents extents = mask_extents(problem);
+  return has_aligned_rows(problem.mask, 16) && has_mappable_strides(problem.mask) &&
+         extents.dim > 0 && extents.tokens > 0;
+}
+
 void map_mask(Arguments& arguments) {
-  const core::Problem& problem = arguments.job.problem;
-  const core::Mask& mask = problem.mask;
-  const MapExtents extents{core::lesser<int64_t>(mask.keys, problem.keys.capacity), problem.q_heads,
-                           core::lesser<int64_t>(mask.queries, problem.queries.capacity),
-                           problem.batch};
-  arguments.stages_mask = arguments.job.native_mask && has_aligned_rows(mask, 16) &&
-                          has_mappable_strides(mask) && extents.dim > 0 && extents.tokens > 0;
+  const Job& job = arguments.job;
+  arguments.stages_mask = job.native_mask && can_map_mask(job.problem);
   if (arguments.stages_mask)
-    arguments.mask =
-        make_tensor_map(mask, extents, arguments.job.tiling.heads, arguments.job.tiling.tokens);
+    arguments.mask = make_tensor_map(job.problem.mask, mask_extents(job.problem), job.tiling.heads,
+                                     job.tiling.tokens);
 }
 
 void map_out(Arguments& arguments, core::Element element) {

@@ -35,6 +35,8 @@ struct Spans {
 
 Arguments make_arguments(const Job& job, const Spans& spans);
 
+bool can_map_mask(const core::Problem& problem);
+
 // Sets stages_mask, if TMA can read the mask.
 void map_mask(Arguments& arguments);
 

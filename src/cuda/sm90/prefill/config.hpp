@@ -18,6 +18,7 @@ struct KernelTraits {
   bool queries_in_registers = false;
   bool cross_tile_overlap = false;  // a work tile's first QK is issued with the last PV before it
   int mask_stages = 0;
+  bool only_hides = false;  // it serves boolean masks, ranges and lists, but no other modifier
   // It plans a ragged batch itself, and has the loads that suit decodes. Beside score modifiers
   // that code slowed short work tiles by a tenth, without running.
   bool tuned_for_steps = false;
@@ -63,6 +64,17 @@ constexpr KernelTraits traits_for_16_bits(int qk_dim, int v_dim, bool has_modifi
   }
   traits.tuned_for_steps = !has_modifiers;
   traits.stages_out = qk_dim == 64 || qk_dim == 128;
+  return traits;
+}
+
+// Hiding keys leaves the other scores as they are, so it keeps the registers and the room for
+// cross-tile overlap, which the short work tiles under a mask need most. A third consumer's
+// producer would spill.
+constexpr KernelTraits traits_for_hiding(int dim) {
+  KernelTraits traits{.qk_dim = dim, .v_dim = dim, .keys = 128};
+  traits.queries_in_registers = traits.cross_tile_overlap = traits.only_hides = true;
+  traits.mask_stages = 2;
+  traits.stages_out = dim != 96;
   return traits;
 }
 
@@ -114,6 +126,11 @@ struct ScaledConfig : V {
     traits.head_scales = true;
     return traits;
   }();
+};
+
+template <class V>
+struct HidingConfig : V {
+  static constexpr KernelTraits kTraits = traits_for_hiding(V::kQkDim);
 };
 
 }  // namespace rapt::cuda::sm90

@@ -15,8 +15,14 @@ constexpr core::FastPath k8BitInputs{
     "8-bit inputs", core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
                         core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
                                        Feature::batch_invariant, Feature::some_sequences}};
+// Not under batch_invariant, where a mask's alignment must not choose the arithmetic.
+constexpr core::FastPath kOnlyHiding{
+    "keys only hidden",
+    core::kHalfTypes | core::kRaggedBatches | core::kBands |
+        core::Features{Feature::mask, Feature::indices, Feature::key_ranges, Feature::sinks,
+                       Feature::lse, Feature::num_splits, Feature::some_sequences}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
-                                k8BitInputs};
+                                k8BitInputs, kOnlyHiding};
 
 // Head sizes of 160 and 192 are common enough for a variant that the other kernels lack.
 struct Variants {
@@ -60,7 +66,15 @@ core::Support is_default_for(const core::Problem& problem, const core::Device&) 
   return {};
 }
 
+bool only_hides_keys(const core::Problem& problem) {
+  return kOnlyHiding.serves(problem) && !core::kUnmodifiedScores.serves(problem) &&
+         core::greater(problem.qk_dim, problem.v_dim) <= 128 &&
+         (!problem.mask ||
+          (problem.mask.element == core::Element::boolean && sm90::can_map_mask(problem)));
+}
+
 const Launcher& launcher_for(const core::Problem& problem) {
+  if (only_hides_keys(problem)) return sm90::for_hidden_keys;
   if (core::features_of(problem).has(Feature::head_scales) &&
       core::kUnmodifiedScores.serves(problem))
     return sm90::for_head_scales;

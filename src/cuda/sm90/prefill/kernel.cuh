@@ -49,7 +49,7 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   // Warp specialisation: a producer warpgroup, then the consumers, then any converters.
   if (warp < 4) {
     ptx::setmaxnreg_dec<Traits.producer_registers>();
-    if constexpr (!HasModifiers)
+    if constexpr (!HasModifiers && !Traits.only_hides)
       produce<Hiding::band>(arguments, shared, warp);
     else if (arguments.job.lists_tiles || arguments.job.problem.ranges)
       produce<Hiding::lists_or_ranges>(arguments, shared, warp);

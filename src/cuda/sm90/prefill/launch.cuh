@@ -96,5 +96,6 @@ struct Call {
 
 extern const Launcher for_8_bit_inputs;
 extern const Launcher for_head_scales;
+extern const Launcher for_hidden_keys;
 
 }  // namespace rapt::cuda::sm90

@@ -262,8 +262,9 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores_[i] *= scales_.of[Fragment::row(i)];
     }
-    make_scores<HasModifiers>(scores_, job_, work, first_row_, flags_.tile() * Traits.keys,
-                              flags_.needs(), tile, HasModifiers ? scales_ : RowScales{});
+    make_scores<HasModifiers, HasModifiers || Traits.only_hides>(
+        scores_, job_, work, first_row_, flags_.tile() * Traits.keys, flags_.needs(), tile,
+        HasModifiers ? scales_ : RowScales{});
     if (!First && softmax_.has_row_max() & !flags_.flush().any()) return false;
     softmax_.find_row_max(scores_, scales(), work.sequence);
     return true;
@@ -271,9 +272,12 @@ class Consumer {
 
   RAPT_DEVICE void apply_mask(const core::WorkTile& work, int first_row) {
     if constexpr (Traits.mask_stages > 0) {
-      if (stages_mask_) {
+      if (Traits.only_hides || stages_mask_) {
         shared_.masks.consumer_wait(mask_at_);
-        add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
+        if constexpr (Traits.only_hides)
+          add_staged_mask<core::Element::boolean>(scores_, shared_.masks.tile(mask_at_), first_row);
+        else
+          add_staged_mask<E>(scores_, job_.problem.mask, shared_.masks.tile(mask_at_), first_row);
         ptx::fence_proxy_async();  // or TMA could overtake those reads
         shared_.masks.consumer_release_by_lane(mask_at_++);
         return;

@@ -87,15 +87,16 @@ struct SharedStorage {
                             Queries::kEnd>;
   using Values =
       TilePipeline<SharedTile<Traits.keys, Traits.v_dim>, Traits.value_stages, Keys::kEnd>;
-  using Masks =
-      TilePipeline<SharedTile<Traits.rows(), Traits.keys>, Traits.mask_stages, Values::kEnd>;
+  using Masks = TilePipeline<SharedTile<Traits.rows(), Traits.keys, Traits.only_hides ? 1 : 2>,
+                             Traits.mask_stages, Values::kEnd>;
   using KeyBytes = TilePipeline<SharedTile<Traits.keys, Traits.qk_dim, 1>,
                                 kDequantizesKeys * Traits.byte_stages, Masks::kEnd>;
   using ValueBytes =
       TilePipeline<SharedTile<Traits.keys, Traits.v_dim, 1>, Traits.byte_stages, KeyBytes::kEnd>;
 
   // Beside masks, its boxes are the second box of each of their stages, which booleans leave free.
-  static constexpr bool kOutInMasks = Traits.mask_stages > 0 && Traits.v_dim > 64;
+  static constexpr bool kOutInMasks =
+      Traits.mask_stages > 0 && !Traits.only_hides && Traits.v_dim > 64;
   using OutTile = SharedTile<(1 + kOutInMasks) * Traits.rows(), Traits.v_dim>;
   static_assert(!kOutInMasks || (OutTile::kBoxBytes == Masks::Tile::kBytes &&
                                  OutTile::kBoxes == Traits.mask_stages));

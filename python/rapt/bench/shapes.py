@@ -81,6 +81,8 @@ def parse_sequences(words: Words) -> Options:
     queries = words.span("sq", (1, 1))
     keys = words.span("skv", queries)
     q_lens = geometric(batch, *queries) + [1] * decodes + [0] * empty
+    if not decodes and words.left.keys() & {"decode_skv", "least_decode_skv"}:
+        raise ValueError("decode_skv needs decodes")
     decode_keys = geometric(decodes, *words.span("decode_skv", keys))
     kv_lens = geometric(batch, *keys) + decode_keys + [0] * empty
     page_size, spare_rows = words.number("page_size"), words.number("spare_rows")
@@ -91,8 +93,8 @@ def parse_sequences(words: Words) -> Options:
     capacity = words.number("capacity", max(kv_lens) if needs_capacity else 0)
     if capacity and capacity < max(kv_lens):
         raise ValueError(f"capacity must be at least skv, got {capacity}")
-    if capacity and packed:
-        raise ValueError("capacity needs packed=0")
+    if capacity and (packed or page_size):
+        raise ValueError("capacity needs packed=0 and no page_size")
     shared = words.number("shared_prefix")
     if shared and (not page_size or shared % page_size or shared > min(filter(None, kv_lens))):
         raise ValueError("shared_prefix must be whole pages, and no longer than any sequence")

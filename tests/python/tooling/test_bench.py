@@ -355,6 +355,8 @@ def test_a_terminal_shows_progress_and_the_table(has_rich, monkeypatch, capsys):
         (["--shape", "skv=4,least_skv=5"], None, "least_skv must be at most skv"),
         (["--shape", "sq=4,decodes=2,packed=0"], None, "need packed=1"),
         (["--shape", "packed=1,capacity=8"], None, "capacity needs packed=0"),
+        (["--shape", "page_size=4,capacity=8"], None, "and no page_size"),
+        (["--shape", "decode_skv=8"], None, "decode_skv needs decodes"),
         (["--shape", "skv=64,page_size=16,shared_prefix=8"], None, "must be whole pages"),
         (["--shape", "batch=2,sq=4,least_sq=2,mask=padding"], None, "needs equal lengths"),
         (["--shape", "d=0"], None, "at least 1, got d=0"),

@@ -241,14 +241,6 @@ Handler decode_asynchronous(Statement& s) {
   if (op == "mbarrier") return decode_mbarrier(s);
   if (op == "bar" || op == "barrier") return decode_named_barrier(s);
   if (op == "cp" && s.take("bulk")) return decode_bulk(s);
-  if (op == "cp" && s.take("mbarrier")) {
-    s.require({"async", "arrive", "noinc", "b64"});
-    take_shared(s);
-    return once([place = s.arguments.at(0)](Machine& m) {
-      m.land_copies(-1);
-      m.each([&](uint32_t lane) { mbarrier_arrive(m.model, m.address_32(place, lane), 1, 0); });
-    });
-  }
   if (op != "fence") return {};
   if (s.take("proxy")) {
     s.require({"async"});

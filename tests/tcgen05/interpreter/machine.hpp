@@ -24,12 +24,6 @@ struct Path {
   uint32_t events = 0;  // the model's, when it began to wait
 };
 
-// A cp.async in flight.
-struct Copy {
-  uint32_t to, lane, bytes, read, group;
-  const uint8_t* from;
-};
-
 struct Warp {
   Lanes* registers = nullptr;
   std::vector<Path> paths;
@@ -38,8 +32,6 @@ struct Warp {
   bool times_out = false;        // its next try_wait returns though it fails
   std::vector<bool> is_loading;  // for each register: a tcgen05.ld has not been waited for
   bool loads = false;
-  std::vector<Copy> copies;
-  std::array<uint32_t, 32> copy_groups{};
 };
 
 struct Machine {
@@ -72,8 +64,6 @@ struct Machine {
   }
 
   void branch(uint32_t lanes, uint32_t to, int deeper = 0);
-  // Completes the active lanes' cp.async copies, but for their last `pending` groups; -1 for all.
-  void land_copies(int pending);
 };
 
 struct Launch {

@@ -1,6 +1,4 @@
-// Loads, stores, atomics and cp.async. Generic, global and local addresses are the host's own.
-#include <algorithm>
-
+// Loads, stores and atomics. Generic, global and local addresses are the host's own.
 #include "tcgen05/interpreter/machine.hpp"
 #include "tcgen05/model/barriers.hpp"
 
@@ -116,50 +114,11 @@ Handler decode_matrices(Statement& s) {
   };
 }
 
-// A copy lands when it is waited for. It may land sooner, so the model also sees it when it starts.
-Handler decode_copy(Statement& s) {
-  s.require({"async"});
-  if (s.take("commit_group"))
-    return [](Machine& m) { m.each([&](uint32_t lane) { ++m.warp->copy_groups[lane]; }); };
-  if (const int way = s.take_one({"wait_all", "wait_group"}); way >= 0)
-    return [way, pending = s[0]](Machine& m) {
-      if (!m.is_dropped) m.land_copies(way == 0 ? -1 : static_cast<int>(m.uniform(pending)));
-    };
-  s.require({"shared", "global"});
-  take_hints(s);
-  return [to = s.arguments.at(0), from = s.arguments.at(1), size = s[2],
-          read = s.arguments.size() > 3 ? s[3] : s[2]](Machine& m) {
-    m.each([&](uint32_t lane) {
-      Copy copy{m.address_32(to, lane),    lane,
-                m.uniform(size),           static_cast<uint32_t>(m[read][lane]),
-                m.warp->copy_groups[lane], nullptr};
-      if (copy.read > copy.bytes) throw Error("it reads more than it writes");
-      if (copy.read != 0)
-        copy.from = locate(m, Space::generic, m[from.registers[0]][lane] + from.offset, copy.bytes,
-                           Role::load);
-      std::memset(locate(m, Space::shared, copy.to, copy.bytes, Role::store), 0xFF, copy.bytes);
-      m.warp->copies.push_back(copy);
-    });
-  };
-}
-
 }  // namespace
-
-void Machine::land_copies(int pending) {
-  std::erase_if(warp->copies, [&](const Copy& copy) {
-    if ((active >> copy.lane & 1) == 0 ||
-        static_cast<int>(warp->copy_groups[copy.lane] - copy.group) <= pending)
-      return false;
-    uint8_t* to = locate(*this, Space::shared, copy.to, copy.bytes, Role::store);
-    std::fill(std::copy_n(copy.from, copy.read, to), to + copy.bytes, 0);
-    return true;
-  });
-}
 
 Handler decode_memory(Statement& s) {
   const std::string_view op = s.opcode;
   if (op == "ldmatrix" || op == "stmatrix") return decode_matrices(s);
-  if (op == "cp") return decode_copy(s);
   // The reader makes this one, for an argument or a result of a call.
   if (op == "pass")
     return [to = s[0], from = s[1], bytes = s.arguments[0].offset](Machine& m) {

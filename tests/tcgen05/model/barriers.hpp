@@ -5,9 +5,10 @@
 
 namespace tcgen05_model {
 
-MODEL_CALL void join(Clock& __restrict__ into, const Clock& __restrict__ from) {
+MODEL_CALL void join(Clock& __restrict__ into, const Clock& __restrict__ from,
+                     uint32_t sources = kSources) {
   constexpr uint32_t kBatch = 32;  // loaded at once, since a GPU thread waits long for each load
-  for (uint32_t first = 0; first < kSources; first += kBatch) {
+  for (uint32_t first = 0; first < sources; first += kBatch) {
     uint32_t most[kBatch];
     for (uint32_t i = 0; i < kBatch; ++i)
       most[i] = into.of[first + i] > from.of[first + i] ? into.of[first + i] : from.of[first + i];
@@ -24,9 +25,11 @@ MODEL_CALL void release(Model& model, Clock& into) {
   ++own_count(model, Stream::ordinary);
 }
 
-MODEL_INLINE void note_event(Model& model) {
+MODEL_CALL void wake(Model& model, uint32_t warps) {
   ++model.events;
-  model.idle = 0;
+  model.idle &= ~warps;
+  for (uint32_t warp = 0; warps != 0; ++warp, warps >>= 1)
+    if (warps % 2 != 0) ++model.warps[warp].wakes;
 }
 
 MODEL_INLINE Access access_of(const Model& model, Role role, uint32_t source, uint32_t count) {
@@ -67,7 +70,7 @@ MODEL_CALL void fence_before_thread_sync(Model& model) {
 }
 
 MODEL_CALL void fence_after_thread_sync(Model& model) {
-  memcpy(model.self().fenced, model.self().seen.of, sizeof(Warp::fenced));
+  join(model.self().fenced, model.self().seen, kTmemSources);
 }
 
 // mbarrier_count if there is none.
@@ -126,7 +129,8 @@ MODEL_CALL void mbarrier_inval(Model& model, uint32_t address) {
   model.mbarriers[index].valid = false;
 }
 
-// What any arrival starts with, also one that lands later: it must be sure of its phase.
+// What any arrival starts with, also one that lands later: the ISA asks that some wait has seen
+// each phase end before anything arrives in the next.
 MODEL_CALL uint32_t aim_at_mbarrier(Model& model, uint32_t address) {
   const uint32_t index = find_mbarrier(model, address);
   if (index == kMbarriers) return index;
@@ -161,7 +165,8 @@ MODEL_CALL void count_on_mbarrier(Model& model, uint32_t index, uint32_t arrival
   barrier.arriving.of[kFirstMbarrier + index] = ++barrier.phase;
   join(barrier.released, barrier.arriving);
   barrier.pending = barrier.expected;
-  note_event(model);
+  wake(model, barrier.blocked);
+  barrier.blocked = 0;
 }
 
 // With no arrivals it is an expect_tx.
@@ -184,6 +189,7 @@ MODEL_CALL bool mbarrier_try_wait(Model& model, uint32_t address, uint32_t parit
   if (parity > 1) return fail(model, "a parity must be 0 or 1, not", parity);
   Mbarrier& barrier = model.mbarriers[index];
   if ((barrier.phase - barrier.first_phase) % 2 == parity) {
+    barrier.blocked |= 1U << model.warp;
     note_wait(model, Warp::Wait::mbarrier, address);
     return false;
   }
@@ -210,8 +216,8 @@ MODEL_CALL void open_if_complete(Model& model, NamedBarrier& barrier) {
     model.warps[warp].reduced = barrier.any;
     model.warps[warp].waits = Warp::Wait::none;
   }
-  memset(&barrier, 0, sizeof barrier);
-  note_event(model);
+  wake(model, barrier.blocked);
+  barrier = {};
 }
 
 // With 0 threads it is for the whole block. After one that blocks, wait for has_passed.
@@ -235,9 +241,7 @@ MODEL_CALL void named_barrier(Model& model, uint32_t id, uint32_t threads, bool 
 }
 
 MODEL_INLINE bool has_passed(Model& model) {
-  if (model.self().waits != Warp::Wait::named_barrier) return true;
-  model.idle |= 1U << model.warp;
-  return false;
+  return model.self().waits != Warp::Wait::named_barrier;
 }
 
 }  // namespace tcgen05_model

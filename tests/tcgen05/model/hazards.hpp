@@ -49,13 +49,11 @@ MODEL_CALL const char* missing_in_tmem(const Model& model, const Access& old, co
     return stream == Stream::mma  ? "a tcgen05.commit"
            : stream == Stream::ld ? "a tcgen05.wait::ld"
                                   : "a tcgen05.wait::st";
-  if (stream != Stream::mma) {
-    if (old.warp == now.warp) return nullptr;
-    if (other.seen.of[old.source] < old.count) return "a tcgen05.fence::before_thread_sync";
-  }
+  if (stream != Stream::mma && old.warp == now.warp) return nullptr;
   if (self.seen.of[old.source] < old.count)
-    return stream == Stream::mma ? "a wait for its commit" : "a barrier after its wait and fence";
-  return model.settings.lenient || self.fenced[old.source] >= old.count
+    return stream == Stream::mma ? "a wait for its commit"
+                                 : "a tcgen05.fence::before_thread_sync, or the barrier after it";
+  return model.settings.lenient || self.fenced.of[old.source] >= old.count
              ? nullptr
              : "a tcgen05.fence::after_thread_sync";
 }

@@ -108,46 +108,38 @@ MODEL_INLINE void poison(Model& model, uint32_t column) {
     model.access_counts[kSharedCells + quarter * kColumns + column] = 0;
 }
 
-// Runs the items `first`, `first + step` and so on.
-MODEL_CALL void run_items(Model& model, const Job& job, uint32_t first, uint32_t step) {
-  const auto each = [&](auto run) {
-    for (uint32_t item = first; item < job.items; item += step) run(item);
-  };
-  const auto row_address = [&](uint32_t item) {
-    const Operand& operand = *job.operand;
-    const bool whole_step = job.count == kStepBytes;
-    return address_of(model.settings.facts, operand,
-                      whole_step ? first_of_chunk(operand, item) : Element{item % 32, 0});
-  };
+// Of a whole step, or of a cp's rows, which each quarter of the lanes gets.
+MODEL_INLINE uint32_t address_of_chunk(const Model& model, const Job& job, uint32_t item) {
+  const Operand& operand = *job.operand;
+  return address_of(
+      model.settings.facts, operand,
+      job.count == kStepBytes ? first_of_chunk(operand, item) : Element{item % 32, 0});
+}
+
+MODEL_CALL void run_item(Model& model, const Job& job, uint32_t item) {
   switch (job.type) {
-    case Job::Type::none: return;
-    case Job::Type::check_range:
-      return each(
-          [&](uint32_t item) { check_range(model, job.first, job.count, item, job.access); });
+    case Job::Type::check_range: return check_range(model, job.first, job.count, item, job.access);
     case Job::Type::check_operand:
-      return each(
-          [&](uint32_t item) { check_cell(model, row_address(item) / kChunk, job.access); });
-    case Job::Type::check_columns:
-      return each([&](uint32_t item) {
-        const uint32_t quarter = job.quarter + item / job.count;
-        check_cell(model, kSharedCells + quarter * kColumns + job.first + item % job.count,
-                   job.access);
-      });
-    case Job::Type::unpack: return each([&](uint32_t item) { unpack(model, *job.product, item); });
-    case Job::Type::multiply:
-      return each([&](uint32_t item) { multiply(model, *job.product, item); });
+      return check_cell(model, address_of_chunk(model, job, item) / kChunk, job.access);
+    case Job::Type::check_columns: {
+      const uint32_t quarter = job.quarter + item / job.count,
+                     column = job.first + item % job.count;
+      return check_cell(model, kSharedCells + quarter * kColumns + column, job.access);
+    }
+    case Job::Type::unpack: return unpack(model, *job.product, item);
+    case Job::Type::multiply: return multiply(model, *job.product, item);
     case Job::Type::copy_scales:
-      return each([&](uint32_t lane) {
-        Chunk::at(&model.tmem[lane][job.first]) = Chunk::at(model.shared + row_address(lane));
-      });
-    case Job::Type::land_st: return each([&](uint32_t item) { land_st(model, job, item); });
-    case Job::Type::poison: return each([&](uint32_t item) { poison(model, job.first + item); });
+      Chunk::at(&model.tmem[item][job.first]) =
+          Chunk::at(model.shared + address_of_chunk(model, job, item));
+      return;
+    case Job::Type::land_st: return land_st(model, job, item);
+    case Job::Type::poison: return poison(model, job.first + item);
   }
 }
 
 #ifndef __CUDACC__
 inline void share(Model& model, const Job& job) {
-  if (!model.failed()) run_items(model, job, 0, 1);
+  for (uint32_t item = 0; item < job.items && !model.failed(); ++item) run_item(model, job, item);
 }
 #endif
 

@@ -103,8 +103,8 @@ struct Queue {
 };
 
 struct Warp {
-  Clock seen;                     // what barriers have ordered before this point
-  uint32_t fenced[kTmemSources];  // what of that a fence::after_thread_sync has followed
+  Clock seen;    // what barriers have ordered before this point
+  Clock fenced;  // what of that a fence::after_thread_sync has followed
   uint32_t issued[static_cast<int>(Stream::count)];
   uint32_t waited[3];  // for the first three streams; a commit stands for the first's wait
   uint32_t mma_lane;
@@ -116,6 +116,7 @@ struct Warp {
   Wait waits;
   bool reduced;  // the result of its last bar.red.or
   uint32_t waits_at, wait_line;
+  uint32_t wakes;  // counts the events that it has waited for
 };
 
 struct Mbarrier {
@@ -123,6 +124,7 @@ struct Mbarrier {
   uint32_t waiters[kWarps];     // each warp's ordinary count when it last passed, in this phase
   uint32_t phase, first_phase;  // they count on over an inval
   uint32_t loaded_phase;        // `phase` once its last TMA load has landed
+  uint32_t blocked;             // a bit for each warp that waits for this phase to end
   uint32_t expected, pending;
   int32_t bytes;
   uint32_t maker, made_at;  // the warp of its init, and that warp's ordinary count
@@ -136,10 +138,9 @@ struct NamedBarrier {
   bool any;
 };
 
-// Work that the lanes of a warp can share. It has `items` independent items.
+// Work that a GPU's threads can share. It has `items` independent items.
 struct Job {
   enum class Type : uint8_t {
-    none,
     check_range,
     check_operand,
     check_columns,
@@ -149,7 +150,7 @@ struct Job {
     land_st,
     poison
   };
-  Type type = Type::none;
+  Type type;
   uint32_t items = 0;
   uint32_t first = 0, count = 0;  // bytes of shared memory or of an operand's row, or columns
   uint32_t quarter = 0;           // the first group of 32 lanes
@@ -170,7 +171,7 @@ struct Control {
 
   uint32_t warp, line;  // of the instruction in hand
   Operation issuing;    // here, since jobs point to it
-  uint32_t idle;        // warps that have failed a wait since the last event
+  uint32_t idle;        // warps that have failed a wait, and have not been woken
   uint32_t busy;        // warps that may have operations in flight
   uint32_t events;      // counts what may end a wait
 

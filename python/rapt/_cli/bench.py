@@ -18,6 +18,7 @@ token_innermost, num_splits, batch_invariant, kernel, after_matmul; least_sq and
 ragged lengths; for a step packed, decodes, decode_skv, least_decode_skv, empty, spare_rows and
 shared_prefix; for 8 bits q and kv (fp8 or mxfp8), element, v_blocks (dv or tokens); latent for v
 inside k, and kv=records; listed and block for lists"""
+FAMILIES = ("general", "latent", "8-bit")
 PICTURES = (".png", ".svg", ".pdf")
 MEASURING = ("device", "shape", "sweep", "seed", "family", "peers", "kernel", "quick")
 
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shape", action="append", nargs="+", default=[], help=SHAPE_HELP)
     add("--sweep", metavar="N", help="N random shapes")
     add("--seed", type=int, default=0, help="of the random shapes (default: 0)")
-    add("--family", type=parse_name, choices=["general", "latent"], help="of the random shapes")
+    add("--family", type=parse_name, choices=FAMILIES, help="of the random shapes")
     add("--peers", **words, help="such as cudnn,fa3 or torch,ort; all (the default) or none")
     add("--kernel", type=parse_name, help="force one of rapt's kernels")
     add("--quick", action="store_true", help="rapt alone: no ceilings, 5 rounds")

@@ -10,7 +10,7 @@ from rapt._cli import info, terminal
 from rapt._core.parsing import parse_list
 from rapt.bench import ceilings, report, sweep
 from rapt.bench.footprint import require_room
-from rapt.bench.measure import PEERS, first_line, measure
+from rapt.bench.measure import PEERS, UNQUANTIZED, first_line, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result, select
 from rapt.bench.rows import CLIFF_ROWS, CPU_ROWS, GPU_ROWS, Row
 from rapt.bench.shapes import parse_shape
@@ -40,11 +40,14 @@ def choose_rows(arguments: argparse.Namespace, shapes: list[Row]) -> list[Row]:
 
 def choose_peers(arguments: argparse.Namespace) -> list[str]:
     known = list(PEERS[arguments.device])
+    if arguments.peers is None and arguments.family == "8-bit":
+        return [UNQUANTIZED]
     if arguments.peers is None:
         return [] if arguments.quick else known
     names = [name for name in parse_list(arguments.peers) if name != "none"]
     if names == ["all"]:
         return known
+    known.append(UNQUANTIZED)
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no peer {unknown[0]} on {arguments.device}; there are {known}")
     return names

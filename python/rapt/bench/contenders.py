@@ -1,7 +1,7 @@
 """rapt and FlashAttention-3 as lists of ready calls, and what all peers share."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -40,14 +40,30 @@ def rapt_operands(work: Workload, inputs: Inputs) -> dict[str, Any]:
     return {"q": q, "k": rotary, "v": latent, "qv": qv}
 
 
-def rapt_contender(work: Workload, variant: Options) -> Contender:
-    options = work.options | variant
+def contender_for(operands: Iterable[dict[str, Any]], options: Options, causal: bool) -> Contender:
     calls = []
-    for inputs in work.sets:
-        named = rapt_operands(work, inputs) | options
+    for each in operands:
+        named = each | options
         calls.append(partial(rapt.attention, *(named.pop(name) for name in "qkv"), **named))
     kernel = rapt.explain(*calls[0].args, **calls[0].keywords).kernel
-    return Contender(list(calls), work.row.causal, kernel=kernel)
+    return Contender(list(calls), causal, kernel=kernel)
+
+
+def rapt_contender(work: Workload, variant: Options) -> Contender:
+    operands = (rapt_operands(work, inputs) for inputs in work.sets)
+    return contender_for(operands, work.options | variant, work.row.causal)
+
+
+def unquantized_contender(work: Workload) -> Contender:
+    """rapt itself, on the values of the 8-bit inputs in the row's own type."""
+    if not work.row.quantized or work.row.formats.kv == RECORDS:
+        raise DeclinedError("needs a row in FP8 or MXFP8")
+
+    def widen(x: Any) -> Any:
+        return x if torch.is_tensor(x) else x.dequantize().to(work.row.dtype)
+
+    operands = ({name: widen(x) for name, x in vars(inputs).items()} for inputs in work.sets)
+    return contender_for(operands, work.options | {"kernel": None}, work.row.causal)
 
 
 def aligned_sizes(row: Row, unequal: bool) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from rapt.bench.contenders import (
     DeclinedError,
     fa3_contender,
     rapt_contender,
+    unquantized_contender,
 )
 from rapt.bench.footprint import nominal_seconds
 from rapt.bench.latent_peers import flash_mla_contender, vllm_fa3_contender
@@ -39,6 +40,9 @@ PEERS: dict[str, dict[str, Maker]] = {
         "ort-mha": onnx_runtime.multi_head_contender,
     },
 }
+
+# A peer on both devices. It is no other library, so it runs only when it is asked for.
+UNQUANTIZED = "unquantized"
 
 # Peers do not promise rapt's bounds; they need only show that they compute the same thing.
 PEER_ALLOWANCE = 10
@@ -95,7 +99,8 @@ def measure(
         makers[label or "rapt"] = partial(rapt_contender, variant=variant)
     if not sweeping and "ort" in peers:
         makers["plugin"] = partial(onnx_runtime.model_contender, with_plugin=True)
-    makers |= {name: PEERS[device][name] for name in peers}
+    known = PEERS[device] | {UNQUANTIZED: unquantized_contender}
+    makers |= {name: known[name] for name in peers}
 
     entries = {name: Entry(peer=name in peers) for name in makers}
     timers = {}

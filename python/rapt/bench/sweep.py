@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rapt.bench.footprint import flops_of, moved_bytes, reached_pairs
+from rapt.bench.formats import FORMATS
 from rapt.bench.results import Result
 from rapt.bench.rows import Options, Row
 from rapt.bench.shapes import parse_shape
@@ -143,6 +144,15 @@ def draw_visibility(rng: random.Random, words: Options) -> Options:
     return {}
 
 
+def row_of(words: Options) -> Row:
+    return parse_shape(",".join(f"{name}={value}" for name, value in words.items()))
+
+
+def is_quick(row: Row, ranges: Ranges) -> bool:
+    flops = flops_of(row, reached_pairs(row))
+    return moved_bytes(row) <= ranges.most_bytes and flops <= ranges.most_flops[row.dtype.itemsize]
+
+
 def draw_shape(rng: random.Random, device: str) -> str:
     """The kind, the type and the head size are kept while sizes are drawn again."""
     ranges = RANGES[device]
@@ -153,13 +163,29 @@ def draw_shape(rng: random.Random, device: str) -> str:
     while True:
         words = kind(rng, ranges)
         words |= draw_heads(rng, bool(words["causal"]), sizes) | draw_visibility(rng, words)
-        words["dtype"] = dtype
-        row = parse_shape(",".join(f"{name}={value}" for name, value in words.items()))
-        if (
-            (dtype in ranges.packed_dtypes or not row.packed)
-            and moved_bytes(row) <= ranges.most_bytes
-            and flops_of(row, reached_pairs(row)) <= ranges.most_flops[row.dtype.itemsize]
-        ):
+        row = row_of(words | {"dtype": dtype})
+        if (dtype in ranges.packed_dtypes or not row.packed) and is_quick(row, ranges):
+            return row.name
+
+
+KINDS_IN_8_BITS = {draw_prompts: 4, draw_chunk: 2, draw_decode: 3, draw_step: 3}
+
+
+def draw_8_bit_shape(rng: random.Random, device: str) -> str:
+    """A prompt has all its inputs in 8 bits. Half of the other calls have only their cache so."""
+    ranges = RANGES[device]
+    (kind,) = rng.choices(list(KINDS_IN_8_BITS), list(KINDS_IN_8_BITS.values()))
+    sizes, format = rng.choice(USUAL_HEAD_SIZES), rng.choice(FORMATS)
+    formats: Options = {"kv": format}
+    if kind is draw_prompts or rng.random() < 0.5:
+        formats["q"] = format
+    if format == "mxfp8" and kind is draw_prompts and rng.random() < 0.5:
+        formats["v_blocks"] = "tokens"  # which a cache cannot be appended to
+    while True:
+        words = kind(rng, ranges)
+        words.pop("token_innermost", None)
+        row = row_of(words | draw_heads(rng, bool(words["causal"]), sizes) | formats)
+        if is_quick(row, ranges):
             return row.name
 
 
@@ -194,7 +220,7 @@ def draw_latent_shape(rng: random.Random, device: str) -> str:
             return f"batch={batch},sq={queries},skv={keys},heads={heads},{words}"
 
 
-FAMILIES = {"general": draw_shape, "latent": draw_latent_shape}
+FAMILIES = {"general": draw_shape, "latent": draw_latent_shape, "8-bit": draw_8_bit_shape}
 
 
 def sample_rows(device: str, count: int, seed: int, family: str = "general") -> list[Row]:

@@ -13,6 +13,7 @@ import torch
 import rapt
 from rapt._cli import main
 from rapt.bench import footprint, report, sweep, timing
+from rapt.bench.contenders import unquantized_contender
 from rapt.bench.footprint import needed_bytes
 from rapt.bench.measure import PEERS, measure
 from rapt.bench.results import Ceilings, Entry, Record, Result
@@ -136,6 +137,23 @@ def test_a_latent_sweep_has_every_kind_of_shape():
     assert all(row == parse_shape(row.name) for row in drawn)
     kinds = {(row.v_inside_k, row.listed > 0, row.formats.kv) for row in drawn}
     assert len(kinds) == 4 and {row.dim for row in drawn} == {320, 384, 512, 576}
+
+
+def test_an_8_bit_sweep_has_every_format_storage_and_usual_head_size():
+    drawn = sweep.sample_rows("cuda", 100, 0, "8-bit")
+    assert drawn == sweep.sample_rows("cuda", 100, 0, "8-bit")
+    assert len({row.formats for row in drawn}) == 5 and all(row.formats.kv for row in drawn)
+    assert {(row.dim, row.v_dim) for row in drawn} == set(sweep.USUAL_HEAD_SIZES)
+    assert len({(row.packed, bool(row.page_size), max(row.q_lens) > 4) for row in drawn}) == 5
+
+
+@pytest.mark.parametrize("formats", ["kv=fp8", "q=mxfp8,kv=mxfp8,v_blocks=tokens"])
+def test_the_unquantized_peer_gets_the_same_values_in_bfloat16(device, formats):
+    row = parse_shape(f"sq=40,heads=2,kv_heads=1,{formats}")
+    call = unquantized_contender(Workload(row, device)).calls[0]
+    assert [each.dtype for each in call.args] == [torch.bfloat16] * 3
+    peer = measure(row, device, ["unquantized"], 1, None).entries["unquantized"]
+    assert peer.peer and peer.error <= 1e-2 and peer.seconds
 
 
 def test_a_wrong_result_is_not_timed_and_the_peers_still_are(monkeypatch):

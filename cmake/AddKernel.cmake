@@ -28,11 +28,12 @@ endfunction()
 #   PRIORITY  From 10 to 99. Dispatch tries lower numbers first.
 #   SOURCES   Its .cu and .cpp files.
 #   CHIPS     The only targets that it is built for and runs on, such as 90a or 120f. By default, all.
+#   KIND      `prefill` or `short_sequences`, if it is one of those. Repacking asks.
 #   TUNED     Fast math, and no spills.
 #   KEEP_PTX  The chip whose PTX the tests on made-up chips read.
 #   ABSENT    A reason to leave it out of this build.
 function(rapt_add_kernel name)
-  cmake_parse_arguments(PARSE_ARGV 1 kernel TUNED "PRIORITY;KEEP_PTX;ABSENT" "SOURCES;CHIPS")
+  cmake_parse_arguments(PARSE_ARGV 1 kernel TUNED "PRIORITY;KIND;KEEP_PTX;ABSENT" "SOURCES;CHIPS")
   if(kernel_UNPARSED_ARGUMENTS OR NOT kernel_SOURCES OR NOT kernel_PRIORITY MATCHES "^[1-9][0-9]$")
     message(FATAL_ERROR "rapt_add_kernel(${name}) needs SOURCES and a PRIORITY from 10 to 99; "
                         "cmake/AddKernel.cmake lists its other arguments")
@@ -55,6 +56,9 @@ function(rapt_add_kernel name)
       endif()
     endif()
   endforeach()
+  if(NOT kernel_KIND)
+    set(kernel_KIND other)
+  endif()
   if(NOT code)
     set(kernel_ABSENT "this build has no code of it for any GPU")
   endif()
@@ -63,7 +67,7 @@ function(rapt_add_kernel name)
     set(row "absent(\"${name}\", \"${kernel_ABSENT}\")")
   else()
     list(JOIN chips ", " chips)
-    set(row "built<${chips}>(\"${name}\", ${name}_kernel)")
+    set(row "built<${chips}>(\"${name}\", ${name}_kernel, core::KernelKind::${kernel_KIND})")
     list(TRANSFORM kernel_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
     rapt_add_cuda_sources("${code}" ${kernel_TUNED} ${kernel_SOURCES})
     set_property(GLOBAL APPEND PROPERTY RAPT_BUILT_KERNELS ${name})

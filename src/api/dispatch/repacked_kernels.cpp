@@ -2,7 +2,6 @@
 
 #include <array>
 #include <deque>
-#include <string_view>
 #include <utility>
 
 #include "api/dispatch/kernel_table.hpp"
@@ -75,7 +74,7 @@ const core::Kernel* faster_repacked_kernel(const Problem& problem, const Device&
                                            const core::Kernel& in_place) {
   if (device.kind != core::DeviceKind::cuda || in_place.is_installed != nullptr) return nullptr;
   // A short kernel weighs repacking itself, since it judges a packed batch by its mean length.
-  if (std::string_view(in_place.name).ends_with("_short")) return nullptr;
+  if (in_place.kind == core::KernelKind::short_sequences) return nullptr;
   const core::Kernel* kernel =
       repack::faster_kernel(problem, device, in_place, choose_tuned_kernel);
   return kernel != nullptr ? &rows->kernels[kernel - kernel_table().data()] : nullptr;

@@ -17,8 +17,8 @@ struct Walk {
   int32_t width = 0;     // bytes of an access
   int32_t accesses = 0;  // in a row
   int32_t pieces = 0;    // in a row of the copy
-  Divisor by_pieces;
-  Divisor by_block;              // from a column to its scale
+  SmallDivisor by_pieces;
+  SmallDivisor by_block;              // from a column to its scale
   bool scales_differ = false;    // inside a piece
   bool has_scale_bytes = false;  // each piece has one, in E8M0
   bool by_columns = false;  // tokens are innermost, so neighbouring lanes take neighbouring rows
@@ -36,7 +36,7 @@ struct Spot {
 
   RAPT_DEVICE Spot(const Walk& walk, int step) {
     const int index = 32 * step + lane_id();
-    row = walk.by_pieces.divide(index);
+    row = walk.by_pieces.quotient(index);
     piece = index - row * walk.pieces;
     if (!walk.by_columns) return;
     // Two pieces of 16 rows, which are whole sectors of both tensors.
@@ -74,7 +74,7 @@ struct PieceScales {
         columns(spot.row < tile.rows ? move.dim - first : 0) {}
 
   RAPT_DEVICE int64_t offset(const Move& move, const Walk& walk, int element) const {
-    return row + walk.by_block.divide(first + element) * move.own.scales.dim_stride;
+    return row + walk.by_block.quotient(first + element) * move.own.scales.dim_stride;
   }
 };
 
@@ -205,8 +205,8 @@ Walk walk_of(const Move& move) {
   walk.step = own.dim_stride == 1 ? walk.width : own.dim_stride * bytes;
   walk.accesses = move.dim * bytes / walk.width;
   walk.pieces = pieces_in_row(move);
-  walk.by_pieces = Divisor(walk.pieces);
-  walk.by_block = Divisor(columns_per_scale(own));
+  walk.by_pieces = SmallDivisor(walk.pieces);
+  walk.by_block = SmallDivisor(columns_per_scale(own));
   walk.scales_differ = columns_per_scale(own) % columns != 0 && columns_per_scale(own) < move.dim;
   // Padding must stay zero even under a NaN scale.
   walk.has_scale_bytes = core::is_quantized(own) && own.scales.element == core::Element::e8m0 &&

@@ -18,7 +18,7 @@ struct Walk {
   int32_t pieces = 0;    // in a row
   int32_t heads = 0;     // in a group
   uint32_t groups = 0;
-  Divisor by_pieces, by_heads;
+  SmallDivisor by_pieces, by_heads;
   bool by_columns = false;  // the tokens come last instead
   // In bytes.
   int64_t step = 0;        // from one access to the next
@@ -49,8 +49,8 @@ struct Spot {
 
   RAPT_DEVICE Spot(const Walk& walk, const Rows& rows, int index, bool by_columns) {
     const int rest = by_columns ? index / kTileTokens : index;
-    const int row = walk.by_pieces.divide(rest);
-    const int token = by_columns ? index % kTileTokens : walk.by_heads.divide(row);
+    const int row = walk.by_pieces.quotient(rest);
+    const int token = by_columns ? index % kTileTokens : walk.by_heads.quotient(row);
     const int head = by_columns ? row : row - token * walk.heads;
     piece = rest - row * walk.pieces;
     exists = (token < rows.tokens) & (head < rows.heads);
@@ -193,8 +193,8 @@ Walk walk_of(const Move& move, bool packs) {
   const int32_t most_heads = core::greater(kPiecesOfGroup / pieces, 1);
   walk.groups = core::ceil_div(move.heads, most_heads);
   walk.heads = core::ceil_div<int32_t>(move.heads, walk.groups);
-  walk.by_pieces = Divisor(core::greater(walk.pieces, 1));
-  walk.by_heads = Divisor(walk.heads);
+  walk.by_pieces = SmallDivisor(core::greater(walk.pieces, 1));
+  walk.by_heads = SmallDivisor(walk.heads);
   walk.by_columns = has_tokens_innermost(move.own);
   walk.step = move.own.dim_stride == 1 ? walk.width : move.own.dim_stride * bytes;
   walk.piece_step = walk.pieces * walk.step;

@@ -1,7 +1,5 @@
 #include "cuda/repack/mask.hpp"
 
-#include <string_view>
-
 #include "cuda/repack/passes.hpp"
 #include "cuda/runtime/alignment.hpp"
 
@@ -27,7 +25,7 @@ bool gains_by_mask_copy(const core::Problem& problem, const core::Device& device
                         const core::Kernel& kernel) {
   const core::Mask& mask = problem.mask;
   if (!mask || mask.dim_stride == 0 || problem.lists) return false;
-  if (!std::string_view(kernel.name).ends_with("_prefill")) return false;
+  if (kernel.kind != core::KernelKind::prefill) return false;
   const int32_t bytes = core::bytes_of(mask.element);
   if (mask.element != core::Element::boolean && (bytes != 2 || mask.element != problem.q.element))
     return false;

@@ -5,19 +5,9 @@
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/repack/passes.hpp"
+#include "cuda/scheduler/one_range.hpp"
 
 namespace rapt::cuda::repack {
-
-// Exact for numerators whose product with the divisor is below 2^31.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int32_t by) : reciprocal_(core::ceil_div<uint32_t>(1U << 31, by)) {}
-  RAPT_DEVICE int divide(uint32_t value) const { return __umulhi(2 * value, reciprocal_); }
-
- private:
-  uint32_t reciprocal_ = 0;
-};
 
 // The bytes of the widest access that suits each piece of the caller's rows.
 inline int32_t access_bytes(const Move& move) {

@@ -148,7 +148,7 @@ REPACKED = (
     ODD | {"lengths": CROWD, "storage": "packed", "format": "fp8"},
     ODD | MXFP8 | {"v_blocked_along_tokens": True, "storage": "paged", "page_size": 3},
     {"storage": "paged", "page_size": 1, "window": (100, 0)},
-    *EIGHT_BITS[:5],
+    *EIGHT_BITS[:8],
 )
 
 

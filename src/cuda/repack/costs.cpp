@@ -15,10 +15,12 @@ constexpr float kCopiedBytes = 2.6e6F;
 // In microseconds: the selection and the copy's start, and a launch that may find nothing to do.
 constexpr float kPassTime = 8;
 constexpr float kSecondLaunchTime = 14;
+constexpr float kRequantizingTime = 8;  // the survey, and the launch for marked heads
 
 constexpr float kWasteOfSlowerKernel = 1;
 constexpr float kWasteOfSlowerKernelIn8Bits = 3;
 constexpr float kWasteOfDequantizing = 0.35F;
+constexpr float kWasteBesideFp8Matmuls = 0.5F;  // of dequantising MXFP8 in the kernel
 constexpr float kWasteOfGathering = 0.5F;
 constexpr float kWasteOfSmallBoxes = 0.12F;
 
@@ -72,6 +74,7 @@ float waste_of_pages(const core::Problem& problem, const core::Device& device) {
 
 float waste_in_place(const core::Problem& problem, const core::Device& device,
                      const Formats& formats, bool on_best_kernel) {
+  if (formats.requantizes) return kWasteBesideFp8Matmuls;
   const bool widens =
       formats.k().element != problem.k.element || formats.v().element != problem.v.element;
   if (!on_best_kernel) return widens ? kWasteOfSlowerKernelIn8Bits : kWasteOfSlowerKernel;
@@ -103,9 +106,14 @@ Threshold threshold_for(const core::Problem& problem, const Formats& formats, fl
 }
 
 bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float waste) {
+  // A packed batch may be one long sequence among short ones, which only counts if it alone is
+  // copied. Otherwise all are taken to have the mean length.
   const bool packed = problem.queries.storage == core::Storage::packed;
-  const int64_t queries = likely_queries(problem);
-  const int64_t keys = likely_keys(problem, queries);
+  const int64_t sequences = packed && !goal.any_gains ? 1 : problem.batch;
+  const int64_t queries =
+      goal.any_gains ? problem.query_capacity() / sequences : likely_queries(problem);
+  const int64_t keys =
+      goal.any_gains ? problem.keys.capacity / sequences : likely_keys(problem, queries);
   core::Problem alike = problem;
   alike.queries = {core::Storage::dense, queries, {}, {}};
   alike.keys = {core::Storage::dense, keys, {}, {}};
@@ -121,8 +129,9 @@ bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float was
       copy_time(problem, goal.formats, false) * static_cast<float>(queries * problem.q_heads);
   const Plan plan(problem, goal, nullptr);
   const int32_t rounds = problem.kv_heads / plan.heads_in_round();
-  return (saved - spent) * static_cast<float>(packed ? 1 : problem.batch) >
-         static_cast<float>(rounds) * (kPassTime + (plan.leaves_some() ? kSecondLaunchTime : 0));
+  return (saved - spent) * static_cast<float>(sequences) >
+         static_cast<float>(rounds) * (kPassTime + (plan.leaves_some() ? kSecondLaunchTime : 0) +
+                                       (plan.requantizes() ? kRequantizingTime : 0));
 }
 
 }  // namespace rapt::cuda::repack

@@ -1,5 +1,7 @@
 #include "cuda/repack/formats.hpp"
 
+#include <algorithm>
+
 #include "core/formats/scales.hpp"
 #include "cuda/repack/passes.hpp"
 #include "cuda/runtime/alignment.hpp"
@@ -41,6 +43,24 @@ void settle(Formats& formats, const core::Problem& problem, const core::Device& 
   }
 }
 
+std::optional<Formats> requantized_formats(const core::Problem& problem,
+                                           const core::Device& device) {
+  const auto is_mxfp8 = [](const core::Operand& operand) {
+    return has_blocks(operand) && operand.scaling != core::Scaling::fp8_blocks &&
+           operand.element == Element::e4m3;
+  };
+  // Under batch_invariant no value may choose the arithmetic.
+  if (!is_mxfp8(problem.q) || !is_mxfp8(problem.k) || !is_mxfp8(problem.v) || problem.has_qv() ||
+      shares_copy(problem) || problem.batch_invariant)
+    return std::nullopt;
+  Formats formats;
+  for (Target& target : formats) target.element = Element::e4m3;
+  settle(formats, problem, device, false);
+  if (std::ranges::any_of(formats, &Target::is_needed)) return std::nullopt;
+  formats[0].is_needed = formats[1].is_needed = formats.requantizes = true;
+  return formats;
+}
+
 }  // namespace
 
 // A row that shares a sector of 32 bytes with the next would be read twice from the L2.
@@ -51,6 +71,7 @@ int64_t Target::row_bytes() const {
 
 std::optional<Formats> formats_for(const core::Problem& problem, const core::Device& device,
                                    Conversion conversion, bool gathers) {
+  if (conversion == Conversion::requantized) return requantized_formats(problem, device);
   const core::Features features = core::features_of(problem);
   const auto wide =
       conversion == Conversion::to_32_bits ? Element::f32 : half_type(problem, features);

@@ -10,9 +10,10 @@ namespace rapt::cuda::repack {
 
 // What becomes of the types of the inputs.
 enum class Conversion : uint8_t {
-  least,       // 8-bit inputs stay so, unless they have block scales and must be copied
-  to_16_bits,  // block scales are multiplied in, and a head's scale is left to the kernel
-  to_32_bits,  // all scales are multiplied in
+  least,        // 8-bit inputs stay so, unless they have block scales and must be copied
+  requantized,  // MXFP8 k and v become FP8 with a scale for each head, and q stays MXFP8
+  to_16_bits,   // block scales are multiplied in, and a head's scale is left to the kernel
+  to_32_bits,   // all scales are multiplied in
 };
 
 struct Input {
@@ -38,13 +39,15 @@ struct Target {
 
 // In the order of kInputs.
 struct Formats : std::array<Target, kInputs.size()> {
+  bool requantizes = false;
+
   [[nodiscard]] const Target& k() const { return (*this)[0]; }
   [[nodiscard]] const Target& v() const { return (*this)[1]; }
   [[nodiscard]] bool copies_keys() const { return k().is_needed || v().is_needed; }
   [[nodiscard]] bool may_round() const { return k().may_round || v().may_round; }
 };
 
-// None if the conversion would not be exact. With `gathers`, k and v are copied whatever they are.
+// None if the inputs cannot be converted so. With `gathers`, k and v are copied whatever they are.
 std::optional<Formats> formats_for(const core::Problem& problem, const core::Device& device,
                                    Conversion conversion, bool gathers);
 

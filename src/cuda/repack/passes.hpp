@@ -77,9 +77,22 @@ struct Copy {
   int32_t move_count = 0;
 };
 
+// The scales of a requantised k and v, and the survey's room.
+struct HeadScales {
+  float* values = nullptr;    // (k or v, sequence, KV head). An infinite one of k marks its head.
+  uint8_t* maxima = nullptr;  // (k or v, KV head, sequence + run)
+  uint32_t runs = 0;          // into which the survey cuts each head's tiles
+
+  RAPT_SHARED float* of(const core::Problem& problem, int move) const {
+    return values + int64_t{move} * problem.batch * problem.kv_heads;
+  }
+};
+
 // These need a move. The first takes only contiguous rows that keep their type.
 void launch_pack(const Copy& copy, const core::Launch& launch);
 void launch_conversion(const Copy& copy, const core::Launch& launch);
+// The moves are k's and v's.
+void launch_requantization(const Copy& copy, const HeadScales& scales, const core::Launch& launch);
 void launch_unpack(const Copy& copy, const core::Launch& launch);
 
 }  // namespace rapt::cuda::repack

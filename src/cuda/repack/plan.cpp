@@ -43,6 +43,7 @@ Plan::Plan(const core::Problem& problem, const Goal& goal, void* workspace)
       sequences_(problem.batch) {
   reserve_lengths(goal.formats.copies_keys() && divide_into_rounds());
   reserve_copies();
+  if (requantizes()) reserve_head_scales();
   if (needs_selection()) entries_ = arena_.take<Entry>(int64_t{problem.batch} + 1);
   if (goal.copies_mask) mask_ = arena_.take<char>(MaskShape(problem).bytes());
 }
@@ -130,6 +131,18 @@ void Plan::reserve_copies() {
   if (overwrites && problem.lse.data != nullptr) lse_ = like_queries({problem.lse.element, 1});
 }
 
+// The survey's warps, one for each run of each head of k and v, about fill a GPU.
+void Plan::reserve_head_scales() {
+  constexpr int64_t kWarps = 4096;
+  constexpr int64_t kMostRuns = 512;  // each tile of the copy reads its sequence's maxima
+  const int64_t heads = 2 * int64_t{heads_};
+  const int64_t tiles = room_ / kTileTokens + problem_.batch;
+  const int64_t runs = core::clamp<int64_t>(kWarps / heads, 1, core::lesser(tiles, kMostRuns));
+  head_scales_ = {arena_.take<float>(heads * problem_.batch),
+                  arena_.take<uint8_t>(heads * (problem_.batch + runs)),
+                  static_cast<uint32_t>(runs)};
+}
+
 core::View Plan::reserve(const Target& target, int32_t heads, int64_t outer, int64_t tokens) {
   const int64_t row = target.row_bytes() / core::bytes_of(target.element);
   return {arena_.take<char>(outer * heads * tokens * target.row_bytes()),
@@ -155,9 +168,22 @@ core::Problem Plan::in_place(int32_t first_head) const {
   return problem;
 }
 
-core::Problem Plan::on_copies(int32_t first_head) const {
+core::Problem Plan::copied_sequences(int32_t first_head) const {
   core::Problem problem = in_place(first_head);
   if (lengths_.copied_queries != nullptr) problem.queries = queries_with(lengths_.copied_queries);
+  if (out_.data != nullptr) problem.out = {out_, {}};
+  if (lse_.data != nullptr) problem.lse = lse_;
+  return problem;
+}
+
+core::Problem Plan::on_originals(int32_t first_head) const {
+  core::Problem problem = copied_sequences(first_head);
+  problem.num_splits = 1;  // it is most often idle, and so would a combine be
+  return problem;
+}
+
+core::Problem Plan::on_copies(int32_t first_head) const {
+  core::Problem problem = copied_sequences(first_head);
   if (compacts()) {
     problem.keys = {
         Storage::packed, room_, {lengths_.keys, 1, false}, {lengths_.key_offsets, 1, true}};
@@ -166,11 +192,12 @@ core::Problem Plan::on_copies(int32_t first_head) const {
   for (size_t i = 0; i < kInputs.size(); ++i) {
     core::Operand& operand = problem.*kInputs[i].operand;
     if (copies_[i].data != nullptr) operand = operand_over(copies_[i], operand, goal_.formats[i]);
+    if (!requantizes() || !kInputs[i].of_keys) continue;
+    operand.scaling = core::Scaling::per_head;
+    operand.scales = {head_scales_.of(problem, static_cast<int>(i)), heads_, 1};
   }
   problem.qk_dim = goal_.formats.k().dim;
   problem.v_dim = goal_.formats.v().dim;
-  if (out_.data != nullptr) problem.out = {out_, {}};
-  if (lse_.data != nullptr) problem.lse = lse_;
   if (mask_ != nullptr) {
     core::Problem whole = problem_;
     whole.mask = mask_copy_at(mask_, problem_);
@@ -216,6 +243,7 @@ void Plan::pack(int32_t first_head, const core::Launch& launch) const {
     if (keeps_scales(move.own, goal_.formats[i])) move.own.scaling = core::Scaling::none;
   }
   if (copy.move_count == 0) return;
+  if (requantizes()) return launch_requantization(copy, head_scales_, launch);
   const bool is_plain = std::all_of(copy.moves, copy.moves + copy.move_count, [](const Move& move) {
     return move.own.element == move.copy.element && move.own.dim_stride == 1;
   });

@@ -32,6 +32,9 @@ class Plan {
   // The problems of the round that starts at this KV head.
   [[nodiscard]] core::Problem on_copies(int32_t first_head = 0) const;
   [[nodiscard]] core::Problem in_place(int32_t first_head = 0) const;
+  // The copied sequences over the caller's k and v, for the heads that requantising cannot serve.
+  [[nodiscard]] core::Problem on_originals(int32_t first_head = 0) const;
+  [[nodiscard]] bool requantizes() const { return goal_.formats.requantizes; }
 
   void copy_mask(const core::Launch& launch) const;
   void select(int32_t first_sequence, const core::Launch& launch) const;
@@ -45,8 +48,10 @@ class Plan {
   bool divide_into_rounds();
   void reserve_lengths(bool may_overflow);
   void reserve_copies();
+  void reserve_head_scales();
   core::View reserve(const Target& target, int32_t heads, int64_t outer, int64_t tokens);
   [[nodiscard]] bool needs_selection() const;
+  [[nodiscard]] core::Problem copied_sequences(int32_t first_head) const;
   [[nodiscard]] Copy empty_copy(int32_t first_head) const;
   [[nodiscard]] bool compacts() const { return lengths_.keys != nullptr; }
   [[nodiscard]] core::Tokens queries_with(const int32_t* lens) const;
@@ -62,6 +67,7 @@ class Plan {
   // Null data for a tensor that stays where it is.
   std::array<core::View, kInputs.size()> copies_;
   core::View out_, lse_;
+  HeadScales head_scales_;
   void* mask_ = nullptr;
 };
 

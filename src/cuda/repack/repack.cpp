@@ -48,7 +48,7 @@ bool has_slower_matmuls(const core::Problem& problem, const Formats& formats) {
          (element == core::Element::f32 || suits_fp8_matmuls(problem));
 }
 
-// Calls accepts(goal, derived problem) for each exact conversion, the best first, and returns the
+// Calls accepts(goal, derived problem) for each conversion, the best first, and returns the
 // first goal for which that is true.
 template <class Accepts>
 std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& device,
@@ -57,19 +57,30 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
   const auto least = formats_for(problem, device, Conversion::least, gathers);
   const bool least_is_best = suits_fp8_matmuls(problem) || is_decode(problem) ||
                              (is_urgent && least && !least->copies_keys());
-  std::array options{formats_for(problem, device, Conversion::to_16_bits, gathers), least,
+  std::array options{formats_for(problem, device, Conversion::requantized, gathers),
+                     formats_for(problem, device, Conversion::to_16_bits, gathers), least,
                      formats_for(problem, device, Conversion::to_32_bits, gathers)};
-  if (least_is_best) std::swap(options[0], options[1]);
+  if (least_is_best) std::swap(options[1], options[2]);
   for (const std::optional<Formats>& formats : options) {
     // What rounds is left in place, which must then be bearable.
     if (!formats || (formats->may_round() && (is_urgent || problem.batch_invariant))) continue;
     Goal goal{*formats, {}, is_urgent};
     goal.any_gains = is_urgent && (problem.batch_invariant || !may_skip_keys(problem));
+    // Packed prompts are all copied, which takes fewer launches than telling them apart.
+    goal.any_gains |= formats->requantizes && problem.keys.storage == core::Storage::packed;
     if (is_urgent && !problem.batch_invariant)
       goal.threshold.queries = fewest_prefill_queries(problem);
     if (accepts(goal, Plan(problem, goal, nullptr).on_copies())) return goal;
   }
   return std::nullopt;
+}
+
+// Requantised copies are for a kernel that can also read the inputs in place, where it must.
+bool takes_goal(const core::Kernel& kernel, const Goal& goal, const core::Problem& problem,
+                const core::Device& device) {
+  return !goal.formats.requantizes ||
+         (kernel.takes_requantized &&
+          kernel.supports(Plan(problem, goal, nullptr).on_originals(), device));
 }
 
 core::Problem serving(core::Problem problem, core::QueryCounts served) {
@@ -141,8 +152,10 @@ bool is_route_urgent(const Route& route) {
 // A call that would not gain has been asked for by name, and copies all that fits.
 std::optional<Goal> goal_of(const Route& route, const core::Problem& rest,
                             core::Support* refusal = nullptr) {
-  const auto accepts = [&](const Goal& /*goal*/, const core::Problem& derived) {
-    if (reads_elements(route.kernel, derived)) return false;
+  const auto accepts = [&](const Goal& goal, const core::Problem& derived) {
+    if (reads_elements(route.kernel, derived) ||
+        !takes_goal(route.kernel, goal, rest, route.device))
+      return false;
     const core::Support support = route.kernel.supports(derived, route.device);
     if (refusal != nullptr && *refusal) *refusal = support;
     return bool{support};
@@ -186,7 +199,8 @@ const core::Kernel* faster_kernel(const core::Problem& problem, const core::Devi
     if (!is_urgent && has_slower_matmuls(problem, each.formats)) return false;
     if (std::ranges::none_of(each.formats, &Target::is_needed)) return false;
     best = choose(at_full_size(derived, problem), device);
-    return best != nullptr && !reads_elements(*best, derived);
+    return best != nullptr && !reads_elements(*best, derived) &&
+           takes_goal(*best, each, shares.rest, device);
   });
   if (!goal) return nullptr;
   if (is_urgent && !goal->any_gains && is_decode(problem) && goal->formats.copies_keys())
@@ -205,6 +219,8 @@ size_t workspace_bytes(const Route& route) {
   const auto& [shares, plan, in_place] = Call(route, nullptr);
   // The kernels follow each other, so they share theirs.
   size_t most = route.kernel.workspace_bytes(plan.on_copies(), route.device);
+  if (plan.requantizes())
+    most = std::max(most, route.kernel.workspace_bytes(plan.on_originals(), route.device));
   if (in_place != nullptr)
     most = std::max(most, in_place->workspace_bytes(plan.in_place(), route.device));
   if (shares.decode != nullptr)
@@ -223,7 +239,10 @@ void launch(const Route& route, const core::Launch& launch) {
     for (int32_t head = 0; head < route.problem.kv_heads; head += plan.heads_in_round()) {
       plan.pack(head, launch);
       if (in_place != nullptr && first == 0) in_place->launch(plan.in_place(head), of_kernels);
-      route.kernel.launch(plan.on_copies(head), of_kernels);
+      const core::Problem original = plan.on_originals(head);
+      core::Launch on_copies = of_kernels;
+      if (plan.requantizes()) on_copies.original = &original;
+      route.kernel.launch(plan.on_copies(head), on_copies);
       plan.unpack(head, launch);
     }
   }

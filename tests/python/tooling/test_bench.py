@@ -140,8 +140,8 @@ def test_a_latent_sweep_has_every_kind_of_shape():
 
 
 def test_an_8_bit_sweep_has_every_format_storage_and_usual_head_size():
-    drawn = sweep.sample_rows("cuda", 100, 0, "8-bit")
-    assert drawn == sweep.sample_rows("cuda", 100, 0, "8-bit")
+    drawn = sweep.sample_rows("cuda", 100, 1, "8-bit")
+    assert drawn == sweep.sample_rows("cuda", 100, 1, "8-bit")
     assert len({row.formats for row in drawn}) == 5 and all(row.formats.kv for row in drawn)
     assert {(row.dim, row.v_dim) for row in drawn} == set(sweep.USUAL_HEAD_SIZES)
     assert len({(row.packed, bool(row.page_size), max(row.q_lens) > 4) for row in drawn}) == 5

@@ -23,6 +23,9 @@ struct Arguments {
   int32_t box_keys = 0;      // keys in one box of k and v; 0 where pages are too small for TMA
   bool stages_mask = false;  // whether TMA brings the mask's mixed tiles to shared memory
   bool stages_out = false;   // whether TMA can store a warp's rows
+  // Where k and v have been requantised, k's scale for each sequence and KV head. See
+  // requantized.cuh.
+  float* key_scales = nullptr;
   // A word for each kind of Failure and each CTA.
   uint32_t* failure_flags = nullptr;
   int32_t fallback_flags = 0;  // above 0, the launch runs only if one of so many flags is set

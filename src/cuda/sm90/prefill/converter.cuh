@@ -2,7 +2,7 @@
 // the consumers.
 #pragma once
 
-#include "cuda/sm90/prefill/shared_storage.cuh"
+#include "cuda/sm90/prefill/requantized.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -70,7 +70,10 @@ class Converter {
   // Each kind of V has a loop of its own, since a branch costs a lone warp some 50 cycles.
   RAPT_DEVICE void convert_values() {
     for_each_attending([&](const core::WorkTile& work) {
-      if constexpr (Traits.path == InputPath::dequantized) dequantize_queries(work);
+      if constexpr (Traits.path == InputPath::dequantized)
+        dequantize_queries(work);
+      else if (arguments_.key_scales != nullptr)
+        requantize_queries(arguments_, shared_, work, query_at_++);
       if constexpr (E == core::Element::bf16) {
         if (problem_.v.scaling == core::Scaling::blocks_of_tokens) {
           using Branchless = ColumnDequantizer<Traits.keys, Traits.v_dim, true>;

@@ -93,6 +93,7 @@ extern constexpr core::Implementation sm90_prefill_kernel{
     .can_implement = can_implement,
     .is_default_for = is_default_for,
     .workspace_bytes = chosen_workspace<launcher_for>,
-    .launch = launch_chosen<launcher_for>};
+    .launch = launch_chosen<launcher_for>,
+    .takes_requantized = true};
 
 }  // namespace rapt::cuda

@@ -36,8 +36,36 @@ struct Configs {
   }
 };
 
+template <class Visit>
+auto with_fp8_qk(const core::Problem& problem, Visit visit) {
+  return Configs::with_path<Element::f16, InputPath::fp8_qk>(problem, visit);
+}
+
+// Only a launch says whether k and v are requantised copies, so there is room for both ways.
+size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
+  const size_t own = variant_workspace<Call, Configs>(problem, device);
+  if (problem.q.scaling != core::Scaling::blocks_of_dims ||
+      problem.k.scaling != core::Scaling::per_head)
+    return own;
+  return core::greater(own, with_fp8_qk(problem, [&]<class C>(C) {
+                         return Call<C>(problem, device, nullptr).prepared.arena.used();
+                       }));
+}
+
+void launch(const core::Problem& problem, const core::Launch& launch) {
+  if (launch.original == nullptr) return launch_variant<Call, Configs>(problem, launch);
+  const auto run = [&](const core::Problem& each) {
+    return [&]<class C>(C) {
+      Call<C>(each, launch.device, launch.workspace)
+          .run(launch, static_cast<float*>(problem.k.scales.data));
+    };
+  };
+  with_fp8_qk(problem, run(problem));
+  Configs::with(*launch.original, run(*launch.original));
+}
+
 }  // namespace
 
-const Launcher for_8_bit_inputs = kLauncher<Call, Configs>;
+const Launcher for_8_bit_inputs{workspace_bytes, launch};
 
 }  // namespace rapt::cuda::sm90

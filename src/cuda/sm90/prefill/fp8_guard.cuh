@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/collective/softmax.cuh"
-#include "cuda/sm90/prefill/shared_storage.cuh"
+#include "cuda/sm90/prefill/requantized.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -19,6 +19,13 @@ inline constexpr float kMostScore = 96;
 
 RAPT_DEVICE uint32_t& failure_flag(const Arguments& arguments, Failure kind) {
   return arguments.failure_flags[static_cast<uint32_t>(kind) * gridDim.x + blockIdx.x];
+}
+
+RAPT_DEVICE void fail(const Arguments& arguments, const core::WorkTile& work, Failure kind) {
+  if (arguments.key_scales != nullptr)
+    key_scale(arguments, work) = INFINITY;
+  else
+    failure_flag(arguments, kind) = 1;
 }
 
 RAPT_DEVICE float sum_of_magnitudes(const uint4& q, const uint4& k) {
@@ -112,18 +119,19 @@ RAPT_DEVICE void sample_products(const Arguments& arguments, SharedStorage<Trait
   shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
     if (attends && is_sampled<Traits.rows()>(arguments.job, work) &&
         has_large_products<Traits.keys>(arguments.job, work))
-      failure_flag(arguments, Failure::large_products) = 1;
+      fail(arguments, work, Failure::large_products);
     hint::reconverge();
   });
 }
 
 // By a consumer, at the end of a work tile. K's loader has cleared the flag before its first tile.
-RAPT_DEVICE void check_row_max(const Arguments& arguments, const Softmax<false>& softmax) {
+RAPT_DEVICE void check_row_max(const Arguments& arguments, const core::WorkTile& work,
+                               const Softmax<false>& softmax) {
   const auto is_large = [&](int r) {
     return fabsf(softmax.row_max(r)) > kMostScore * kLog2E & softmax.row_max(r) != -FLT_MAX;
   };
   if (__any_sync(kWholeWarp, is_large(0) | is_large(1))) [[unlikely]]
-    failure_flag(arguments, Failure::large_scores) = 1;
+    fail(arguments, work, Failure::large_scores);
 }
 
 }  // namespace rapt::cuda::sm90

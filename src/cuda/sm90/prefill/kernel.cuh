@@ -29,6 +29,7 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   // A fallback launch ends at once unless the launch before it failed.
   if constexpr (Traits.path == InputPath::dequantized) {
     if (arguments.fallback_flags > 0 && !any_cta_failed(arguments)) return;
+    if (arguments.key_scales != nullptr && !is_any_head_marked(arguments)) return;
   }
   ptx::pdl_trigger();
   if (shared.plans(arguments) && arguments.follows_decodes && has_only_decodes(arguments)) return;

@@ -68,15 +68,18 @@ struct Call {
       prepared.reserve_counters(1 + kMayFail);
   }
 
-  void run(const core::Launch& launch) const {
+  void run(const core::Launch& launch, float* key_scales = nullptr) const {
     const auto ctas =
         core::lesser<int64_t>(prepared.most_work_tiles(), launch.device.multiprocessors);
     Arguments arguments = arguments_for<Config>(prepared.job, prepared.own_plan());
     arguments.failure_flags = failure_flags;
     arguments.own_runs = own_runs;
+    arguments.key_scales = key_scales;
     prepared.run(launch, [&] {
       launch_config<Config>(ctas, arguments, launch);
-      if constexpr (kMayFail) launch_fallback<typename Config::Fallback>(ctas, launch);
+      if constexpr (kMayFail) {
+        if (key_scales == nullptr) launch_fallback<typename Config::Fallback>(ctas, launch);
+      }
     });
   }
 

@@ -203,6 +203,11 @@ class Consumer {
   RAPT_DEVICE void take_queries() {
     if constexpr (Traits.head_scales) take_head_scales();
     wait_for_queries();
+    if constexpr (Traits.fp8_qk()) {
+      if (arguments_.key_scales != nullptr)
+        take_row_scales(scales_, shared_, shared_.work_slot(work_at_).work, first_row_, query_at_);
+      find_odd_scales();
+    }
     if constexpr (Traits.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll
@@ -215,7 +220,10 @@ class Consumer {
     scales_ = with_head_scales<Traits.fp8_qk()>(HasModifiers ? job_.scale : job_.scale_log2, job_,
                                                 shared_.work_slot(work_at_).work,
                                                 hint::no_hoist(first_row_));
-    if constexpr (HasModifiers) return;
+    if constexpr (!HasModifiers && !Traits.fp8_qk()) find_odd_scales();
+  }
+
+  RAPT_DEVICE void find_odd_scales() {
     odd_scales_ = __ballot_sync(
         kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
   }
@@ -320,7 +328,7 @@ class Consumer {
           warp_uniform(shared_.work_slot(at).stages_rows) &&
           store_staged_rows<E>(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_);
     if (!stored) store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
-    if constexpr (Traits.fp8_qk()) check_row_max(arguments_, softmax);
+    if constexpr (Traits.fp8_qk()) check_row_max(arguments_, work, softmax);
     shared_.release_work(at);
   }
 

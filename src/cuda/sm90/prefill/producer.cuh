@@ -6,6 +6,7 @@
 #include "cuda/scheduler/persistent_scheduler.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
 #include "cuda/sm90/prefill/planning.cuh"
+#include "cuda/sm90/prefill/requantized.cuh"
 #include "cuda/sm90/prefill/staged_epilogue.cuh"
 
 namespace rapt::cuda::sm90 {
@@ -86,6 +87,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
       ptx::pdl_wait();
       if constexpr (H == Hiding::lists_or_ranges) at = hint::no_hoist(at);
       kind = trim<H, Traits.keys>(job, work_slot.work, shared.reaches[at % kWorkSlots]);
+      if (skips<Traits>(arguments, work_slot.work)) kind = WorkKind::sees_nothing;
     }
     if (lane_id() == 0) {
       const int rows = work_slot.work.queries.size() * job.tiling.heads;
@@ -105,6 +107,7 @@ RAPT_DEVICE void schedule_work(const Arguments& arguments, SharedStorage<Traits>
     }
     __syncwarp();
     if (kind == WorkKind::end) return;
+    if (kind == WorkKind::attends) prefetch_query_scales<Traits>(arguments, work_slot.work);
     if (kind == WorkKind::attends && !shared.dequantizes_queries(job.problem))
       load_queries(arguments, shared, query_at++, work_slot.work);
     __syncwarp();

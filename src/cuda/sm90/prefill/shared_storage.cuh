@@ -109,6 +109,7 @@ struct SharedStorage {
   Masks masks;
   KeyBytes key_bytes;
   ValueBytes value_bytes;
+  Pipeline<Traits.query_stages> requantized_queries;  // in the tiles of `queries`
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
   ptx::Barrier planned;
@@ -116,6 +117,7 @@ struct SharedStorage {
   WorkSlot work_slots[kWorkSlots];
   const char* row_lists[2][Traits.keys];  // for V and for K, where TMA cannot load a tile
   Loading loading;
+  uint8_t scales_of_rows[kWorkSlots][Traits.fp8_qk() ? Traits.rows() : 1];  // of a requantised Q
   OwnPlan plan;
   Reach reaches[kWorkSlots];  // set only with key lists or ranges
 
@@ -132,6 +134,7 @@ struct SharedStorage {
     if (Traits.mask_stages > 0) masks.init(32 * kConsumers);
     if (kDequantizesKeys) key_bytes.init(32 * kConverters, kLandingLanes);
     if (Traits.converts()) value_bytes.init(32 * kConverters, kLandingLanes);
+    if (Traits.fp8_qk()) requantized_queries.init(kConsumers, kConverters);
     // Producer warps 1 and 2 read the work tiles, and so does warp 3 if it has a job.
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +
                              (arguments.stages_mask || Traits.fp8_qk() ? 3 : 2)));
@@ -201,6 +204,10 @@ struct SharedStorage {
 
   RAPT_DEVICE Reach& reach_of(const core::WorkTile& work) {
     return reaches[&slot_of(work) - work_slots];
+  }
+
+  RAPT_DEVICE uint8_t* row_scales(const core::WorkTile& work) {
+    return scales_of_rows[&slot_of(work) - work_slots];
   }
 
   template <class Serve>

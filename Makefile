@@ -162,7 +162,7 @@ $(TOOLCHAIN)/has-compilers:
 	touch $@
 
 # Compiles the GPU code and tests it on made-up chips, which needs nvcc but no GPU.
-cuda: .venv/has-build .venv/has-cudnn
+cuda: .venv/has-build .venv/has-cudnn .venv/has-sass
 	$(CONFIGURE) -B $(CUDA_BUILD) "-DRAPT_CUDA_ARCHITECTURES=$(WHEEL_ARCHITECTURES)" $(CUDA_FLAGS)
 	$(CMAKE) --build $(CUDA_BUILD) --target rapt rapt_ort $(CHIP_TESTS)
 	$(if $(CHIP_TESTS),$(CUDA_BUILD)/tests/chips/$(CHIP_TESTS) --gtest_brief=1)

@@ -29,6 +29,7 @@ inline constexpr std::array<std::pair<std::string_view, std::string_view>, 12> k
     {"cudnn", "H100"},
     {"cuda_general", "H100"},
 }};
+inline constexpr std::string_view kModelledKernel = "sm100_prefill";
 inline constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kTestedCpus{{
     {"portable", "Any CPU: tested on x86-64"},
     {"avx2", "avx2: tested"},
@@ -154,7 +155,9 @@ class Row {
         untested.push_back(name);
       }
     }
-    if (!untested.empty()) states.push_back(joined(untested, ", ") + ": compiled, not run");
+    const char* state = kernel_.name == kModelledKernel ? ": run on a model, not on the chip"
+                                                        : ": compiled, not run";
+    if (!untested.empty()) states.push_back(joined(untested, ", ") + state);
     if (!states.empty()) hardware_ = joined(states, "; ");
   }
 

@@ -69,6 +69,7 @@ std::vector<RecordedLaunch> launch_everything(const core::Device& device) {
 bool is_tuned(const Resources& kernel) {
   if (kernel.source.find("/float32/") != std::string::npos) return false;
   return kernel.source.find("/sm80/") != std::string::npos ||
+         kernel.source.find("/sm100/prefill/") != std::string::npos ||
          kernel.source.find("/sm120/") != std::string::npos;
 }
 

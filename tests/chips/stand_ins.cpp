@@ -1,5 +1,6 @@
 #include "stand_ins.hpp"
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <map>
@@ -41,6 +42,13 @@ void __wrap___cudaRegisterFunction(void**, const char* kernel, char*, const char
 }
 
 cudaError_t __wrap_cudaSetDevice(int) { return cudaSuccess; }
+
+// The driver has one function, which describes any tensor to TMA.
+cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** function) {
+  if (std::string_view(name) != "cuTensorMapEncodeTiled") return cudaErrorInsufficientDriver;
+  *function = reinterpret_cast<void*>(+[] { return CUDA_SUCCESS; });
+  return cudaSuccess;
+}
 
 cudaError_t __wrap_cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 

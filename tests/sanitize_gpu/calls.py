@@ -31,6 +31,7 @@ CROWD = tuple((1 + index % 2, 1 + 37 * index % 70) for index in range(290))
 
 # These kernels keep counters at the end of their workspace, and by design read whatever lies there.
 COUNTER_BYTES = {"sm80_decode": 8192, "sm90_prefill": 1536, "sm90_latent": 256}
+COUNTER_BYTES |= {"sm100_prefill": 256}
 # Two launches share the workspace of these, each with counters of its own.
 COUNTER_BYTES |= dict.fromkeys(["mixed_step", "repack+sm90_prefill"], 1 << 30)
 
@@ -251,12 +252,13 @@ def edge_calls(base, kernel):
     if kernel.endswith("_short"):  # it takes neither pages nor splits
         yield f"spare rows in {packed}", partial(attend_with_rows_of_no_sequence, packed, kernel)
         return
-    for entry, case in ((-1, paged), (1 << 30, replace(paged, page_size=3, num_splits=2))):
+    small = 8 if kernel == "sm100_prefill" else 3
+    for entry, case in ((-1, paged), (1 << 30, replace(paged, page_size=small, num_splits=2))):
         yield f"page {entry} in {case}", partial(attend_to_a_bad_page, case, entry, kernel)
     for case in (packed, replace(packed, num_splits=2)):
         yield f"spare rows in {case}", partial(attend_with_rows_of_no_sequence, case, kernel)
     sharing = replace(paged, lengths=AFTER_A_PREFIX, shared_prefix=150, sinks=True)
-    for case in (sharing, replace(sharing, page_size=3, head_major=True, shared_prefix=9999)):
+    for case in (sharing, replace(sharing, page_size=small, head_major=True, shared_prefix=9999)):
         yield str(case), partial(attend_after_a_prefix, case, kernel)
 
 
@@ -265,6 +267,9 @@ def attention_calls(kernel):
     base = Case(DECODE if decodes else SHORT_PREFILL, heads=2, kv_heads=1)
     if kernel == "sm120_prefill":
         changes = [each for each in EIGHT_BITS if MXFP8.items() <= each.items()]
+    elif kernel == "sm100_prefill":
+        packed = EIGHT_BITS[6] | {"dim": 192, "storage": "packed"}
+        changes = [*HALVES[:3], HALVES[6], HALVES[9], EIGHT_BITS[2], *EIGHT_BITS[6:8], packed]
     elif kernel.startswith("repack+"):
         base, changes = replace(base, v_dim=100), [{"v_dim": 128} | each for each in REPACKED]
     elif kernel.endswith("_latent"):

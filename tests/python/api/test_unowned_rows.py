@@ -8,7 +8,7 @@ from harness import c_abi
 from harness.checks import assert_right, reported_in_one_line
 from harness.draws import draw_case
 from harness.inputs import build, integers
-from harness.kernels import KERNELS, SM120, kernel_params, on_kernels
+from harness.kernels import KERNELS, SM100, SM120, kernel_params, on_kernels
 from harness.memory import bits, is_poison, poison, poison_next_allocations
 from harness.quantized import quantized_operands
 from harness.randomised import precision_for
@@ -18,7 +18,7 @@ from harness.simple import normal
 import rapt
 
 
-@pytest.mark.parametrize("kernel", kernel_params([*KERNELS, SM120]))
+@pytest.mark.parametrize("kernel", kernel_params([*KERNELS, SM100, SM120]))
 def test_generated_problems(kernel):
     cases = (draw_case(kernel, seed, "light") for seed in range(120))
     for case in (case for case in cases if case.layout == "thd"):

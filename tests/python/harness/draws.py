@@ -6,8 +6,9 @@ import random
 import torch
 
 from harness.cases import BUCKET_DIMS, BY_HEAD, Case
-from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SHORT_KERNELS, SM120
+from harness.kernels import CUDNN, FLOAT32, FLOATS, HOPPER_FLOAT32, SHORT_KERNELS, SM100, SM120
 from harness.memory import ALIGNED_STYLES, CONTIGUOUS_STYLES, UNALIGNED_STYLES
+from harness.sm100 import draw_sm100_inputs, fit_to_sm100
 
 FORMS = [*BY_HEAD, "dims", "dims", "dims"]
 TILE_EDGES = [1, 2, 8, 16, 32, 64, 80, 96, 128, 176, 192, 256, 384, 512, 1024, 2048]
@@ -249,6 +250,7 @@ def fit_to_cudnn(case):
 def draw_budget(rng, kernel, case, size):
     if size == "light":
         usual = 1e7 if kernel.device == "cpu" else 6e7
+        usual *= 3 if kernel == SM100 else 1  # its tiles are the largest
         return usual * rng.choice([1] * 12 + [3] * 3 + [12])
     if kernel.device == "cpu":
         return 2e8
@@ -274,6 +276,8 @@ def draw_case(kernel, seed, size="full", reshape=None):
         case.kv_heads, case.group = 1, rng.choice([16, 20, 32, 40, 64, 96, 128])
     if kernel == FLOAT32 and rng.random() < 0.8:
         case.dtype = torch.float32
+    elif kernel == SM100:
+        draw_sm100_inputs(rng, case)
     elif kernel == SM120 or (kernel.eight_bits and rng.random() < 0.45):
         draw_formats(rng, case, kernel)
     if reshape:
@@ -311,6 +315,9 @@ def draw_case(kernel, seed, size="full", reshape=None):
         draw_narrow_rows(rng, case, kernel)
     if kernel == CUDNN:
         fit_to_cudnn(case)
+    elif kernel == SM100:
+        make_scores_plain(case)
+        fit_to_sm100(case)
     elif kernel.tensor_cores and any(case.forms):
         fit_formats(rng, case, kernel)
     return case

@@ -92,9 +92,11 @@ CUDNN = Kernel(
 )
 # It takes only MXFP8, so the tests that have float inputs leave it out.
 SM120 = Kernel("sm120_prefill", "cuda", (torch.bfloat16,), tensor_cores=True, options=())
+# It has no score modifiers, and only a test build has it on Hopper, so it has tests of its own.
+SM100 = Kernel("sm100_prefill", "cuda", HALVES, tensor_cores=True, most_dim=192, options=())
 # Decode and a prefill together. It takes only batches that may hold both, which test_steps.py has.
 MIXED_STEP = Kernel("mixed_step", "cuda", HALVES, tensor_cores=True, options=())
-ALL_KERNELS = (*KERNELS, CUDNN, SM120, MIXED_STEP)
+ALL_KERNELS = (*KERNELS, CUDNN, SM100, SM120, MIXED_STEP)
 
 
 REPACK = "repack+"  # before a kernel's name, where it runs on copies of the operands

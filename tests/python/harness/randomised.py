@@ -11,7 +11,7 @@ from harness import c_abi, prefix_draws
 from harness.checks import assert_right, attend, reported_in_one_line
 from harness.draws import draw_case
 from harness.inputs import build
-from harness.kernels import CUDNN, FLOAT32, KERNELS, SM120, kernel_named
+from harness.kernels import CUDNN, FLOAT32, KERNELS, SM100, SM120, kernel_named
 from harness.memory import copy_with_surroundings, same_bits, storage_of
 from harness.quantized import first_columns, precision_of, quantized_operands, quantized_qv
 from harness.reference import reference
@@ -22,6 +22,8 @@ PLAIN = "plain"  # the family of cases with no qv, lists or ranges
 
 
 def rounds_weights_to_8_bits(kernel, case):
+    if kernel == SM100:
+        return any(case.forms)
     plain = not (case.mask or case.softcap or case.alibi) and (case.scale is None or case.scale > 0)
     whole_blocks = case.page_size % 32 == 0 if case.page_size else case.layout != "thd"
     along_tokens = case.forms[2] == "tokens" and set(case.elements) == {"e4m3"}

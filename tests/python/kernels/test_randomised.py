@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.kernels import KERNELS, SM120, kernel_params
+from harness.kernels import KERNELS, SM100, SM120, kernel_params
 from harness.randomised import DEFAULT, check_random_case
 
 import rapt
@@ -14,7 +14,7 @@ import rapt
 SEEDS = range(int(os.environ.get("RAPT_TEST_SEEDS", "250")))
 
 
-@pytest.mark.parametrize("kernel", kernel_params([*KERNELS, SM120]))
+@pytest.mark.parametrize("kernel", kernel_params([*KERNELS, SM100, SM120]))
 @pytest.mark.parametrize("seed", SEEDS)
 def test_forced(kernel, seed):
     assert check_random_case(kernel.device, kernel.name, seed)[0] == kernel

@@ -16,9 +16,9 @@ using Sm100Prefill = OnEachChip;
 TEST_P(Sm100Prefill, RunsOnlyWhenAskedForAndOnlyOnItsFamily) {
   const core::Device device = GetParam().device();
   const api::Preference preference{{&api::kernel_named(kName)}};
-  for (const Call& call : {Call{}, Call{.q = kF16, .dim = 64, .paged = true},
-                           Call{.q = kFp8, .num_splits = 4}, Call{.queries = 128, .packed = true},
-                           Call{.q = kMx, .v = kMxTokens, .dim = 192}}) {
+  for (const Call& call :
+       {Call{}, Call{.q = kF16, .dim = 64, .paged = true}, Call{.q = kFp8, .num_splits = 4},
+        Call{.queries = 128, .packed = true}, Call{.q = kMx, .v = kMxTokens, .dim = 192}}) {
     const auto reaches = [&](const api::Preference& asked) {
       return api::choose_kernel(call.problem(), device, nullptr, nullptr, asked).name ==
              std::string(kName);

@@ -26,7 +26,9 @@ class Barrier {
  public:
   RAPT_DEVICE void init(int arrivals) { model::mbarrier_init(address(), arrivals); }
   RAPT_DEVICE void arrive() { model::mbarrier_arrive(true, address()); }
-  RAPT_DEVICE void arrive_expecting(int bytes) { model::mbarrier_arrive(true, address(), 1, bytes); }
+  RAPT_DEVICE void arrive_expecting(int bytes) {
+    model::mbarrier_arrive(true, address(), 1, bytes);
+  }
   RAPT_DEVICE void wait(uint32_t parity) { model::mbarrier_wait(address(), parity); }
   RAPT_DEVICE uint32_t address() const { return ptx::shared_address(&state_); }
 

@@ -39,12 +39,12 @@ RAPT_DEVICE void load(float (&to)[N], uint32_t address) {
 #pragma unroll
     for (int i = 0; i < N; i += 32)
       asm volatile(
-        "tcgen05.ld.sync.aligned.32x32b.x32.b32 {"
-        "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-        "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, [%32];"
-        : RAPT_SIXTEEN("=f", to, i), RAPT_SIXTEEN("=f", to, i + 16)
-        : "r"(address + i)
-        : "memory");
+          "tcgen05.ld.sync.aligned.32x32b.x32.b32 {"
+          "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+          "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, [%32];"
+          : RAPT_SIXTEEN("=f", to, i), RAPT_SIXTEEN("=f", to, i + 16)
+          : "r"(address + i)
+          : "memory");
   }
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
   hint::fence_operand(to);
@@ -55,9 +55,10 @@ template <int N>
 RAPT_DEVICE void store(uint32_t address, const uint32_t (&from)[N]) {
   static_assert(N == 8 || N == 16);
   if constexpr (N == 8)
-    asm volatile("tcgen05.st.sync.aligned.32x32b.x8.b32 [%0], {%1,%2,%3,%4,%5,%6,%7,%8};" ::"r"(address),
-                 RAPT_EIGHT("r", from, 0)
-                 : "memory");
+    asm volatile(
+        "tcgen05.st.sync.aligned.32x32b.x8.b32 [%0], {%1,%2,%3,%4,%5,%6,%7,%8};" ::"r"(address),
+        RAPT_EIGHT("r", from, 0)
+        : "memory");
   else
     asm volatile(
         "tcgen05.st.sync.aligned.32x32b.x16.b32 [%0], {"
@@ -126,7 +127,9 @@ RAPT_DEVICE void copy_scales(uint32_t to, uint64_t from) {
 // Arrives once, when all of the warp's earlier mma and copy_scales have ended.
 RAPT_DEVICE void commit(Barrier& barrier) {
   asm volatile(
-      RAPT_ELECTED("", "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0]")::"r"(barrier.address())
+      RAPT_ELECTED("",
+                   "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0]")::
+          "r"(barrier.address())
       : "memory");
 }
 

@@ -1,6 +1,6 @@
 // A warp gathers a tile's block scales into the order that tcgen05 copies. Their rows are too short
-// for TMA. Lane l has the words of rows l, l + 32, l + 64 and l + 96. An FP8 input gets scales of 1.
-// A scale that must not be read becomes 2^-127, which is finite.
+// for TMA. Lane l has the words of rows l, l + 32, l + 64 and l + 96. An FP8 input gets scales
+// of 1. A scale that must not be read becomes 2^-127, which is finite.
 #pragma once
 
 #include "core/formats/scales.hpp"

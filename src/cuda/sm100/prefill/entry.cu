@@ -17,7 +17,8 @@ Support can_scale_values(const core::Problem& problem) {
       problem.pages.page_size % core::kScaleBlock != 0)
     return Support::cannot("it needs pages of a multiple of 32 for a v blocked along tokens");
   if (problem.keys.storage == core::Storage::packed && problem.batch_invariant)
-    return Support::cannot("its key tiles follow a packed v's blocks, which is not batch_invariant");
+    return Support::cannot(
+        "its key tiles follow a packed v's blocks, which is not batch_invariant");
   return {};
 }
 

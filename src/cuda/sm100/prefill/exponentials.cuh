@@ -47,7 +47,8 @@ RAPT_DEVICE float2 store_p_block(uint32_t address, const float* scores, float sc
 #pragma unroll
   for (int i = 0; i < kBlockKeys / kInWord; ++i) {
     if constexpr (kInWord == 4)
-      words[i] = __nv_fp8x4_e4m3(float4{p[2 * i].x, p[2 * i].y, p[2 * i + 1].x, p[2 * i + 1].y}).__x;
+      words[i] =
+          __nv_fp8x4_e4m3(float4{p[2 * i].x, p[2 * i].y, p[2 * i + 1].x, p[2 * i + 1].y}).__x;
     else
       words[i] = ptx::pack<E>(p[i].x, p[i].y);
   }

@@ -15,10 +15,11 @@ void divide_shared_memory(Arguments& arguments) {
   const int qk_bytes = qk_boxes * Config::kQkBoxBytes;
   const int v_bytes = v_boxes * Config::kVBoxBytes;
   const int key_offset = kHalves * qk_bytes;
-  const int key_stages =
-      core::lesser((Config::kTileMemory - key_offset + v_bytes) / (qk_bytes + v_bytes), kMostStages);
+  const int key_stages = core::lesser(
+      (Config::kTileMemory - key_offset + v_bytes) / (qk_bytes + v_bytes), kMostStages);
   const int value_offset = key_offset + key_stages * qk_bytes;
-  const int value_stages = core::lesser((Config::kTileMemory - value_offset) / v_bytes, kMostStages);
+  const int value_stages =
+      core::lesser((Config::kTileMemory - value_offset) / v_bytes, kMostStages);
   arguments.queries = {0, kHalves, qk_boxes};
   arguments.keys = {key_offset, key_stages, qk_boxes};
   arguments.values = {value_offset, value_stages, v_boxes};

@@ -106,14 +106,16 @@ class RowSoftmax {
   RAPT_DEVICE void make_scale_positive(Scores& scores) const {
     const bool folds = core::folds_into_exp2(scale_);
     scores.scale = folds ? scale_ : 1;
-    if (__all_sync(kWholeWarp, folds)) [[likely]] return;
+    if (__all_sync(kWholeWarp, folds)) [[likely]]
+      return;
     const float factor = folds ? 1 : scale_;
 #pragma unroll
     for (float& score : scores.of) score *= factor;
   }
 
   static RAPT_DEVICE void hide_unseen(Scores& scores, core::Range seen) {
-    if (__all_sync(kWholeWarp, seen.begin <= 0 && seen.end >= kKeys)) [[likely]] return;
+    if (__all_sync(kWholeWarp, seen.begin <= 0 && seen.end >= kKeys)) [[likely]]
+      return;
     const auto bits_from = [](int key) { return __funnelshift_lc(0, ~0U, max(key, 0)); };
 #pragma unroll
     for (int first = 0; first < kKeys; first += 32) {
@@ -156,7 +158,8 @@ class RowSoftmax {
   RAPT_DEVICE void subtract_huge_row_max(Scores& scores) const {
     const bool huge = is_huge(row_max_);
     scores.offset = huge ? 0 : row_max_;
-    if (!__any_sync(kWholeWarp, huge)) [[likely]] return;
+    if (!__any_sync(kWholeWarp, huge)) [[likely]]
+      return;
     const float factor = huge ? scores.scale : 1;
     const float subtracted = huge ? row_max_ : 0;
 #pragma unroll
@@ -219,9 +222,9 @@ class RowSoftmax {
     float offset = scores.offset;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const float2 own = store_p_block<E>(
-          lanes_ + scores_column(half_) + block * kBlockColumns, scores.of + block * kBlockKeys,
-          scores.scale, kScaled ? offset + exponents[block] : offset);
+      const float2 own = store_p_block<E>(lanes_ + scores_column(half_) + block * kBlockColumns,
+                                          scores.of + block * kBlockKeys, scores.scale,
+                                          kScaled ? offset + exponents[block] : offset);
       sum = chip::fma(own, twice(kScaled ? ptx::exp2(exponents[block]) : 1), sum);
       const int keys = (block + 1) * kBlockKeys;
       if (keys == kEarlyKeys || keys == kKeys) {

@@ -7,6 +7,7 @@ project(rapt VERSION ${version} LANGUAGES C CXX)
 option(RAPT_BUILD_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 option(RAPT_BUILD_TESTS "Build the C++ tests and the examples" OFF)
 option(RAPT_BUILD_CHIP_TESTS "Build the tests of the GPU code on made-up chips" OFF)
+option(RAPT_BUILD_MODEL_TESTS "With the tests, and where there is nvcc: sm100_prefill for the CPU" OFF)
 option(RAPT_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 set(RAPT_SANITIZE "" CACHE STRING
     "Instrument the CPU code: address (with undefined behaviour, and the fuzzer) or thread")

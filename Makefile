@@ -50,8 +50,8 @@ plugin: .venv/has-build .venv/has-cudnn .venv/has-ort
 demo: build
 	$(RUN) examples/demo.py
 
-test: .venv/has-build .venv/has-cudnn .venv/has-test
-	$(CONFIGURE_BUILD) -DRAPT_BUILD_TESTS=ON -DRAPT_BUILD_ORT_PLUGIN=ON
+test: .venv/has-build .venv/has-cudnn .venv/has-cute .venv/has-test
+	$(CONFIGURE_BUILD) -DRAPT_BUILD_TESTS=ON -DRAPT_BUILD_MODEL_TESTS=ON -DRAPT_BUILD_ORT_PLUGIN=ON
 	$(CMAKE) --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	$(RUN) -m pytest $(PYTEST_FLAGS)
@@ -201,9 +201,9 @@ clean:
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	touch $@
 
-# Only this wheel's C++ headers are used, so its large Python dependencies are left out.
-.venv/has-cudnn: pyproject.toml .venv/has-pip
-	$(BIN)/python -m pip install --quiet --no-compile --no-deps --group cudnn
+# Only these wheels' C++ headers are used, so their large Python dependencies are left out.
+.venv/has-cudnn .venv/has-cute: .venv/has-%: pyproject.toml .venv/has-pip
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --group $*
 	touch $@
 
 # One of the dependency groups of pyproject.toml.

@@ -13,6 +13,7 @@ from harness.memory import GUARD_BYTE, Guarded
 
 LIBRARY = ctypes.CDLL(str(Path(rapt._native.__file__).with_name("librapt.so")))
 LIBRARY.rapt_last_error.restype = c_char_p
+HOST_IS_GPU = False  # for the library that interprets its GPU code
 ERRORS = {1: ValueError, 2: TypeError, 3: NotImplementedError}
 DTYPES = {
     torch.int8: 0x008, torch.int32: 0x020, torch.int64: 0x040, torch.float16: 0x210,
@@ -71,7 +72,7 @@ def to_c(value):
     if not isinstance(value, torch.Tensor):
         return value
     shape, strides = ((c_int64 * value.ndim)(*each) for each in (value.shape, value.stride()))
-    device = int(value.is_cuda), value.device.index or 0
+    device = int(value.is_cuda or HOST_IS_GPU), value.device.index or 0
     return Tensor(value.data_ptr(), DTYPES[value.dtype], value.ndim, shape, strides, *device)
 
 

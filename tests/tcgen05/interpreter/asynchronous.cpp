@@ -12,7 +12,7 @@ using namespace tcgen05_model;
 
 // After such an instruction, other warps and the operations in flight get a turn.
 template <class Function>
-Handler once(Function function) {
+Handler once(const Function& function) {
   return [=](Machine& m) {
     m.then = Machine::Then::share_time;
     if (!m.is_dropped) function(m);
@@ -20,7 +20,7 @@ Handler once(Function function) {
 }
 
 template <class Function>
-Handler for_each_lane(Function function) {
+Handler for_each_lane(const Function& function) {
   return once([=](Machine& m) {
     m.each([&](uint32_t lane) {
       if (!m.model.failed()) function(m, lane);
@@ -217,7 +217,7 @@ Handler decode_bulk(Statement& s) {
                         tensor = s.arguments.at(stores ? 0 : 1),
                         landed = s.arguments.at(stores ? 0 : 2)](Machine& m, uint32_t lane) {
     const uint64_t address = m[tensor.registers[0]][lane] + tensor.offset;
-    const auto* map = same_bits<const TensorMap*>(address);
+    const auto* map = reinterpret_cast<const TensorMap*>(address);  // NOLINT(*-no-int-to-ptr)
     if (address % 64 != 0 || address < 65536 || map->mark != TensorMap::kMark ||
         map->rank != rank || tensor.registers.size() != rank + 1)
       throw Error("it names no tensor map of its rank");

@@ -56,7 +56,8 @@ class Scheduler {
     for (uint64_t quiet = 0; model_.live != 0 && !model_.failed();) {
       if (std::exchange(events, model_.events) != model_.events) quiet = timeouts = 0;
       if (Warp* warp = next_warp()) {
-        if ((quiet += run_slice(*warp)) > kMostQuiet) fail(model_, "it runs on with no end");
+        quiet += run_slice(*warp);
+        if (quiet > kMostQuiet) fail(model_, "it runs on with no end");
       } else if (!end_a_wait(model_)) {
         // A try_wait may be a probe, after which the warp does something else.
         if (++timeouts > kMostTimeouts) report_deadlock(model_);

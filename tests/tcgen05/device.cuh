@@ -35,11 +35,11 @@ MODEL_CALL void copy_tensor(Model& model, const Operation& operation) {
 // These need the whole warp.
 
 MODEL_CALL void alloc(uint32_t result, uint32_t columns) {
-  detail::run_aligned(result, [&](Model& model) { return alloc(model, result, columns); });
+  detail::run_aligned(result, [&](Model& model) { alloc(model, result, columns); });
 }
 
 MODEL_CALL void dealloc(uint32_t address, uint32_t columns) {
-  detail::run_aligned(address, [&](Model& model) { return dealloc(model, address, columns); });
+  detail::run_aligned(address, [&](Model& model) { dealloc(model, address, columns); });
 }
 
 MODEL_CALL void relinquish_alloc_permit() {
@@ -47,20 +47,17 @@ MODEL_CALL void relinquish_alloc_permit() {
 }
 
 MODEL_CALL void ld_32x32b(uint32_t address, uint32_t* __restrict__ to, int columns) {
-  detail::run_aligned(address, [&](Model& model) { return ld_32x32b(model, address, columns); });
+  detail::run_aligned(address, [&](Model& model) { ld_32x32b(model, address, columns); });
   const uint32_t* __restrict__ from = loaded_words(detail::own_block().model, threadIdx.x, address);
 #pragma unroll 16
-  for (int i = 0; i < columns; ++i) to[i] = from[i];
+  for (int i = 0; i < min(columns, 128); ++i) to[i] = from[i];
 }
 
 MODEL_CALL void st_32x32b(uint32_t address, const uint32_t* __restrict__ from, int columns) {
   uint32_t* __restrict__ to = words_to_store(detail::own_block().model, threadIdx.x, address);
 #pragma unroll 16
   for (int i = 0; i < min(columns, 128); ++i) to[i] = from[i];
-  detail::run_aligned(address, [&](Model& model) {
-    st_32x32b(model, address, columns);
-    return true;
-  });
+  detail::run_aligned(address, [&](Model& model) { st_32x32b(model, address, columns); });
 }
 
 MODEL_CALL void wait_ld() {
@@ -83,22 +80,19 @@ MODEL_CALL void bar_sync(uint32_t id, uint32_t threads) {
 MODEL_CALL void mma(bool issues, Kind kind, uint32_t d, uint64_t a, bool a_in_tmem, uint64_t b,
                     uint32_t instruction, bool accumulate, uint32_t a_scales = 0,
                     uint32_t b_scales = 0) {
-  detail::run_for_each(
-      issues, MmaOperands{kind, a_in_tmem, accumulate, d, a, b, instruction, a_scales, b_scales},
-      [](Model& model, uint32_t lane, const MmaOperands& given) { mma(model, lane, given); });
+  detail::run_for_each(issues, [&](Model& model) {
+    mma(model, detail::lane(),
+        {kind, a_in_tmem, accumulate, d, a, b, instruction, a_scales, b_scales});
+  });
 }
 
 MODEL_CALL void cp_32x128b_warpx4(bool issues, uint32_t address, uint64_t source) {
-  detail::run_for_each(issues, ulonglong2{address, source},
-                       [](Model& model, uint32_t lane, ulonglong2 given) {
-                         cp_32x128b_warpx4(model, lane, given.x, given.y);
-                       });
+  detail::run_for_each(
+      issues, [&](Model& model) { cp_32x128b_warpx4(model, detail::lane(), address, source); });
 }
 
 MODEL_CALL void commit(bool issues, uint32_t mbarrier) {
-  detail::run_for_each(issues, mbarrier, [](Model& model, uint32_t lane, uint32_t given) {
-    commit(model, lane, given);
-  });
+  detail::run_for_each(issues, [&](Model& model) { commit(model, detail::lane(), mbarrier); });
 }
 
 MODEL_CALL void fence_before_thread_sync() {
@@ -118,9 +112,7 @@ MODEL_CALL void fence_mbarrier_init() {
 }
 
 MODEL_CALL void mbarrier_init(uint32_t mbarrier, uint32_t arrivals) {
-  detail::run_for_each(true, uint2{mbarrier, arrivals}, [](Model& model, uint32_t, uint2 given) {
-    mbarrier_init(model, given.x, given.y);
-  });
+  detail::run_for_each(true, [&](Model& model) { mbarrier_init(model, mbarrier, arrivals); });
 }
 
 // With no arrivals it is an expect_tx.
@@ -128,13 +120,10 @@ MODEL_CALL void mbarrier_arrive(bool issues, uint32_t mbarrier, uint32_t arrival
                                 uint32_t bytes = 0) {
   // The first of the lanes that arrive at one mbarrier stands for all.
   const uint32_t team = __activemask(), alike = __match_any_sync(team, issues ? mbarrier : ~0U);
-  const uint3 sums{mbarrier, __reduce_add_sync(alike, arrivals), __reduce_add_sync(alike, bytes)};
-  detail::run_for_each(
-      issues && detail::lane() == __ffs(alike) - 1, sums,
-      [](Model& model, uint32_t, uint3 given) {
-        mbarrier_arrive(model, given.x, given.y, given.z);
-      },
-      team);
+  arrivals = __reduce_add_sync(alike, arrivals);
+  bytes = __reduce_add_sync(alike, bytes);
+  const auto arrive = [&](Model& model) { mbarrier_arrive(model, mbarrier, arrivals, bytes); };
+  detail::run_for_each(issues && detail::is_first(alike), arrive, team);
 }
 
 MODEL_CALL void mbarrier_wait(uint32_t mbarrier, uint32_t parity) {
@@ -146,22 +135,21 @@ MODEL_CALL void mbarrier_wait(uint32_t mbarrier, uint32_t parity) {
 
 MODEL_CALL void tma_load(bool issues, uint32_t to, const void* map, uint32_t mbarrier,
                          uint32_t box_bytes, int c0, int c1, int c2, int c3) {
-  struct Load {
-    TensorCopy copy;
-    uint32_t mbarrier;
-  };
-  detail::run_for_each(issues, Load{{map, to, box_bytes, {c0, c1, c2, c3}, 4}, mbarrier},
-                       [](Model& model, uint32_t, const Load& given) {
-                         tma_load(model, given.copy, given.mbarrier);
-                       });
+  detail::run_for_each(issues, [&](Model& model) {
+    tma_load(model, {map, to, box_bytes, {c0, c1, c2, c3}}, mbarrier);
+  });
 }
 
-// Each thread's last call.
+// Each thread's last call. A warp that is done stays to assist the others.
 MODEL_CALL void finish() {
   const uint32_t team = __activemask();
-  detail::run(team, [&](Model& model) {
-    if ((detail::own_block().exited[model.warp] |= team) == detail::kWholeWarp) exit_warp(model);
+  detail::Block& block = detail::own_block();
+  const bool is_last = detail::run(team, [&](Model& model) {
+    if ((block.exited[model.warp] |= team) != detail::kWholeWarp) return false;
+    exit_warp(model);
+    return true;
   });
+  if (is_last) detail::poll(team, [&] { return detail::peek(block.model.live) == 0; });
 }
 
 }  // namespace tcgen05_model

@@ -221,7 +221,7 @@ Handler decode_bulk(Statement& s) {
     if (address % 64 != 0 || address < 65536 || map->mark != TensorMap::kMark ||
         map->rank != rank || tensor.registers.size() != rank + 1)
       throw Error("it names no tensor map of its rank");
-    TensorCopy copy{map, m.address_32(tile, lane), map->box_bytes(), {}, rank};
+    TensorCopy copy{map, m.address_32(tile, lane), map->box_bytes(), {}};
     for (uint32_t axis = 0; axis < rank; ++axis)
       copy.at[axis] = static_cast<int32_t>(m[tensor.registers[axis + 1]][lane]);
     if (copy.shared % 128 != 0 || copy.at[0] * map->strides[0] % 16 != 0)

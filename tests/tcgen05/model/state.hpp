@@ -74,7 +74,6 @@ struct TensorCopy {
   const void* map;
   uint32_t shared, bytes;
   int32_t at[5];
-  uint32_t rank;
 };
 
 struct Operation {

@@ -34,8 +34,12 @@ void describe_results(AttentionCall& call) {
     args.out = call.tensors.describe({shape.data(), static_cast<size_t>(q.ndim)}, dtype);
     args.fill |= RAPT_FILL_OUT;
   } else {
-    args.out = call.tensors.write("out", call.out);
-    if (args.out.dtype != dtype && is_float(args.out.dtype))
+    read_out(call.tensors, call.out, args);
+    const bool has_scales = args.out_scales.format != RAPT_UNSCALED;
+    if (has_scales && !call.out_dtype.is_none())
+      raise(PyExc_TypeError, "out_dtype is %S; it needs to be left out, as out is Quantized",
+            helpers.type_name(dtype).ptr());
+    if (!has_scales && args.out.dtype != dtype && is_float(args.out.dtype))
       raise(PyExc_TypeError, "out has type %S; it needs %S, %s",
             helpers.type_name(args.out.dtype).ptr(), helpers.type_name(dtype).ptr(),
             !call.out_dtype.is_none() ? "which out_dtype names"

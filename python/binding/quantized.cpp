@@ -159,14 +159,14 @@ nb::object import_scales(const nb::tuple& values) {
 }  // namespace
 
 rapt_scales scales_of(Tensors& tensors, const char* name, nb::handle object,
-                      const rapt_tensor& data, bool appending) {
+                      const rapt_tensor& data, bool is_written) {
   if (!kind_of(object).is_quantized) return {};
   const nb::handle scale = field(object, "scale");
   const nb::handle block = field(object, "block");
   const int32_t format =
       block.is_none() ? read_format(field(object, "format")) : RAPT_FP8_BLOCKS(read_block(block));
   if (format == RAPT_FP8) return {tensors.read(name, scale, Lists::floats), RAPT_FP8, 0};
-  return {appending ? tensors.write(name, scale) : tensors.read(name, scale), format,
+  return {is_written ? tensors.write(name, scale) : tensors.read(name, scale), format,
           axes_after(field(object, "block_axis"), data.ndim)};
 }
 

@@ -36,7 +36,7 @@ nb::tuple merge(const nb::list& outs, const nb::list& lses, nb::handle layout, n
       args.out = tensors.describe({first.shape, static_cast<size_t>(first.ndim)}, first.dtype);
       out = tensors.allocate("out", args.out);
     } else {
-      args.out = tensors.write("out", out);
+      read_out(tensors, out, args);
     }
     lse = tensors.allocate("lse", args.lse);
   }

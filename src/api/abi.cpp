@@ -6,6 +6,7 @@
 
 #include "api/dispatch/call_log.hpp"
 #include "api/dispatch/execution.hpp"
+#include "api/dispatch/kernel_call.hpp"
 #include "api/dispatch/kernel_table.hpp"
 #include "api/dispatch/shared_prefix.hpp"
 #include "api/onnx/attention.hpp"
@@ -90,17 +91,20 @@ void attend(const rapt_attention_args& args, const rapt_context* context) {
     return execution.finish(call.problem().out.data);
   }
   const auto run = [&](const core::Problem& problem, const char* forced) {
-    const core::Kernel& kernel =
-        execution.choose_kernel(problem, /*lengths_have_memory=*/true, forced);
-    if (&problem == &call.problem()) log_call(problem, kernel);
+    const KernelCall chosen(problem, execution, /*lengths_have_memory=*/true, forced);
+    if (&problem == &call.problem()) log_call(problem, chosen.kernel());
     if (!has_rows(problem) || call.footprint().writes_nothing()) return;
-    execution.reserve_workspace(kernel.workspace_bytes(problem, launch.device), call.footprint());
-    kernel.launch(problem, launch);
-    execution.finish(problem.out.data);
+    execution.reserve_workspace(chosen.workspace_bytes(launch.device), call.footprint());
+    chosen.run(launch);
+    execution.finish(call.problem().out.data);
   };
-  run(call.problem(), args.kernel);
-  if (call.problem().batch == 0 && call.problem().fills_unowned_rows())
-    run(as_one_empty_sequence(call.problem()), nullptr);
+  const core::Problem& problem = call.problem();
+  run(problem, args.kernel);
+  if (problem.batch > 0 || !problem.fills_unowned_rows() || call.footprint().writes_nothing())
+    return;
+  if (!core::is_quantized(problem.out)) return run(as_one_empty_sequence(problem), nullptr);
+  quantize_results({problem, {}}, launch);
+  run(as_one_empty_sequence(with_float32_out(problem)), nullptr);
 }
 
 rapt_explanation explain(const rapt_attention_args& args, const rapt_context* context) {
@@ -120,10 +124,9 @@ rapt_explanation explain(const rapt_attention_args& args, const rapt_context* co
     }
     declined.append("shared_prefix: ").append(shares.refusal).append("\n");
   }
-  const core::Kernel& kernel =
-      execution.choose_kernel(problem, call.lengths_have_memory(), args.kernel, &declined);
-  const size_t bytes = has_rows(problem) ? kernel.workspace_bytes(problem, device) : 0;
-  return {sizeof(rapt_explanation), kernel.name, padded_workspace(bytes), declined.c_str(),
+  const KernelCall chosen(problem, execution, call.lengths_have_memory(), args.kernel, &declined);
+  const size_t bytes = has_rows(problem) ? chosen.workspace_bytes(device) : 0;
+  return {sizeof(rapt_explanation), chosen.kernel().name, padded_workspace(bytes), declined.c_str(),
           nullptr};
 }
 

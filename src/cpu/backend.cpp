@@ -21,8 +21,9 @@ using core::Support;
 
 constexpr core::Features kOptions =
     core::kRaggedBatches | core::kBands | core::kScoreModifiers |
-    core::Features{Feature::qv,  Feature::indices,    Feature::key_ranges,     Feature::sinks,
-                   Feature::lse, Feature::num_splits, Feature::batch_invariant};
+    core::Features{
+        Feature::qv,  Feature::indices,    Feature::key_ranges,      Feature::sinks,
+        Feature::lse, Feature::num_splits, Feature::batch_invariant, Feature::quantized_out};
 constexpr std::array kFastPaths{core::kEqualLengths, kOutputOnly, kNoRowScorers, kTiny};
 
 bool is_zen5_or_later() {

@@ -5,6 +5,7 @@
 #include <new>
 #include <utility>
 
+#include "core/ops/quantize_results.hpp"
 #include "core/per_thread.hpp"
 #include "core/unowned_rows.hpp"
 #include "cpu/threads/pool.hpp"
@@ -55,9 +56,16 @@ class Memory {
   Block block_;
 };
 
+void fill_row(const core::Problem& problem, int64_t row) {
+  if (!core::is_quantized(problem.out)) return core::fill_row(problem, row, 0, 1);
+  for (int32_t head = 0; problem.fills_out && head < problem.q_heads; ++head)
+    core::clear_row(problem.out, head, row, problem.v_dim);
+  core::fill_lse_row(problem, row, 0, 1);
+}
+
 void fill_unowned_rows(const core::Problem& problem) {
   const auto fill = [&](core::RowGap gap) {
-    for (int64_t row = gap.begin; row < gap.end; ++row) core::fill_row(problem, row, 0, 1);
+    for (int64_t row = gap.begin; row < gap.end; ++row) fill_row(problem, row);
   };
   fill(core::leading_gap(problem));
   core::TokensBefore before;

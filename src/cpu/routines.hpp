@@ -18,11 +18,11 @@ inline constexpr int64_t kCacheBytesPerWorker = 1 << 20;
 
 // A row's output is its O accumulator over its row sum, and nothing else is stored.
 inline constexpr core::FastPath kOutputOnly{
-    "output only", core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
-                       core::kScoreModifiers |
-                       core::Features{core::Feature::fp8_blocks, core::Feature::qv,
-                                      core::Feature::indices, core::Feature::key_ranges,
-                                      core::Feature::num_splits, core::Feature::batch_invariant}};
+    "output only",
+    core::kAnyInputTypes | core::kRaggedBatches | core::kBands | core::kScoreModifiers |
+        core::Features{core::Feature::fp8_blocks, core::Feature::qv, core::Feature::indices,
+                       core::Feature::key_ranges, core::Feature::num_splits,
+                       core::Feature::batch_invariant, core::Feature::quantized_out}};
 
 // A score depends on its row only through the band, so no row needs a core::RowScorer.
 inline constexpr core::FastPath kNoRowScorers{
@@ -30,13 +30,14 @@ inline constexpr core::FastPath kNoRowScorers{
     core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
         core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale, core::Feature::softcap,
                        core::Feature::qv, core::Feature::sinks, core::Feature::lse,
-                       core::Feature::num_splits, core::Feature::batch_invariant}};
+                       core::Feature::num_splits, core::Feature::batch_invariant,
+                       core::Feature::quantized_out}};
 
 // Sequences of a few rows and at most kTinyKeys keys need no main loop: see kernels/tiny.hpp.
 inline constexpr core::FastPath kTiny{
     "tiny", core::kHalfTypes | core::kWideTypes | core::kRaggedBatches | core::kBands |
                 core::Features{core::Feature::odd_scale, core::Feature::mask, core::Feature::sinks,
-                               core::Feature::lse}};
+                               core::Feature::lse, core::Feature::quantized_out}};
 
 RAPT_SHARED int32_t qv_dims(const core::Problem& problem) {
   return problem.has_qv() ? problem.v_dim : 0;

@@ -4,6 +4,7 @@
 #include "cuda/ops/merge.hpp"
 #include "cuda/ops/prefix_plan.hpp"
 #include "cuda/ops/quantize.hpp"
+#include "cuda/ops/quantize_results.hpp"
 #include "cuda/ops/steps.hpp"
 #include "cuda/repack/repack.hpp"
 
@@ -23,6 +24,8 @@ int device_count() { return 0; }
 core::Device describe_device(int) { refuse(); }
 void copy_to_host(void*, const void*, size_t, const core::Launch&) { refuse(); }
 void merge(const core::Merge&, const core::Launch&) { refuse(); }
+void merge_and_quantize(const core::Merge&, const core::Operand&, const core::Launch&) { refuse(); }
+void quantize_results(const core::QuantizeResults&, const core::Launch&) { refuse(); }
 void plan_prefix(const core::PrefixPlan&, const core::Launch&) { refuse(); }
 void copy(const core::Copies&, const core::Launch&) { refuse(); }
 void rotate_and_append(const core::RotaryAppend&, const core::Launch&) { refuse(); }

@@ -172,6 +172,21 @@ TEST_P(Dispatch, ScalesOfQvWithANegativeStrideAreRepacked) {
   EXPECT_EQ(kernel(), std::string("repack+") + (chip() == 90 ? kLatent : kMmaLatent));
 }
 
+TEST_P(Dispatch, DecodeAndTheHopperPrefillWriteAnFp8Out) {
+  const auto writes = [&](const Call& call) {
+    core::Problem problem = call.problem();
+    const core::Kernel& kernel = api::choose_kernel(problem, GetParam().device(), nullptr);
+    problem.out.element = core::Element::e4m3;
+    problem.out.scaling = core::Scaling::per_head;
+    return bool{kernel.supports(problem, GetParam().device())};
+  };
+  EXPECT_EQ(writes({.queries = 1, .paged = true}), chip() >= 89);
+  EXPECT_EQ(writes({.queries = 256, .paged = true, .batch = 256, .packed = true}), chip() == 90);
+  EXPECT_EQ(writes({.softcap = 30}), chip() == 90);
+  EXPECT_EQ(writes({.k = kFp8}), chip() == 90);
+  EXPECT_FALSE(writes({.dim = 100}));
+}
+
 TEST_P(Dispatch, EveryKernelAndFastPathDeclinesAMadeUpFeature) {
   for (const Expected& each : kExpected)
     expect_made_up_feature_declined(each.call.problem(), GetParam().device());

@@ -73,6 +73,25 @@ TEST_F(QuantizeApi, GivesEachBlockOfARowAFloatScale) {
     EXPECT_THROW(rapt::quantize(floats(values_), in_blocks_of(block)), rapt::Error);
 }
 
+TEST_F(QuantizeApi, AttentionAndMergeWriteAQuantizedOut) {
+  const float scale = 4;
+  const Tensor codes(codes_.data(), DType::e4m3, {1, 1, 2, 2});
+  const std::array<float, 4> zeros{};
+  values_ = {6, 4000, 2, 4000};
+  rapt::attention(floats(zeros), floats(zeros), floats(values_),
+                  codes.with_scales({&scale, {}}, rapt::Format::fp8));
+  EXPECT_EQ(codes_, (std::array<uint8_t, 4>{0x38, 0x7E, 0x38, 0x7E}));  // 1, and 448 at most
+
+  std::array<float, 2> lse{};
+  const std::array outs{floats(values_)};
+  const std::array lses{Tensor(zeros.data(), {1, 1, 2})};
+  const Tensor blocks =
+      codes.with_scales({scales_.data(), DType::uint8, {1, 1, 2, 1}}, rapt::Format::mxfp8);
+  rapt::merge(outs, lses, blocks, {lse.data(), {1, 1, 2}});
+  rapt::dequantize(blocks, floats(out_));
+  EXPECT_EQ(out_, (std::array<float, 4>{6, 4096, 2, 4096}));
+}
+
 TEST_F(QuantizeApi, AnEarlierCallersStructHasNoScales) {
   const Tensor values = floats(values_);
   const Tensor out = floats(out_);

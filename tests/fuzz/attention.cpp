@@ -17,8 +17,9 @@ class AttentionMaker {
     if (trial.one_in(4)) make_lists();
     if (trial.one_in(5)) make_ranges();
     const int64_t rows = packed() ? times(batch_, queries_) : queries_;
-    args.out = memory_.output(trial.one_in(4) ? trial.float_type() : type_,
-                              laid_out(layout_, batch_, heads_, rows, v_dim_));
+    args.out = trial.result(trial.one_in(4) ? trial.float_type() : type_,
+                            laid_out(layout_, batch_, heads_, rows, v_dim_), batch_, heads_,
+                            args.out_scales);
     if (trial.one_in(2))
       args.lse = memory_.output(type_ == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32,
                                 packed() ? Numbers{heads_, rows} : Numbers{batch_, heads_, rows});

@@ -8,7 +8,8 @@
 #include <map>
 #include <numeric>
 
-#include "core/formats/elements.hpp"
+#include "api/validate/formats.hpp"
+#include "core/formats/float8.hpp"
 
 namespace rapt::fuzz {
 namespace {
@@ -276,8 +277,12 @@ void Memory::require_only_outputs_written() {
 void Memory::require_finite(const rapt_tensor& output) const {
   if (output.data == nullptr) return;
   for_each_element(output, [&](const char* element) {
-    require(std::isfinite(core::load_real<double>(element, float_element(output.dtype), 0)),
-            "finite inputs give a finite result");
+    const double value =
+        element_bytes(output.dtype) == 1
+            ? core::widen_float8(static_cast<uint8_t>(*element),
+                                 api::element_of(output.dtype).value_or(core::Element::e4m3))
+            : core::load_real<double>(element, float_element(output.dtype), 0);
+    require(std::isfinite(value), "finite inputs give a finite result");
   });
 }
 

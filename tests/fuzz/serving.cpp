@@ -140,7 +140,7 @@ bool try_merge(Trial& trial) {
   args.outs = trial.breaks_contract() ? nullptr : outs;
   args.lses = trial.breaks_contract() ? nullptr : lses;
   if (trial.breaks_contract()) args.parts = trial.one_of<size_t>({0, size_t{1} << 31, SIZE_MAX});
-  args.out = memory.output(type, shape);
+  args.out = trial.result(type, shape, layout == RAPT_THD ? 1 : batch, heads, args.out_scales);
   args.lse = memory.output(lse_type, rows);
   args.layout = trial.integer(layout);
   const rapt_merge_args* given = trial.sized(args);

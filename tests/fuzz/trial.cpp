@@ -128,6 +128,13 @@ bool Trial::run(const std::function<rapt_status()>& call) {
   return true;
 }
 
+rapt_tensor Trial::result(rapt_dtype dtype, const Numbers& shape, int64_t batch, int64_t heads,
+                          rapt_scales& scales) {
+  if (!one_in(5)) return memory.output(dtype, shape);
+  scales = one_in(2) ? head_scales(batch, heads) : block_scales(shape, 0, true);
+  return memory.output(float8_type(), shape);
+}
+
 void Trial::check_attended(const rapt_tensor& out) const {
   if (legal() && memory.tame()) memory.require_finite(out);
 }

@@ -29,6 +29,9 @@ class Trial : public Choices {
   rapt_scales head_scales(int64_t batch, int64_t heads, bool written = false);
   rapt_scales block_scales(Numbers shape, int32_t axes_after_blocks, bool written = false,
                            bool only_mxfp8 = false);
+  // An output of that type, or now and then an 8-bit one that gets `scales`.
+  rapt_tensor result(rapt_dtype dtype, const Numbers& shape, int64_t batch, int64_t heads,
+                     rapt_scales& scales);
 
   // A copy that is as long as its `size` says, which may be that of another release.
   template <class Struct>

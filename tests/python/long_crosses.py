@@ -15,6 +15,7 @@ from harness import prefix_draws
 from harness.kernels import CUDNN, kernel_named
 from harness.randomised import (
     DEFAULT,
+    FORMATS,
     PLAIN,
     check_random_case,
     draw_random_case,
@@ -112,7 +113,9 @@ def parse_options():
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--kernel", help=f"one kernel, or {DEFAULT}; otherwise they take turns")
     parser.add_argument("--size", choices=["light", "full"], default="light")
-    parser.add_argument("--family", choices=[PLAIN, *FAMILIES, prefix_draws.FAMILY], default=PLAIN)
+    parser.add_argument(
+        "--family", choices=[PLAIN, FORMATS, *FAMILIES, prefix_draws.FAMILY], default=PLAIN
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case later")
     options = parser.parse_args()
     options.kernels = kernels_of(options.device, options.family)

@@ -94,6 +94,7 @@ DECODES = (
     {"dim": 100, "v_dim": 36, "storage": "paged"},
     {"dim": 250, "v_dim": 6, "storage": "packed"},
     {"dim": 37, "v_dim": 129},
+    {"lengths": ((1, 3000),), "heads": 64, "out_format": "mxfp8"},
 )
 LATENTS = (
     {},
@@ -141,6 +142,12 @@ FLOAT32_TILES = (
 WIDE = (
     {"dtype": "float32", "dim": 37, "v_dim": 320, "storage": "padded"},
     {"dtype": "float64", "dim": 5, "v_dim": 64, "num_splits": 2},
+)
+QUANTIZED_OUTS = (
+    {"out_format": "fp8", "storage": "packed"},
+    {"out_format": "mxfp8", "v_dim": 96},
+    {"out_format": "mxfp8", "storage": "padded", "num_splits": 3},
+    {"out_format": "mxfp8", "v_dim": 72, "storage": "packed"},  # rounded by a second launch
 )
 ODD = {"dim": 37, "v_dim": 100}
 REPACKED = (
@@ -200,7 +207,7 @@ def run_changed(inputs, kernel, gpu, **changes):
 
 
 def assert_right(case, got, want):
-    assert max(errors(got, want)) <= BOUNDS["8-bit" if case.quantized_q else case.dtype]
+    assert max(errors(got, want)) <= BOUNDS[case.precision]
 
 
 def attend_to_a_bad_page(case, entry, kernel, gpu):
@@ -292,9 +299,10 @@ def attention_calls(kernel):
         changes = [*HALVES[:2], *HALVES[6:], *SHORTS, *ANY_SHORTS * (kernel == "sm80_short")]
     elif kernel == "cuda_general":
         changes = [*HALVES[4:7], *EIGHT_BITS[1::3], *WIDE, RANGES[1], BLOCK_LISTS[1]]
+        changes += QUANTIZED_OUTS[::2]
         changes += [WITH_QV | RECORDS | {"lengths": RAGGED_DECODE, "storage": "paged", "listed": 9}]
     else:
-        changes = [*HALVES, *EIGHT_BITS, *DECODES * decodes]
+        changes = [*HALVES, *EIGHT_BITS, *QUANTIZED_OUTS, *DECODES * decodes]
         changes += RANGES * (not decodes) + BLOCK_LISTS * (kernel == "sm90_prefill")
     cases = [replace(base, **each) for each in changes]
     calls = [(str(case), partial(attend, case, kernel)) for case in cases]
@@ -323,6 +331,10 @@ def compare_with_the_cpu(call, arguments, gpu):
     want = convert(call(*convert(arguments, np.copy)), np.asarray)
     np.testing.assert_allclose(values_in(got), values_in(want), rtol=2e-2, atol=2e-2)
     return "right"
+
+
+def merge_into(outs, lses, out):
+    return rapt.merge(outs, lses, out=out)
 
 
 def append(k_cache, v_cache, k, v, lens, table=None, sums=None):
@@ -370,6 +382,7 @@ def helper_calls():
     calls = {
         "merge": (rapt.merge, parts(3, 64)),
         "merge of many odd parts": (rapt.merge, parts(20, 37)),
+        "merge into fp8": (merge_into, (*parts(2, 37), rapt.quantize(x[:, :, :5, :37], "fp8"))),
         "append": (append, (*caches, *new, lens)),
         "append to pages": (append, (*pools, *packed, lens, table, np.int32([0, 1, 5]))),
         "append in fp8": (append, (*fp8, *new, lens, table)),

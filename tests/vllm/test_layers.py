@@ -1,17 +1,22 @@
 """What no engine on a CPU asks of the backends, against float64 under an explicit mask."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from harness.checks import assert_right
 from harness.memory import same_bits
+from harness.quantized_out import GuardedQuantized
+from harness.reference import reference
 from harness.simple import normal
 from layers import PAGE, PAGES, Runner, each_sequence, visible
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import rapt
 from rapt.vllm._backends import SparseLatent, Standard
+from rapt.vllm._latent import Prefill
 
 BF16 = torch.bfloat16
 HEADS, KV_HEADS = 4, 2
@@ -83,6 +88,46 @@ def test_a_step_of_decodes_has_dense_queries(padded, is_dense, window):
     layer, decodes = Layer(window=window), [(1, 70), (1, 1), (1, 33)]
     layer.check(layer.build(decodes, padded=padded), decodes)
     assert ("packed queries" not in layer.calls[0].features) == is_dense
+
+
+def assert_rounded(out, call):
+    results = reference(**call)
+    assert_right(
+        out.unrounded(results),
+        torch.cat([each.lse for each in results], 1).float(),
+        **call,
+        results=results,
+    )
+
+
+@pytest.mark.parametrize("sequences", [MIXED_STEP, [(1, 70), (1, 33)]])
+def test_a_fused_fp8_output(sequences):
+    layer = Layer()
+    assert layer.impl.fused_output_quant_supported(quant_utils.kFp8StaticTensorSym)
+    assert not layer.impl.fused_output_quant_supported(quant_utils.kNvfp4Dynamic)
+    step = layer.build(sequences)
+    _, q, k, v = (torch.cat(each, 1)[0] for each in zip(*layer.run(step, sequences), strict=True))
+    q_lens, kv_lens = zip(*sequences, strict=True)
+    call = {"q": q, "k": k, "v": v, "q_lens": q_lens, "kv_lens": kv_lens}
+    call |= {"layout": "thd", "scale": 0.1, "causal": True}
+    out = GuardedQuantized(call, "tensor")
+    layer.impl.forward(layer.layer, q, k, v, layer.cache, step, out.tensor.data, out.tensor.scale)
+    assert_rounded(out, call)
+
+
+def test_a_fused_fp8_output_of_a_latent_prefill():
+    prefill, sums = Prefill.__new__(Prefill), torch.tensor([0, 30, 70], dtype=torch.int32)
+    prefill.scale, prefill._prefill_metadata = 0.1, SimpleNamespace(query_start_loc=sums)
+    assert prefill.supports_quant_output(quant_utils.kFp8StaticTensorSym)
+    q, k, v = (
+        normal("cpu", 70, HEADS, d, dtype=BF16, seed=n) for n, d in enumerate([192, 192, 128])
+    )
+    call = {"q": q, "k": k, "v": v, "cu_seqlens_q": sums, "cu_seqlens_kv": sums}
+    call |= {"layout": "thd", "scale": 0.1, "causal": True}
+    out = GuardedQuantized(call, "tensor")
+    data = out.tensor.data
+    assert prefill.run_prefill_new_tokens(q, k, v, False, data, out.tensor.scale) is data
+    assert_rounded(out, call)
 
 
 def test_fp8_scales_for_each_head():

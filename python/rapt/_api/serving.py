@@ -20,7 +20,8 @@ def merge(
             along a first axis. Where an LSE is infinite, that part's output is ignored. Give
             `sinks` to exactly one part.
         layout: That of the outputs.
-        out: Where to write the output. It has the parts' shape and type, and overlaps none.
+        out: Where to write the output. It has the parts' shape, and overlaps none. It has their
+            type, or is `Quantized` as for `attention`.
     """
     out_parts, lse_parts = _parts("outs", outs), _parts("lses", lses)
     if len(lse_parts) != len(out_parts):

@@ -71,7 +71,8 @@ def attention(
         batch_invariant: A sequence gets the same bits whatever else is in the batch.
         kernel: Forces one of `kernels()`.
         return_lse: Also returns the log of each row's denominator, (B, Hq, Sq) or (Hq, T).
-        out: Where to write the result.
+        out: Where to write the result. If it is `Quantized`, the result is rounded once: it is
+            divided by the scales of heads, or else gets new scales for its blocks.
         out_dtype: The result's type, by default q's, or bfloat16 if q is `Quantized`.
         qv: Shaped like q, with v's head size. A score is then scale * (q.k + qv.v).
         indices: Broadcasts to (B, Hkv, Sq, n), or (Hkv, T, n): a query sees only the keys that its

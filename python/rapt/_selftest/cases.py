@@ -48,6 +48,12 @@ class Case:
     listed: int | None = None  # the entries of each list of `indices`
     index_block: tuple[int, int] = (1, 1)
     key_ranges: bool = False
+    out_format: Literal["fp8", "mxfp8"] | None = None
+
+    @property
+    def precision(self) -> str:
+        """The type whose bound holds."""
+        return "8-bit" if self.quantized_q or self.out_format else self.dtype
 
     def __str__(self) -> str:
         queries, keys = self.lengths[0]
@@ -115,6 +121,14 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
     yield replace(blocks, block=48, quantized_q=True, storage="packed")
 
 
+def quantized_out_cases(lengths: Lengths) -> Iterator[Case]:
+    for base in (Case(lengths, out_format="fp8"), Case(lengths, out_format="mxfp8")):
+        yield base
+        yield replace(base, dim=64, v_dim=64, storage="padded", num_splits=3, sinks=True)
+        yield replace(base, dim=256, v_dim=256, storage="paged", format="fp8")
+        yield replace(base, v_dim=72, storage="packed")
+
+
 def wide_cases(lengths: Lengths) -> Iterator[Case]:
     for dim, v_dim in WIDE_HEAD_SIZES:
         yield Case(lengths, dim=dim, v_dim=v_dim, heads=2, kv_heads=1)
@@ -173,6 +187,7 @@ def all_cases() -> Iterator[Case]:
         yield from wide_cases(lengths)
         yield from eight_bit_cases(lengths)
         yield Case(lengths, format="fp8", block=64, storage="paged")
+        yield from quantized_out_cases(lengths)
         yield from sparse_cases(lengths)
     yield from latent_cases()
     yield from prefix_cases()

@@ -35,6 +35,10 @@ def attend(inputs: Inputs, kernel: str, gpu: nvidia.Gpu | None) -> tuple[Any, An
     if inputs.case.v_inside_k:
         arguments["v"] = arguments["k"].first_columns(inputs.case.v_dim)
     out, lse = rapt.attention(**arguments)
+    if isinstance(out, rapt.Quantized):
+        return dataclasses.replace(
+            out, data=out.data.to_numpy(), scale=out.scale.to_numpy()
+        ), lse.to_numpy()
     return out.to_numpy(), lse.to_numpy()
 
 
@@ -58,7 +62,7 @@ def check(case: Case, kernel: str, gpu: nvidia.Gpu | None) -> dict[str, Any]:
         result = attend(inputs, kernel, gpu)
     except NotImplementedError as reason:
         return {"refusal": str(reason)}
-    bound = BOUNDS["8-bit" if case.quantized_q else case.dtype]
+    bound = BOUNDS[case.precision]
     worst = np.max(list(map(errors, inputs.sequences_of(*result), inputs.expected())), axis=0)
     for name, error in zip(("the output", "a row", "an LSE"), worst, strict=True):
         if not error <= bound:

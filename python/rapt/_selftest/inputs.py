@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 import rapt
-from rapt._core.reference import exact_attention, values_of
+from rapt._core.reference import MXFP8_BLOCK, exact_attention, values_of
 from rapt._selftest.cases import Case
 from rapt._selftest.key_choices import KeyChoices
 
@@ -117,11 +117,23 @@ class Inputs:
         dtype = dtype_named(self.case.option_dtype or self.case.dtype)
         return bias > 0 if self.case.mask == "boolean" else bias.astype(dtype)
 
+    def blank_out(self) -> Any:
+        case = self.case
+        rows = (*self.queries.shape, case.heads)
+        if case.out_format is None:
+            return np.full((*rows, case.v_dim), np.nan, self.dtype)
+        data = np.full((*rows, case.v_dim), np.nan, ml_dtypes.float8_e4m3fn)
+        if case.out_format == "fp8":
+            return rapt.Quantized(
+                data, np.linspace(0.02, 0.05, case.heads, dtype=np.float32), "fp8"
+            )
+        scale = np.full((*rows, -(-case.v_dim // MXFP8_BLOCK)), 255, np.uint8)
+        return rapt.Quantized(data, scale, "mxfp8")
+
     def arguments(self) -> dict[str, Any]:
         """Those of `rapt.attention`, with an `out` that is full of NaN."""
         case = self.case
-        out = np.full((*self.queries.shape, case.heads, case.v_dim), np.nan, self.dtype)
-        tensors = {"q": self.q, "k": self.k, "v": self.v, "out": out}
+        tensors = {"q": self.q, "k": self.k, "v": self.v, "out": self.blank_out()}
         if case.qv:
             tensors["qv"] = self.qv
         if case.head_major:
@@ -132,7 +144,7 @@ class Inputs:
             **self.keys.options,
             **self.choices.options(),
             "layout": "bhsd" if case.head_major else self.layout,
-            "out_dtype": case.dtype,
+            "out_dtype": None if case.out_format else case.dtype,
             "mask": self.mask,
             "q_lens": self.queries.lens,
             "kv_lens": self.keys.lens,
@@ -144,9 +156,9 @@ class Inputs:
             "return_lse": True,
         }
 
-    def sequences_of(self, out: np.ndarray, lse: np.ndarray) -> Iterator[tuple[Any, Any]]:
+    def sequences_of(self, out: Any, lse: np.ndarray) -> Iterator[tuple[Any, Any]]:
         """Each sequence's part of a result, in the shapes of `expected`."""
-        out = out.swapaxes(1, 2) if self.case.head_major else out
+        out = out.swapaxes(1, 2) if self.case.head_major else values_of(np, out)
         for place in self.queries.places:
             yield out[place].astype(np.float64), lse.swapaxes(-1, -2)[place]
 

@@ -18,6 +18,9 @@ from rapt._torch.tensors import accumulator_type, as_tensor, require_tensor, res
 _PARAMETERS = (
     f"Tensor[] operands, Tensor?[] scales, str formats, int[] block_axes, {operator_options.schema}"
 )
+_QUANTIZED_OUT = (
+    "Tensor(a!) out, Tensor(b!)? written_scale, Tensor? read_scale, str out_format, int out_axis"
+)
 _UNSCALED = "unscaled"
 _CHOSEN_FP8 = "fp8-chosen"  # with scales that rapt chose, which an append must not clip to
 _FP8_BLOCKS = "fp8-blocks"  # whose entry in `block_axes` is the block, since its axis is the last
@@ -84,6 +87,18 @@ def _take_apart(operands: tuple[Any, ...]) -> tuple[list[Any], list[Any], str, l
     return data, scales, " ".join(formats), block_axes
 
 
+def _out_parts(out: Scaled, layout: str) -> tuple[Any, ...]:
+    """An operator's first arguments for such an `out`. It writes the scales of blocks alone."""
+    out.check_axes("out", layout, False)
+    require_tensor("out", out.data)
+    data, scale, format, block_axis = _parts(out)
+    return data, *((scale, None) if format in _BLOCKED else (None, scale)), format, block_axis
+
+
+def _whole_out(data: torch.Tensor, written: Any, read: Any, format: str, block_axis: int) -> Any:
+    return _whole(data, read if written is None else written, format, block_axis)
+
+
 def _put_together(
     operands: list[torch.Tensor], scales: list[Any], formats: str, block_axes: list[int]
 ) -> list[Any]:
@@ -99,8 +114,12 @@ def _beside(like: torch.Tensor, **named: Any) -> list[torch.Tensor]:
     return [as_tensor(given, like) for given in named.values()]
 
 
+def _no_lse(q: torch.Tensor, quantized: bool, options: dict[str, Any]) -> torch.Tensor:
+    return q.new_empty(0, dtype=result_type(q, quantized, options["out_dtype"]))
+
+
 def _attend(
-    out: torch.Tensor | None,
+    out: Any,
     operands: list[torch.Tensor],
     scales: list[torch.Tensor | None],
     formats: str,
@@ -110,7 +129,9 @@ def _attend(
     q, k, v, *qv = _put_together(operands, scales, formats, block_axes)
     options = operator_options.from_arguments(values)
     result = _native.attention(q, k, v, options | {"out": out, "qv": qv[0] if qv else None})
-    return result if options["return_lse"] else (result, result.new_empty(0))
+    if options["return_lse"]:
+        return result
+    return result, _no_lse(operands[0], scales[0] is not None, options)
 
 
 def _fake_attention(
@@ -121,7 +142,7 @@ def _fake_attention(
     dtype = result_type(q, scales[0] is not None, options["out_dtype"])
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     if not options["return_lse"]:
-        return out, out.new_empty(0)
+        return out, _no_lse(q, scales[0] is not None, options)
     rows = (q if options["layout"] == "bhsd" else q.transpose(-3, -2)).shape[:-1]
     return out, q.new_empty(rows, dtype=accumulator_type(q))
 
@@ -135,6 +156,12 @@ _attention_into = _define_write(
     f"attention_into(Tensor(a!) out, {_PARAMETERS}) -> Tensor",
     lambda out, *arguments: _attend(out, *arguments)[1],
     lambda _out, *arguments: _fake_attention(*arguments)[1],
+    "out",
+)
+_attention_into_quantized = _define_write(
+    f"attention_into_quantized({_QUANTIZED_OUT}, {_PARAMETERS}) -> Tensor",
+    lambda *arguments: _attend(_whole_out(*arguments[:5]), *arguments[5:])[1],
+    lambda *arguments: _fake_attention(*arguments[5:])[1],
     "out",
 )
 
@@ -152,6 +179,8 @@ def trace_attention(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
     values = (operands, scales, formats, block_axes, *operator_options.to_arguments(options, q))
     if (out := options.get("out")) is None:
         out, lse = _attention(*values)
+    elif isinstance(out, Scaled):
+        lse = _attention_into_quantized(*_out_parts(out, layout), *values)
     else:
         require_tensor("out", out)
         lse = _attention_into(out, *values)
@@ -174,12 +203,27 @@ _merge_into = _define_write(
 )
 
 
-def trace_merge(outs: list[Any], lses: list[Any], layout: str, out: Any) -> Pair:
+def _merge_into_parts(*arguments: Any) -> torch.Tensor:
+    *out, outs, lses, layout = arguments
+    return _native.merge(outs, lses, layout, _whole_out(*out))[1]
+
+
+_merge_into_quantized = _define_write(
+    f"merge_into_quantized({_QUANTIZED_OUT}, Tensor[] outs, Tensor[] lses, str layout) -> Tensor",
+    _merge_into_parts,
+    lambda *arguments: arguments[6][0].new_empty(arguments[6][0].shape),
+    "out",
+)
+
+
+def trace_merge(outs: list[Any], lses: list[Any], layout: str, out: Any) -> tuple[Any, Any]:
     """What `rapt.merge` is while PyTorch traces it."""
     outs = [as_tensor(part, outs[0]) for part in outs]
     lses = [as_tensor(part, outs[0]) for part in lses]
     if out is None:
         return _merge(outs, lses, layout)
+    if isinstance(out, Scaled):
+        return out, _merge_into_quantized(*_out_parts(out, layout), outs, lses, layout)
     require_tensor("out", out)
     return out, _merge_into(out, outs, lses, layout)
 

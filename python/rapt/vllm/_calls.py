@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 
 import rapt
 
@@ -27,6 +28,15 @@ def cached_values(pool: Tensor, kv_cache_dtype: str, scale: Tensor) -> Any:
     """Part of a cache, with its scale if the cache has 8 bits."""
     element = _FP8_TYPES.get(kv_cache_dtype)
     return pool if element is None else rapt.Quantized(pool.view(element), scale, "fp8")
+
+
+def quantizes_output(key: QuantKey) -> bool:
+    """Whether vLLM may leave that quantising of a layer's output to rapt."""
+    return key == kFp8StaticTensorSym
+
+
+def scaled_output(out: Tensor | None, output_scale: Tensor | None) -> Any:
+    return out if output_scale is None else rapt.Quantized(out, output_scale, "fp8")
 
 
 def append(pools: tuple[Any, Any], k: Tensor, v: Tensor | None, slots: Tensor) -> None:

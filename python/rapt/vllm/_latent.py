@@ -116,6 +116,9 @@ class Prefill(MLAPrefillBackend):
     def supports_out(self) -> bool:
         return True
 
+    def supports_quant_output(self, quant_key: Any) -> bool:
+        return _calls.quantizes_output(quant_key)
+
     def run_prefill_new_tokens(
         self,
         q: Tensor,
@@ -125,13 +128,15 @@ class Prefill(MLAPrefillBackend):
         out: Tensor | None = None,
         output_scale: Tensor | None = None,
     ) -> Any:
-        if output_scale is not None:
-            raise NotImplementedError("output_scale is not served by the backend RAPT")
         sums = self._prefill_metadata.query_start_loc
-        return rapt.attention(
+        result = rapt.attention(
             q, k, v, causal=True, cu_seqlens_q=sums, cu_seqlens_kv=sums,
-            return_lse=return_softmax_lse, out=out, **_calls.fixed_options(self.scale),
+            return_lse=return_softmax_lse, out=_calls.scaled_output(out, output_scale),
+            **_calls.fixed_options(self.scale),
         )  # fmt: skip
+        if output_scale is None:
+            return result
+        return (out, result[1]) if return_softmax_lse else out
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None

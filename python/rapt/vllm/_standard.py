@@ -38,6 +38,9 @@ class Impl(AttentionImpl):
             # vLLM builds a model with its device as the default.
             self._options["alibi_slopes"] = torch.tensor(alibi_slopes, dtype=torch.float32)
 
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return _calls.quantizes_output(quant_key)
+
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
@@ -56,8 +59,8 @@ class Impl(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            raise NotImplementedError("output_scale is not served by the backend RAPT")
+        if output_block_scale is not None:
+            raise NotImplementedError("output_block_scale is not served by the backend RAPT")
         step = attn_metadata
         if step is None:  # vLLM is measuring the model's memory
             return output.zero_()
@@ -78,8 +81,9 @@ class Impl(AttentionImpl):
             q, out, options["layout"] = q.unsqueeze(1), out.unsqueeze(1), "bshd"
             del options["cu_seqlens_q"]
         if q.dtype.itemsize == 1:  # a few models quantise it themselves
-            q, options["out_dtype"] = rapt.Quantized(q, layer._q_scale, "fp8"), output.dtype
-        rapt.attention(q, key, value, out=out, **options)
+            q = rapt.Quantized(q, layer._q_scale, "fp8")
+            options["out_dtype"] = output.dtype if output_scale is None else None
+        rapt.attention(q, key, value, out=_calls.scaled_output(out, output_scale), **options)
         return output
 
     def _pools(self, layer: Any, kv_cache: Tensor) -> tuple[Any, Any]:

@@ -1,7 +1,9 @@
 #include "api/dispatch/kernel_table.hpp"
 
 #include <algorithm>
+#include <optional>
 
+#include "api/dispatch/kernel_call.hpp"
 #include "api/dispatch/repacked_kernels.hpp"
 #include "api/errors.hpp"
 #include "core/per_thread.hpp"
@@ -55,8 +57,26 @@ const Kernel* find_in_order(const core::Device& device, const Preference& prefer
   return nullptr;
 }
 
-Support support_of(const Kernel& kernel, const core::Problem& problem, core::Features features,
-                   const core::Device& device, const Preference& preference, bool requested) {
+// A kernel that cannot write a quantised output gets a float32 one, so that is all it must serve.
+class Demand {
+ public:
+  explicit Demand(const core::Problem& problem) : problem_(problem) {
+    if (core::is_quantized(problem.out)) in_floats_ = with_float32_out(problem);
+    features_ = core::features_of(least());
+  }
+
+  [[nodiscard]] const core::Problem& whole() const { return problem_; }
+  [[nodiscard]] const core::Problem& least() const { return in_floats_ ? *in_floats_ : problem_; }
+  [[nodiscard]] core::Features features() const { return features_; }
+
+ private:
+  const core::Problem& problem_;
+  std::optional<core::Problem> in_floats_;
+  core::Features features_;
+};
+
+Support support_of(const Kernel& kernel, const Demand& demand, const core::Device& device,
+                   const Preference& preference, bool requested) {
   const bool on_cpu = device.kind == core::DeviceKind::cpu;
   if (kernel.device != device.kind)
     return Support::cannot(on_cpu ? "it runs on a GPU, and the tensors are on the CPU"
@@ -66,11 +86,12 @@ Support support_of(const Kernel& kernel, const core::Problem& problem, core::Fea
   if (!kernel.runs_on(device))
     return Support::cannot(on_cpu ? "this CPU lacks its instructions"
                                   : "this build has no code of it for this GPU");
-  if (const Support declared{kernel.features.refusal_of(features)}; !declared) return declared;
+  if (const Support declared{kernel.features.refusal_of(demand.features())}; !declared)
+    return declared;
   if (!requested && kernel.is_default_for != nullptr) {
-    if (const Support suits = kernel.is_default_for(problem, device); !suits) return suits;
+    if (const Support suits = kernel.is_default_for(demand.whole(), device); !suits) return suits;
   }
-  return kernel.can_implement != nullptr ? kernel.can_implement(problem, device) : Support{};
+  return kernel.can_implement != nullptr ? kernel.can_implement(demand.least(), device) : Support{};
 }
 
 }  // namespace
@@ -116,11 +137,10 @@ bool runs_here(const Kernel& kernel) {
 const Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
                             const char* forced, std::string* declined,
                             const Preference& preference) {
-  const core::Features features = core::features_of(problem);
+  const Demand demand(problem);
   if (forced != nullptr) {
     const Kernel& kernel = kernel_named(forced);
-    if (const Support support = support_of(kernel, problem, features, device, preference, true);
-        !support)
+    if (const Support support = support_of(kernel, demand, device, preference, true); !support)
       fail(core::Fault::unsupported, "kernel ", forced,
            " cannot serve this call: ", support.refusal);
     return kernel;
@@ -132,8 +152,7 @@ const Kernel& choose_kernel(const core::Problem& problem, const core::Device& de
   bool was_preferred = false;
   const Kernel* chosen =
       find_in_order(device, preference, [&](const Kernel& kernel, bool preferred) {
-        const Support support =
-            support_of(kernel, problem, features, device, preference, preferred);
+        const Support support = support_of(kernel, demand, device, preference, preferred);
         was_preferred = preferred;
         if (!support) note(kernel, last_refusal = support.refusal);
         return bool{support};
@@ -142,8 +161,8 @@ const Kernel& choose_kernel(const core::Problem& problem, const core::Device& de
     fail(core::Fault::unsupported,
          "no kernel for the tensors' device takes this call. The last says: ", last_refusal);
   const Kernel* repacked =
-      was_preferred ? nullptr : faster_repacked_kernel(problem, device, *chosen);
-  if (repacked == nullptr || !repacked->features.includes(features)) return *chosen;
+      was_preferred ? nullptr : faster_repacked_kernel(demand.least(), device, *chosen);
+  if (repacked == nullptr || !repacked->features.includes(demand.features())) return *chosen;
   note(*chosen, "reading the inputs in place is slower than repacking them first");
   return *repacked;
 }
@@ -153,9 +172,9 @@ bool is_tuned(const Kernel& kernel) {
 }
 
 const Kernel* choose_tuned_kernel(const core::Problem& problem, const core::Device& device) {
-  const core::Features features = core::features_of(problem);
+  const Demand demand(problem);
   return find_in_order(device, {}, [&](const Kernel& kernel, bool /*preferred*/) {
-    return is_tuned(kernel) && support_of(kernel, problem, features, device, {}, false);
+    return is_tuned(kernel) && support_of(kernel, demand, device, {}, false);
   });
 }
 

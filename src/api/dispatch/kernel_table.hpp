@@ -25,7 +25,8 @@ bool runs_here(const core::Kernel& kernel);
 
 // The kernel named `forced`, or with null the first that takes the problem; or a row of
 // repacked_kernels(), if that is faster. Where `declined` is not null, it gets a line "name:
-// reason" for each of the device's kernels that was passed over.
+// reason" for each of the device's kernels that was passed over. A kernel need not be able to
+// write a quantised output: see kernel_call.hpp.
 const core::Kernel& choose_kernel(const core::Problem& problem, const core::Device& device,
                                   const char* forced, std::string* declined = nullptr,
                                   const Preference& preference = {});

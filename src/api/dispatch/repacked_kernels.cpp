@@ -57,7 +57,7 @@ Rows* make_rows() {
     core::Kernel& row = rows->kernels[place];
     if (!is_tuned(row)) row.absence = "only a tuned kernel runs on repacked operands";
     static_cast<core::Implementation&>(row) = kImplementations.at(place);
-    row.features = any;
+    row.features = any | core::Features{core::Feature::quantized_out};
     row.name = rows->names.emplace_back(std::string("repack+") + row.name).c_str();
   }
   return rows;

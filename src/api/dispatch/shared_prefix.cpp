@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "api/dispatch/kernel_call.hpp"
 #include "api/dispatch/kernel_table.hpp"
 #include "api/validate/sizes.hpp"
 #include "core/schedule/tiling.hpp"
@@ -171,6 +172,8 @@ class Steps {
   }
 
   void state_own() {
+    if (core::is_quantized(whole_.out))
+      own = with_float32_out(whole_, take<char>(static_cast<int64_t>(float32_out_bytes(whole_))));
     if (own.lse.data == nullptr) own.lse = take_rows(1);
     plan.table_width = static_cast<int32_t>(table_width(whole_));
     plan.own_lengths = take<int32_t>(whole_.batch);
@@ -261,9 +264,9 @@ class Steps {
 // These hold for each sequence or query alike, so that the queries can count as one sequence.
 constexpr core::Features kSharable =
     core::kAnyInputTypes | core::kRaggedBatches | core::kBands |
-    core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale, core::Feature::softcap,
-                   core::Feature::qv,         core::Feature::sinks,     core::Feature::lse,
-                   core::Feature::num_splits};
+    core::Features{core::Feature::fp8_blocks, core::Feature::odd_scale,    core::Feature::softcap,
+                   core::Feature::qv,         core::Feature::sinks,        core::Feature::lse,
+                   core::Feature::num_splits, core::Feature::quantized_out};
 
 Support can_share(const Problem& problem) {
   if (const Support declared{kSharable.refusal_of(core::features_of(problem))}; !declared)
@@ -273,7 +276,8 @@ Support can_share(const Problem& problem) {
   // `out` holds the result over a row's other keys, which may be far larger than the whole.
   if (problem.out.element == Element::f16 && problem.v.element != Element::f16)
     return Support::cannot("a float16 out might not hold v's values");
-  const int64_t room = kMostCopiedBytes - part_bytes(problem);
+  const int64_t room =
+      kMostCopiedBytes - part_bytes(problem) * (core::is_quantized(problem.out) ? 2 : 1);
   if (room / int64_t{sizeof(int32_t)} < problem.batch * table_width(problem))
     return Support::cannot("the prefix's results and the page table would take over 128 MiB");
   for (const core::Operand* operand : {&problem.q, &problem.k, &problem.v, &problem.qv}) {
@@ -362,6 +366,8 @@ void SharedPrefixCall::run(const core::Launch& launch) const {
   own_kernel_->launch(steps.own, own);
   prefix_kernel_->launch(steps.shared, shared);
   (on_cpu ? cpu::run_items : cuda::run_items)(steps.merge, launch);
+  if (core::is_quantized(call_.problem().out))
+    quantize_results({call_.problem(), steps.own.out}, launch);
 }
 
 }  // namespace rapt::api

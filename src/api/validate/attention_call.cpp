@@ -56,7 +56,8 @@ AttentionCall::AttentionCall(const rapt_attention_args& args)
       q_scales_({"q.scale"}, args.q_scales),
       k_scales_({"k.scale"}, args.k_scales),
       v_scales_({"v.scale"}, args.v_scales),
-      qv_scales_({"qv.scale"}, args.qv_scales) {
+      qv_scales_({"qv.scale"}, args.qv_scales),
+      out_scales_({"out.scale"}, args.out_scales) {
   for (const Tensor* operand : {&q_, &k_, &v_}) operand->require_given();
   if (qv_scales_) qv_.require_given(" with its scales");
   // A v that is named twice stands in for an absent qv.
@@ -155,10 +156,8 @@ void AttentionCall::read_qv() {
 void AttentionCall::read_results() {
   Extents extents = query_extents_;
   extents.dim = problem_.v_dim;
-  if (out_) {
-    out_.require_float();
-    layout_.require(out_, extents);
-    problem_.out = {layout_.view_of(out_), {}};
+  if (out_ || out_scales_) {
+    problem_.out = out_scales_.result(out_, layout_, extents, problem_.batch);
   } else {
     // What is explained without an output is explained for a compact one of q's type.
     const Shape shape = layout_.shape_of(extents);

@@ -19,7 +19,12 @@ class AttentionCall {
   [[nodiscard]] const core::Problem& problem() const { return problem_; }
   [[nodiscard]] const SharedPrefix& shared_prefix() const { return shared_prefix_; }
   [[nodiscard]] rapt_device device() const { return q_.device(); }
-  [[nodiscard]] Footprint footprint() const { return {q_, inputs_, results_}; }
+  [[nodiscard]] Footprint footprint() const {
+    // The scales of `out` end both lists. Those of blocks are written, and the others read.
+    const size_t written = out_scales_.blocked() ? 1 : 0;
+    return {q_, std::span(inputs_).first(inputs_.size() - written),
+            std::span(results_).first(results_.size() - 1 + written)};
+  }
   // Only a call that is explained may lack it.
   [[nodiscard]] bool lengths_have_memory() const;
 
@@ -44,8 +49,8 @@ class AttentionCall {
   Tensor q_, k_, v_, out_, lse_, mask_, alibi_slopes_, sinks_;
   Tensor q_lens_, kv_lens_, kv_starts_, cu_seqlens_q_, cu_seqlens_kv_, page_table_, q_offsets_;
   Tensor qv_, indices_, key_ranges_, shared_prefix_tensor_;
-  Scales q_scales_, k_scales_, v_scales_, qv_scales_;
-  std::array<const Tensor*, 21> inputs_{&q_,
+  Scales q_scales_, k_scales_, v_scales_, qv_scales_, out_scales_;
+  std::array<const Tensor*, 22> inputs_{&q_,
                                         &k_,
                                         &v_,
                                         &mask_,
@@ -65,8 +70,9 @@ class AttentionCall {
                                         &q_scales_.tensor(),
                                         &k_scales_.tensor(),
                                         &v_scales_.tensor(),
-                                        &qv_scales_.tensor()};
-  std::array<const Tensor*, 2> results_{&out_, &lse_};
+                                        &qv_scales_.tensor(),
+                                        &out_scales_.tensor()};
+  std::array<const Tensor*, 3> results_{&out_, &lse_, &out_scales_.tensor()};
   Extents query_extents_;
   Window window_;
   SharedPrefix shared_prefix_;

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "api/dispatch/execution.hpp"
-#include "api/validate/layout.hpp"
+#include "api/validate/scales.hpp"
 #include "cpu/ops/merge.hpp"
 #include "cuda/ops/merge.hpp"
 
@@ -45,18 +45,30 @@ void merge(const rapt_merge_args& args, const rapt_context* context) {
   }
   const Tensor out({"out"}, args.out);
   const Tensor lse({"lse"}, args.lse);
-  const core::Merge problem{
-      extents.outer, extents.heads, extents.tokens,      static_cast<int32_t>(extents.dim),
-      count,         parts.data(),  partial_of(out, lse)};
-  const std::array written{&out, &lse};
+  const Scales scales({"out.scale"}, args.out_scales);
+  // Beside a quantised output, the merge's own only gives the parts' type.
+  const core::Merge problem{extents.outer,
+                            extents.heads,
+                            extents.tokens,
+                            static_cast<int32_t>(extents.dim),
+                            count,
+                            parts.data(),
+                            partial_of(scales ? first_out : out, lse)};
+  const core::Operand quantized =
+      scales ? scales.result(out, layout, extents, extents.outer) : core::Operand{};
+  std::vector written{&out, &lse};
+  (scales.blocked() ? written : read).push_back(&scales.tensor());
   const Footprint footprint{first_out, read, written};
   footprint.require_usable();
 
   Execution execution(context, first_out.device());
   if (problem.rows() == 0) return;
-  if (execution.on_cpu()) return cpu::merge(problem, execution.launch());
+  const core::Launch& launch = execution.launch();
+  if (execution.on_cpu())
+    return scales ? cpu::merge_and_quantize(problem, quantized, launch)
+                  : cpu::merge(problem, launch);
   execution.reserve_workspace(cuda::merge_workspace_bytes(args.parts), footprint);
-  cuda::merge(problem, execution.launch());
+  scales ? cuda::merge_and_quantize(problem, quantized, launch) : cuda::merge(problem, launch);
   execution.finish(lse.data());
 }
 

@@ -114,6 +114,15 @@ core::Operand Scales::operand(const Tensor& data, const Layout& layout, int64_t 
   return operand;
 }
 
+core::Operand Scales::result(const Tensor& data, const Layout& layout, const Extents& extents,
+                             int64_t batch) const {
+  data.require_given(" with its scales");
+  require_one_float_type({{&data, this}});
+  if (blocked()) require_written_type();
+  layout.require(data, extents);
+  return operand(data, layout, batch, ": the rows of a result are finished one by one");
+}
+
 const Tensor* require_one_float_type(std::initializer_list<MaybeScaled> tensors) {
   const Tensor* first = nullptr;
   for (const auto& [data, scales] : tensors) {

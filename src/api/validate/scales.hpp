@@ -36,6 +36,9 @@ class Scales {
   // comes with `kv_heads`, since its scales may be one for each of those.
   [[nodiscard]] core::Operand operand(const Tensor& data, const Layout& layout, int64_t batch,
                                       const char* why_not_tokens, int64_t kv_heads = 0) const;
+  // `data` as an output of these extents, with all the checks of its type and shape.
+  [[nodiscard]] core::Operand result(const Tensor& data, const Layout& layout,
+                                     const Extents& extents, int64_t batch) const;
 
  private:
   // The n of RAPT_FP8_BLOCKS(n), or 0 for another format.

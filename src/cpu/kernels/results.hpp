@@ -3,6 +3,7 @@
 
 #include "core/scores.hpp"
 #include "cpu/kernels/arena.hpp"
+#include "cpu/kernels/quantized_results.hpp"
 #include "cpu/kernels/rows.hpp"
 
 namespace rapt::cpu {
@@ -69,14 +70,18 @@ RAPT_SHARED typename S::Real finish_and_store_lse(const core::Problem& problem,
   return finish().factor;
 }
 
-// Overwrites `o_accum` for an empty row.
+// It may overwrite `o_accum`.
 template <class S>
 void write_row(const core::Problem& problem, const core::Sequence& sequence, int32_t head,
                int32_t query, core::SoftmaxState<typename S::Real> state,
                typename S::Real* o_accum) {
   if (state.empty()) fill<S>(o_accum, problem.v_dim, 0);
-  store_row<S>(problem.out, core::query_offset(problem.out, sequence, head, query), problem.v_dim,
-               o_accum, finish_and_store_lse<S>(problem, sequence, head, query, state));
+  const auto factor = finish_and_store_lse<S>(problem, sequence, head, query, state);
+  const core::RowPlace place{sequence.index, head, sequence.first_query_row + query};
+  if (core::is_quantized(problem.out))
+    store_quantized_row<S>(problem.out, place, problem.v_dim, o_accum, factor);
+  else
+    store_row<S>(problem.out, place.in(problem.out), problem.v_dim, o_accum, factor);
 }
 
 // Adds a split row's partials in the order of their splits, and writes it.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/ops/quantize_results.hpp"
 #include "cpu/ops/rows.hpp"
 
 namespace rapt::cpu {
@@ -20,8 +21,9 @@ void for_each_element(int32_t count, int64_t first, int64_t stride, const Body& 
   }
 }
 
-template <core::Element E, class Real>
-void merge_row(const core::Merge& merge, core::RowPlace place) {
+// Writes the row's LSE, and its values as Result to `to`, where they start at `first`.
+template <core::Element E, class Real, core::Element Result = E>
+void merge_row(const core::Merge& merge, core::RowPlace place, const core::View to, int64_t first) {
   const auto total = core::total_state<Real>(merge.parts, merge.count, place);
   core::store_merged_lse(merge.result.lse, place, total);
 
@@ -39,21 +41,38 @@ void merge_row(const core::Merge& merge, core::RowPlace place) {
                          o_accum[index] += factor * core::load_real<Real>(from.data, E, offset);
                        });
     }
-    const core::View to = merge.result.out;
-    for_each_element(count, place.in(to) + begin * to.dim_stride, to.dim_stride,
+    for_each_element(count, first + begin * to.dim_stride, to.dim_stride,
                      [&](int32_t index, int64_t offset) {
-                       core::store_real(to.data, E, offset, o_accum[index]);
+                       core::store_real(to.data, Result, offset, o_accum[index]);
                      });
   }
+}
+
+int64_t bytes_of_row(const core::Merge& merge) {
+  return (merge.count + 1) * (merge.dim + 1) * core::bytes_of(merge.result.out.element);
 }
 
 }  // namespace
 
 void merge(const core::Merge& merge, const core::Launch& launch) {
   core::with_merge_types(merge, [&]<core::Element E, class Real>() {
-    const int64_t row_bytes = (merge.count + 1) * (merge.dim + 1) * core::bytes_of(E);
-    for_each_row(launch.threads, merge.rows(), row_bytes,
-                 [&](int64_t row) { merge_row<E, Real>(merge, merge.place_of(row)); });
+    for_each_row(launch.threads, merge.rows(), bytes_of_row(merge), [&](int64_t row) {
+      const core::RowPlace place = merge.place_of(row);
+      merge_row<E, Real>(merge, place, merge.result.out, place.in(merge.result.out));
+    });
+  });
+}
+
+void merge_and_quantize(const core::Merge& merge, const core::Operand& out,
+                        const core::Launch& launch) {
+  core::with_merge_types(merge, [&]<core::Element E, class Real>() {
+    for_each_row(launch.threads, merge.rows(), bytes_of_row(merge), [&](int64_t row) {
+      std::array<float, core::kMaxHeadSize> values;
+      const core::View floats{.data = values.data(), .dim_stride = 1};
+      const core::RowPlace place = merge.place_of(row);
+      merge_row<E, Real, core::Element::f32>(merge, place, floats, 0);
+      quantize_row(floats, out, place, merge.dim);
+    });
   });
 }
 

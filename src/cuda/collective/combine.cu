@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kThreads, kResidentCtas<Real>) void combine(
                                        ? core::find_split_row<uint32_t>(job.tiling, run, own)
                                        : core::find_split_row(job.tiling, run, own);
       if (!rehearses) ptx::pdl_wait();
-      combine_vecs<Real, Vecs == 1 ? kSplitsAtOnce : 4, Vecs, true>(
+      combine_vecs<Real, Vecs == 1 ? kSplitsAtOnce : 4, Vecs, true, sizeof(Real) == 4>(
           job, split.sequence, split.head, split.query,
           {split.first_partial, split.split_stride, rehearses ? 0 : split.splits},
           rehearses ? vecs_in_row(job) : vec, 1 << way_bits);
@@ -94,7 +94,7 @@ void launch_for(const Job& job, int64_t most_rows, int way_bits, const core::Lau
 void launch_combine(const Job& job, int64_t most_rows, int likely_splits,
                     const core::Launch& launch) {
   int way_bits = 0;
-  while (way_bits < kMostWayBits && kSplitsAtOnce << way_bits < likely_splits) ++way_bits;
+  while (way_bits < most_way_bits(job) && kSplitsAtOnce << way_bits < likely_splits) ++way_bits;
   if (job.problem.q.element == core::Element::f64)
     launch_for<double, 1>(job, most_rows, way_bits, launch);
   else if (way_bits == 0)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/collective/float16_mean.cuh"
+#include "cuda/collective/quantize.cuh"
 #include "cuda/job.hpp"
 #include "cuda/ptx/math.cuh"
 
@@ -71,6 +72,7 @@ struct Partial {
 
 // A thread with several vectors of a row has them this far apart, so a warp's accesses coalesce.
 inline constexpr int kVecStride = 8;
+static_assert(kVecStride == kVecsInBlock);
 
 template <class Real, int Vecs>
 RAPT_DEVICE void store_partial(const Job& job, int64_t slot, int vec,
@@ -119,10 +121,11 @@ RAPT_DEVICE void store_halves(const Job& job, int64_t row, int vec,
 }
 
 // RoundedP says that the matmul had P rounded, and the row sum did not. See float16_mean.cuh.
-template <bool RoundedP = false, class Real, int Vecs>
+// Quantizes compiles in an e4m3 output, for which store_e4m3_vecs says who calls this.
+template <bool RoundedP = false, bool Quantizes = false, class Real, int Vecs>
 RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, int head, int query,
-                                int vec, const Partial<Real, Vecs>& partial) {
-  const core::View& out = job.problem.out;
+                                int vec, const Partial<Real, Vecs>& partial, int ways = 1) {
+  const core::Operand& out = job.problem.out;
   const int64_t row = core::query_offset(out, sequence, head, query);
   Real factor = partial.state.empty() ? 0 : core::normalize(partial.state).factor;
   if (!job.normalize_only | (job.problem.lse.data != nullptr)) [[unlikely]] {
@@ -136,8 +139,15 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
     for (const Real value : partial.values) largest = fmaxf(largest, fabsf(value));
     factor = keep_mean_in_float16(factor, largest);
   }
-  if (job.out_is_half4) return store_halves(job, row, vec, partial, factor);
-    // Any type and any stride, in little code. Selecting keeps the values out of local memory.
+  if (job.out_is_half4) [[likely]]
+    return store_halves(job, row, vec, partial, factor);
+  if constexpr (Quantizes && ptx::kPacksE4m3) {
+    if (is_e4m3(out))
+      return store_e4m3_vecs<Vecs>(out, job.problem.v_dim, sequence.index, head,
+                                   sequence.first_query_row + query, vec, partial.values, factor,
+                                   ways);
+  }
+  // Any type and any stride, in little code. Selecting keeps the values out of local memory.
 #pragma unroll 1
   for (int i = 0; i < 4 * Vecs; ++i) {
     const int column = 4 * (vec + i / 4 * kVecStride) + i % 4;
@@ -150,7 +160,7 @@ RAPT_DEVICE void store_finished(const Job& job, const core::Sequence& sequence, 
 }
 
 // Stores some columns of a work tile's row: to its partial slot if it is split, or else finished.
-template <class Real, int Vecs>
+template <class Real, int Vecs, bool Quantizes = false>
 RAPT_DEVICE void store_row_part(const Job& job, const core::WorkTile& work, int tile_row, int vec,
                                 Partial<Real, Vecs> partial) {
   const Row row = find_row(job, work, tile_row);
@@ -160,7 +170,7 @@ RAPT_DEVICE void store_row_part(const Job& job, const core::WorkTile& work, int 
   if (core::is_partial(work, row.query))
     store_partial(job, work.first_partial + tile_row, vec, partial);
   else
-    store_finished(job, work.sequence, row.head, row.query, vec, partial);
+    store_finished<false, Quantizes>(job, work.sequence, row.head, row.query, vec, partial);
 }
 
 // The loads that one thread has in flight.
@@ -168,6 +178,11 @@ inline constexpr int kSplitsAtOnce = 8;
 
 // Up to 2^this neighbouring lanes, the `ways`, divide the splits of one vector among them.
 inline constexpr int kMostWayBits = 4;
+
+// The threads of an MXFP8 block must be in one warp.
+RAPT_SHARED int most_way_bits(const Job& job) {
+  return job.problem.out.scaling == core::Scaling::blocks_of_dims ? 2 : kMostWayBits;
+}
 
 // Where a row's partials are.
 struct Slots {
@@ -178,9 +193,10 @@ struct Slots {
 
 // Merges some vectors of a row from the workspace, and stores them. `ways` neighbouring lanes call
 // this together. The order of the additions is fixed.
-template <class Real, int AtOnce, int Vecs = 1, bool RoundedP = false>
+template <class Real, int AtOnce, int Vecs = 1, bool RoundedP = false, bool Quantizes = false>
 RAPT_DEVICE void combine_vecs(const Job& job, const core::Sequence& sequence, int head, int query,
                               const Slots& slots, int vec, int ways) {
+  if (Quantizes && slots.count > 0) prefetch_head_scale(job.problem.out, sequence.index, head);
   const int way = lane_id() & (ways - 1);
   const int64_t slot = slots.first + way * slots.stride;
   const int64_t state_step = 2 * ways * slots.stride;
@@ -211,7 +227,7 @@ RAPT_DEVICE void combine_vecs(const Job& job, const core::Sequence& sequence, in
       add.template operator()<AtOnce>(left);
   }
   total = total.merge_over_lanes(((1U << ways) - 1) << (lane_id() - way), ways);
-  if (way == 0) store_finished<RoundedP>(job, sequence, head, query, vec, total);
+  if (way == 0) store_finished<RoundedP, Quantizes>(job, sequence, head, query, vec, total, ways);
 }
 
 }  // namespace rapt::cuda

@@ -2,6 +2,7 @@
 #include "cuda/ops/append.hpp"
 #include "cuda/ops/packed_rows.cuh"
 #include "cuda/ops/packets.cuh"
+#include "cuda/ops/warp_lanes.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -34,12 +35,6 @@ RAPT_DEVICE void copy_units(const core::CacheTransfer& transfer, const core::Mov
                                        from * element_bytes);
   }
 }
-
-struct WarpLanes {
-  static constexpr int32_t kLanes = 32;
-  RAPT_DEVICE static int32_t lane() { return static_cast<int32_t>(threadIdx.x % kLanes); }
-  RAPT_DEVICE static uint32_t largest(uint32_t own) { return __reduce_max_sync(~0U, own); }
-};
 
 template <class Lanes>
 RAPT_DEVICE void quantize_token(const core::CacheTransfer& transfer, const core::Move& move,

@@ -1,8 +1,10 @@
 // Merging results: a thread adds up one packet of one row, or one element of it, over all parts.
 #include <algorithm>
 
+#include "core/ops/quantize_results.hpp"
 #include "cuda/ops/merge.hpp"
 #include "cuda/ops/packets.cuh"
+#include "cuda/ops/warp_lanes.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.hpp"
 
@@ -83,6 +85,51 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
+struct QuantizingArguments : Arguments {
+  core::Operand out;
+};
+
+// A warp adds up a whole row, since a block's scale depends on all its columns.
+template <class Real>
+__global__ void __launch_bounds__(kThreads)
+    quantizing_merge_kernel(const __grid_constant__ QuantizingArguments arguments) {
+  constexpr int kWarps = kThreads / 32;
+  constexpr int kAtOnce = 4;
+  __shared__ float rows[kWarps][core::kMaxHeadSize];
+  float* values = rows[threadIdx.x / 32];
+  const core::Merge& merge = arguments.merge;
+  const core::Partial* parts = merge.parts != nullptr ? merge.parts : arguments.parts;
+  ptx::pdl_trigger_and_wait();
+
+  for (int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; row < merge.rows();
+       row += int64_t{gridDim.x} * kWarps) {
+    const core::RowPlace place = merge.place_of(row);
+    const auto total = core::total_state<Real>(parts, merge.count, place);
+    if (lane_id() == 0) core::store_merged_lse(merge.result.lse, place, total);
+    for (int first = lane_id(); first < merge.dim; first += 32 * kAtOnce) {
+      Real o_accum[kAtOnce] = {};
+      for (int64_t part = 0; part < merge.count; ++part) {
+        const auto state = core::state_of<Real>(parts[part], place);
+        if (state.empty()) continue;
+        const Real factor = core::merge_factor(state, total);
+        const core::View& from = parts[part].out;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int64_t column = min(first + 32 * i, merge.dim - 1);
+          o_accum[i] += factor * core::load_real<Real>(from.data, from.element,
+                                                       place.in(from) + column * from.dim_stride);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values[first + 32 * i] = static_cast<float>(o_accum[i]);
+    }
+    __syncwarp();
+    core::quantize_row<WarpLanes>({.data = values, .dim_stride = 1}, 0, arguments.out, place,
+                                  merge.dim);
+    __syncwarp();
+  }
+}
+
 Arguments arguments_for(const core::Merge& merge, const core::Launch& launch) {
   Arguments arguments{merge, {}};
   constexpr auto kPiece = static_cast<int64_t>(kInlineParts);
@@ -125,6 +172,16 @@ void merge(const core::Merge& merge, const core::Launch& launch) {
       launch_merge<E, Real, 1>(arguments, launch);
     }
   });
+}
+
+void merge_and_quantize(const core::Merge& merge, const core::Operand& out,
+                        const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  const QuantizingArguments arguments{arguments_for(merge, launch), out};
+  const Grid grid{std::min(core::ceil_div<int64_t>(merge.rows(), kThreads / 32), kMostCtas),
+                  kThreads};
+  merge.needs_double() ? launch_kernel<quantizing_merge_kernel<double>>(grid, arguments, launch)
+                       : launch_kernel<quantizing_merge_kernel<float>>(grid, arguments, launch);
 }
 
 }  // namespace rapt::cuda

@@ -15,4 +15,8 @@ constexpr size_t merge_workspace_bytes(size_t parts) {
 // There is at least one row. The list of parts is in host memory.
 void merge(const core::Merge& merge, const core::Launch& launch);
 
+// The same into `out`, which stands in for the merge's own.
+void merge_and_quantize(const core::Merge& merge, const core::Operand& out,
+                        const core::Launch& launch);
+
 }  // namespace rapt::cuda

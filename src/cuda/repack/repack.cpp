@@ -5,6 +5,7 @@
 
 #include "cuda/repack/costs.hpp"
 #include "cuda/repack/mask.hpp"
+#include "cuda/runtime/quantized_out.hpp"
 #include "cuda/sm80/decode/queries.hpp"
 
 namespace rapt::cuda {
@@ -183,6 +184,21 @@ struct Call {
   const core::Implementation* in_place;
 };
 
+// For an 8-bit out, each launch must write it, and none a copy of it.
+core::Support can_write_in_place(const Route& route) {
+  if (!core::is_quantized(route.problem.out)) return {};
+  const auto& [shares, plan, in_place] = Call(route, nullptr);
+  const auto writes = [&](const core::Problem& part) {
+    const core::Kernel* kernel = route.choose(part, route.device);
+    return kernel != nullptr && kernel->supports(part, route.device);
+  };
+  if (!core::is_quantized(plan.on_copies().out) ||
+      (in_place != nullptr && !writes(plan.in_place())) ||
+      (shares.decode != nullptr && !writes(shares.decodes)))
+    return core::Support::cannot("not all of its launches write an 8-bit out");
+  return can_write_out(route.problem, route.device);
+}
+
 }  // namespace
 
 const core::Kernel* faster_kernel(const core::Problem& problem, const core::Device& device,
@@ -210,7 +226,7 @@ const core::Kernel* faster_kernel(const core::Problem& problem, const core::Devi
 
 core::Support can_implement(const Route& route) {
   core::Support refusal;
-  if (goal_of(route, shares_of(route).rest, &refusal)) return {};
+  if (goal_of(route, shares_of(route).rest, &refusal)) return can_write_in_place(route);
   return refusal ? core::Support::cannot("no type that it reads holds the inputs exactly")
                  : refusal;
 }

@@ -11,9 +11,10 @@ namespace rapt::cuda {
 inline constexpr core::FastPath kSimpleLengths{
     "simple lengths", core::kHalfTypes | core::k8BitFormats | [] {
       using enum core::Feature;
-      return core::Features{packed_queries, paged_keys, kv_lens,         right_bound,   left_bound,
-                            odd_scale,      softcap,    alibi,           sinks,         lse,
-                            fill,           num_splits, batch_invariant, some_sequences};
+      return core::Features{
+          packed_queries, paged_keys, kv_lens,         right_bound,    left_bound,
+          odd_scale,      softcap,    alibi,           sinks,          lse,
+          fill,           num_splits, batch_invariant, some_sequences, quantized_out};
     }()};
 
 // With no more tokens than this, no position overflows 32 bits.

@@ -118,10 +118,10 @@ void launch(const core::Problem& problem, const core::Launch& launch) {
 }  // namespace
 
 extern constexpr core::Implementation mixed_step_kernel{
-    .features =
-        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-        core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant},
+    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+                core::kScoreModifiers |
+                core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
+                               Feature::batch_invariant, Feature::quantized_out},
     .can_implement = can_implement,
     .is_default_for = is_default_for,
     .workspace_bytes = workspace_bytes,

@@ -58,6 +58,7 @@ Arguments = struct(
     (Tensor, "indices key_ranges"),
     (c_int64, "index_rows index_keys shared_prefix"),
     (Tensor, "shared_prefix_tensor"),
+    (Scales, "out_scales"),
 )
 FILL_OUT, FILL_LSE = 1, 2
 
@@ -109,7 +110,7 @@ def guarded_context(workspace_bytes, device):
 def attention(*, layout="bhsd", scale=None, window=(-1, -1), q_offset=None, **fields):
     """Takes the arguments of `rapt.attention`, with `out` and `lse`. Gives the kernel's name."""
     fields["index_rows"], fields["index_keys"] = fields.pop("index_block", (0, 0))
-    for name in ("q", "k", "v", "qv"):
+    for name in ("q", "k", "v", "qv", "out"):
         if isinstance(operand := fields.get(name), rapt.Quantized):
             axes_after_blocks = ~operand.block_axis % operand.data.ndim
             format = 3 + 256 * operand.block if operand.block else FORMATS.index(operand.format)
@@ -137,13 +138,15 @@ def guarded_lse(q, layout, style="compact"):
     return Guarded(shape, dtype, data_of(q).device, style)
 
 
-def attend(q, k, v, *, out_dtype=None, styles=("compact", "compact"), home=None, **options):
+def attend(
+    q, k, v, *, out_dtype=None, styles=("compact", "compact"), home=None, guarded=None, **options
+):
     """The kernel's name, and (out, lse) on the device `home`, from between guard bytes."""
-    out = guarded_out(q, v, out_dtype, styles[0])
+    out = guarded or guarded_out(q, v, out_dtype, styles[0])
     lse = guarded_lse(q, options.get("layout", "bhsd"), styles[1])
     name = attention(q=q, k=k, v=v, out=out.tensor, lse=lse.tensor, **options)
-    for guarded in (out, lse) if home else ():
-        guarded.move_to(home)
-    if not is_capturing(out.tensor.device):
+    for each in (out, lse) if home else ():
+        each.move_to(home)
+    if not is_capturing(lse.tensor.device):
         assert_guards_whole(out=out, lse=lse)
     return name, (out.tensor, lse.tensor)

@@ -67,6 +67,8 @@ class Case:
     forms: tuple = (None, None, None)
     elements: tuple = ("e4m3", "e4m3", "e4m3")
     qv_form: str | int | None = None  # its element is q's
+    out_form: str | int | None = None  # as `forms`, but never "tokens"
+    out_element: str = "e4m3"
     shift: int = 0  # q's first block is 2^shift times as large as drawn, and k's 2^-shift
     threads: int = 0  # on the CPU, where the plan follows their number
     seed: int = 0

@@ -41,15 +41,15 @@ def assert_guards_whole(**buffers):
         assert not broken, f"wrote {len(broken)} elements outside {name}, at offsets {broken[:4]}"
 
 
-def attend(kernel, q, k, v, *, out_style="compact", **options):
+def attend(kernel, q, k, v, *, out_style="compact", guarded=None, **options):
     """(out, lse) from `kernel`, or from the default dispatch if that is None."""
-    guarded = guarded_out(q, v, options.get("out_dtype"), out_style)
+    guarded = guarded or guarded_out(q, v, options.get("out_dtype"), out_style)
     name = kernel.name if kernel else None
     options = dict(options, kernel=name, return_lse=True, out=guarded.tensor)
     plan = rapt.explain(q, k, v, **options)
     assert name in (None, plan.kernel), f"{plan.kernel} ran in place of {name}"
-    lse_bytes = math.prod(guarded.tensor.shape[:-1]) * max(data_of(q).element_size(), 4)
-    poison_next_allocations(guarded.tensor.device, lse_bytes, plan.workspace_bytes)
+    lse_bytes = math.prod(data_of(q).shape[:-1]) * max(data_of(q).element_size(), 4)
+    poison_next_allocations(data_of(q).device, lse_bytes, plan.workspace_bytes)
     _, lse = rapt.attention(q, k, v, **options)
     assert_guards_whole(out=guarded)
     return guarded.tensor, lse

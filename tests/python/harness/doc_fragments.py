@@ -118,6 +118,16 @@ def eight_bit_cache():
     assert_attends(*(x[:, :, :7] for x in (names["out"], q, k8, v8)), causal=True)
 
 
+@around("quantization.md", "out=out8")
+def eight_bit_output():
+    names = dict(zip("qkv", torch.randn(3, 1, 2, 8, 32), strict=True))
+    (want,) = reference(**names, causal=True)
+    yield names
+    torch.testing.assert_close(
+        names["out8"].dequantize()[0].double(), want.out, atol=1e-3, rtol=1 / 16
+    )
+
+
 @around("operators.md", "rapt.onnx_attention")
 def operator():
     q, k, v, past_key, past_value = torch.randn(5, 1, 2, 3, 16)

@@ -14,11 +14,13 @@ from harness.inputs import build
 from harness.kernels import CUDNN, FLOAT32, KERNELS, SM100, SM120, kernel_named
 from harness.memory import copy_with_surroundings, same_bits, storage_of
 from harness.quantized import first_columns, precision_of, quantized_operands, quantized_qv
+from harness.quantized_out import GuardedQuantized, draw_out_format
 from harness.reference import reference
 from harness.sparse_draws import draw_sparse_case
 
 DEFAULT = "default"  # in place of a kernel's name: the call forces none
 PLAIN = "plain"  # the family of cases with no qv, lists or ranges
+FORMATS = "formats"  # that with an 8-bit output, and mostly 8-bit inputs
 
 
 def rounds_weights_to_8_bits(kernel, case):
@@ -85,6 +87,11 @@ class Trial:
         except NotImplementedError:
             return False
 
+    def quantized_out(self):
+        case = self.case
+        form = case.out_form, case.out_element, case.out_style, case.seed
+        return case.out_form and GuardedQuantized(self.call, *form)
+
     def check(self, kernel):
         """Runs on `kernel`, or by default dispatch if that is None, and gives the one that ran.
 
@@ -93,15 +100,20 @@ class Trial:
         """
         case, call, home = self.case, self.call, self.home
         styles, forced = (case.out_style, case.lse_style), kernel and kernel.name
-        name, (out, lse) = c_abi.attend(**call, kernel=forced, styles=styles, home=home)
+        first, second = self.quantized_out(), self.quantized_out()
+        name, (out, lse) = c_abi.attend(
+            **call, kernel=forced, styles=styles, home=home, guarded=first
+        )
+        out = first.unrounded(self.results) if first else out
         assert forced in (None, name), f"{name} ran in place of {forced}"
         ran = kernel_named(name)
         precision = precision_for(ran, case, call["q"])
         assert_right(out, lse, **self.values, precision=precision, results=self.results)
 
-        again, lse_again = (each.to(home) for each in attend(ran, **call, out_style=case.out_style))
+        again, lse_again = attend(ran, **call, out_style=case.out_style, guarded=second)
         written = ~lse.isnan()
-        same = same_bits(again, out) and same_bits(lse_again[written], lse[written])
+        same = first.has_bits_of(second) if first else same_bits(again.to(home), out)
+        same = same and same_bits(lse_again.to(home)[written], lse[written])
         assert same, f"rapt.attention on {name} gives other bits than the C ABI"
         changed = [name for name in call if not is_unchanged(call[name], self.originals[name])]
         assert not changed, f"wrote to or beside {changed}"
@@ -120,8 +132,29 @@ def kernels_for(device, family):
     return [each for each in kernels if not (paged and "page_table" in each.lacks)]
 
 
+def draw_with_formats(device, choice, seed, size):
+    """Of a few cases, the first that has 8-bit inputs."""
+    families = [PLAIN] * 6 + ["sparse", "latent"] * (choice == DEFAULT)
+    for attempt in range(4):
+        own_seed = 10**7 + 4 * seed + attempt
+        kernel, case = draw_inputs(device, choice, own_seed, size, families[seed % len(families)])
+        if any(case.forms):
+            break
+    return kernel, case
+
+
 def draw_random_case(device, choice, seed, size, family=PLAIN):
     """The kernel for which a case is drawn, and the case. `choice` names a kernel or is DEFAULT."""
+    if family == FORMATS:
+        kernel, case = draw_with_formats(device, choice, seed, size)
+    else:
+        kernel, case = draw_inputs(device, choice, seed, size, family)
+    if kernel != CUDNN:  # it gives no float32 results to round
+        draw_out_format(case, 1 if family == FORMATS else 0.1)
+    return kernel, case
+
+
+def draw_inputs(device, choice, seed, size, family):
     draws = {PLAIN: draw_case, prefix_draws.FAMILY: prefix_draws.draw_prefix_case}
     draw = draws.get(family) or functools.partial(draw_sparse_case, family)
     if choice != DEFAULT:

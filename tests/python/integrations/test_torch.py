@@ -232,3 +232,30 @@ def test_append_and_merge_compiled(device, formats):
     values = [each if torch.is_tensor(each) else each.dequantize() for each in eager]
     assert_right(*got, q, *values)
     assert same_bits(rapt.attention(q, *traced), rapt.attention(q, *eager))
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize(("format", "block"), [("fp8", None), ("fp8", 24), ("mxfp8", None)])
+def test_a_quantized_out_is_traced(device, tracer, format, block):
+    class Calls(torch.nn.Module):
+        def forward(self, q, k, v, *parts):
+            first, second = (
+                rapt.Quantized(*pair, format, block=block) for pair in (parts[:2], parts[2:])
+            )
+            rapt.attention(q, k, v, causal=True, out=first)
+            out, lse = rapt.attention(q, k, v, return_lse=True)
+            return rapt.merge([out, -2 * out], [lse, lse - 3], out=second)[1]
+
+    def blank_parts():
+        outs = [rapt.quantize(torch.ones_like(operands[0]), format, block=block) for _ in "12"]
+        return [part for out in outs for part in (out.data, out.scale)]
+
+    operands = qkv(device)
+    torch.compiler.reset()
+    if tracer == "compile":
+        traced = torch.compile(Calls(), fullgraph=True, backend="aot_eager")
+    else:
+        traced = torch.export.export(Calls(), (*operands, *blank_parts())).module()
+    got, want = blank_parts(), blank_parts()
+    assert same_bits(traced(*operands, *got), Calls()(*operands, *want))
+    assert all(map(same_bits, got, want)) and not same_bits(got[0], blank_parts()[0])

@@ -1,6 +1,7 @@
 // Which problems decode takes, and which of its main loops serves each.
 #include "cuda/collective/head_scales.cuh"
 #include "cuda/repack/plan.hpp"
+#include "cuda/runtime/quantized_out.hpp"
 #include "cuda/scheduler/one_range.hpp"
 #include "cuda/sm80/decode/launch.cuh"
 
@@ -68,7 +69,8 @@ bool has_too_many_slots(const core::Problem& problem) {
   return splits.queries_with_slots(problem) > kMostSlots / problem.q_heads / splits.most;
 }
 
-core::Support can_implement(const core::Problem& problem, const core::Device&) {
+core::Support can_implement(const core::Problem& problem, const core::Device& device) {
+  if (const core::Support support = can_write_out(problem, device); !support) return support;
   if (has_too_many_slots(problem))
     return core::Support::cannot(
         "under batch_invariant so many queries need too large a workspace");
@@ -129,7 +131,7 @@ constexpr core::FastPath kDirect{
     core::kHalfTypes | core::kRaggedBatches | core::kBands |
         core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
                        Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
-                       Feature::some_sequences}};
+                       Feature::some_sequences, Feature::quantized_out}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 kSimpleLengths, kDirect};
 
@@ -179,10 +181,11 @@ void launch_decode(const core::Problem& problem, const core::Launch& launch) {
 }  // namespace
 
 extern constexpr core::Implementation sm80_decode_kernel{
-    .features = core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-                core::kScoreModifiers |
-                core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
-                               Feature::batch_invariant, Feature::some_sequences},
+    .features =
+        core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::kScoreModifiers |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
+                       Feature::some_sequences, Feature::quantized_out},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

@@ -23,7 +23,7 @@ RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
     for_each_vec<VDim, Vecs>(job, rows, [&](uint32_t tile_row, uint32_t vec, bool exists) {
       const Partial<float, Vecs> total = partials.merge<Vecs>(tile_row, vec);
       const Row row = find_row(job, work, tile_row);
-      if (exists) store_finished(job, work.sequence, row.head, row.query, vec, total);
+      if (exists) store_finished<false, true>(job, work.sequence, row.head, row.query, vec, total);
     });
   });
 }
@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kThreads) void stream_k_fixup(
   const int threads = work.splits * kThreads;
   const int rows = live_queries(work).size() * job.tiling.heads;
   int way_bits = 0;
-  while (way_bits < kMostWayBits && 4 << way_bits < work.splits &&
+  while (way_bits < most_way_bits(job) && 4 << way_bits < work.splits &&
          2 * kVecStride * rows << way_bits <= threads)
     ++way_bits;
   const int vec = (thread >> way_bits) % kVecStride;
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void stream_k_fixup(
   for (int tile_row = thread >> (way_bits + kRowThreadBits); tile_row < rows;
        tile_row += threads >> (way_bits + kRowThreadBits)) {
     const Row row = find_row(job, work, tile_row);
-    combine_vecs<float, kAtOnce, kOwnVecs>(
+    combine_vecs<float, kAtOnce, kOwnVecs, false, true>(
         job, work.sequence, row.head, row.query,
         {range.first_slot + tile_row, job.tiling.rows(), work.splits}, vec, 1 << way_bits);
   }

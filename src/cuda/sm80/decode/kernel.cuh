@@ -88,6 +88,7 @@ __global__ __launch_bounds__(kThreads, Mainloop::kResidentCtas) void sm80_decode
     if (fixes_up() && reports()) finished().join();
     if (range.work.splits > 1 && decode.lists_fixups()) list_fixup(decode, range);
     check_pages<Mainloop>(job.problem, range.work, range.split);
+    prefetch_head_scale(job.problem.out, range.work.sequence.index, range.work.first_head);
     __syncwarp();
 
     // The main loop, the cross-warp reduction, and the fix-up if this CTA is its tile's last.

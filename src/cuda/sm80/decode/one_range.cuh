@@ -49,7 +49,7 @@ RAPT_DEVICE void reduce_and_fix_up(const OneRangeJob& decode, const Destination 
   __syncwarp();
   const auto finish = [&](uint32_t tile_row, uint32_t vec, const auto& total) {
     const Row row = find_row(job, work, tile_row);
-    store_finished(job, work.sequence, row.head, row.query, vec, total);
+    store_finished<false, true>(job, work.sequence, row.head, row.query, vec, total);
   };
   const auto reduce = [&](auto store) {
     for_each_vec<VDim, kOwn, 32 * Warps>(job, rows, [&](int row, int vec, bool exists) {
@@ -93,6 +93,7 @@ RAPT_DEVICE void run_one_range(const OneRangeJob& decode) {
   // While they are in flight, ready the fix-up.
   Destination& kept = in_shared_memory<Destination>();
   if (threadIdx.x == 0) kept = to;
+  prefetch_head_scale(job.problem.out, to.work.sequence.index, to.work.first_head);
   __syncthreads();
   if (Warps > 1 && to.work.splits > 1 && threadIdx.x >= 32 * (Warps - 1)) {
     if (lane_id() == 31) to.finished(decode).join();
@@ -124,6 +125,7 @@ RAPT_DEVICE OneRangeJob as_plain(OneRangeJob decode) {
   problem.queries.storage = problem.keys.storage = core::Storage::dense;
   problem.served = {};
   problem.alibi_slopes = problem.sinks = {};
+  problem.out.scaling = core::Scaling::none;
   job.softcap = 0;
   job.normalize_only = job.out_is_half4 = true;
   decode.grid.proportional = false;

@@ -63,7 +63,7 @@ RAPT_DEVICE void reduce_and_store(const DecodeJob& decode, const core::WorkTile&
     constexpr int kOwn = kWideVecs<VDim>;
     for_each_vec<VDim, kOwn>(job, rows, [&](int row, int vec, bool exists) {
       const auto total = over_warps.template operator()<kOwn>(row, vec);
-      if (exists) store_row_part(job, work, row, vec, total);
+      if (exists) store_row_part<float, kOwn, true>(job, work, row, vec, total);
     });
     return;
   }
@@ -81,7 +81,7 @@ RAPT_DEVICE void reduce_and_store(const DecodeJob& decode, const core::WorkTile&
     const Partial<float> total = merge_copies<1 << kMostClusterBits, 1>(
         groups.cluster_size(), vec,
         [&](uint32_t rank) -> const Row& { return ptx::in_cta(of_cta[row], rank); });
-    if (exists) store_row_part(job, work, row, vec, total);
+    if (exists) store_row_part<float, 1, true>(job, work, row, vec, total);
   });
   __syncwarp();
   ptx::cluster_arrive();

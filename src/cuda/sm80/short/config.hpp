@@ -25,6 +25,8 @@ struct Config {
   static constexpr bool kIsWide = Dim == kWideDim;
   // Whether rows may not be whole chunks. Only the wide variant takes both kinds.
   static constexpr bool kMayMovePieces = MovesPieces || kIsWide;
+  // The narrowest has no registers for it.
+  static constexpr bool kWritesE4m3 = !kMayMovePieces && Dim > 32;
 };
 
 // The keys that some of `queries` see.

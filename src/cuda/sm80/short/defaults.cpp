@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cuda/runtime/alignment.hpp"
+#include "cuda/runtime/quantized_out.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm80/short/plan.hpp"
 
@@ -159,8 +160,11 @@ bool takes_one_step(const core::Problem& problem) {
     return false;
   const Shape shape = shape_of(problem);
   if (shape.batch_heads == 0 || shape.rows <= (keys > 96 ? 32 : 64)) return false;
+  const bool writes_out = core::is_quantized(problem.out)
+                              ? has_common_form(problem.out, problem.v_dim)
+                              : stages_out(problem, kChunkBytes);
   if (!core::kEqualLengths.serves(problem) || !core::kUnmodifiedScores.serves(problem) ||
-      !stages_out(problem, kChunkBytes))
+      !writes_out)
     return false;
   // TMA reads all the keys, so each must be one that some query sees.
   return has_mappable_strides(problem.q) && has_mappable_strides(problem.out) &&

@@ -35,7 +35,8 @@ void launch_by_size(const core::Problem& problem, const core::Launch& launch) {
       return launch_variant<Matmuls<Config<E, HasModifiers, 128, true>>>(problem, launch);
     }
   }
-  if (widest <= 32) return launch_variant<Matmuls<Config<E, HasModifiers, 32>>>(problem, launch);
+  if (widest <= 32 && !core::is_quantized(problem.out))
+    return launch_variant<Matmuls<Config<E, HasModifiers, 32>>>(problem, launch);
   if (widest <= 64) return launch_variant<Matmuls<Config<E, HasModifiers, 64>>>(problem, launch);
   if (widest <= 96) return launch_variant<Matmuls<Config<E, HasModifiers, 96>>>(problem, launch);
   launch_variant<Matmuls<Config<E, HasModifiers, 128>>>(problem, launch);

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "cuda/runtime/quantized_out.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 
 namespace rapt::cuda::shorts {
@@ -250,12 +251,14 @@ int piece_bytes_of(const core::Problem& problem) {
   return fits(4) && has_aligned_rows(problem.out, 4) ? 4 : 2;
 }
 
-Support can_read_chunks(const core::Problem& problem, const core::Device& /*device*/) {
+Support can_read_chunks(const core::Problem& problem, const core::Device& device) {
+  if (const Support support = can_write_out(problem, device); !support) return support;
   if (const Support support = can_count(problem); !support) return support;
   return tensor_cores_can_implement(problem, kUpTo128);
 }
 
-Support can_read_any_rows(const core::Problem& problem, const core::Device& /*device*/) {
+Support can_read_any_rows(const core::Problem& problem, const core::Device& device) {
+  if (core::is_quantized(problem.out)) return can_read_chunks(problem, device);
   if (const Support support = can_count(problem); !support) return support;
   for (const int32_t dim : {problem.qk_dim, problem.v_dim})
     if (dim < 1 || dim > kWideDim) return Support::cannot("it needs head sizes from 1 to 256");

@@ -10,16 +10,16 @@ namespace rapt::cuda::shorts {
 inline constexpr core::Features kFeatures = [] {
   using enum core::Feature;
   return core::kHalfTypes | core::kBands | core::kScoreModifiers |
-         core::Features{packed_queries, packed_keys, q_lens, kv_lens, kv_starts,
-                        q_offsets,      fill,        sinks,  lse,     num_splits};
+         core::Features{packed_queries, packed_keys, q_lens, kv_lens,    kv_starts,    q_offsets,
+                        fill,           sinks,       lse,    num_splits, quantized_out};
 }();
 // Only its prefix sums tell one packed sequence from another.
 inline constexpr core::FastPath kPrefixSums{
     "prefix sums", core::kHalfTypes | [] {
       using enum core::Feature;
-      return core::Features{packed_queries, packed_keys, right_bound, left_bound,
-                            q_offset,       odd_scale,   softcap,     alibi,
-                            sinks,          lse,         fill,        num_splits};
+      return core::Features{packed_queries, packed_keys, right_bound,  left_bound, q_offset,
+                            odd_scale,      softcap,     alibi,        sinks,      lse,
+                            fill,           num_splits,  quantized_out};
     }()};
 inline constexpr std::array kFastPaths{core::kEqualLengths, kPrefixSums, core::kUnmodifiedScores,
                                        core::kNormalizeOnly};

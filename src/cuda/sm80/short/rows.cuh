@@ -1,7 +1,7 @@
 // One warp's attention in the short kernels: 16 rows, during one pass over their keys.
 #pragma once
 
-#include "cuda/collective/epilogue.cuh"
+#include "cuda/collective/quantized_epilogue.cuh"
 #include "cuda/ptx/stmatrix.cuh"
 #include "cuda/sm80/short/buffers.cuh"
 
@@ -76,6 +76,8 @@ class WarpRows {
     const Job& job = rows.job;
     if (!arguments.stages_out) [[unlikely]] {
       if (C::kMayMovePieces && job.problem.v_dim % 8 != 0) return store_elements(rows);
+      if (C::kWritesE4m3 && is_e4m3(job.problem.out))
+        return store_e4m3_rows<false>(o_accum, softmax, job, rows.work(), rows.first);
       return store_rows<C::kElement>(o_accum, softmax, job, rows.work(), rows.first);
     }
     float factors[2];

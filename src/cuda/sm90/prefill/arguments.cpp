@@ -29,19 +29,21 @@ void map_mask(Arguments& arguments) {
                                      job.tiling.tokens);
 }
 
-void map_out(Arguments& arguments, core::Element element) {
+void map_out(Arguments& arguments, core::Element element, int v_dim) {
   constexpr int kWarpRows = 16;
   const Job& job = arguments.job;
   const core::Problem& problem = job.problem;
+  const bool in_bytes = core::is_quantized(problem.out);
   arguments.stages_out =
-      job.normalize_only && problem.out.element == element && kWarpRows % job.tiling.heads == 0 &&
-      job.tiling.rows() % kConsumerRows == 0 && has_mappable_strides(problem.out) &&
-      problem.queries.capacity >= job.tiling.tokens / 2;
+      job.normalize_only && (in_bytes || problem.out.element == element) &&
+      kWarpRows % job.tiling.heads == 0 && job.tiling.rows() % kConsumerRows == 0 &&
+      has_mappable_strides(problem.out) && problem.queries.capacity >= job.tiling.tokens / 2;
   if (arguments.stages_out)
-    arguments.out = make_tensor_map(problem.out,
-                                    {problem.v_dim, problem.q_heads, problem.queries.capacity,
-                                     outer_extent(problem, problem.queries)},
-                                    job.tiling.heads, kWarpRows / job.tiling.heads);
+    arguments.out =
+        make_tensor_map(problem.out,
+                        {problem.v_dim, problem.q_heads, problem.queries.capacity,
+                         outer_extent(problem, problem.queries)},
+                        job.tiling.heads, kWarpRows / job.tiling.heads, in_bytes ? v_dim : 128);
 }
 
 Arguments make_arguments(const Job& job, const Spans& spans) {

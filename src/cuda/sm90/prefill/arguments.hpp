@@ -43,7 +43,7 @@ bool can_map_mask(const core::Problem& problem);
 // Sets stages_mask, if TMA can read the mask.
 void map_mask(Arguments& arguments);
 
-// Sets stages_out, if TMA can write the output of a kernel for `element`.
-void map_out(Arguments& arguments, core::Element element);
+// Sets stages_out, if TMA can write the output of a kernel for `element` and `v_dim` columns.
+void map_out(Arguments& arguments, core::Element element, int v_dim);
 
 }  // namespace rapt::cuda::sm90

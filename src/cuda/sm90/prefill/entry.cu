@@ -1,4 +1,5 @@
 // Which problems the Hopper prefill takes, and its 16-bit kernels.
+#include "cuda/runtime/quantized_out.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm90/prefill/launch.cuh"
 
@@ -12,15 +13,16 @@ using core::Feature;
 
 // With 8-bit inputs the registers leave no room for score modifiers.
 constexpr core::FastPath k8BitInputs{
-    "8-bit inputs", core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
-                        core::Features{Feature::sinks, Feature::lse, Feature::num_splits,
-                                       Feature::batch_invariant, Feature::some_sequences}};
+    "8-bit inputs",
+    core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
+        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
+                       Feature::some_sequences, Feature::quantized_out}};
 // Not under batch_invariant, where a mask's alignment must not choose the arithmetic.
 constexpr core::FastPath kOnlyHiding{
-    "keys only hidden",
-    core::kHalfTypes | core::kRaggedBatches | core::kBands |
-        core::Features{Feature::mask, Feature::indices, Feature::key_ranges, Feature::sinks,
-                       Feature::lse, Feature::num_splits, Feature::some_sequences}};
+    "keys only hidden", core::kHalfTypes | core::kRaggedBatches | core::kBands |
+                            core::Features{Feature::mask, Feature::indices, Feature::key_ranges,
+                                           Feature::sinks, Feature::lse, Feature::num_splits,
+                                           Feature::some_sequences, Feature::quantized_out}};
 constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
                                 k8BitInputs, kOnlyHiding};
 
@@ -41,7 +43,8 @@ int keys_in_tile(const core::Problem& problem) {
   return Variants::with(problem, []<class V>(V) { return sm90::Config<V>::kTraits.keys; });
 }
 
-core::Support can_implement(const core::Problem& problem, const core::Device&) {
+core::Support can_implement(const core::Problem& problem, const core::Device& device) {
+  if (const core::Support support = can_write_out(problem, device); !support) return support;
   if (const core::Support support = tensor_cores_can_implement(problem); !support) return support;
   if (core::has_quantized_input(problem) &&
       dequantization_for(problem).path == InputPath::two_terms)
@@ -88,7 +91,7 @@ extern constexpr core::Implementation sm90_prefill_kernel{
                 core::kScoreModifiers |
                 core::Features{Feature::indices, Feature::key_ranges, Feature::sinks, Feature::lse,
                                Feature::num_splits, Feature::batch_invariant, Feature::head_scales,
-                               Feature::some_sequences},
+                               Feature::some_sequences, Feature::quantized_out},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

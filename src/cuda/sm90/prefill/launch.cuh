@@ -17,7 +17,8 @@ Arguments arguments_for(const Job& job, const PlanSettings* own_plan) {
   if (Config::kTraits.mask_stages > 0) map_mask(arguments);
   const bool masks_leave_room = !Storage::kOutInMasks || !arguments.stages_mask ||
                                 job.problem.mask.element == core::Element::boolean;
-  if (Config::kTraits.stages_out && masks_leave_room) map_out(arguments, Config::kElement);
+  if (Config::kTraits.stages_out && masks_leave_room)
+    map_out(arguments, Config::kElement, Config::kVDim);
   arguments.plans = own_plan != nullptr;
   if (arguments.plans) {
     arguments.plan = *own_plan;

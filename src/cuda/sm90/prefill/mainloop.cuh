@@ -1,12 +1,11 @@
 // The Hopper prefill's consumer warpgroups: QK, the softmax, PV and the epilogue.
 #pragma once
 
-#include "cuda/collective/epilogue.cuh"
 #include "cuda/collective/head_scales.cuh"
 #include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
-#include "cuda/sm90/prefill/staged_epilogue.cuh"
+#include "cuda/sm90/prefill/staged_e4m3.cuh"
 
 namespace rapt::cuda::sm90 {
 
@@ -318,16 +317,28 @@ class Consumer {
     shared_.values.consumer_release(value_at_++);
   }
 
+  RAPT_DEVICE void store(const Softmax<HasModifiers>& softmax, const core::WorkTile& work,
+                         const bool& stages) {
+    if (is_e4m3(job_.problem.out)) [[unlikely]] {
+      if constexpr (Traits.stages_out) {
+        if (warp_uniform(stages) &&
+            store_staged_e4m3(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_))
+          return;
+      }
+      if (finishes_rows(work)) return store_e4m3_rows(o_accum_, softmax, job_, work, first_row_);
+    } else if constexpr (Traits.stages_out) {
+      if (warp_uniform(stages) &&
+          store_staged_rows<E>(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_))
+        return;
+    }
+    store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
+  }
+
   RAPT_DEVICE void epilogue(const Softmax<HasModifiers>& softmax, uint32_t at) {
     const core::WorkTile& work = shared_.work_slot(at).work;
     if constexpr (Traits.head_scales)
       apply_value_scale<Traits.path == InputPath::fp8_qk>(o_accum_, job_, work);
-    bool stored = false;
-    if constexpr (Traits.stages_out)
-      stored =
-          warp_uniform(shared_.work_slot(at).stages_rows) &&
-          store_staged_rows<E>(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_);
-    if (!stored) store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
+    store(softmax, work, shared_.work_slot(at).stages_rows);
     if constexpr (Traits.fp8_qk()) check_row_max(arguments_, work, softmax);
     shared_.release_work(at);
   }

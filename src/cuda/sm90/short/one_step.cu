@@ -1,5 +1,5 @@
 // Attention over keys that make one step: TMA, wgmma, and a softmax that rescales nothing.
-#include "cuda/collective/epilogue.cuh"
+#include "cuda/collective/quantized_epilogue.cuh"
 #include "cuda/collective/shared_tile.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/bulk_store.cuh"
@@ -176,20 +176,26 @@ __global__ __launch_bounds__(kThreads, kCtasInMultiprocessor) void short_attenti
     finish(o_accum);
     __syncthreads();
 
-    // The output leaves through V's tile.
-    stage_rows<E>(o_accum, softmax, job, work, first_row, values);
-    ptx::fence_proxy_async();
-    __syncthreads();
-    if (leads) {
+    if (is_e4m3(job.problem.out)) [[unlikely]] {
+      if (leads && !is_last) load_values(coming);
+      hint::reconverge();
+      store_e4m3_rows<false>(o_accum, softmax, job, work, first_row);
+    } else {
+      // The output leaves through V's tile.
+      stage_rows<E>(o_accum, softmax, job, work, first_row, values);
+      ptx::fence_proxy_async();
+      __syncthreads();
+      if (leads) {
 #pragma unroll
-      for (int box = 0; box < Tile::kBoxes; ++box)
-        ptx::store_box(call.out, values.address + box * Tile::kBoxBytes, box * Tile::kBoxColumns,
-                       work.first_head, work.queries.begin, work.sequence.index);
-      ptx::commit_stores();
-      ptx::wait_for_stores();
-      if (!is_last) load_values(coming);
+        for (int box = 0; box < Tile::kBoxes; ++box)
+          ptx::store_box(call.out, values.address + box * Tile::kBoxBytes, box * Tile::kBoxColumns,
+                         work.first_head, work.queries.begin, work.sequence.index);
+        ptx::commit_stores();
+        ptx::wait_for_stores();
+        if (!is_last) load_values(coming);
+      }
+      hint::reconverge();
     }
-    hint::reconverge();
     if (is_last) return;
     work = coming;
   }

@@ -43,7 +43,7 @@ MODEL_CALL void dealloc(uint32_t address, uint32_t columns) {
 }
 
 MODEL_CALL void relinquish_alloc_permit() {
-  detail::run(detail::kWholeWarp, [](Model& model) { relinquish_alloc_permit(model); });
+  detail::run({true}, [](Model& model) { relinquish_alloc_permit(model); });
 }
 
 MODEL_CALL void ld_32x32b(uint32_t address, uint32_t* __restrict__ to, int columns) {
@@ -61,18 +61,18 @@ MODEL_CALL void st_32x32b(uint32_t address, const uint32_t* __restrict__ from, i
 }
 
 MODEL_CALL void wait_ld() {
-  detail::run(detail::kWholeWarp, [](Model& model) { wait_for(model, Stream::ld); });
+  detail::run({true}, [](Model& model) { wait_for(model, Stream::ld); });
 }
 
 MODEL_CALL void wait_st() {
-  detail::run(detail::kWholeWarp, [](Model& model) { wait_for(model, Stream::st); });
+  detail::run({true}, [](Model& model) { wait_for(model, Stream::st); });
 }
 
 MODEL_CALL void bar_sync(uint32_t id, uint32_t threads) {
-  detail::run(detail::kWholeWarp, [&](Model& model) {
+  detail::run({true}, [&](Model& model) {
     named_barrier(model, id, id == 0 && threads == blockDim.x ? 0 : threads, true, false);
   });
-  detail::wait_until(detail::kWholeWarp, [](Model& model) { return has_passed(model); });
+  detail::wait_until({true}, [](Model& model) { return has_passed(model); });
 }
 
 // These take any lanes.
@@ -96,19 +96,19 @@ MODEL_CALL void commit(bool issues, uint32_t mbarrier) {
 }
 
 MODEL_CALL void fence_before_thread_sync() {
-  detail::run(__activemask(), [](Model& model) { fence_before_thread_sync(model); });
+  detail::run_for_any([](Model& model) { fence_before_thread_sync(model); });
 }
 
 MODEL_CALL void fence_after_thread_sync() {
-  detail::run(__activemask(), [](Model& model) { fence_after_thread_sync(model); });
+  detail::run_for_any([](Model& model) { fence_after_thread_sync(model); });
 }
 
 MODEL_CALL void fence_proxy_async() {
-  detail::run(__activemask(), [](Model& model) { fence_proxy_async(model); });
+  detail::run_for_any([](Model& model) { fence_proxy_async(model); });
 }
 
 MODEL_CALL void fence_mbarrier_init() {
-  detail::run(__activemask(), [](Model& model) { fence_mbarrier_init(model); });
+  detail::run_for_any([](Model& model) { fence_mbarrier_init(model); });
 }
 
 MODEL_CALL void mbarrier_init(uint32_t mbarrier, uint32_t arrivals) {
@@ -118,19 +118,21 @@ MODEL_CALL void mbarrier_init(uint32_t mbarrier, uint32_t arrivals) {
 // With no arrivals it is an expect_tx.
 MODEL_CALL void mbarrier_arrive(bool issues, uint32_t mbarrier, uint32_t arrivals = 1,
                                 uint32_t bytes = 0) {
-  // The first of the lanes that arrive at one mbarrier stands for all.
-  const uint32_t team = __activemask(), alike = __match_any_sync(team, issues ? mbarrier : ~0U);
-  arrivals = __reduce_add_sync(alike, arrivals);
-  bytes = __reduce_add_sync(alike, bytes);
-  const auto arrive = [&](Model& model) { mbarrier_arrive(model, mbarrier, arrivals, bytes); };
-  detail::run_for_each(issues && detail::is_first(alike), arrive, team);
+  const auto arrive = [&](detail::Team team) {
+    if (!issues) return;
+    if (team.is_warp) {
+      arrivals = __reduce_add_sync(detail::kWholeWarp, arrivals);
+      bytes = __reduce_add_sync(detail::kWholeWarp, bytes);
+    }
+    detail::run(team, [&](Model& model) { mbarrier_arrive(model, mbarrier, arrivals, bytes); });
+  };
+  detail::as_teams(arrive, uint64_t{mbarrier} << 1 | issues);
 }
 
 MODEL_CALL void mbarrier_wait(uint32_t mbarrier, uint32_t parity) {
-  const uint32_t team = __activemask();
-  detail::wait_until(__match_any_sync(team, uint64_t{mbarrier} << 32 | parity),
-                     [&](Model& model) { return mbarrier_try_wait(model, mbarrier, parity); });
-  __syncwarp(team);
+  const auto passes = [&](Model& model) { return mbarrier_try_wait(model, mbarrier, parity); };
+  detail::as_teams([&](detail::Team team) { detail::wait_until(team, passes); },
+                   uint64_t{mbarrier} << 32 | parity);
 }
 
 MODEL_CALL void tma_load(bool issues, uint32_t to, const void* map, uint32_t mbarrier,
@@ -142,14 +144,15 @@ MODEL_CALL void tma_load(bool issues, uint32_t to, const void* map, uint32_t mba
 
 // Each thread's last call. A warp that is done stays to assist the others.
 MODEL_CALL void finish() {
-  const uint32_t team = __activemask();
   detail::Block& block = detail::own_block();
-  const bool is_last = detail::run(team, [&](Model& model) {
-    if ((block.exited[model.warp] |= team) != detail::kWholeWarp) return false;
-    exit_warp(model);
-    return true;
+  detail::as_teams([&](detail::Team team) {
+    detail::run(team, [&](Model& model) {
+      uint32_t& exited = block.exited[model.warp];
+      exited |= team.is_warp ? detail::kWholeWarp : 1U << detail::lane();
+      if (exited == detail::kWholeWarp) exit_warp(model);
+    });
+    if (team.is_warp) detail::poll(team, [&] { return detail::peek(block.model.live) == 0; });
   });
-  if (is_last) detail::poll(team, [&] { return detail::peek(block.model.live) == 0; });
 }
 
 }  // namespace tcgen05_model

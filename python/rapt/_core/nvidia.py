@@ -67,6 +67,9 @@ class Gpu:
         with contextlib.suppress(OSError):
             self._call("cuMemFree_v2", c_uint64(address))
 
+    def wait(self) -> None:
+        self._call("cuCtxSynchronize")
+
     def upload(self, address: int, array: np.ndarray) -> None:
         host = c_void_p(array.ctypes.data)
         self._call("cuMemcpyHtoD_v2", c_uint64(address), host, c_size_t(array.nbytes))

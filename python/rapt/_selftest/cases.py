@@ -198,5 +198,34 @@ def all_cases() -> Iterator[Case]:
     for dtype in ("bfloat16", "float16"):  # one step of keys
         yield Case(((100, 100),) * 2, dtype)
     yield Case(PREFILL, dim=251, v_dim=131)
+    # Chunks whose keys are worth splitting, in whole pages and so with no NaN beside them.
+    yield Case(((70, 2560), (40, 1024)), dim=64, v_dim=64, storage="paged", sinks=True)
+    yield Case(((530, 2700), (40, 900)), dim=64, v_dim=64, heads=2, kv_heads=1, storage="packed")
     # More tiles than a GPU has multiprocessors.
     yield Case(MANY_SEQUENCES, storage="packed", dim=64, v_dim=64)
+
+
+def trial_cases(on_gpu: bool) -> dict[str, Case]:
+    """Calls of many waves, which also take long enough to be timed, by their names."""
+    scale = 16 if on_gpu else 1
+
+    def scaled(*lengths: tuple[int, int]) -> Lengths:
+        return tuple((queries * scale + 3, keys * scale + 3) for queries, keys in lengths)
+
+    prompt = Case(scaled((500, 500)), heads=2 * scale, kv_heads=max(scale // 2, 1))
+    packed = replace(prompt, lengths=scaled((300, 300), (9, 9), (190, 190)), storage="packed")
+    paged = replace(prompt, storage="paged", page_size=64)
+    mxfp8 = replace(prompt, format="mxfp8", quantized_q=True, v_blocked_along_tokens=True)
+    return {
+        "a prompt": prompt,
+        "float16, head size 64, no mask": replace(
+            prompt, dtype="float16", dim=64, v_dim=64, causal=False
+        ),
+        "packed prompts, 192/128": replace(packed, dim=192),
+        "packed prompts, a window, sinks": replace(packed, window=(128 * scale, 0), sinks=True),
+        "a chunk over pages": replace(paged, lengths=scaled((30, 2000))),
+        "decodes over pages": replace(paged, lengths=((1, 250 * scale),) * scale),
+        "FP8": replace(prompt, format="fp8", quantized_q=True),
+        "MXFP8": mxfp8,
+        "MXFP8, 192/128": replace(mxfp8, dim=192),
+    }

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,19 +29,25 @@ def to_gpu(value: Any, gpu: nvidia.Gpu) -> Any:
     return GpuArray.asarray(value, device=gpu) if isinstance(value, np.ndarray) else value
 
 
-def attend(inputs: Inputs, kernel: str, gpu: nvidia.Gpu | None) -> tuple[Any, Any]:
-    arguments: dict[str, Any] = {**inputs.arguments(), "kernel": kernel}
+def placed(inputs: Inputs, gpu: nvidia.Gpu | None) -> dict[str, Any]:
+    """The arguments of `rapt.attention`, on the device."""
+    arguments = inputs.arguments()
     if gpu is None:
-        return rapt.attention(**arguments)
+        return arguments
     arguments = {name: to_gpu(value, gpu) for name, value in arguments.items()}
     if inputs.case.v_inside_k:
         arguments["v"] = arguments["k"].first_columns(inputs.case.v_dim)
-    out, lse = rapt.attention(**arguments)
-    if isinstance(out, rapt.Quantized):
-        return dataclasses.replace(
-            out, data=out.data.to_numpy(), scale=out.scale.to_numpy()
-        ), lse.to_numpy()
-    return out.to_numpy(), lse.to_numpy()
+    return arguments
+
+
+def to_host(value: Any) -> Any:
+    if isinstance(value, rapt.Quantized):
+        return dataclasses.replace(value, data=to_host(value.data), scale=to_host(value.scale))
+    return value.to_numpy() if isinstance(value, GpuArray) else value
+
+
+def fetched(results: Iterable[Any]) -> list[Any]:
+    return [to_host(each) for each in results]
 
 
 def errors(got: tuple[Any, Any], want: tuple[Any, Any]) -> tuple[float, float, float]:
@@ -55,29 +63,43 @@ def errors(got: tuple[Any, Any], want: tuple[Any, Any]) -> tuple[float, float, f
     )
 
 
-def check(case: Case, kernel: str, gpu: nvidia.Gpu | None) -> dict[str, Any]:
-    """The largest error as a "share" of its bound, a "fault", or the kernel's "refusal"."""
-    inputs = Inputs(case)
-    try:
-        result = attend(inputs, kernel, gpu)
-    except NotImplementedError as reason:
-        return {"refusal": str(reason)}
+def judge(case: Case, results: Iterable[Any], expected: Iterable[Any]) -> dict[str, Any]:
     bound = BOUNDS[case.precision]
-    worst = np.max(list(map(errors, inputs.sequences_of(*result), inputs.expected())), axis=0)
+    worst = np.max(list(map(errors, results, expected)), axis=0)
     for name, error in zip(("the output", "a row", "an LSE"), worst, strict=True):
         if not error <= bound:
             return {"fault": f"the error of {name} is {error / bound:.3g} times its bound"}
     return {"share": worst.max() / bound}
 
 
+def check(case: Case, kernel: str, gpu: nvidia.Gpu | None) -> dict[str, Any]:
+    """The largest error as a "share" of its bound, a "fault", or the kernel's "refusal"."""
+    inputs = Inputs(case)
+    arguments = placed(inputs, gpu)
+    try:
+        result = fetched(rapt.attention(**arguments, kernel=kernel))
+    except NotImplementedError as reason:
+        return {"refusal": str(reason)}
+    return judge(case, inputs.sequences_of(*result), inputs.expected())
+
+
+def report(name: str, outcome: Callable[[], dict[str, Any]]) -> None:
+    """The name comes first, so that a crash or a hang can be laid at its door."""
+    print(json.dumps({"case": name}), flush=True)
+    print(json.dumps(outcome()), flush=True)
+
+
+def load_cudnn_if_present() -> None:
+    with contextlib.suppress(OSError):  # its kernel then declines, and says why
+        load_cudnn()
+
+
 def main(device: str, kernel: str) -> None:
     gpu = None if device == "cpu" else nvidia.find_gpus()[int(device.removeprefix("cuda:"))]
     if kernel == "cudnn":
-        with contextlib.suppress(OSError):  # the kernel then declines, and says why
-            load_cudnn()
+        load_cudnn_if_present()
     for case in all_cases():
-        print(json.dumps({"case": str(case)}), flush=True)
-        print(json.dumps(check(case, kernel, gpu)), flush=True)
+        report(str(case), functools.partial(check, case, kernel, gpu))
 
 
 if __name__ == "__main__":

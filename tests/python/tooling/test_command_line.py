@@ -1,14 +1,10 @@
 """`rapt info` and `rapt selftest`."""
 
-import os
-import re
-import subprocess
-import sys
-
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from harness.command_line import counts_of, run_rapt
 from harness.kernels import ALL_KERNELS, KERNELS, marks_of
 from harness.reference import reference
 
@@ -22,29 +18,7 @@ GPU_KERNELS = [
 ]
 
 
-@pytest.fixture
-def run_rapt(tmp_path):
-    """Runs the command without its optional packages. `prelude` runs in each of its processes."""
-
-    def run(*words, prelude=""):
-        absent = dict.fromkeys(["torch", "rich", "matplotlib"])
-        (tmp_path / "sitecustomize.py").write_text(
-            f"import sys\nsys.modules |= {absent}\n{prelude}"
-        )
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-        command = [sys.executable, "-m", "rapt", *words]
-        return subprocess.run(command, env=variables, capture_output=True, text=True)
-
-    return run
-
-
-def counts_of(kernel, printed):
-    """Its result, and its cases that passed, failed and were declined."""
-    result, *counts = re.search(rf"{kernel} +(\w+) +(\d+) +(\d+) +(\d+)", printed).groups()
-    return result, *map(int, counts)
-
-
-def test_info_names_the_kernels_and_the_libraries(run_rapt, device):
+def test_info_names_the_kernels_and_the_libraries(device):
     done = run_rapt("info")
     facts = {line[:18].strip(): line[18:] for line in done.stdout.splitlines()}
     assert done.returncode == 0 and facts["rapt"].startswith(rapt.__version__)
@@ -60,11 +34,13 @@ def test_info_names_the_kernels_and_the_libraries(run_rapt, device):
 
 
 @pytest.mark.parametrize("kernel", [FASTEST_ON_CPU, *GPU_KERNELS])
-def test_selftest_passes_without_pytorch(run_rapt, kernel):
+def test_selftest_passes_without_pytorch(kernel):
     done = run_rapt("selftest", "--kernel", kernel)
     assert done.returncode == 0, done.stdout + done.stderr
     result, passed, failed, declined = counts_of(kernel, done.stdout)
-    assert (result, failed, passed + declined) == ("ok", 0, len(list(cases.all_cases())))
+    long_calls = len(cases.trial_cases(True)) * ("The trial of" in done.stdout)
+    assert (result, failed) == ("ok", 0)
+    assert passed + declined == len(list(cases.all_cases())) + long_calls
     assert declined == 0 or kernel not in (FASTEST_ON_CPU, "cuda_general")
 
 
@@ -91,7 +67,7 @@ rapt.attention = broken
         ("raise NotImplementedError('never')", "it declined every case: never"),
     ],
 )
-def test_selftest_fails_for_a_broken_kernel_and_goes_on(run_rapt, fault, message):
+def test_selftest_fails_for_a_broken_kernel_and_goes_on(fault, message):
     kernels = ["--kernel", "cpu_portable_decode", "--kernel", "cpu_portable_prefill"]
     done = run_rapt("selftest", *kernels, prelude=BROKEN_KERNEL.format(fault))
     assert done.returncode == 1 and message in done.stdout

@@ -64,7 +64,7 @@ TEST_P(Failures, APlanThatFailedToRunRunsAgain) {
 }
 
 TEST_P(Failures, APlanThatLackedMemoryIsBuiltByTheNextCall) {
-  const Call call{.queries = 1000 + GetParam().architecture};
+  const Call call{.queries = 1000 + GetParam().architecture, .kv_lens = false};
   faults().plan_memory = true;
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "no memory for the plan", outcome(call, "cudnn"));
   EXPECT_NE(preferred(call), "cudnn");

@@ -79,7 +79,7 @@ Plan::Plan(const PlanKey&) {
     throw core::Error(core::Fault::out_of_memory, "no memory for the plan");
 }
 
-void Plan::run(const core::Problem&, const Scratch&, void*) const {
+void Plan::run(const Buffers&, void*) const {
   if (chips::faults().plan_run) throw core::Error(core::Fault::device, "the plan failed");
 }
 

@@ -1,84 +1,72 @@
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <functional>
 
-#include "cuda/cudnn/lengths.hpp"
 #include "cuda/cudnn/rules.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
+#include "cuda/cudnn/versions.hpp"
+#include "cudnn_problems.hpp"
 
 namespace rapt::cuda::cudnn {
 namespace {
 
-using core::Problem;
-
-constexpr int64_t kOpen = core::kOpenWindow;
-constexpr int32_t kSomeLength = 1;
-constexpr core::Integers kSomeLengths{&kSomeLength, 0, false};
-
-core::Device gpu(int32_t architecture) { return {core::DeviceKind::cuda, 0, architecture}; }
-
-Problem dense(int64_t queries, int64_t keys) {
-  Problem problem;
-  problem.batch = 2;
-  problem.q_heads = 32;
-  problem.kv_heads = 8;
-  problem.qk_dim = problem.v_dim = 128;
-  problem.queries.capacity = queries;
-  problem.keys.capacity = keys;
-  const auto compact = [](int64_t heads, int64_t tokens) {
-    return core::View{nullptr, heads * tokens * 128, tokens * 128, 128, 1, core::Element::f16};
-  };
-  problem.out = problem.q = {compact(32, queries), {}};
-  static_cast<core::View&>(problem.k) = static_cast<core::View&>(problem.v) = compact(8, keys);
-  return problem;
-}
-
-Problem decode() {
-  Problem problem = dense(1, 4096);
-  problem.keys.lens = kSomeLengths;
-  return problem;
-}
-
 core::Support support_of(const Problem& problem) {
   const core::Support declared{kFeatures.refusal_of(core::features_of(problem))};
-  return declared ? can_implement_options(problem) : declared;
+  for (const core::Support support : {declared, can_implement_sizes(problem)}) {
+    if (!support) return support;
+  }
+  return can_implement_options(problem, choose_batching(problem, gpu(100)));
+}
+
+bool is_served(const Problem& problem, int32_t chip, size_t version) {
+  return bool{version_serves(problem, choose_batching(problem, gpu(chip)), gpu(chip), version)};
+}
+
+PlanKey key_of(const Problem& problem, int32_t device = 0) {
+  return plan_key(problem, choose_batching(problem, gpu(100)), device);
 }
 
 TEST(CudnnRules, Versions) {
   for (const size_t version : {8907, 90201, 91000, 91001}) EXPECT_FALSE(is_sound_version(version));
   for (const size_t version : {90300, 90900, 91002, 91900}) EXPECT_TRUE(is_sound_version(version));
   for (const size_t version : {91900, 92400, 92500}) {
-    EXPECT_TRUE(has_faulty_decode(version, gpu(100)));
-    EXPECT_FALSE(has_faulty_decode(version, gpu(90)));
-    EXPECT_FALSE(has_faulty_decode(version, gpu(120)));
+    EXPECT_FALSE(is_served(decode(), 100, version));
+    EXPECT_TRUE(is_served(decode(), 90, version) && is_served(decode(), 120, version));
   }
-  for (const size_t version : {91801, 92401, 92501})
-    EXPECT_FALSE(has_faulty_decode(version, gpu(100)));
+  for (const size_t version : {91801, 92401, 92501}) EXPECT_TRUE(is_served(decode(), 100, version));
+
+  const Problem prompts = packed(4, 4096, 4096);
+  EXPECT_TRUE(is_served(prompts, 100, 91002) && is_served(prompts, 120, 92600));
+  EXPECT_FALSE(is_served(prompts, 100, 90900) || is_served(prompts, 120, 92501));
+  Problem wide_v = prompts;
+  wide_v.v_dim = 256;
+  EXPECT_TRUE(is_served(wide_v, 100, 92300) && is_served(wide_v, 100, 92900));
+  EXPECT_FALSE(is_served(wide_v, 100, 92301) || is_served(wide_v, 103, 92801));
+  Problem paged_decode = paged(decode(), 16);
+  EXPECT_TRUE(is_served(paged_decode, 100, 92801));
+  paged_decode.kv_heads = 1;
+  EXPECT_FALSE(is_served(paged_decode, 100, 92801));
 }
 
 TEST(CudnnRules, EachRefusalGivesItsReason) {
   static const float kValue = 0;
   const std::vector<std::pair<std::function<void(Problem&)>, const char*>> changes{
-      {[](Problem& p) { p.keys.storage = core::Storage::paged; }, "page_table"},
-      {[](Problem& p) { p.queries.storage = core::Storage::packed; }, "packed"},
-      {[](Problem& p) { p.kv_starts = kSomeLengths; }, "kv_starts"},
+      {[](Problem& p) { p = paged(p, 24); }, "a power of 2"},
       {[](Problem& p) { p.scale = 0; }, "a scale outside"},
       {[](Problem& p) { p.softcap = 30; }, "softcap"},
       {[](Problem& p) { p.mask.data = &p; }, "mask"},
       {[](Problem& p) { p.alibi_slopes.data = &kValue; }, "alibi_slopes"},
-      {[](Problem& p) { p.sinks.data = &kValue; }, "sinks"},
       {[](Problem& p) { p.batch_invariant = true; }, "batch_invariant"},
       {[](Problem& p) { p.num_splits = 1; }, "num_splits"},
       {[](Problem& p) { p.batch = 0; }, "a query"},
       {[](Problem& p) { p.keys.capacity = 1; }, "two keys"},
       {[](Problem& p) { p.batch = 65536; }, "65535"},
-      {[](Problem& p) { p.left = 7; }, "window"},
+      {[](Problem& p) { p.keys.capacity = INT32_MAX; }, "2^30"},
       {[](Problem& p) { p.out.element = core::Element::f32; }, "type of q"},
       {[](Problem& p) { p.k.outer_stride = 0; }, "broadcast"},
       {[](Problem& p) { p.v.token_stride = -128; }, "forward strides"},
       {[](Problem& p) { p.v.outer_stride = int64_t{1} << 31; }, "2^31"},
-      {[](Problem& p) { p = dense(2, 800000); }, "float16's bound"},
+      {[](Problem& p) { p = dense(2, 800000), p.kv_heads = 1; }, "float16's bound"},
   };
   EXPECT_TRUE(support_of(decode()));
   for (const auto& [change, words] : changes) {
@@ -89,27 +77,47 @@ TEST(CudnnRules, EachRefusalGivesItsReason) {
   }
 }
 
-TEST(CudnnRules, UnaskedItCompilesOnlyForACacheOrALongCall) {
-  EXPECT_TRUE(is_worth_a_plan(decode()));
-  EXPECT_FALSE(is_worth_a_plan(dense(1, 4096)));
-  EXPECT_FALSE(is_worth_a_plan(dense(512, 512)));
-  Problem prefill = dense(8192, 8192);
-  EXPECT_TRUE(is_worth_a_plan(prefill));
-  prefill.keys.lens = kSomeLengths;
-  EXPECT_FALSE(is_worth_a_plan(prefill));
+TEST(CudnnRules, UnaskedItCompilesOnlyForALastingPlanOrALongCall) {
+  const auto is_default = [](const Problem& problem) {
+    return bool{is_default_for(problem, gpu(100))};
+  };
+  EXPECT_TRUE(is_default(dense(8192, 8192)));
+  EXPECT_FALSE(is_default(decode()) || is_default(dense(512, 512)));
+  Problem chunk = dense(128, 32768);
+  EXPECT_FALSE(is_default(chunk)) << "its strides grow with its keys";
+  chunk.keys.lens = kSomeLengths;
+  EXPECT_TRUE(is_default(chunk));
+  Problem padded = dense(2048, 2048);
+  padded.keys.lens = kSomeLengths;
+  EXPECT_FALSE(is_default(padded)) << "the next batch is padded to another length";
+  EXPECT_TRUE(is_default(packed(2, 4096, 4096)));
+  EXPECT_FALSE(is_default(packed(400, 40000, 40000)) || is_default(packed(2, 512, 512)));
+  EXPECT_TRUE(is_default(paged(packed(200, 300, 32768), 16)));
+  EXPECT_FALSE(is_default(paged(packed(200, 300, 32768), 2)));
+  EXPECT_FALSE(is_default(paged(packed(200, 210, 32768), 16)));
+}
+
+TEST(CudnnRules, PackedBatchesOfManySizesShareOnePlan) {
+  for (const int32_t batch : {1, 7, 50, 300}) {
+    for (const int64_t tokens : {300, 1000, 4096, 6400}) {
+      EXPECT_EQ(key_of(packed(batch, tokens, tokens)), key_of(packed(2, 512, 60000)));
+      EXPECT_EQ(key_of(paged(packed(batch, tokens, 4 * tokens), 16)),
+                key_of(paged(packed(2, 512, 512), 16)));
+    }
+  }
 }
 
 TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
-  const PlanKey key = plan_key(decode(), gpu(90));
+  const PlanKey key = key_of(decode());
   const int64_t other_length = 99;
   Problem same = decode();
   same.keys.lens = {&other_length, 0, true};
   same.right = 0;
   same.q.token_stride = 0;
   same.lse.data = &same;
-  EXPECT_EQ(plan_key(same, gpu(90)), key);
+  EXPECT_EQ(key_of(same), key);
 
-  EXPECT_NE(plan_key(decode(), {core::DeviceKind::cuda, 1, 90}), key);
+  EXPECT_NE(key_of(decode(), 1), key);
   const std::vector<std::function<void(Problem&)>> changes{
       [](Problem& p) { p.q.element = core::Element::bf16; },
       [](Problem& p) { p.keys.lens = {}; },
@@ -123,7 +131,7 @@ TEST(CudnnRules, AKeyHoldsAllThatAPlanDependsOnAndNoLength) {
   for (const auto& change : changes) {
     Problem problem = decode();
     change(problem);
-    EXPECT_NE(plan_key(problem, gpu(90)), key);
+    EXPECT_NE(key_of(problem), key);
   }
 }
 
@@ -148,6 +156,7 @@ TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
       {true, [](Problem& p) { p.v.scaling = Scaling::blocks_of_dims; }, "along tokens"},
       {true, [](Problem& p) { p.q.scaling = Scaling::per_head; }, "along tokens"},
       {true, [](Problem& p) { p.qk_dim = 80; }, "multiples of 32"},
+      {true, [](Problem& p) { p.kv_starts = kSomeLengths; }, "to be dense"},
   };
   for (const auto& [blocks, change, words] : changes) {
     Problem problem = in_8_bits(dense(300, 300), blocks);
@@ -158,55 +167,48 @@ TEST(CudnnRules, Each8BitRefusalGivesItsReason) {
   }
 }
 
-TEST(CudnnRules, TheVersionThatSplits8BitKeysWronglyIsDeclined) {
+TEST(CudnnRules, TheVersionsThatSplit8BitKeysWronglyAreDeclined) {
   for (const bool blocks : {false, true}) {
-    const auto prefill = [&](int64_t queries, int64_t keys) {
-      Problem problem = in_8_bits(dense(queries, keys), blocks);
-      problem.out.element = core::Element::bf16;
-      return problem;
-    };
-    const auto served = [](const Problem& problem, int32_t chip, size_t version) {
-      return bool{library_can_implement_8_bit(problem, gpu(chip), version)};
-    };
-    const Problem exposed = prefill(2, 4096);
+    const Problem exposed = in_8_bits(dense(2, 4096), blocks);
     Problem causal = exposed;
     causal.right = 0;
-    Problem half = exposed;
-    half.out.element = core::Element::f16;
     for (const int32_t chip : {100, 103}) {
-      for (const size_t version : {92400, 92401, 92499}) {
-        EXPECT_FALSE(served(exposed, chip, version));
-        for (const Problem& safe : {causal, half, prefill(2, 4095), prefill(1, 4096)})
-          EXPECT_TRUE(served(safe, chip, version));
+      for (const size_t version : {92400, 92401, 92501}) {
+        EXPECT_FALSE(is_served(exposed, chip, version));
+        EXPECT_TRUE(is_served(causal, chip, version));
+        EXPECT_TRUE(is_served(in_8_bits(dense(2, 4095), blocks), chip, version));
       }
-      EXPECT_TRUE(served(exposed, chip, 92399) && served(exposed, chip, 92500));
+      EXPECT_TRUE(is_served(exposed, chip, 92399) && is_served(exposed, chip, 92600));
     }
-    EXPECT_EQ(served(exposed, 90, 92400), !blocks);
+    EXPECT_EQ(is_served(exposed, 90, 92400), !blocks);
   }
 }
 
 TEST(CudnnRules, Wide8BitHeadsAreDeclinedOnSm100) {
   Problem problem = in_8_bits(dense(64, 64), false);
   problem.qk_dim = 192;
-  EXPECT_TRUE(library_can_implement_8_bit(problem, gpu(100), 92500));
+  EXPECT_TRUE(is_served(problem, 100, 92500));
   problem.qk_dim = problem.v_dim = 256;
-  EXPECT_FALSE(library_can_implement_8_bit(problem, gpu(100), 92500));
-  EXPECT_TRUE(library_can_implement_8_bit(problem, gpu(90), 92500));
+  EXPECT_FALSE(is_served(problem, 100, 92500));
+  EXPECT_TRUE(is_served(problem, 90, 92500));
 }
 
 TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
   const auto served = [](bool blocks, int32_t chip, size_t version) {
-    return bool{library_can_implement_8_bit(in_8_bits(decode(), blocks), gpu(chip), version)};
+    return is_served(in_8_bits(dense(64, 64), blocks), chip, version);
   };
   for (const int32_t chip : {80, 89, 90, 100, 103, 120}) {
     EXPECT_EQ(served(false, chip, 91900), chip == 90 || chip == 100 || chip == 103);
     EXPECT_EQ(served(true, chip, 92100), chip == 100 || chip == 103);
     EXPECT_FALSE(served(false, chip, 91200) || served(true, chip, 92000));
   }
-  EXPECT_EQ(plan_key(in_8_bits(decode(), false), gpu(90)).out_element, core::Element::e4m3);
-  EXPECT_EQ(plan_key(in_8_bits(decode(), false), gpu(100)).out_element, core::Element::f16);
-  EXPECT_NE(plan_key(in_8_bits(decode(), false), gpu(100)),
-            plan_key(in_8_bits(decode(), true), gpu(100)));
+  const Problem prompts = in_8_bits(packed(4, 4096, 4096), false);
+  EXPECT_TRUE(is_served(prompts, 100, 92600) && !is_served(prompts, 100, 92501));
+  const Problem one_query = in_8_bits(decode(), true);
+  EXPECT_TRUE(is_served(one_query, 100, 92900) && !is_served(one_query, 100, 92801));
+  EXPECT_EQ(result_element(prompts, gpu(90)), core::Element::e4m3);
+  EXPECT_EQ(result_element(prompts, gpu(100)), core::Element::f16);
+  EXPECT_NE(key_of(in_8_bits(decode(), false)), key_of(one_query));
 }
 
 // Token-major scales, against the offsets that cuDNN's frontend describes for F8_128x4.
@@ -242,61 +244,6 @@ TEST(CudnnRules, Mxfp8ScalesLieWhereCudnnReadsThem) {
       ASSERT_EQ(tiled[tile * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4], plain[i]);
     }
   }
-}
-
-// The keys that cuDNN shows a query, by its documentation.
-core::Range seen_in_cudnn(const Band& band, const ToldLengths& told, int32_t query) {
-  if (band.diagonal == Diagonal::none) return {0, told.keys};
-  const int32_t end =
-      query + 1 + (band.diagonal == Diagonal::bottom_right ? told.keys - told.queries : 0);
-  const int32_t begin = band.width > 0 ? end - static_cast<int32_t>(band.width) : 0;
-  return {std::max(begin, 0), std::min(end, told.keys)};
-}
-
-void expect_same_keys(const Problem& problem, const Band& band) {
-  const ToldLengths told = told_lengths(problem, band.diagonal, 0);
-  ASSERT_TRUE(told.queries >= 1 && told.queries <= problem.queries.capacity);
-  ASSERT_TRUE(told.keys >= 1 && told.keys <= problem.keys.capacity);
-  const core::Sequence sequence = core::find_sequence(problem, 0, {});
-  for (int32_t query = 0; query < told.queries; ++query) {
-    const core::Range theirs = seen_in_cudnn(band, told, query);
-    const core::Range ours = sequence.seen_by(query);
-    ASSERT_FALSE(theirs.empty());
-    ASSERT_TRUE(!told.truthful || (theirs.begin == ours.begin && theirs.end == ours.end));
-  }
-}
-
-void expect_same_keys_at_any_length(Problem problem, int& accepted) {
-  constexpr int64_t kNotGiven = -2;
-  for (int64_t queries = kNotGiven; queries <= problem.queries.capacity + 1; ++queries) {
-    for (int64_t keys = kNotGiven; keys <= problem.keys.capacity + 1; ++keys) {
-      problem.queries.lens = {queries != kNotGiven ? &queries : nullptr, 0, true};
-      problem.keys.lens = {keys != kNotGiven ? &keys : nullptr, 0, true};
-      if (const auto band = find_band(problem)) {
-        ++accepted;
-        expect_same_keys(problem, *band);
-      }
-    }
-  }
-}
-
-TEST(CudnnRules, CudnnSeesOurKeysOrItsRowsAreMarkedForRepair) {
-  int accepted = 0;
-  for (int shape = 0; shape < 16; ++shape) {
-    Problem problem = dense(1 + shape / 4, 2 + shape % 4);
-    for (const int64_t left : {int64_t{0}, int64_t{1}, int64_t{3}, int64_t{5}, kOpen}) {
-      for (const int64_t right : {int64_t{0}, int64_t{1}, kOpen}) {
-        for (int64_t offset = -3; offset <= 5; ++offset) {
-          problem.left = left;
-          problem.right = right;
-          problem.bottom_right = offset == -3;
-          problem.q_offset = offset;
-          expect_same_keys_at_any_length(problem, accepted);
-        }
-      }
-    }
-  }
-  EXPECT_GT(accepted, 10000);
 }
 
 }  // namespace

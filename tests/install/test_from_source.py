@@ -37,6 +37,21 @@ def test_pip_installs_from_a_git_url(url, toolkit, tmp_path):
     user.check_selftest()
 
 
+def test_pip_gets_the_headers_of_cudnn_for_a_cuda_build(url, tmp_path):
+    """It compiles one source that needs them, and installs no library."""
+    if not shutil.which("nvcc"):
+        pytest.skip("there is no nvcc on PATH")
+    settings = {
+        "cmake.define.RAPT_CUDNN_INCLUDE_DIR": tmp_path,  # in place of any that this machine has
+        "build.targets": "rapt_cudnn",
+        "install.components": "none",
+    }
+    user = Outside(tmp_path, RAPT_CUDA_ARCHITECTURES="100")
+    flags = [f"--config-settings={name}={value}" for name, value in settings.items()]
+    log = user.pip_install("--verbose", "--no-deps", *flags, f"git+{url}")
+    assert "pip download nvidia-cudnn-cu" in log and "rapt: cudnn kernel, with" in log
+
+
 def test_fetch_content_and_then_cmake_install(url, tmp_path_factory):
     fetcher = Outside(tmp_path_factory.mktemp("fetcher"))
     for language in ("C", "CXX"):

@@ -1,28 +1,9 @@
 option(RAPT_REQUIRE_CUDNN "Fail a CUDA build that cannot include the cudnn kernel" OFF)
 
-# Only headers are needed. They may lie with CUDA's, with the system's, or in NVIDIA's wheels.
-function(rapt_find_cudnn_headers)
-  find_package(Python QUIET COMPONENTS Interpreter)
-  find_path(RAPT_CUDNN_INCLUDE_DIR cudnn.h
-            HINTS ${CUDAToolkit_INCLUDE_DIRS} ${Python_SITEARCH}/nvidia/cudnn/include)
-  find_path(RAPT_CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${Python_SITEARCH}/include)
-  set(cudnn_version_file ${RAPT_CUDNN_INCLUDE_DIR}/cudnn_version.h)
-  set(frontend_version_file ${RAPT_CUDNN_FRONTEND_INCLUDE_DIR}/cudnn_frontend_version.h)
-  if(EXISTS ${cudnn_version_file} AND EXISTS ${frontend_version_file})
-    file(STRINGS ${cudnn_version_file} is_cudnn_9 REGEX "^#define CUDNN_MAJOR 9")
-    file(STRINGS ${frontend_version_file} line REGEX "^#define CUDNN_FRONTEND_MINOR_VERSION ")
-    string(REGEX MATCH "[0-9]+" minor "${line}")
-  endif()
-  # An evicted plan's code must outlive the CUDA graphs that captured it, which 1.35 sees to.
-  set(has_headers FALSE PARENT_SCOPE)
-  if(is_cudnn_9 AND minor GREATER_EQUAL 35)
-    set(has_headers TRUE PARENT_SCOPE)
-  endif()
-endfunction()
-
 set(has_headers FALSE)
 if(RAPT_RESOLVED_CUDA_ARCHITECTURES)
-  rapt_find_cudnn_headers()
+  include(${CMAKE_CURRENT_LIST_DIR}/headers.cmake)
+  rapt_provide_cudnn_headers(has_headers)
 endif()
 
 set(absence "")
@@ -46,4 +27,4 @@ elseif(RAPT_RESOLVED_CUDA_ARCHITECTURES)
   set(absence ABSENT "this build lacks it: the headers of cuDNN or its frontend were not found")
 endif()
 
-rapt_add_kernel(cudnn PRIORITY 80 SOURCES entry.cpp passes.cu ${absence})
+rapt_add_kernel(cudnn PRIORITY 80 SOURCES entry.cpp call.cpp set_up.cu finish.cu ${absence})

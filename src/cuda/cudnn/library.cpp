@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "cuda/cudnn/rules.hpp"
+#include "cuda/cudnn/versions.hpp"
 
 namespace rapt::cuda::cudnn {
 namespace {

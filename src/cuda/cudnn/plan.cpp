@@ -9,7 +9,6 @@
 #include <map>
 #include <mutex>
 
-#include "core/formats/scales.hpp"
 #include "cuda/cudnn/library.hpp"
 #include "cuda/cudnn/tiled_scales.hpp"
 #include "cuda/runtime/launch.hpp"
@@ -27,6 +26,7 @@ using Tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
 // clang-format off
 enum Uid : int64_t {
   kQ = 1, kK, kV, kOut, kLse, kQLens, kKvLens,
+  kQOffsets, kKOffsets, kVOffsets, kOutOffsets, kKPages, kVPages,
   kQScales, kKScales, kVScales, kPGain, kPScale, kOutGain, kLargestP, kLargestOut,
 };
 // clang-format on
@@ -119,18 +119,26 @@ void mark_output(const Tensor& tensor, Uid uid, const Axes& axes, fe::DataType_t
   shape(*tensor, uid, axes).set_output(true).set_data_type(type);
 }
 
+void add_offsets(fe::graph::Graph& graph, const PlanKey& key, const Tensor& tensor, Uid uid) {
+  if (!key.has_offsets) return;
+  const Axes offsets = Axes::compact({key.q.extents[0] + 1, 1, 1, 1});
+  tensor->set_ragged_offset(add_input(graph, uid, offsets, fe::DataType_t::INT64));
+}
+
 fe::graph::SDPA_attributes options_of(fe::graph::Graph& graph, const PlanKey& key) {
   fe::graph::SDPA_attributes options;
   // With the LSE always on, asking for it needs no second plan.
   options.set_name("attention").set_generate_stats(true).set_attn_scale(key.scale);
-  if (key.band.diagonal != Diagonal::none) {
-    options
-        .set_diagonal_alignment(key.band.diagonal == Diagonal::top_left
-                                    ? fe::DiagonalAlignment_t::TOP_LEFT
-                                    : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
-        .set_diagonal_band_right_bound(0);
+  if (key.band.diagonal == Diagonal::bottom_right)
+    options.set_diagonal_alignment(fe::DiagonalAlignment_t::BOTTOM_RIGHT);
+  if (key.band.right != Band::kOpen) options.set_diagonal_band_right_bound(key.band.right);
+  if (key.band.left != Band::kOpen) options.set_diagonal_band_left_bound(key.band.left + 1);
+  if (key.table_pages > 0) {
+    const Axes table = Axes::compact({key.q.extents[0], 1, key.table_pages, 1});
+    options.set_paged_attention_k_table(add_input(graph, kKPages, table, fe::DataType_t::INT32))
+        .set_paged_attention_v_table(add_input(graph, kVPages, table, fe::DataType_t::INT32))
+        .set_paged_attention_max_seq_len_kv(static_cast<int>(key.table_pages * key.k.extents[2]));
   }
-  if (key.band.width > 0) options.set_diagonal_band_left_bound(static_cast<int>(key.band.width));
   if (key.has_lengths) {
     const Axes each_sequence = Axes::compact({key.q.extents[0], 1, 1, 1});
     options.set_padding_mask(true)
@@ -148,6 +156,11 @@ std::array<Tensor, 2> add_attention(fe::graph::Graph& graph, const PlanKey& key)
   const Tensor q = add_input(graph, kQ, key.q, type_of(key.element));
   const Tensor k = add_input(graph, kK, key.k, type_of(key.element));
   const Tensor v = add_input(graph, kV, key.v, type_of(key.element));
+  add_offsets(graph, key, q, kQOffsets);
+  if (key.table_pages == 0) {
+    add_offsets(graph, key, k, kKOffsets);
+    add_offsets(graph, key, v, kVOffsets);
+  }
   if (key.scaling == core::Scaling::none) return graph.sdpa(q, k, v, options);
 
   if (key.scaling == core::Scaling::per_head) {
@@ -178,9 +191,8 @@ void describe(fe::graph::Graph& graph, const PlanKey& key) {
       .set_compute_data_type(fe::DataType_t::FLOAT);
   const auto [out, lse] = add_attention(graph, key);
   const auto [batch, heads, queries, dim] = key.out.extents;
-  const bool in_scratch = key.out_element == core::Element::e4m3;
-  mark_output(out, kOut, in_scratch ? Axes::compact(key.out.extents) : key.out,
-              type_of(key.out_element));
+  mark_output(out, kOut, key.out, type_of(key.out_element));
+  add_offsets(graph, key, out, kOutOffsets);
   mark_output(lse, kLse, Axes::compact({batch, heads, queries, 1}), fe::DataType_t::FLOAT);
 }
 
@@ -190,6 +202,9 @@ void compile(fe::graph::Graph& graph, Handle& handle) {
   require(graph.build_operation_graph(handle.raw), "build a graph");
   require(graph.create_execution_plans({fe::HeurMode_t::A}), "find an engine");
   graph.deselect_numeric_notes({fe::NumericalNote_t::NONDETERMINISTIC});
+  // Its own split of the keys lacks that note, yet gives other bits from run to run. Plans are
+  // named by their knobs: 38 is STREAM_K, and before 9.23 the split was KERNEL_CFG, 24, set to 35.
+  graph.deselect_engines({"_k38=1", "_k24=35"});
   require(graph.check_support(), "find a deterministic engine");
   require(graph.build_plans(), "compile a plan");
 }
@@ -199,7 +214,7 @@ void compile(fe::graph::Graph& graph, Handle& handle) {
 struct Plan::Compiled {
   std::unique_ptr<fe::graph::Graph> graph = std::make_unique<fe::graph::Graph>();
   Handle* handle = nullptr;
-  bool has_lengths = false;
+  PlanKey key;
 
   // A CUDA graph that captured the plan holds its own reference to the code.
   ~Compiled() {
@@ -216,7 +231,7 @@ Plan::Plan(const PlanKey& key) {
   try {
     auto compiled = std::make_shared<Compiled>();
     compiled->handle = &handles.running;
-    compiled->has_lengths = key.has_lengths;
+    compiled->key = key;
     describe(*compiled->graph, key);
     compile(*compiled->graph, handles.building);
     int64_t bytes = 0;
@@ -233,16 +248,19 @@ Plan::Plan(const PlanKey& key) {
   }
 }
 
-void Plan::run(const core::Problem& problem, const Scratch& scratch, void* stream) const {
+void Plan::run(const Buffers& buffers, void* stream) const {
+  const PlanKey& key = compiled_->key;
+  const Told& told = buffers.told;
   std::unordered_map<int64_t, void*> pointers{
-      {kQ, problem.q.data},
-      {kK, problem.k.data},
-      {kV, problem.v.data},
-      {kOut, scratch.out_fp8 != nullptr ? scratch.out_fp8 : problem.out.data},
-      {kLse, scratch.lse}};
-  if (compiled_->has_lengths)
-    pointers.insert({{kQLens, scratch.q_lens}, {kKvLens, scratch.kv_lens}});
-  if (Scalars* scalars = scratch.scalars; problem.q.scaling == core::Scaling::per_head) {
+      {kQ, buffers.q}, {kK, buffers.k}, {kV, buffers.v}, {kOut, buffers.out}, {kLse, buffers.lse}};
+  if (key.has_lengths) pointers.insert({{kQLens, told.q_lens}, {kKvLens, told.kv_lens}});
+  if (key.has_offsets)
+    pointers.insert({{kQOffsets, told.q_offsets}, {kOutOffsets, told.out_offsets}});
+  if (key.table_pages > 0)
+    pointers.insert({{kKPages, told.page_table}, {kVPages, told.page_table}});
+  else if (key.has_offsets)
+    pointers.insert({{kKOffsets, told.k_offsets}, {kVOffsets, told.v_offsets}});
+  if (Scalars* scalars = buffers.scalars; key.scaling == core::Scaling::per_head) {
     pointers.insert({{kQScales, &scalars->q_scale},
                      {kKScales, &scalars->k_scale},
                      {kVScales, &scalars->v_scale},
@@ -251,10 +269,10 @@ void Plan::run(const core::Problem& problem, const Scratch& scratch, void* strea
                      {kOutGain, &scalars->out_gain},
                      {kLargestP, &scalars->largest_p},
                      {kLargestOut, &scalars->largest_out}});
-  } else if (core::is_quantized(problem.q)) {
-    pointers.insert({{kQScales, scratch.tiled_scales[0]},
-                     {kKScales, scratch.tiled_scales[1]},
-                     {kVScales, scratch.tiled_scales[2]},
+  } else if (key.scaling != core::Scaling::none) {
+    pointers.insert({{kQScales, buffers.tiled_scales[0]},
+                     {kKScales, buffers.tiled_scales[1]},
+                     {kVScales, buffers.tiled_scales[2]},
                      {kLargestOut, &scalars->largest_out}});
   }
 
@@ -262,7 +280,7 @@ void Plan::run(const core::Problem& problem, const Scratch& scratch, void* strea
   Handle& handle = *compiled_->handle;
   const std::lock_guard lock(handle.mutex);
   require(fe::detail::set_stream(handle.raw, static_cast<cudaStream_t>(stream)), "take the stream");
-  require(compiled_->graph->execute(handle.raw, pointers, scratch.workspace), "run a plan");
+  require(compiled_->graph->execute(handle.raw, pointers, buffers.workspace), "run a plan");
 }
 
 }  // namespace rapt::cuda::cudnn

@@ -20,14 +20,28 @@ struct Scalars {
   alignas(16) float largest_out;
 };
 
-// What cuDNN reads and writes in our workspace.
-struct Scratch {
+// The batch that cuDNN is told of, in our workspace. Offsets count elements, and have one more
+// entry than the batch.
+struct Told {
   int32_t* q_lens = nullptr;
   int32_t* kv_lens = nullptr;
-  float* lse = nullptr;  // compact, (B, Hq, Sq)
+  int64_t* q_offsets = nullptr;
+  int64_t* k_offsets = nullptr;
+  int64_t* v_offsets = nullptr;
+  int64_t* out_offsets = nullptr;
+  int32_t* page_table = nullptr;
+};
+
+// What a plan reads and writes. It ignores what its key does not call for.
+struct Buffers {
+  void* q = nullptr;
+  void* k = nullptr;
+  void* v = nullptr;
+  void* out = nullptr;
+  float* lse = nullptr;  // compact, along the first three axes of the key's q
+  Told told;
   Scalars* scalars = nullptr;
   std::array<uint8_t*, 3> tiled_scales{};  // of an MXFP8 q, k and v
-  uint8_t* out_fp8 = nullptr;              // compact, where cuDNN's result is 8-bit
   void* workspace = nullptr;
 };
 
@@ -43,7 +57,7 @@ class Plan {
   [[nodiscard]] size_t workspace_bytes() const { return workspace_bytes_; }
 
   // The key's context must be current.
-  void run(const core::Problem& problem, const Scratch& scratch, void* stream) const;
+  void run(const Buffers& buffers, void* stream) const;
 
  private:
   struct Compiled;

@@ -7,12 +7,15 @@
 
 namespace rapt::cuda::cudnn {
 
-// Which corner of the scores a causal mask's edge passes through.
+// Which corner of the scores the diagonal of a causal mask or a window passes through.
 enum class Diagonal : uint8_t { none, top_left, bottom_right };
 
 struct Band {
+  static constexpr int32_t kOpen = -1;
+
   Diagonal diagonal = Diagonal::none;
-  int64_t width = 0;  // the most keys that a query sees, or 0 for no limit
+  int32_t left = kOpen;   // how many keys a query sees before the one on the diagonal
+  int32_t right = kOpen;  // and after it
 
   bool operator==(const Band&) const = default;
 };
@@ -33,9 +36,11 @@ struct Axes {
 struct PlanKey {
   int32_t device = 0;
   core::Element element = core::Element::f16;
-  core::Scaling scaling = core::Scaling::none;     // that of q
-  core::Element out_element = core::Element::f16;  // e4m3 goes compact into the scratch, not to out
+  core::Scaling scaling = core::Scaling::none;  // that of q
+  core::Element out_element = core::Element::f16;
   bool has_lengths = false;
+  bool has_offsets = false;  // each sequence starts at its own offset, in all that is not paged
+  int32_t table_pages = 0;   // the width of the page table, where k and v are pools
   Band band;
   float scale = 1;
   Axes q, k, v, out;

@@ -28,6 +28,7 @@ class Case:
     kv_form: str = "lens"
     q_spare: int = 0  # unused rows after the longest (dense, paged) or last (packed) sequence
     kv_spare: int = 0
+    spare_value: float | None = None  # what the unused memory of q, k and v holds, if not NaN
     page_size: int | None = None
     shared_prefix: int | None = None
     prefix_form: str = "number"  # or the type of a tensor

@@ -237,14 +237,22 @@ def draw_narrow_rows(rng, case, kernel):
         case.q_style, case.k_style, case.v_style = rng.choices(styles, k=3)
 
 
-def fit_to_cudnn(case):
+def fit_to_cudnn(rng, case):
     make_scores_plain(case)
-    if case.layout == "thd":
-        case.layout, case.q_form, case.kv_form = "bshd", "lens", "lens"
-    case.page_size = case.kv_starts = case.num_splits = case.out_dtype = None
-    case.q_offset = 0 if case.q_offset is not None and max(case.q_lens) > 1 else None
-    case.window, case.sinks = (-1, -1), False
-    case.out_style = case.lse_style = "compact"
+    case.num_splits = case.out_dtype = None
+    case.page_size = case.page_size and 2 ** round(math.log2(case.page_size))
+    if case.out_style not in ALIGNED_STYLES:
+        case.out_style = "compact"
+    # Where NaN reaches a sequence, another kernel redoes it, and cuDNN's result goes unchecked.
+    if rng.random() < 0.75:
+        case.spare_value = 100.0
+    if rng.random() < 0.25:  # short chunks over long caches, whose keys are split
+        case.kv_heads = min(case.kv_heads, 2)
+        case.q_lens = [min(length, 600) for length in case.q_lens[:3]]
+        stretch = rng.randint(3000, 7000) / max(*case.kv_lens[:3], 1)
+        case.kv_lens = [round(length * stretch) for length in case.kv_lens[:3]]
+        case.window, case.q_offset = (-1, -1), None
+        case.kv_starts = case.kv_starts and case.kv_starts[:3]
 
 
 def draw_budget(rng, kernel, case, size):
@@ -314,7 +322,7 @@ def draw_case(kernel, seed, size="full", reshape=None):
     if kernel.narrow_loads and not any(case.forms) and not reshape and rng.random() < 0.3:
         draw_narrow_rows(rng, case, kernel)
     if kernel == CUDNN:
-        fit_to_cudnn(case)
+        fit_to_cudnn(rng, case)
     elif kernel == SM100:
         make_scores_plain(case)
         fit_to_sm100(case)

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from harness.memory import UNALIGNED_STYLES, amid_nan, restrided
+from harness.memory import UNALIGNED_STYLES, amid_nan, restrided, storage_of
 from harness.reference import heads_first, locate
 from harness.values import Values
 
@@ -33,7 +33,10 @@ class Builder:
         heads, _, dim = like.shape
         shape = (heads, rows, dim) if self.case.layout == "bhsd" else (rows, heads, dim)
         shape = shape if outer is None else (outer, *shape)
-        return amid_nan(shape, self.case.dtype, self.device, style)
+        tensor = amid_nan(shape, self.case.dtype, self.device, style)
+        if self.case.spare_value is not None:
+            storage_of(tensor).view(tensor.dtype).fill_(self.case.spare_value)
+        return tensor
 
     def side(self, lens, form, spare, operands):
         """Stores each (sequences, style) densely or packed. Returns tensors, lens, prefix sums."""

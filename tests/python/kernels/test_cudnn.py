@@ -1,17 +1,16 @@
 """The cuDNN kernel: its results, its refusals, its place in the table and its plans."""
 
-import contextlib
 import os
 import re
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from harness.cases import Case
 from harness.checks import BOUNDS, attend, check, reported_in_one_line
+from harness.cudnn import building, needs_cudnn
 from harness.graphs import capture
 from harness.inputs import build, integers
 from harness.kernels import CUDNN, kernel_named
@@ -48,8 +47,7 @@ def is_usable(version):
 
 @pytest.fixture
 def cudnn():
-    if "cudnn" not in rapt.kernels():
-        pytest.skip("no cudnn kernel; test_canary fails if there should be one")
+    needs_cudnn()
     return CUDNN
 
 
@@ -58,15 +56,8 @@ def arguments(fields):
 
 
 def with_finite_tails(call):
-    """A result is then cuDNN's own, and not recomputed."""
+    """A result is then cuDNN's own, and not one that is left over for another kernel."""
     return call | {name: call[name].clone().nan_to_num_(3.0) for name in "kv"}
-
-
-@contextlib.contextmanager
-def building(plans):
-    before = rapt.cudnn_plans_built()
-    yield
-    assert rapt.cudnn_plans_built() - before == plans
 
 
 def test_canary(monkeypatch):
@@ -121,8 +112,6 @@ def test_results_whatever_the_tails_hold(cudnn, shape):
         repaired, _ = check(cudnn, **call, out_style=case.out_style)
     if case.kv_form == "full":
         assert same_bits(out, repaired)
-    elif not same_bits(out, repaired):
-        warnings.warn(f"{shape}: cuDNN let NaN tails through; rows were recomputed", stacklevel=1)
 
 
 def test_a_real_nan_reaches_only_the_rows_that_see_it(cudnn):
@@ -197,19 +186,14 @@ DECLINED = [
     ({"dim": 46}, "multiples of 8"),
     ({"k_style": "shifted"}, "q, k and v that start on 16 bytes"),
     ({"out_style": "shifted"}, "out that start on 16 bytes"),
-    ({"layout": "thd", "q_form": "cu"}, "packed"),
-    ({"page_size": 16}, "page_table"),
-    ({"kv_starts": [1, 0, 0, 0, 0]}, "kv_starts"),
+    ({"page_size": 24}, "a power of 2"),
     ({"scale": -0.1}, "a scale outside"),
     ({"mask": "bool"}, "mask"),
     ({"softcap": 30.0}, "softcap"),
     ({"alibi": "head"}, "alibi_slopes"),
-    ({"sinks": True}, "sinks"),
     ({"num_splits": 2}, "num_splits"),
     ({"batch_invariant": True}, "batch_invariant"),
     ({"kv_lens": [1] * 5, "kv_spare": 0}, "two keys"),
-    ({"window": (64, 0)}, "window"),
-    ({"causal": True, "q_offset": 3}, "causal mask"),
     ({"out_dtype": torch.float32}, "type of q"),
 ]
 

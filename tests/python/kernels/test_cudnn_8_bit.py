@@ -24,6 +24,7 @@ SHAPES = {
     "cross-64": UNIFORM | {"kv_lens": [2100] * 2, "dim": 64, "v_dim": 64, "scale": 0.1},
     "ragged": RAGGED | {"out_dtype": torch.float16},
     "top-left": RAGGED | {"causal": True, "q_offset": 0},
+    "sinks": UNIFORM | {"sinks": True},
 }
 
 
@@ -61,6 +62,14 @@ def test_fp8_whatever_the_tails_hold(shape, tail):
         check(pairs, **options)
 
 
+@pytest.mark.parametrize("storage", [{"kv_form": "cu"}, {"page_size": 64}], ids=["packed", "paged"])
+def test_fp8_in_pieces(storage):
+    if is_sm100() and torch.backends.cudnn.version() < 92600:
+        pytest.skip("needs cuDNN 9.26 there")
+    options = build(Case(**RAGGED, **storage, layout="thd", q_form="cu", spare_value=3.0), "cuda")
+    check([in_fp8(options.pop(name), 0.03) for name in "qkv"], **options)
+
+
 def uniform_inputs(*scales):
     tensors = (
         normal("cuda", 2, heads, 333, 128, seed=seed) for seed, heads in enumerate((8, 2, 2))
@@ -69,7 +78,7 @@ def uniform_inputs(*scales):
 
 
 def test_an_ordinary_result_is_cudnns_own():
-    """A recomputed row has float32 weights, and so is as good as its 16-bit type."""
+    """A row that is left over has 16-bit weights, and so is as good as its type."""
     inputs = [quantized for quantized, _ in uniform_inputs(0.03, 0.05, 0.015)]
     theirs, exact = (
         rapt.attention(*inputs, kernel=name).float() for name in ("cudnn", "cuda_general")

@@ -23,7 +23,7 @@ def test_a_mean_of_the_largest_float16_values(kernel, variant, dim):
         "plain": {}, "split": {"num_splits": 3}, "softcap": {"softcap": 30.0},
         "sinks": {"sinks": torch.full((2,), -50.0, device=kernel.device)},
     }[variant]  # fmt: skip
-    if kernel == CUDNN and options:
+    if kernel == CUDNN and variant in ("split", "softcap"):
         pytest.skip("it lacks the option")
     out, _ = attend(kernel, 6 * q, k, v, **options)
     torch.testing.assert_close(out.double(), v.double(), rtol=1e-3, atol=0)

@@ -49,7 +49,7 @@ bool expect_same_keys(const Problem& problem) {
 }
 
 TEST(CudnnPieces, CudnnSeesOurKeysOrTheSequenceIsLeftOver) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): it must repeat
   const auto draw = [&](int64_t least, int64_t most) {
     return std::uniform_int_distribution<int64_t>(least, most)(random);
   };
@@ -113,7 +113,7 @@ void expect_splits_tile_the_keys(const Problem& problem, const Batching& batchin
 }
 
 TEST(CudnnPieces, AnyBatchFitsItsSlotsAndPartials) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): it must repeat
   const auto up_to = [&](int bits) {
     return static_cast<int32_t>(random() % (1U << random() % bits));
   };

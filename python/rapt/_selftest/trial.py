@@ -70,10 +70,12 @@ def try_case(case: cases.Case, kernel: str, gpu: nvidia.Gpu | None) -> dict[str,
 
     # float64 on the host would take minutes. The usual cases hold these kernels to it.
     wide = np.empty(arguments["out"].shape, np.float32)
-    exact = rapt.attention(
-        **arguments | {"out": check.to_gpu(wide, gpu) if gpu else wide, "out_dtype": "float32"},
-        kernel="cuda_general" if gpu else "cpu_portable_prefill",
-    )
+    widened: dict[str, Any] = {
+        "out": check.to_gpu(wide, gpu) if gpu else wide,
+        "out_dtype": "float32",
+    }
+    general = "cuda_general" if gpu else "cpu_portable_prefill"
+    exact = rapt.attention(**arguments | widened, kernel=general)
     expected = inputs.sequences_of(*check.fetched(exact))
     verdict = check.judge(case, inputs.sequences_of(*first), expected)
     if "fault" in verdict:

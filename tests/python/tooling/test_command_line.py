@@ -1,5 +1,7 @@
 """`rapt info` and `rapt selftest`."""
 
+import faulthandler
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -35,6 +37,8 @@ def test_info_names_the_kernels_and_the_libraries(device):
 
 @pytest.mark.parametrize("kernel", [FASTEST_ON_CPU, *GPU_KERNELS])
 def test_selftest_passes_without_pytorch(kernel):
+    # cuDNN's plans take over a minute to compile. The command has a time limit of its own.
+    faulthandler.cancel_dump_traceback_later()
     done = run_rapt("selftest", "--kernel", kernel)
     assert done.returncode == 0, done.stdout + done.stderr
     result, passed, failed, declined = counts_of(kernel, done.stdout)

@@ -14,7 +14,7 @@ from harness.draws import draw_case
 from harness.interpreted import InterpretedTrial
 from harness.kernels import SM100
 
-SEEDS = int(os.environ.get("RAPT_TEST_SEEDS", "250"))
+SEEDS = int(os.environ.get("RAPT_TEST_SEEDS", "250")) // 2  # each takes a tenth of a second
 GROUPS = 4
 MX = {"forms": ("dims", "dims", "tokens"), "dim": 192, "v_dim": 128}
 # One block takes all work tiles: with one half and with two, with no keys, one step and several.

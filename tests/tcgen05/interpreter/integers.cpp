@@ -125,6 +125,10 @@ Handler decode_bits(Statement& s, Type type) {
 
 Handler decode_integer(Statement& s) {
   const std::string_view op = s.opcode;
+  if (op == "max" && s.take("u16x2"))
+    return lanewise(s, type_named("u32"), [](uint64_t a, uint64_t b, uint64_t, uint64_t) {
+      return std::max(a >> 16, b >> 16) << 16 | std::max(a & 0xFFFF, b & 0xFFFF);
+    });
   const Type type = s.take_type();
   if (op == "mov") return decode_move(s, type);
   if (op == "selp") return LANEWISE((c & 1) != 0 ? a : b);

@@ -359,8 +359,10 @@ class Reader {
       if (!statement.modifiers.empty())
         throw Error("." + std::string(statement.modifiers[0]) + " is unknown");
     } catch (const std::exception& error) {
-      throw Error("line " + std::to_string(instruction.line) + ", " +
-                  std::string(statement.opcode) + ": " + error.what());
+      // The plan and the combine have much code that no call here reaches.
+      const std::string why = std::string(statement.opcode) + ": " + error.what();
+      instruction.run = [why](Machine&) { throw Error(why); };
+      statement.gathers = Gathers::none;
     }
     instruction.gathers = statement.gathers;
     if (statement.gathers >= Gathers::members)

@@ -117,6 +117,22 @@ TEST_P(Repacking, ALargeStepOverAWideTableIsNotTakenForShortSequences) {
     }
 }
 
+TEST_P(Repacking, HopperRequantizesWideMxfp8Heads) {
+  const core::Device device = GetParam().device();
+  for (const int32_t dim : {64, 96, 128, 192, 256}) {
+    const core::Problem problem = Call{.q = kMx, .v = kMxTokens, .dim = dim}.problem();
+    const core::Kernel& kernel = chosen(problem);
+    const auto bytes_in_8_bits = static_cast<size_t>(problem.batch * problem.keys.capacity *
+                                                     problem.kv_heads * (dim + problem.v_dim));
+    EXPECT_TRUE(device.architecture != 90 || std::string_view(kernel.name).starts_with("repack+"));
+    if (std::string_view(kernel.name).starts_with("repack+")) {
+      EXPECT_EQ(kernel.workspace_bytes(problem, device) < 2 * bytes_in_8_bits,
+                device.architecture == 90 && dim > 96)
+          << dim;
+    }
+  }
+}
+
 TEST_P(Repacking, APreferredKernelReadsInPlace) {
   const api::Preference preference{{&api::kernel_named("cuda_general")}};
   const core::Problem problem = Call{.dim = 100}.problem();

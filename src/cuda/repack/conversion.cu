@@ -1,7 +1,8 @@
 // The pack for inputs that are converted, or whose rows are not contiguous. A warp takes a tile at
 // a time. Each lane finds one of the rows, and then all lanes walk the tile's pieces.
-#include "cuda/repack/pieces.cuh"
-#include "cuda/repack/tiles.cuh"
+#include "cuda/collective/dequantize.cuh"
+#include "cuda/repack/byte_rows.cuh"
+#include "cuda/runtime/alignment.hpp"
 #include "cuda/runtime/launch.hpp"
 
 namespace rapt::cuda::repack {
@@ -18,9 +19,10 @@ struct Walk {
   int32_t accesses = 0;  // in a row
   int32_t pieces = 0;    // in a row of the copy
   SmallDivisor by_pieces;
-  SmallDivisor by_block;              // from a column to its scale
+  SmallDivisor by_block;         // from a column to its scale
   bool scales_differ = false;    // inside a piece
   bool has_scale_bytes = false;  // each piece has one, in E8M0
+  bool has_byte_rows = false;    // it can take the quick walk, into 16 bits
   bool by_columns = false;  // tokens are innermost, so neighbouring lanes take neighbouring rows
 };
 
@@ -148,6 +150,18 @@ RAPT_DEVICE bool pack_tile(const Move& move, const Walk& walk, const Tile& tile)
   return rounded;
 }
 
+template <core::Element E, bool AlongTokens = false>
+RAPT_DEVICE void widen_tile(const Move& move, const Walk& walk, const Tile& tile) {
+  convert_byte_rows<8, AlongTokens>(move, tile, walk.by_pieces, [&](const auto& bytes) {
+    const auto factors = [&](int pair) {
+      return ptx::scales_in_bf16(bytes.scales_of(pair) & 0xFF, bytes.scales_of(pair) >> 16);
+    };
+    return detail::dequantize_eight<E>(move.own.element,
+                                       {bytes.values.words[0], bytes.values.words[1]},
+                                       {factors(0), factors(1), factors(2), factors(3)});
+  });
+}
+
 // The first lane to come here hands the sequence to the launch that reads in place.
 RAPT_DEVICE void leave_in_place(const DerivedLengths& lengths, int32_t sequence) {
   if (const int32_t queries = atomicExch(lengths.copied_queries + sequence, 0); queries > 0)
@@ -157,7 +171,13 @@ RAPT_DEVICE void leave_in_place(const DerivedLengths& lengths, int32_t sequence)
 RAPT_DEVICE void pack(const Copy& copy, const Move& move, const Walk& walk, const Tile& tile) {
   const int from = core::bytes_of(move.own.element);
   const int to = core::bytes_of(move.copy.element);
-  if (from == to)
+  if (walk.has_byte_rows && move.copy.element == core::Element::f16)
+    widen_tile<core::Element::f16>(move, walk, tile);
+  else if (walk.has_byte_rows && move.own.scaling == core::Scaling::blocks_of_tokens)
+    widen_tile<core::Element::bf16, true>(move, walk, tile);
+  else if (walk.has_byte_rows)
+    widen_tile<core::Element::bf16>(move, walk, tile);
+  else if (from == to)
     pack_tile<16>(move, walk, tile);
   else if (from == 2)
     pack_tile<8, 4>(move, walk, tile);
@@ -196,6 +216,17 @@ int32_t columns_per_scale(const core::Operand& operand) {
   }
 }
 
+// FP8 that keeps its head's scale, or MXFP8 that becomes bfloat16.
+bool has_byte_rows(const Move& move) {
+  const core::Operand& own = move.own;
+  if (core::bytes_of(own.element) != 1 || core::bytes_of(move.copy.element) != 2 ||
+      access_bytes(move) != 8 || move.dim == 0 || move.must_be_exact)
+    return false;
+  return own.scaling == core::Scaling::blocks_of_tokens
+             ? has_aligned_rows(own.scales, 8)
+             : own.scaling == core::Scaling::none || own.scaling == core::Scaling::blocks_of_dims;
+}
+
 Walk walk_of(const Move& move) {
   const core::Operand& own = move.own;
   const int32_t bytes = core::bytes_of(own.element);
@@ -211,6 +242,7 @@ Walk walk_of(const Move& move) {
   // Padding must stay zero even under a NaN scale.
   walk.has_scale_bytes = core::is_quantized(own) && own.scales.element == core::Element::e8m0 &&
                          !walk.scales_differ && move.dim % columns == 0;
+  walk.has_byte_rows = has_byte_rows(move);
   walk.by_columns = has_tokens_innermost(own);
   return walk;
 }

@@ -59,13 +59,6 @@ struct Spot {
   }
 };
 
-// The compiler cannot tell that of an address which comes from shared memory.
-template <class T>
-RAPT_DEVICE T* as_global(char* address) {
-  __builtin_assume(__isGlobal(address));
-  return reinterpret_cast<T*>(address);
-}
-
 // A narrow access has a register to itself, so that no load waits for another.
 template <int Width>
 using Loaded = std::conditional_t<(Width < 4), uint32_t, Access<Width>>;

@@ -12,15 +12,19 @@ namespace {
 constexpr float kFlops = 7e8F;
 constexpr float kCopiedBytes = 2.6e6F;
 
-// In microseconds: the selection and the copy's start, and a launch that may find nothing to do.
-constexpr float kPassTime = 8;
-constexpr float kSecondLaunchTime = 14;
-constexpr float kRequantizingTime = 8;  // the survey, and the launch for marked heads
+// In microseconds.
+constexpr float kCopyStartTime = 3;
+constexpr float kSelectionTime = 5;
+constexpr float kSecondLaunchTime = 14;  // which may find nothing to do
+constexpr float kRequantizingTime = 5;   // the survey, and the launch for marked heads
+// For each row of an 8-bit q that the Hopper prefill dequantises, while its consumers wait.
+constexpr float kQueryRowTime = 1.5e-4F;
 
 constexpr float kWasteOfSlowerKernel = 1;
 constexpr float kWasteOfSlowerKernelIn8Bits = 3;
 constexpr float kWasteOfDequantizing = 0.35F;
-constexpr float kWasteBesideFp8Matmuls = 0.5F;  // of dequantising MXFP8 in the kernel
+constexpr float kWasteOfDequantizingBlocks = 0.5F;  // on Hopper
+constexpr float kGainOfFp8Matmuls = 0.1F;
 constexpr float kWasteOfGathering = 0.5F;
 constexpr float kWasteOfSmallBoxes = 0.12F;
 
@@ -56,6 +60,25 @@ float copy_time(const core::Problem& problem, const Formats& formats, bool of_ke
   return static_cast<float>(bytes) / kCopiedBytes;
 }
 
+int32_t widest_head(const core::Problem& problem) {
+  return core::greater(problem.qk_dim, problem.v_dim);
+}
+
+// The Hopper prefill's 8-bit variants are tuned at head size 128. Narrower ones lack a third
+// consumer, 96 runs as 128, and wider ones have fewer keys in a tile.
+float waste_of_dequantizing(const core::Problem& problem, const core::Device& device) {
+  if (device.architecture != 90 || needs_latent_kernel(problem, device))
+    return kWasteOfDequantizing;
+  const int32_t widest = widest_head(problem);
+  const float slowdown = widest <= 64 || widest > 128 ? 1.2F : widest <= 96 ? 1.4F : 1;
+  const bool has_blocks = core::features_of(problem).has(core::Feature::mxfp8);
+  const float waste =
+      slowdown * (1 + (has_blocks ? kWasteOfDequantizingBlocks : kWasteOfDequantizing)) - 1;
+  // The zeros that fill a variant's head size take their time too.
+  const int32_t filled = core::greater(core::round_up(widest, 32), 64);
+  return waste * static_cast<float>(filled) / static_cast<float>(core::greater(widest, 1));
+}
+
 }  // namespace
 
 // Hopper's TMA takes one box for each page, and none where a page is no multiple of 8.
@@ -74,11 +97,12 @@ float waste_of_pages(const core::Problem& problem, const core::Device& device) {
 
 float waste_in_place(const core::Problem& problem, const core::Device& device,
                      const Formats& formats, bool on_best_kernel) {
-  if (formats.requantizes) return kWasteBesideFp8Matmuls;
+  if (formats.requantizes) return waste_of_dequantizing(problem, device) + kGainOfFp8Matmuls;
   const bool widens =
       formats.k().element != problem.k.element || formats.v().element != problem.v.element;
   if (!on_best_kernel) return widens ? kWasteOfSlowerKernelIn8Bits : kWasteOfSlowerKernel;
-  return core::greater(widens ? kWasteOfDequantizing : 0, waste_of_pages(problem, device));
+  return core::greater(widens ? waste_of_dequantizing(problem, device) : 0,
+                       waste_of_pages(problem, device));
 }
 
 bool suits_fp8_matmuls(const core::Problem& problem) {
@@ -89,6 +113,9 @@ bool suits_fp8_matmuls(const core::Problem& problem) {
          problem.q.element == core::Element::e4m3 && problem.k.element == core::Element::e4m3 &&
          core::kUnmodifiedScores.serves(problem);
 }
+
+// Up to 96 the softmax is the bound, and only the 16-bit variants have a third consumer for it.
+bool gains_by_requantizing(const core::Problem& problem) { return widest_head(problem) > 96; }
 
 bool reads_inputs_fast(const core::Problem& problem, const core::Device& device) {
   return !core::has_quantized_input(problem) && waste_of_pages(problem, device) == 0 &&
@@ -105,7 +132,8 @@ Threshold threshold_for(const core::Problem& problem, const Formats& formats, fl
   return {.rows = copy_time(problem, formats, true) / wasted_time(problem, waste)};
 }
 
-bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float waste) {
+bool is_likely_to_gain(const core::Problem& problem, const core::Device& device, const Goal& goal,
+                       float waste) {
   // A packed batch may be one long sequence among short ones, which only counts if it alone is
   // copied. Otherwise all are taken to have the mean length.
   const bool packed = problem.queries.storage == core::Storage::packed;
@@ -125,13 +153,17 @@ bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float was
   const float saved = (rows_per_key(alike, sequence) - goal.threshold.rows) *
                       wasted_time(problem, waste) * static_cast<float>(sequence.keys.size()) *
                       static_cast<float>(problem.kv_heads);
+  const bool spares_dequantizing =
+      device.architecture == 90 && core::is_quantized(problem.q) && !suits_fp8_matmuls(problem);
   const float spent =
-      copy_time(problem, goal.formats, false) * static_cast<float>(queries * problem.q_heads);
+      (copy_time(problem, goal.formats, false) - (spares_dequantizing ? kQueryRowTime : 0)) *
+      static_cast<float>(queries * problem.q_heads);
   const Plan plan(problem, goal, nullptr);
   const int32_t rounds = problem.kv_heads / plan.heads_in_round();
-  return (saved - spent) * static_cast<float>(sequences) >
-         static_cast<float>(rounds) * (kPassTime + (plan.leaves_some() ? kSecondLaunchTime : 0) +
-                                       (plan.requantizes() ? kRequantizingTime : 0));
+  const float launches =
+      kCopyStartTime + (core::kEqualLengths.serves(problem) ? 0 : kSelectionTime) +
+      (plan.leaves_some() ? kSecondLaunchTime : 0) + (plan.requantizes() ? kRequantizingTime : 0);
+  return (saved - spent) * static_cast<float>(sequences) > static_cast<float>(rounds) * launches;
 }
 
 }  // namespace rapt::cuda::repack

@@ -13,6 +13,9 @@ float waste_in_place(const core::Problem& problem, const core::Device& device,
 // Whether the problem's products of q and k can run on FP8 matmuls, which beat any 16-bit copy.
 bool suits_fp8_matmuls(const core::Problem& problem);
 
+// Whether MXFP8 is faster requantised for the FP8 matmul than copied to 16 bits.
+bool gains_by_requantizing(const core::Problem& problem);
+
 // Whether q, k and v suit the best kernel as they are.
 bool reads_inputs_fast(const core::Problem& problem, const core::Device& device);
 
@@ -23,6 +26,7 @@ bool may_waste_time(const core::Problem& problem, const core::Device& device);
 Threshold threshold_for(const core::Problem& problem, const Formats& formats, float waste);
 
 // Whether a call of these shapes is likely to save more than its copies and launches take.
-bool is_likely_to_gain(const core::Problem& problem, const Goal& goal, float waste);
+bool is_likely_to_gain(const core::Problem& problem, const core::Device& device, const Goal& goal,
+                       float waste);
 
 }  // namespace rapt::cuda::repack

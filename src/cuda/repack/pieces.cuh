@@ -18,6 +18,13 @@ using Access =
     std::conditional_t<Width == 1, uint8_t,
                        std::conditional_t<Width == 2, uint16_t, Piece<(Width + 3) & ~3>>>;
 
+// The compiler cannot tell that of an address which comes from shared memory or another lane.
+template <class T, class Address>
+RAPT_DEVICE T* as_global(Address address) {
+  __builtin_assume(__isGlobal(reinterpret_cast<T*>(address)));
+  return reinterpret_cast<T*>(address);
+}
+
 // Calls visit(a constant equal to `width`), which is a power of 2 up to Most.
 template <int Most, class Visit>
 RAPT_DEVICE void with_width(int width, Visit visit) {

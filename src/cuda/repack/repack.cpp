@@ -67,8 +67,10 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
     if (!formats || (formats->may_round() && (is_urgent || problem.batch_invariant))) continue;
     Goal goal{*formats, {}, is_urgent};
     goal.any_gains = is_urgent && (problem.batch_invariant || !may_skip_keys(problem));
-    // Packed prompts are all copied, which takes fewer launches than telling them apart.
-    goal.any_gains |= formats->requantizes && problem.keys.storage == core::Storage::packed;
+    // Packed 8-bit prompts are all copied, which takes fewer launches than telling them apart.
+    goal.any_gains |= !is_urgent && core::has_quantized_input(problem) &&
+                      problem.keys.storage == core::Storage::packed;
+    if (formats->requantizes && !gains_by_requantizing(problem)) continue;
     if (is_urgent && !problem.batch_invariant)
       goal.threshold.queries = fewest_prefill_queries(problem);
     if (accepts(goal, Plan(problem, goal, nullptr).on_copies())) return goal;
@@ -111,7 +113,7 @@ bool weigh(Goal& goal, const core::Problem& problem, const core::Device& device,
   if (waste == 0 || problem.batch_invariant) return false;
   Goal weighed = goal;
   weighed.threshold = threshold_for(problem, goal.formats, waste);
-  if (!is_likely_to_gain(problem, weighed, waste)) return false;
+  if (!is_likely_to_gain(problem, device, weighed, waste)) return false;
   goal = weighed;
   return true;
 }

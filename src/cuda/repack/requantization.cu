@@ -1,8 +1,7 @@
 // The pack that brings MXFP8 k and v to one scale for each head of a sequence. A first launch, the
 // survey, reads only the block scales and finds the largest. The second shifts the values to it.
-#include "cuda/collective/block_scales.cuh"
 #include "cuda/collective/requantize.cuh"
-#include "cuda/repack/tiles.cuh"
+#include "cuda/repack/byte_rows.cuh"
 #include "cuda/runtime/launch.hpp"
 
 namespace rapt::cuda::repack {
@@ -10,7 +9,6 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kCtasPerMultiprocessor = 4;
-constexpr int kInFlight = 4;  // pieces, in each lane
 
 // A head's scale stays so near 1 that no product of scales leaves float32's range.
 constexpr uint32_t kLeastScale = ptx::kUnitScale - 60;
@@ -29,8 +27,7 @@ constexpr bool kHasCode = true;
 // How the rows of k or v are walked.
 struct Walk {
   bool along_tokens = false;
-  int32_t pieces = 0;  // in a row
-  SmallDivisor by_pieces;
+  SmallDivisor pieces;      // in a row of the copy
   int32_t scale_loads = 0;  // in a row of scales: single bytes, or along tokens 8 at a time
   int32_t lane_bits = 0;    // 2^this lanes take one such row
 };
@@ -151,56 +148,26 @@ RAPT_DEVICE uint32_t head_scale(const Arguments& arguments, int move, int32_t he
   return __reduce_max_sync(kWholeWarp, largest);
 }
 
-RAPT_DEVICE uint32_t any_of(const uint4& words) { return words.x | words.y | words.z | words.w; }
-
 // Returns whether a piece that was not all zeros is left with nothing from 2^-3 up. In any other,
 // no value has moved by more than 2^-7 of the piece's largest.
 template <bool AlongTokens>
 RAPT_DEVICE bool shift_tile(const Move& move, const Walk& walk, const Tile& tile, uint32_t common) {
   constexpr uint32_t kMagnitudes = 0x7F7F7F7F;
   constexpr uint32_t kHighExponents = 0x60606060;
-  const char* const row = own_row(move, tile);
-  const int count = tile.rows * walk.pieces;
   bool is_coarse = false;
-#pragma unroll 1
-  for (int first = 0; first < count; first += 32 * kInFlight) {
-    uint4 pieces[kInFlight];
-    uint2 scales[kInFlight][2];
-    uint32_t places[kInFlight];
+  convert_byte_rows<kPieceBytes, AlongTokens>(move, tile, walk.pieces, [&](const auto& bytes) {
+    uint32_t words[4], before = 0, after = 0;
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t index = min(first + 32 * i + lane_id(), count - 1);
-      const uint32_t token = walk.by_pieces.quotient(index), piece = index - token * walk.pieces;
-      pieces[i] = __ldcs(reinterpret_cast<const uint4*>(
-                             __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(row), token)) +
-                         piece);
-      const uint8_t* bytes = scale_bytes(move.own) + __shfl_sync(kWholeWarp, tile.scale_row, token);
-      if constexpr (AlongTokens) {
-        scales[i][0] = reinterpret_cast<const uint2*>(bytes)[2 * piece];
-        scales[i][1] = reinterpret_cast<const uint2*>(bytes)[2 * piece + 1];
-      } else {
-        scales[i][0].x = bytes[piece / 2 * move.own.scales.dim_stride];
-      }
-      places[i] = token * static_cast<uint32_t>(move.copy.token_stride) + piece * kPieceBytes;
+    for (int i = 0; i < 4; ++i) {
+      words[i] =
+          requantize(bytes.values.words[i], requantizing_factors(bytes.scales_of(2 * i), common),
+                     requantizing_factors(bytes.scales_of(2 * i + 1), common));
+      before |= bytes.values.words[i];
+      after |= words[i];
     }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const auto shift = [&](uint32_t values, uint32_t own_scales) {
-        const auto factors = [&](uint32_t selector) {
-          return requantizing_factors(AlongTokens ? __byte_perm(own_scales, 0, selector)
-                                                  : __byte_perm(scales[i][0].x, 0, 0x4040),
-                                      common);
-        };
-        return requantize(values, factors(0x4140), factors(0x4342));
-      };
-      const uint4 shifted{shift(pieces[i].x, scales[i][0].x), shift(pieces[i].y, scales[i][0].y),
-                          shift(pieces[i].z, scales[i][1].x), shift(pieces[i].w, scales[i][1].y)};
-      is_coarse |=
-          (any_of(shifted) & kHighExponents) == 0 && (any_of(pieces[i]) & kMagnitudes) != 0;
-      if (first + 32 * i + lane_id() < count)
-        *reinterpret_cast<uint4*>(tile.copy + places[i]) = shifted;
-    }
-  }
+    is_coarse |= (after & kHighExponents) == 0 && (before & kMagnitudes) != 0;
+    return uint4{words[0], words[1], words[2], words[3]};
+  });
   return __any_sync(kWholeWarp, is_coarse);
 }
 
@@ -237,8 +204,7 @@ __global__ __launch_bounds__(32 * kWarps, kCtasPerMultiprocessor) void requantiz
 
 Walk walk_of(const Move& move) {
   Walk walk{.along_tokens = move.own.scaling == core::Scaling::blocks_of_tokens,
-            .pieces = move.dim / kPieceBytes};
-  walk.by_pieces = SmallDivisor(walk.pieces);
+            .pieces = SmallDivisor(pieces_in_row(move))};
   walk.scale_loads = core::ceil_div(move.dim, walk.along_tokens ? 8 : core::kScaleBlock);
   walk.lane_bits = std::bit_width(static_cast<uint32_t>(walk.scale_loads - 1));
   return walk;

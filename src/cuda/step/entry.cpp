@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/backend.hpp"
+#include "cuda/repack/costs.hpp"
 #include "cuda/runtime/tensor_cores.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/sm80/decode/queries.hpp"
@@ -72,12 +73,24 @@ Support can_implement(const core::Problem& problem, const core::Device& device) 
   return {};
 }
 
+// With an FP8 QK it does. Dequantising k too is slower than decode's reads, but over few keys by
+// less than a second launch takes.
+bool prefill_reads_8_bits_fast(const core::Problem& problem) {
+  constexpr double kFewKeys = 7.5e5;  // of all heads, in a full cache
+  const double keys = static_cast<double>(problem.keys.capacity) * problem.batch * problem.kv_heads;
+  return repack::suits_fp8_matmuls(problem) ||
+         (keys <= kFewKeys && core::kUnmodifiedScores.serves(problem) &&
+          dequantization_for(problem).path != InputPath::two_terms);
+}
+
 // It then also overlaps their reads with the chunks' matmuls.
 bool prefill_reads_decodes_fast(const core::Problem& problem, const core::Device& device) {
   constexpr int32_t kKeysInTile = 128;
   // Without TMA, finding rows of up to this size takes longer than reading them.
   constexpr int32_t kShortRow = 64;
-  if (device.architecture != 90 || core::has_quantized_input(problem)) return false;
+  if (device.architecture != 90) return false;
+  if (core::has_quantized_input(problem))
+    return keys_in_box(problem, kKeysInTile) > 0 && prefill_reads_8_bits_fast(problem);
   return keys_in_box(problem, kKeysInTile) > 0 ||
          (problem.qk_dim > kShortRow && core::kUnmodifiedScores.serves(problem) &&
           has_mappable_strides(problem.k) && has_mappable_strides(problem.v));

@@ -19,7 +19,7 @@ import rapt
 
 IN_PLACE, REPACKED = kernel_named("sm90_prefill"), kernel_named(REPACK + "sm90_prefill")
 SEEDS = range(int(os.environ.get("RAPT_TEST_SEEDS", "500")))
-HEAD_SIZES = [(32, 32), (64, 64), (80, 80), (128, 128), (192, 128), (256, 256)]
+HEAD_SIZES = [(112, 112), (64, 128), (128, 128), (160, 160), (192, 128), (256, 256)]
 
 pytestmark = [
     pytest.mark.gpu,
@@ -62,6 +62,8 @@ def check_heads(inputs, expected, **options):
 def test_random_crosses(seed):
     def reshape(rng, case):
         case.dim, case.v_dim = (16 * math.ceil(dim / 16) for dim in (case.dim, case.v_dim))
+        if max(case.dim, case.v_dim) <= 96:  # which would be copied to 16 bits
+            setattr(case, rng.choice(["dim", "v_dim"]), rng.choice([112, 128]))
         case.forms, case.elements = ("dims", "dims", rng.choice(["dims", "tokens"])), ("e4m3",) * 3
         case.shift = rng.choice([0, 0, 0, 3, -3, 20])
 
@@ -77,6 +79,17 @@ def test_a_long_prompt_takes_the_fp8_matmul_by_default(dims, v_axis):
     inputs = in_mxfp8(*floats(dims, batch=1, heads=(32, 4), tokens=4096), v_axis)
     assert rapt.explain(*inputs, causal=True).kernel == REPACKED.name
     check_heads(inputs, [], causal=True)
+
+
+@pytest.mark.parametrize("dim", [32, 64, 72, 80, 96])
+@pytest.mark.parametrize("v_axis", [-1, -2])
+def test_a_long_prompt_of_narrow_heads_is_copied_to_16_bits(dim, v_axis):
+    inputs = in_mxfp8(*floats((dim, dim), batch=1, heads=(16, 4), tokens=4096), v_axis)
+    plan = rapt.explain(*inputs, causal=True)
+    assert plan.kernel == REPACKED.name
+    assert plan.workspace_bytes >= 2 * sum(each.data.nbytes for each in inputs)
+    out, lse = attend(None, *inputs, causal=True)
+    assert_right(out, lse, *map(values_of, inputs), precision=torch.bfloat16, causal=True)
 
 
 def test_heads_and_rows_of_any_size_keep_the_fp8_matmul():

@@ -72,8 +72,10 @@ float waste_of_dequantizing(const core::Problem& problem, const core::Device& de
   const int32_t widest = widest_head(problem);
   const float slowdown = widest <= 64 || widest > 128 ? 1.2F : widest <= 96 ? 1.4F : 1;
   const bool has_blocks = core::features_of(problem).has(core::Feature::mxfp8);
-  const float waste =
-      slowdown * (1 + (has_blocks ? kWasteOfDequantizingBlocks : kWasteOfDequantizing)) - 1;
+  const float at_128 = has_blocks                   ? kWasteOfDequantizingBlocks
+                       : suits_fp8_matmuls(problem) ? 0
+                                                    : kWasteOfDequantizing;
+  const float waste = slowdown * (1 + at_128) - 1;
   // The zeros that fill a variant's head size take their time too.
   const int32_t filled = core::greater(core::round_up(widest, 32), 64);
   return waste * static_cast<float>(filled) / static_cast<float>(core::greater(widest, 1));
@@ -114,8 +116,11 @@ bool suits_fp8_matmuls(const core::Problem& problem) {
          core::kUnmodifiedScores.serves(problem);
 }
 
-// Up to 96 the softmax is the bound, and only the 16-bit variants have a third consumer for it.
-bool gains_by_requantizing(const core::Problem& problem) { return widest_head(problem) > 96; }
+// With narrow heads the softmax is the bound, and only the 16-bit variants have a third consumer
+// for it. From 65 to 96 that takes the variant which applies no head's scale.
+bool gains_by_fp8_matmuls(const core::Problem& problem) {
+  return widest_head(problem) > (suits_fp8_matmuls(problem) ? 64 : 96);
+}
 
 bool reads_inputs_fast(const core::Problem& problem, const core::Device& device) {
   return !core::has_quantized_input(problem) && waste_of_pages(problem, device) == 0 &&

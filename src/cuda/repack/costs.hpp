@@ -10,11 +10,11 @@ float waste_of_pages(const core::Problem& problem, const core::Device& device);
 float waste_in_place(const core::Problem& problem, const core::Device& device,
                      const Formats& formats, bool on_best_kernel);
 
-// Whether the problem's products of q and k can run on FP8 matmuls, which beat any 16-bit copy.
+// Whether the problem's products of q and k can run on FP8 matmuls as they are.
 bool suits_fp8_matmuls(const core::Problem& problem);
 
-// Whether MXFP8 is faster requantised for the FP8 matmul than copied to 16 bits.
-bool gains_by_requantizing(const core::Problem& problem);
+// Whether those, after requantising if the inputs are MXFP8, beat any 16-bit copy.
+bool gains_by_fp8_matmuls(const core::Problem& problem);
 
 // Whether q, k and v suit the best kernel as they are.
 bool reads_inputs_fast(const core::Problem& problem, const core::Device& device);

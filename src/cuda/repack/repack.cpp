@@ -43,10 +43,13 @@ bool reads_elements(const core::Implementation& kernel, const core::Problem& pro
   return kernel.features.has(Feature::float32) && !all_float32;
 }
 
+bool stays_in_fp8(const core::Problem& problem) {
+  return suits_fp8_matmuls(problem) && gains_by_fp8_matmuls(problem);
+}
+
 bool has_slower_matmuls(const core::Problem& problem, const Formats& formats) {
   const core::Element element = formats.k().element;
-  return element != problem.k.element &&
-         (element == core::Element::f32 || suits_fp8_matmuls(problem));
+  return element != problem.k.element && (element == core::Element::f32 || stays_in_fp8(problem));
 }
 
 // Calls accepts(goal, derived problem) for each conversion, the best first, and returns the
@@ -56,8 +59,8 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
                               bool is_urgent, const Accepts& accepts) {
   const bool gathers = !is_urgent && waste_of_pages(problem, device) > 0;
   const auto least = formats_for(problem, device, Conversion::least, gathers);
-  const bool least_is_best = suits_fp8_matmuls(problem) || is_decode(problem) ||
-                             (is_urgent && least && !least->copies_keys());
+  const bool least_is_best =
+      stays_in_fp8(problem) || is_decode(problem) || (is_urgent && least && !least->copies_keys());
   std::array options{formats_for(problem, device, Conversion::requantized, gathers),
                      formats_for(problem, device, Conversion::to_16_bits, gathers), least,
                      formats_for(problem, device, Conversion::to_32_bits, gathers)};
@@ -70,7 +73,7 @@ std::optional<Goal> find_goal(const core::Problem& problem, const core::Device& 
     // Packed 8-bit prompts are all copied, which takes fewer launches than telling them apart.
     goal.any_gains |= !is_urgent && core::has_quantized_input(problem) &&
                       problem.keys.storage == core::Storage::packed;
-    if (formats->requantizes && !gains_by_requantizing(problem)) continue;
+    if (formats->requantizes && !gains_by_fp8_matmuls(problem)) continue;
     if (is_urgent && !problem.batch_invariant)
       goal.threshold.queries = fewest_prefill_queries(problem);
     if (accepts(goal, Plan(problem, goal, nullptr).on_copies())) return goal;

@@ -63,7 +63,7 @@ const std::vector<Expected> kExpected{
     {"FP8 prefill", {.q = kFp8}, kHopper, kPrefill, kCudnn},
     {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill, kCudnn},
     {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kRepackedHopper, kPrefill},
-    {"FP8 paged prefill", {.q = kFp8, .paged = true}, kRepackedHopper, kPrefill, kCudnn},
+    {"FP8 paged prefill", {.q = kFp8, .paged = true}, kRepackedHopper, kPrefill},
     {"MXFP8 prefill, 192/128", kMxPrefill, kRepackedHopper, kRepackedPrefill, kCudnn},
     {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kRepackedHopper, kRepackedPrefill},
     {"MXFP8 split chunk", {.queries = 128, .q = kMx, .num_splits = 8}, kHopper, kPrefill},

@@ -203,7 +203,7 @@ TEST(CudnnRules, Each8BitFormatNeedsItsChipAndVersion) {
     EXPECT_FALSE(served(false, chip, 91200) || served(true, chip, 92000));
   }
   const Problem prompts = in_8_bits(packed(4, 4096, 4096), false);
-  EXPECT_TRUE(is_served(prompts, 100, 92600) && !is_served(prompts, 100, 92501));
+  EXPECT_FALSE(support_of(prompts));
   const Problem one_query = in_8_bits(decode(), true);
   EXPECT_TRUE(is_served(one_query, 100, 92900) && !is_served(one_query, 100, 92801));
   EXPECT_EQ(result_element(prompts, gpu(90)), core::Element::e4m3);

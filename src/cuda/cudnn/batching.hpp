@@ -140,7 +140,6 @@ inline int32_t split_tiles_for(const core::Problem& problem, const core::Device&
       core::ceil_div<int64_t>(queries, kTileQueries) * (packed ? 1 : problem.batch);
   if (band.left != Band::kOpen || band.right > 0 || problem.queries.capacity == 1 ||
       problem.keys.capacity < queries + kLeastKeys ||
-      result_element(problem, device) == core::Element::e4m3 ||
       tiles >= core::ceil_div<int64_t>(device.multiprocessors * 3 / 4, problem.q_heads))
     return 0;
   return core::lesser(2 * device.multiprocessors / problem.q_heads, kMostSplitTiles);

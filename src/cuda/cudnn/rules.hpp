@@ -82,8 +82,9 @@ inline core::Support can_implement_options(const core::Problem& problem, const B
     return Support::cannot("it needs a page size that is a power of 2");
   if (core::has_quantized_input(problem)) {
     if (const Support support = can_implement_8_bit(problem); !support) return support;
-    if (is_mxfp8(problem) && (batching.cuts || batching.table_pages > 0))
-      return Support::cannot("it needs MXFP8 to be dense, and causal only from a corner");
+    // On Hopper, cuDNN 9.19 takes FP8 in pieces and then hits an illegal instruction.
+    if (batching.cuts || batching.table_pages > 0)
+      return Support::cannot("it needs 8-bit inputs to be dense, and causal only from a corner");
   } else if (problem.out.element != problem.q.element) {
     return Support::cannot("it needs out to have the type of q");
   }

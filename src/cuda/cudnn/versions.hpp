@@ -39,12 +39,9 @@ inline core::Support version_serves_8_bits(const core::Problem& problem, const B
   // cuDNN may take wider heads there, and then gives wrong results.
   if (problem.qk_dim > 192 || problem.v_dim > 128)
     return Support::cannot("on this GPU, it needs 8-bit head sizes up to 192 for k and 128 for v");
-  if (version >= 92600) return {};
-  if (batching.cuts || batching.table_pages > 0)
-    return Support::cannot("on this GPU, packed and paged FP8 need cuDNN 9.26");
   // It may split the keys of such a call, and then loses the scales or writes the wrong type.
   constexpr int64_t kFewestSplitKeys = 4096;
-  if (version >= 92400 && problem.queries.capacity > 1 &&
+  if (version >= 92400 && version < 92600 && problem.queries.capacity > 1 &&
       problem.keys.capacity >= kFewestSplitKeys && batching.band == Band{})
     return Support::cannot(
         "on this GPU, cuDNN 9.24 and 9.25 give wrong results over many 8-bit keys");

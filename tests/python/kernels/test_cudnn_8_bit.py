@@ -63,11 +63,10 @@ def test_fp8_whatever_the_tails_hold(shape, tail):
 
 
 @pytest.mark.parametrize("storage", [{"kv_form": "cu"}, {"page_size": 64}], ids=["packed", "paged"])
-def test_fp8_in_pieces(storage):
-    if is_sm100() and torch.backends.cudnn.version() < 92600:
-        pytest.skip("needs cuDNN 9.26 there")
-    options = build(Case(**RAGGED, **storage, layout="thd", q_form="cu", spare_value=3.0), "cuda")
-    check([in_fp8(options.pop(name), 0.03) for name in "qkv"], **options)
+def test_packed_fp8_is_declined(storage):
+    options = build(Case(**RAGGED, **storage, layout="thd", q_form="cu"), "cuda")
+    with pytest.raises(NotImplementedError, match="8-bit inputs to be dense"):
+        check([in_fp8(options.pop(name), 0.03) for name in "qkv"], **options)
 
 
 def uniform_inputs(*scales):

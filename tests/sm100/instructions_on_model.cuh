@@ -36,7 +36,7 @@ class Barrier {
   uint64_t state_;
 };
 
-RAPT_DEVICE void fence_barrier_init() { model::fence_proxy_async(); }
+RAPT_DEVICE void fence_barrier_init() { model::fence_mbarrier_init(); }
 using model::fence_proxy_async;
 
 // The model's calls need a stack, so all warps keep the registers that they start with.

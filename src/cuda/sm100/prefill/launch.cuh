@@ -50,6 +50,7 @@ Arguments make_arguments(const Job& job) {
   Arguments arguments{.job = job,
                       .half_tokens = job.tiling.tokens / kHalves,
                       .box_keys = keys_in_box(problem, kKeys)};
+  // The kernel finds the head scales of a repacked input as it finds those of FP8.
   core::Problem& own = arguments.job.problem;
   for (core::Operand* input : {&own.q, &own.k, &own.v})
     if (!Config::kScaled && input->scales.data != nullptr) input->scaling = core::Scaling::per_head;

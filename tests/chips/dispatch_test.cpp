@@ -75,6 +75,7 @@ const std::vector<Expected> kExpected{
      kDecode},
     {"decode over an FP8 cache", {.queries = 1, .k = kFp8}, kDecode, kDecode},
     {"decode over MXFP8 pages", {.queries = 1, .k = kMx, .paged = true}, kDecode, kDecode},
+    {"decode with a scale for each row", {.queries = 1, .k = kFp8Blocks}, kDecode, kDecode},
     {"float32 over an FP8 cache",
      {.q = kF32, .k = kFp8},
      "repack+sm90_float32",

@@ -36,12 +36,22 @@ std::vector<Call> calls_of_every_variant() {
                              .dim = dim,
                              .softcap = softcap,
                              .num_splits = splits});
-  // Decode's one-range kernel has a CTA size for few sequences, for some, and for very many.
-  for (const Format type : {kBf16, kF16})
+  // Decode's one-range kernel has a CTA size for few sequences, for some, and for very many. Its
+  // plain kernel takes no pages, and has a variant for more than 8 rows.
+  for (const Format type : {kBf16, kF16, kFp8, kMx})
     for (const int32_t dim : {64, 128})
       for (int32_t batch = 1; batch < 4096; batch *= 2)
         for (const int64_t keys : {16, 250, 1000, 8000, 100000})
-          calls.push_back({.queries = 1, .keys = keys, .q = type, .dim = dim, .batch = batch});
+          for (const auto& [queries, paged] : {std::pair{1, true}, {1, false}, {4, false}})
+            calls.push_back({.queries = queries,
+                             .keys = keys,
+                             .q = type,
+                             .dim = dim,
+                             .paged = paged,
+                             .batch = batch});
+  // Keys that lie too far apart for the byte main loop.
+  for (const int32_t dim : {64, 128})
+    calls.push_back({.queries = 1, .keys = 1 << 28, .q = kFp8, .dim = dim});
   // float32's direct main loop has variants for 8 rows, and for short prompts.
   for (const int32_t dim : {32, 64, 128, 256}) {
     calls.push_back({.queries = 2, .q = kF32, .dim = dim, .batch = 64});

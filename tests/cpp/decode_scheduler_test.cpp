@@ -377,6 +377,18 @@ TEST(OneRange, ASmallDivisorIsExactUpToItsLimit) {
     }
 }
 
+TEST(OneRange, EverySplitHasAStepAndAShortCacheHasFourInEach) {
+  for (const uint32_t warps : {4, 8})
+    for (uint32_t steps = 0; steps < 5000; ++steps) {
+      const uint32_t splits = useful_splits(steps, warps);
+      ASSERT_LE(splits, std::max(steps, 1U));
+      ASSERT_GE(splits, useful_splits(steps - (steps > 0 ? 1 : 0), warps));
+      if (steps <= 64) {
+        ASSERT_EQ(splits, steps <= 8 ? 1 : ceil_div(steps, 4U));
+      }
+    }
+}
+
 TEST(OneRange, TakesShortAndEvenCallsButNoLongRaggedBatch) {
   const int64_t length = 0;
   const auto warps = [&](int32_t batch, int64_t keys, bool ragged) {

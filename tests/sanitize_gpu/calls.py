@@ -86,6 +86,8 @@ DECODES = (
     {"lengths": ((1, 3000),), "heads": 64},
     {"lengths": FEW_QUERIES, "storage": "padded", "heads": 8},
     {"lengths": RAGGED_DECODE, "storage": "padded"},
+    {"lengths": ((1, 250),), "storage": "padded", "heads": 12, "dim": 40, "v_dim": 72},
+    {"format": "mxfp8", "dim": 96, "v_dim": 240, "storage": "paged", "page_size": 3},
     {"lengths": RAGGED_DECODE, "storage": "paged", "batch_invariant": True},
     {"lengths": ((1, 20),) * 600, "heads": 4, "kv_heads": 4, "dim": 16, "v_dim": 16},
     {"lengths": (*CROWD, *RAGGED_DECODE), "storage": "paged", "batch_invariant": True},

@@ -118,6 +118,7 @@ def eight_bit_cases(lengths: Lengths) -> Iterator[Case]:
     yield Case(lengths, dim=100, v_dim=19, storage="paged", format="fp8")
     blocks = Case(lengths, format="fp8", block=128)
     yield replace(blocks, dim=512, v_dim=512, heads=2, kv_heads=1, storage="paged")
+    yield replace(blocks, storage="paged")
     yield replace(blocks, block=48, quantized_q=True, storage="packed")
 
 
@@ -192,6 +193,8 @@ def all_cases() -> Iterator[Case]:
     yield from latent_cases()
     yield from prefix_cases()
     yield Case(FEW_QUERIES, storage="padded", heads=16)
+    for dtype, dim, heads in product(("bfloat16", "float16"), (64, 128), (4, 24)):
+        yield Case(((1, 250),), dtype, dim, dim, heads=heads, storage="padded")
     yield from (Case((*DECODE, *PREFILL), storage=storage) for storage in ("packed", "paged"))
     for dtype in ("bfloat16", "float16"):
         yield Case(MANY_SEQUENCES, dtype, storage="padded", dim=32, v_dim=32, mask="bias")

@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/repack/passes.hpp"
-#include "cuda/scheduler/one_range.hpp"
+#include "cuda/scheduler/small_divisor.hpp"
 
 namespace rapt::cuda::repack {
 

@@ -12,9 +12,9 @@ inline constexpr core::FastPath kSimpleLengths{
     "simple lengths", core::kHalfTypes | core::k8BitFormats | [] {
       using enum core::Feature;
       return core::Features{
-          packed_queries, paged_keys, kv_lens,         right_bound,    left_bound,
-          odd_scale,      softcap,    alibi,           sinks,          lse,
-          fill,           num_splits, batch_invariant, some_sequences, quantized_out};
+          packed_queries,  paged_keys,     kv_lens,       right_bound, left_bound, odd_scale,
+          softcap,         alibi,          sinks,         lse,         fill,       num_splits,
+          batch_invariant, some_sequences, quantized_out, fp8_blocks};
     }()};
 
 // With no more tokens than this, no position overflows 32 bits.

@@ -4,31 +4,24 @@
 // number in proportion to its keys instead.
 #pragma once
 
+#include "core/formats/scales.hpp"
 #include "cuda/scheduler/fixed_split.hpp"
 #include "cuda/scheduler/sequence_splits.hpp"
+#include "cuda/scheduler/small_divisor.hpp"
 
 namespace rapt::cuda {
-
-// Divides by multiplying. It is exact while the dividend times the divisor is below 2^31.
-struct SmallDivisor {
-  uint32_t value = 1;
-  uint32_t reciprocal = 0;
-
-  SmallDivisor() = default;
-  explicit SmallDivisor(uint32_t divisor) : value(divisor), reciprocal((1U << 31) / divisor + 1) {}
-
-  RAPT_SHARED uint32_t quotient(uint32_t dividend) const {
-    return static_cast<uint32_t>(uint64_t{dividend} * reciprocal >> 31);
-  }
-};
 
 // Up to so many KV blocks take less time than a fix-up would save.
 inline constexpr uint32_t kMostUnsplitBlocks = 2;
 
-// Past 32 splits, the fix-up takes longer than a few more KV blocks would.
-RAPT_SHARED uint32_t useful_splits(uint32_t blocks) {
-  return blocks <= kMostUnsplitBlocks ? 1
-                                      : core::clamp(blocks / 4, core::lesser(blocks, 32U), blocks);
+// For so many steps of 16 keys. A multiprocessor reads too slowly to wait for more than four, until
+// the fix-up would need a second round. Past 32 splits, that takes longer than a few more KV
+// blocks.
+RAPT_SHARED uint32_t useful_splits(uint32_t steps, uint32_t warps) {
+  const uint32_t blocks = (steps + warps - 1) / warps;
+  const uint32_t few = core::lesser((steps + 3) / 4, 16U);
+  const uint32_t many = core::greater(core::lesser(blocks, 32U), blocks / 4);
+  return steps <= 4 * kMostUnsplitBlocks ? 1 : core::greater(few, many);
 }
 
 // With a lane for each sequence, a warp can share out the groups.
@@ -53,8 +46,16 @@ inline core::Tiling make_one_range_tiling(const core::Problem& problem, int32_t 
   return make_decode_tiling(problem, queries, 16, 16 * warps);
 }
 
-// The warps that a multiprocessor holds. Narrow rows need more, to keep as many bytes in flight.
-constexpr int one_range_warps(int32_t head_size) { return head_size <= 64 ? 16 : 8; }
+// The warps that a multiprocessor holds. Narrow rows need more, to keep as many bytes in flight,
+// unless those wait in shared memory.
+constexpr int one_range_warps(int32_t head_size, bool in_bytes = false) {
+  return head_size <= 64 && !in_bytes ? 16 : 8;
+}
+
+inline int one_range_warps(const core::Problem& problem) {
+  return one_range_warps(core::greater(problem.qk_dim, problem.v_dim),
+                         core::is_quantized(problem.k));
+}
 
 // The packed rows at which a query tile may start, or the most tiles that a warp may find.
 inline int64_t count_units(const core::Problem& problem, const core::Tiling& tiling, bool by_warp) {
@@ -77,8 +78,7 @@ inline OneRangeGrid make_one_range_grid(const core::Problem& problem, int32_t mu
   constexpr int64_t kMostSplits = 64;
   constexpr int64_t kMostBlocksOfOneGroup = 8;
   const core::Tiling tiling = make_one_range_tiling(problem, warps);
-  const int32_t head_size = core::greater(problem.qk_dim, problem.v_dim);
-  const int64_t resident = multiprocessors * one_range_warps(head_size) / warps / problem.kv_heads;
+  const int64_t resident = multiprocessors * one_range_warps(problem) / warps / problem.kv_heads;
   const int64_t blocks = core::ceil_div<int64_t>(most_keys_in_reach(problem, tiling), tiling.keys);
   const int64_t most_splits =
       warps == 1 || blocks <= kMostUnsplitBlocks ? 1 : core::lesser(blocks, kMostSplits);
@@ -118,7 +118,7 @@ class DecodeForecast {
       : problem_(problem),
         multiprocessors_(multiprocessors),
         head_size_(core::greater(problem.qk_dim, problem.v_dim)),
-        all_warps_(multiprocessors * one_range_warps(head_size_)),
+        all_warps_(multiprocessors * one_range_warps(problem)),
         keys_(most_keys_in_reach(problem, make_one_range_tiling(problem, 1))),
         waves_of_4_(4.0 * problem.batch * problem.kv_heads / all_warps_) {}
 
@@ -139,6 +139,11 @@ class DecodeForecast {
     const int64_t splits = grid.groups_per_unit.value;
     const int64_t blocks = core::ceil_div<int64_t>(keys_, 16 * grid.warps);
     const double steps = real(core::ceil_div(blocks, splits));
+    // With 8 bits no CTA has one warp, and for narrow rows the stream-K kernel has more warps.
+    constexpr double kMostNarrowSteps = 16;
+    const bool needs_more_warps =
+        head_size_ <= 64 && waves_of_4_ * real(keys_) / 64 > kMostNarrowSteps;
+    if (core::is_quantized(problem_.k) && (grid.warps == 1 || needs_more_warps)) return INFINITY;
     if ((grid.warps == 1 && keys_ > kMostKeysOfOneWarp) || may_be_held_up(grid, steps))
       return INFINITY;
 
@@ -214,8 +219,9 @@ inline OneRangeGrid choose_one_range_grid(const core::Problem& problem, int32_t 
   if (problem.batch_invariant) {
     constexpr int64_t kMostWaves = 4;
     const OneRangeGrid grid = make_one_range_grid(problem, multiprocessors, 4);
-    const int32_t warps = one_range_warps(core::greater(problem.qk_dim, problem.v_dim));
-    return grid.ctas() * 4 <= kMostWaves * multiprocessors * warps ? grid : OneRangeGrid{};
+    return grid.ctas() * 4 <= kMostWaves * multiprocessors * one_range_warps(problem)
+               ? grid
+               : OneRangeGrid{};
   }
   const DecodeForecast forecast(problem, multiprocessors);
   double soonest = forecast.of_stream_k();

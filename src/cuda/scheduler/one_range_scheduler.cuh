@@ -3,6 +3,7 @@
 
 #include "cuda/collective/unowned_rows.cuh"
 #include "cuda/scheduler/decode_reader.cuh"
+#include "cuda/scheduler/group_share.cuh"
 #include "cuda/scheduler/one_range.hpp"
 
 namespace rapt::cuda {
@@ -128,15 +129,6 @@ class OneRangeScheduler {
            grid_.tile_queries.quotient(place.first_query) * job_.tiling.tokens == place.first_query;
   }
 
-  static RAPT_DEVICE uint32_t sum_up_to_lane(uint32_t own) {
-#pragma unroll
-    for (uint32_t distance = 1; distance < 32; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kWholeWarp, own, distance);
-      own += lane_id() >= distance ? earlier : 0;
-    }
-    return own;
-  }
-
   // With a lane for each sequence. Each query tile has a group, and the rest go by the keys. With
   // per-sequence splits it has a group for each of those instead.
   RAPT_DEVICE bool find_by_keys(uint32_t group, Place& place) const {
@@ -159,17 +151,15 @@ class OneRangeScheduler {
       least *= core::ceil_div(blocks, grid_.sequence_splits.blocks_in_split(blocks, Keys));
     const uint32_t spare =
         grid_.splits_by_sequence() ? 0 : grid_.groups - __reduce_add_sync(kWholeWarp, least);
-    const uint32_t end = sum_up_to_lane(least) + share_of(spare, sum_up_to_lane(weight),
-                                                          __reduce_add_sync(kWholeWarp, weight));
-    const uint32_t sequence = __popc(__ballot_sync(kWholeWarp, end <= group));
+    const GroupShare share(group, least, spare, weight);
+    const uint32_t sequence = share.lane;
     const auto of_sequence = [&](uint32_t own) { return __shfl_sync(kWholeWarp, own, sequence); };
-    const uint32_t first = __reduce_max_sync(kWholeWarp, end <= group ? end : 0);
     const uint32_t tiles = of_sequence(own_tiles);
     place.owner = {
         sequence,
         {of_sequence(lengths.first_row), of_sequence(lengths.end_row), of_sequence(lengths.keys)}};
-    place.split = group - first;
-    place.groups = of_sequence(end) - first;
+    place.split = share.place;
+    place.groups = share.groups;
     uint32_t tile = 0;
     if (tiles > 1 && sequence < 32) [[unlikely]] {
       place.groups /= tiles;
@@ -188,19 +178,25 @@ class OneRangeScheduler {
     work.queries = {first_query, min(first_query + job_.tiling.tokens, work.sequence.rows)};
     work.kv_head = kv_head;
     work.first_head = kv_head * job_.tiling.heads;
-    const core::Range all = key_tiles_of(work.sequence);
-    const uint32_t blocks = all.end - all.begin;
-    uint32_t splits = min(place.groups, useful_splits(blocks));
-    uint32_t begin = share_of(blocks, place.split, splits);
-    uint32_t end = share_of(blocks, place.split + 1, splits);
+    // A split is some whole steps, and its CTA sees no other keys.
+    core::Range& keys = work.sequence.keys;
+    uint32_t first = static_cast<uint32_t>(keys.begin) / 16;
+    const uint32_t steps = (static_cast<uint32_t>(keys.end) + 15) / 16 - first;
+    uint32_t splits = min(place.groups, useful_splits(steps, Threads / 32));
+    uint32_t begin = share_of(steps, place.split, splits);
+    uint32_t end = share_of(steps, place.split + 1, splits);
     if (Threads == 128 && grid_.splits_by_sequence()) {
-      const uint32_t size = grid_.sequence_splits.blocks_in_split(max(blocks, 1), Keys);
-      splits = core::ceil_div(max(blocks, 1), size);
-      begin = place.split * size, end = min(begin + size, blocks);
+      const core::Range all = key_tiles_of(work.sequence);
+      const uint32_t blocks = max(all.end - all.begin, 1);
+      const uint32_t size = grid_.sequence_splits.blocks_in_split(blocks, Keys);
+      splits = core::ceil_div(blocks, size);
+      first = all.begin * (Keys / 16);
+      begin = min(place.split * size, blocks) * (Keys / 16), end = begin + size * (Keys / 16);
     }
+    keys = {max(keys.begin, static_cast<int32_t>(16 * (first + begin))),
+            min(keys.end, static_cast<int32_t>(16 * (first + end)))};
     work.splits = static_cast<int32_t>(splits);
-    work.key_tiles = {all.begin + static_cast<int32_t>(begin),
-                      all.begin + static_cast<int32_t>(end)};
+    work.key_tiles = key_tiles_of(work.sequence);
     return work;
   }
 

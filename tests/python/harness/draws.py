@@ -329,3 +329,13 @@ def draw_case(kernel, seed, size="full", reshape=None):
     elif kernel.tensor_cores and any(case.forms):
         fit_formats(rng, case, kernel)
     return case
+
+
+def draw_plain_case(kernel, seed, size):
+    """As `draw_case`, with the formats that a kernel takes only in some calls."""
+    case = draw_case(kernel, seed, size)
+    rows = (max(case.q_lens) + case.q_spare) * case.group
+    suits = rows <= 16 and case.layout != "thd" and not (case.mask or case.batch_invariant)
+    if kernel.name == "sm80_decode" and suits and case.forms[1] and not case.forms[0] and seed % 2:
+        case.forms = (None, case.dim, case.v_dim)
+    return case

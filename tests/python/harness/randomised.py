@@ -9,7 +9,7 @@ import torch
 import rapt
 from harness import c_abi, prefix_draws
 from harness.checks import assert_right, attend, reported_in_one_line
-from harness.draws import draw_case
+from harness.draws import draw_plain_case
 from harness.inputs import build
 from harness.kernels import CUDNN, FLOAT32, KERNELS, SM100, SM120, kernel_named
 from harness.memory import copy_with_surroundings, same_bits, storage_of
@@ -155,7 +155,7 @@ def draw_random_case(device, choice, seed, size, family=PLAIN):
 
 
 def draw_inputs(device, choice, seed, size, family):
-    draws = {PLAIN: draw_case, prefix_draws.FAMILY: prefix_draws.draw_prefix_case}
+    draws = {PLAIN: draw_plain_case, prefix_draws.FAMILY: prefix_draws.draw_prefix_case}
     draw = draws.get(family) or functools.partial(draw_sparse_case, family)
     if choice != DEFAULT:
         return kernel_named(choice), draw(kernel_named(choice), seed, size)

@@ -40,6 +40,23 @@ def test_dense_queries_with_a_work_range_for_each_block(batch, kv_heads, keys, d
         check_case(Case([queries] * batch, kv_lens, q_form="full", causal=True, **sizes, **each))
 
 
+@pytest.mark.parametrize("keys", [0, 1, 16, 17, 128, 129, 256, 257, 513, 1030, 5000])
+@pytest.mark.parametrize(("batch", "kv_heads"), [(1, 8), (1, 1), (3, 2), (20, 3)])
+def test_a_short_cache_with_room_for_a_long_one(batch, kv_heads, keys):
+    rng = random.Random(keys)
+    kv_lens = [keys, *(rng.randint(0, keys) for _ in range(batch - 1))]
+    options = [
+        {"group": 4, "dim": 128, "v_dim": 128, "causal": True},
+        {"group": 3, "dim": 72, "v_dim": 120, "window": (keys // 2, 1), "trend": 20},
+        {"group": 16, "dim": 64, "v_dim": 40, "scale": -0.1, "layout": "bshd"},
+        {"group": 1, "dim": 24, "v_dim": 64, "causal": True, "window": (keys * 2 // 3, -1)},
+    ]
+    dtypes = [*HALVES, *reversed(HALVES)]
+    for each, dtype, queries in zip(options, dtypes, (1, 5, 1, 7), strict=True):
+        lengths = [queries] * batch, kv_lens
+        check_case(Case(*lengths, dtype, kv_heads, q_form="full", kv_spare=5200 - keys, **each))
+
+
 @pytest.mark.parametrize("batch", [1, 6, 128, 129, 700])
 @pytest.mark.parametrize("q_form", ["cu", "lens"])
 @pytest.mark.parametrize("options", [{}, {"batch_invariant": True}, {"num_splits": 5}], ids=str)

@@ -69,6 +69,76 @@ bool has_too_many_slots(const core::Problem& problem) {
   return splits.queries_with_slots(problem) > kMostSlots / problem.q_heads / splits.most;
 }
 
+// What the main loops serve whose warps load their own keys.
+constexpr core::Features kByWarp =
+    core::kHalfTypes | core::kRaggedBatches | core::kBands |
+    core::Features{Feature::odd_scale,    Feature::sinks,           Feature::lse,
+                   Feature::num_splits,   Feature::batch_invariant, Feature::some_sequences,
+                   Feature::quantized_out};
+constexpr core::FastPath kDirect{"direct mainloop", kByWarp};
+constexpr core::FastPath kBytes{
+    "byte mainloop",
+    kByWarp | core::Features{Feature::fp8, Feature::mxfp8, Feature::fp8_blocks, Feature::e5m2,
+                             Feature::quantized_q, Feature::softcap, Feature::alibi}};
+constexpr std::array kFastPaths{core::kEqualLengths,
+                                core::kUnmodifiedScores,
+                                core::kNormalizeOnly,
+                                kSimpleLengths,
+                                kDirect,
+                                kBytes};
+
+bool has_tiles_of_one_warp(const core::Problem& problem) {
+  return problem.group() <= 16 && decode_tile_queries(problem) <= queries_in_warp(problem);
+}
+
+bool has_near_rows(const core::View& view) {
+  return view.token_stride >= 0 && view.token_stride <= INT32_MAX;
+}
+
+// For tiles whose rows fit one warp.
+bool suits_direct_mainloop(const core::Problem& problem) {
+  return kDirect.serves(problem) && !decode::needs_narrow_loads(problem) &&
+         has_near_rows(problem.k) && has_near_rows(problem.v) &&
+         core::greater(problem.qk_dim, problem.v_dim) <= 128 && problem.group() <= 16;
+}
+
+// Whether 32 bits count the units from a head's first key to any other, in a sequence or a pool.
+bool is_within_32_bits(const core::Problem& problem, const core::View& view, int unit_bytes) {
+  const auto reach = [](int64_t count, int64_t stride) -> double {
+    return count <= 1 ? 0 : stride < 0 ? INFINITY : static_cast<double>(count - 1) * stride;
+  };
+  const double elements = problem.keys.storage == core::Storage::paged
+                              ? reach(problem.pages.pool_pages, view.outer_stride) +
+                                    reach(problem.pages.page_size, view.token_stride)
+                              : reach(problem.keys.capacity, view.token_stride);
+  return elements * core::bytes_of(view.element) / unit_bytes <= UINT32_MAX;
+}
+
+bool suits_byte_mainloop(const core::Problem& problem) {
+  using enum core::Scaling;
+  const core::Scaling scaling = problem.k.scaling;
+  const auto suits = [&](const core::Operand& operand, int32_t dim) {
+    if (operand.scaling != scaling) return false;
+    if (scaling == fp8_blocks)
+      return operand.block >= dim && operand.scales.element == core::Element::f32;
+    return scaling == per_head ? has_float32_scales(operand) : operand.scales.dim_stride == 1;
+  };
+  const auto is_near = [&](const core::Operand& operand) {
+    return is_within_32_bits(problem, operand, 16) &&
+           (scaling == per_head || is_within_32_bits(problem, operand.scales, 1));
+  };
+  const bool is_wide = core::greater(problem.qk_dim, problem.v_dim) > 128;
+  return scaling != none && kBytes.serves(problem) &&
+         (!is_wide || has_tiles_of_one_warp(problem)) && suits(problem.k, problem.qk_dim) &&
+         suits(problem.v, problem.v_dim) && is_near(problem.k) && is_near(problem.v) &&
+         (!core::is_quantized(problem.q) ||
+          (scaling != fp8_blocks && suits(problem.q, problem.qk_dim)));
+}
+
+bool has_fp8_blocks(const core::Problem& problem) {
+  return core::features_of(problem).has(Feature::fp8_blocks);
+}
+
 core::Support can_implement(const core::Problem& problem, const core::Device& device) {
   if (const core::Support support = can_write_out(problem, device); !support) return support;
   if (has_too_many_slots(problem))
@@ -76,6 +146,10 @@ core::Support can_implement(const core::Problem& problem, const core::Device& de
         "under batch_invariant so many queries need too large a workspace");
   if (most_counted(problem) >= INT32_MAX)
     return core::Support::cannot("it counts the batch's key tiles in 32 bits");
+  if (has_fp8_blocks(problem) && !suits_byte_mainloop(problem))
+    return core::Support::cannot(
+        "of FP8 blocks it takes only a float32 scale for each row of k and of v, beside a float q "
+        "and no mask, and with head sizes over 128 up to 16 rows for each KV head");
   constexpr HeadSizeLimit kAnyUpTo256{kUpTo256.most, "it needs head sizes from 1 to 256"};
   return tensor_cores_can_implement(
       decode::needs_narrow_loads(problem) ? as_loaded(problem) : problem, kAnyUpTo256);
@@ -96,6 +170,8 @@ bool gains_by_repacking(const core::Problem& problem) {
 core::Support is_default_for(const core::Problem& problem, const core::Device& device) {
   // A sequence must get the same kernel in every batch.
   if (problem.batch_invariant) {
+    if (has_fp8_blocks(problem))
+      return core::Support::cannot("it takes FP8 blocks only in some batches");
     if (core::lesser<int64_t>(problem.queries.capacity, problem.served.most) <=
         decode_most_queries(problem))
       return {};
@@ -122,33 +198,10 @@ core::Support is_default_for(const core::Problem& problem, const core::Device& d
   return {};
 }
 
-bool has_near_rows(const core::View& view) {
-  return view.token_stride >= 0 && view.token_stride <= INT32_MAX;
-}
-
-constexpr core::FastPath kDirect{
-    "direct mainloop",
-    core::kHalfTypes | core::kRaggedBatches | core::kBands |
-        core::Features{Feature::fp8, Feature::mxfp8, Feature::quantized_q, Feature::odd_scale,
-                       Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
-                       Feature::some_sequences, Feature::quantized_out}};
-constexpr std::array kFastPaths{core::kEqualLengths, core::kUnmodifiedScores, core::kNormalizeOnly,
-                                kSimpleLengths, kDirect};
-
-// For tiles whose rows fit one warp.
-bool suits_direct_mainloop(const core::Problem& problem) {
-  if (!kDirect.serves(problem) || decode::needs_narrow_loads(problem) ||
-      !has_near_rows(problem.k) || !has_near_rows(problem.v) ||
-      core::greater(problem.qk_dim, problem.v_dim) > 128 || problem.group() > 16)
-    return false;
-  if (!core::has_quantized_input(problem)) return true;
-  if (!has_float32_scales(problem)) return false;
-  const auto is_like_k = [&](const core::Operand& operand) {
-    return operand.scaling == problem.k.scaling &&
-           (operand.scaling == core::Scaling::per_head || operand.scales.dim_stride == 1);
-  };
-  return is_like_k(problem.k) && is_like_k(problem.v) &&
-         (!core::is_quantized(problem.q) || is_like_k(problem.q));
+// The byte main loop dequantises a key for every 16 rows, and the staged one once.
+bool staging_is_faster(const core::Problem& problem) {
+  return problem.k.scaling == core::Scaling::blocks_of_dims &&
+         int64_t{decode_tile_queries(problem)} * problem.group() > 32;
 }
 
 bool suits_one_range(const core::Problem& problem, const core::Device& device) {
@@ -158,14 +211,19 @@ bool suits_one_range(const core::Problem& problem, const core::Device& device) {
                                  ? one_tile || !problem.batch_invariant
                                  : one_tile && problem.served.contains(queries);
   return has_simple_lengths(problem) && takes_queries && problem.num_splits == 0 &&
-         !core::has_quantized_input(problem) &&
          choose_one_range_grid(problem, device.multiprocessors).warps > 0;
 }
 
 const Launcher& launcher_for(const core::Problem& problem, const core::Device& device) {
   if (suits_direct_mainloop(problem)) {
     if (suits_one_range(problem, device)) return decode::one_range;
-    if (decode_tile_queries(problem) <= queries_in_warp(problem)) return decode::direct;
+    if (has_tiles_of_one_warp(problem)) return decode::direct;
+  }
+  if (suits_byte_mainloop(problem) && !staging_is_faster(problem)) {
+    // Its per-sequence splits are longer than the one-range kernel's.
+    const bool may_choose = !problem.batch_invariant && problem.group() <= 16 &&
+                            core::greater(problem.qk_dim, problem.v_dim) <= 128;
+    return may_choose && suits_one_range(problem, device) ? decode::one_range : decode::bytes;
   }
   return core::has_quantized_input(problem) ? decode::staged_8_bit : decode::staged;
 }
@@ -184,8 +242,8 @@ extern constexpr core::Implementation sm80_decode_kernel{
     .features =
         core::kHalfTypes | core::k8BitFormats | core::kRaggedBatches | core::kBands |
         core::kScoreModifiers |
-        core::Features{Feature::sinks, Feature::lse, Feature::num_splits, Feature::batch_invariant,
-                       Feature::some_sequences, Feature::quantized_out},
+        core::Features{Feature::fp8_blocks, Feature::sinks, Feature::lse, Feature::num_splits,
+                       Feature::batch_invariant, Feature::some_sequences, Feature::quantized_out},
     .fast_paths = kFastPaths,
     .can_implement = can_implement,
     .is_default_for = is_default_for,

@@ -15,16 +15,21 @@ RAPT_DEVICE void fix_up(const DecodeJob& decode, const WorkRange& range) {
   const uint32_t stride = decode.splits_by_sequence()
                               ? SequenceSplits::slots_of_split(job.tiling, work)
                               : job.tiling.rows();
-  const TilePartials partials{job, static_cast<uint32_t>(range.first_slot), stride,
+  const TilePartials partials{job.partials, static_cast<uint32_t>(vecs_in_row(job)),
+                              static_cast<uint32_t>(range.first_slot), stride,
                               static_cast<uint32_t>(work.splits)};
   core::Range rows = rows_of_cta(decode, work);
   rows.end = min(rows.end, live_queries(work).size() * job.tiling.heads);
   with_fixup_width<VDim, kThreads>(rows.size(), work.splits, [&]<int Vecs> {
-    for_each_vec<VDim, Vecs>(job, rows, [&](uint32_t tile_row, uint32_t vec, bool exists) {
-      const Partial<float, Vecs> total = partials.merge<Vecs>(tile_row, vec);
-      const Row row = find_row(job, work, tile_row);
-      if (exists) store_finished<false, true>(job, work.sequence, row.head, row.query, vec, total);
-    });
+    for_each_vec<VDim, Vecs>(
+        partials.vecs, rows, [&](uint32_t tile_row, uint32_t vec, bool exists) {
+          const Partial<float, Vecs> total =
+              partials.merge<kPartialsAtOnce<Vecs>, Vecs>(tile_row, vec, [](float, float) {});
+          const Row row = find_row(job, work, tile_row);
+          if (exists)
+            store_finished<false, true>(job, work.sequence, row.head, row.query,
+                                        VDim > 128 ? hint::no_hoist(vec) : vec, total);
+        });
   });
 }
 

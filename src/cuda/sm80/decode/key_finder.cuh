@@ -1,5 +1,4 @@
-// How a warp of the direct main loop finds the rows of a step's 16 keys, in pages of any size.
-// Lane i finds key i % 16: in k if it is one of the first 16 lanes, and in v otherwise.
+// How a warp finds its rows of q, and the keys of its next step in pages of any size.
 #pragma once
 
 #include "cuda/collective/fragment.cuh"
@@ -8,53 +7,86 @@
 
 namespace rapt::cuda::decode {
 
-// The lane that finds the lane's row r of K, and its key number `key` of V.
-RAPT_DEVICE int finder_of_key(int r, uint32_t lane = lane_id()) { return lane / 4 + 8 * r; }
-RAPT_DEVICE int finder_of_value(int key, uint32_t lane = lane_id()) {
-  return 16 + lane % 4 * 2 + Fragment::column(key);
+// Whether no lane has a second row, in a warp whose rows start at `first_row`.
+RAPT_DEVICE bool has_few_rows(const Job& job, const core::WorkTile& work, int first_row) {
+  return (work.queries.end - work.queries.begin) * job.tiling.heads <= first_row + 8;
 }
 
-template <int Count>
-struct RowAddresses {
-  const char* of[Count];
+// The lane's row r of q. One that sees nothing has no columns.
+struct QueryPlace {
+  Row row;
+  int64_t offset;
+  int columns;
+
+  RAPT_DEVICE QueryPlace(const Job& job, const core::WorkTile& work, int first_row, int r)
+      : row(find_row(job, work, Fragment::tile_row(first_row, r))),
+        offset(job.problem.q.offset(uint32_t(work.sequence.index), uint32_t(row.head),
+                                    work.sequence.first_query_row + uint32_t(row.query))),
+        columns(row.exists && row.query < work.sequence.queries ? job.problem.qk_dim : 0) {}
 };
 
-template <int ElementBytes, bool BlockScaled>
-class KeyFinder {
- public:
-  struct Place {
-    const char* row;
-    const char* scales;
+// The key of a step for the lane's score number n of a row.
+RAPT_DEVICE int scored_key(int n, uint32_t lane = lane_id()) {
+  return lane % 4 * 2 + Fragment::column(n);
+}
 
-    // Keeps the wait for the page table from moving into a branch, where it would not count.
-    RAPT_DEVICE void compute_now() { asm volatile("" : "+l"(row)); }
+// A warp's steps, of 16 keys in each KV block of Keys.
+template <int Keys>
+struct WarpSteps {
+  static constexpr int kKeyBits = std::countr_zero(uint32_t{Keys});
 
-    // The whole warp calls these two. No load may come between them in the same branch: ptxas
-    // would copy its result, and so wait for it.
-    RAPT_DEVICE RowAddresses<2> key_rows() const { return shuffled<2>(finder_of_key); }
-    RAPT_DEVICE RowAddresses<4> value_rows() const { return shuffled<4>(finder_of_value); }
+  uint32_t key;  // the first of the next step
+  uint32_t stride;
+  int left;
 
-   private:
-    template <int Count>
-    RAPT_DEVICE RowAddresses<Count> shuffled(int (*finder_of)(int, uint32_t)) const {
-      const uint32_t lane = hint::no_hoist_thread() % 32;
-      RowAddresses<Count> rows;
-#pragma unroll
-      for (int i = 0; i < Count; ++i)
-        rows.of[i] = reinterpret_cast<const char*>(
-            __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(row), finder_of(i, lane)));
-      return rows;
-    }
-  };
-
-  RAPT_DEVICE KeyFinder(const core::Problem& problem, const core::WorkTile& work)
-      : problem_(problem), sequence_(work.sequence.index), readable_(work.sequence.keys) {
-    rows_ = first_row<ElementBytes>(problem.k, problem.v, work);
-    if constexpr (BlockScaled) scales_ = first_row<1>(problem.k.scales, problem.v.scales, work);
+  // 2^row_bits warps lie side by side along the rows, and the rest divide the keys.
+  RAPT_DEVICE void start(const core::WorkTile& work, uint32_t end_tile, int row_bits = 0,
+                         bool has_rows = true) {
+    const core::Range readable = work.sequence.keys;
+    const uint32_t begin = work.key_tiles.begin * Keys + (threadIdx.x / 32 >> row_bits) * 16;
+    const uint32_t end = min(end_tile * Keys, uint32_t(readable.end));
+    const int stride_bits = kKeyBits - row_bits;
+    const auto steps_in = [&](uint32_t keys) { return ((keys - 1) >> stride_bits) + 1; };
+    stride = 1 << stride_bits;
+    key = begin;
+    if (static_cast<int>(begin) <= readable.begin - 16)
+      key += row_bits == 0 ? Keys : steps_in(readable.begin - 15 - begin) * stride;
+    const bool has_steps = has_rows && !live_queries(work).empty() && key < end;
+    left = warp_uniform(has_steps ? steps_in(end - key) : 0);
   }
 
-  RAPT_DEVICE int own_dim() const { return lane_id() < 16 ? problem_.qk_dim : problem_.v_dim; }
+  // Returns the step's first key.
+  RAPT_DEVICE int take() {
+    key += stride, --left;
+    return static_cast<int>(key - stride);
+  }
+};
+
+struct FoundKey {
+  uint32_t page;  // 0 if there are none
+  uint32_t token;
+};
+
+// Lane i finds key i % 16.
+class KeyFinder {
+ public:
+  RAPT_DEVICE KeyFinder(const core::Problem& problem, const core::WorkTile& work)
+      : problem_(problem), sequence_(work.sequence.index), readable_(work.sequence.keys) {}
+
   RAPT_DEVICE bool paged() const { return problem_.keys.storage == core::Storage::paged; }
+
+  // The row of the KV head at place 0.
+  template <int ElementBytes>
+  RAPT_DEVICE const char* first_row(const core::View& view, const core::WorkTile& work) const {
+    const uint32_t outer = problem_.keys.storage == core::Storage::dense ? sequence_ : 0;
+    return row_address<ElementBytes>(
+        view, view.offset(outer, uint32_t(work.kv_head), work.sequence.first_key_row));
+  }
+
+  // A key that must not be read gives way to its nearest neighbour. Its score is then hidden.
+  RAPT_DEVICE uint32_t own_key(uint32_t first_key) const {
+    return core::clamp<uint32_t>(first_key + lane_id() % 16, readable_.begin, readable_.end - 1);
+  }
 
   // Starts to read the page table for the keys from `first_key`. Nothing waits for it here.
   RAPT_DEVICE void look_up(uint32_t first_key) {
@@ -72,55 +104,22 @@ class KeyFinder {
   }
 
   // The lane's key of the last look-up. A bad entry gives way to a page of the pool.
-  RAPT_DEVICE Place take() {
+  RAPT_DEVICE FoundKey take() {
     const bool in_pool = narrowed(entry_) < static_cast<uint32_t>(problem_.pages.pool_pages);
-    const uint32_t page = in_pool ? entry_.x : 0;
     bad_page_ |= !in_pool;
-    return {row_at<ElementBytes>(rows_, problem_.k, problem_.v, page, token_),
-            BlockScaled ? row_at<1>(scales_, problem_.k.scales, problem_.v.scales, page, token_)
-                        : nullptr};
+    return {in_pool ? entry_.x : 0, token_};
   }
 
-  RAPT_DEVICE const char* unpaged_row(uint32_t first_key) const {
-    return row_at<ElementBytes>(rows_, problem_.k, problem_.v, 0, own_key(first_key));
+  // A row's state, which a bad entry makes NaN. The whole warp calls this.
+  RAPT_DEVICE core::SoftmaxState<float> checked(core::SoftmaxState<float> state) const {
+    if (__any_sync(kWholeWarp, bad_page_ && paged())) state.row_sum = NAN;
+    return state;
   }
-
-  // The whole warp calls this.
-  RAPT_DEVICE bool saw_bad_page() const { return __any_sync(kWholeWarp, bad_page_ && paged()); }
 
  private:
-  // A key that must not be read gives way to its nearest neighbour. Its score is then hidden.
-  RAPT_DEVICE uint32_t own_key(uint32_t first_key) const {
-    return core::clamp<uint32_t>(first_key + lane_id() % 16, readable_.begin, readable_.end - 1);
-  }
-
-  // The strides are chosen again in each step, to hold no registers.
-  template <int Bytes>
-  static RAPT_DEVICE const char* row_at(const char* first, const core::View& k, const core::View& v,
-                                        uint32_t outer, uint32_t token) {
-    const bool in_k = hint::no_hoist_thread() % 32 < 16;
-    const auto token_stride = static_cast<uint32_t>(in_k ? k.token_stride : v.token_stride);
-    return hint::mad_wide(first + outer * ((in_k ? k.outer_stride : v.outer_stride) * Bytes), token,
-                          token_stride * Bytes);
-  }
-
-  // Of the KV head, in the sequence or in page 0.
-  template <int Bytes>
-  RAPT_DEVICE const char* first_row(const core::View& k, const core::View& v,
-                                    const core::WorkTile& work) const {
-    const uint32_t outer = problem_.keys.storage == core::Storage::dense ? sequence_ : 0;
-    const auto in = [&](const core::View& view) {
-      return row_address<Bytes>(
-          view, view.offset(outer, uint32_t(work.kv_head), work.sequence.first_key_row));
-    };
-    return lane_id() < 16 ? in(k) : in(v);
-  }
-
   const core::Problem& problem_;
   const uint32_t sequence_;
   const core::Range readable_;
-  const char* rows_;
-  const char* scales_;
   uint32_t token_;
   uint2 entry_ = {};
   bool bad_page_ = false;

@@ -205,28 +205,12 @@ struct Call {
   }
 };
 
-// Calls visit(Variant<...>{}) with the direct main loop's head sizes that serve the problem.
-template <core::Element E, InputPath I, class Visit>
-auto with_direct_size(const core::Problem& problem, Visit visit) {
-  return core::greater(problem.qk_dim, problem.v_dim) <= 64
-             ? visit(Variant<E, true, 64, 64, I>{})
-             : visit(Variant<E, true, 128, 128, I>{});
-}
-
-struct DirectHalfVariants {
-  template <class Visit>
-  static auto with(const core::Problem& problem, Visit visit) {
-    return problem.q.element == core::Element::bf16
-               ? with_direct_size<core::Element::bf16, InputPath::native>(problem, visit)
-               : with_direct_size<core::Element::f16, InputPath::native>(problem, visit);
-  }
-};
-
 // For a main loop that comes as a std::type_identity.
 template <class Named>
 using NamedCall = Call<typename Named::type>;
 
 // Each is compiled in a file of its own.
+extern const Launcher bytes;
 extern const Launcher direct;
 extern const Launcher one_range;
 extern const Launcher staged;

@@ -15,7 +15,7 @@ inline constexpr uint32_t kUnwritten = ~0U;
 RAPT_DEVICE void mark_unwritten(const TilePartials& partials, uint32_t split, uint32_t rows) {
   const float mark = __uint_as_float(kUnwritten);
 #pragma unroll 1
-  for (uint32_t at = lane_id(); at < rows * vecs_in_row(partials.job); at += 32)
+  for (uint32_t at = lane_id(); at < rows * partials.vecs; at += 32)
     partials.vec(split, 0, 0)[at] = {mark, mark, mark, mark};
   if (lane_id() < rows) *partials.state(split, lane_id()) = {mark, mark};
   __syncwarp();
@@ -29,38 +29,22 @@ RAPT_DEVICE void store_over_marks(const TilePartials& partials, uint32_t split, 
     ptx::store_relaxed(partials.state(split, row), {own.state.row_max, own.state.row_sum});
 #pragma unroll
   for (int n = 0; n < Vecs; ++n)
-    if (n == 0 || vec + n * kVecStride < vecs_in_row(partials.job))
+    if (n == 0 || vec + n * kVecStride < partials.vecs)
       ptx::store_relaxed(partials.vec(split, row, vec) + n * kVecStride,
                          reinterpret_cast<const float4*>(own.values)[n]);
 }
 
-template <int Vecs>
-RAPT_DEVICE bool finds_mark(const TilePartials& partials, uint32_t row, uint32_t vec) {
-  uint32_t largest = 0;
-#pragma unroll 4
-  for (uint32_t at = 0; at < partials.splits * Vecs; ++at) {
-    const float2 state = ptx::load_relaxed(partials.state(at / Vecs, row));
-    const float4 own =
-        ptx::load_relaxed(partials.vec(at / Vecs, row, vec + at % Vecs * kVecStride));
-    for (const float value : {state.x, state.y, own.x, own.y, own.z, own.w})
-      largest = max(largest, __float_as_uint(value));
-  }
-  return largest == kUnwritten;
-}
-
-// The whole warp calls this. A mark makes the result NaN, so marks are looked for only where a
-// second try gives that too.
-template <int Vecs>
+// The whole warp calls this.
+template <uint32_t AtOnce, int Vecs>
 RAPT_DEVICE Partial<float, Vecs> merge_once_written(const TilePartials& partials, uint32_t row,
                                                     uint32_t vec) {
-  for (bool all_written = false, tried = false;; tried = true) {
-    const Partial<float, Vecs> total = partials.merge<Vecs>(row, vec);
-    float probe = total.state.row_sum;
-#pragma unroll
-    for (const float value : total.values) probe += value;
-    if (all_written || !__any_sync(kWholeWarp, isnan(probe))) [[likely]]
+  for (;;) {
+    uint32_t largest = 0;
+    const auto total = partials.merge<AtOnce, Vecs>(row, vec, [&](float a, float b) {
+      largest = __vimax3_u32(largest, __float_as_uint(a), __float_as_uint(b));
+    });
+    if (!__any_sync(kWholeWarp, largest == kUnwritten)) [[likely]]
       return total;
-    all_written = tried && !__any_sync(kWholeWarp, finds_mark<Vecs>(partials, row, vec));
   }
 }
 

@@ -16,14 +16,13 @@ inline constexpr int kVecs = VDim / 4;
 template <int VDim>
 inline constexpr int kWideVecs = kVecs<VDim> / kVecStride;
 
-// Calls visit(row, vec, exists) for this thread's Vecs vectors of some rows. Warps stay whole: a
-// lane with no vector gets a neighbour's.
+// Calls visit(row, vec, exists) for this thread's Vecs vectors of some rows, which have `vecs`.
+// Warps stay whole: a lane with no vector gets a neighbour's.
 template <int VDim, int Vecs, int Threads = kThreads, class Visit>
-RAPT_DEVICE void for_each_vec(const Job& job, core::Range rows, Visit visit) {
+RAPT_DEVICE void for_each_vec(uint32_t vecs, core::Range rows, Visit visit) {
   constexpr uint32_t kRowThreads = kVecs<VDim> / Vecs;
   const uint32_t end = rows.end * kRowThreads;
   const uint32_t vec = threadIdx.x % kRowThreads;
-  const uint32_t vecs = vecs_in_row(job);
 #pragma unroll 1
   for (uint32_t at = rows.begin * kRowThreads + threadIdx.x; at - lane_id() < end; at += Threads)
     visit(min(at, end - 1) / kRowThreads, min(vec, vecs - 1), at < end && vec < vecs);
@@ -76,35 +75,44 @@ RAPT_DEVICE Partial<float, Vecs> merge_partials(uint32_t count, StateOf state_of
   return total;
 }
 
+// How many a thread of a fix-up has in flight.
+template <int Vecs>
+inline constexpr uint32_t kPartialsAtOnce = Vecs == 1 ? 16 : 4;
+
 // An output tile's partials in the workspace: row r of split s is in slot first + s * stride + r.
 // Other CTAs of this launch wrote them, so they are read past the L1.
 struct TilePartials {
-  const Job& job;
+  Partials memory;
+  uint32_t vecs;  // in a row
   uint32_t first;
   uint32_t stride;
   uint32_t splits;
 
   RAPT_DEVICE float2* state(uint32_t split, uint32_t row) const {
-    return static_cast<float2*>(job.partials.states) + first + (split * stride + row);
+    return static_cast<float2*>(memory.states) + first + (split * stride + row);
   }
 
   // A vector past the row's end gives way to its last.
   RAPT_DEVICE float4* vec(uint32_t split, uint32_t row, uint32_t index) const {
-    const uint32_t vecs = vecs_in_row(job);
-    auto* in_split_0 = static_cast<float4*>(job.partials.o_accum) +
+    auto* in_split_0 = static_cast<float4*>(memory.o_accum) +
                        (uint64_t{first + row} * vecs + min(index, vecs - 1));
     return reinterpret_cast<float4*>(const_cast<char*>(hint::mad_wide(
         reinterpret_cast<char*>(in_split_0), split, stride * vecs * sizeof(float4))));
   }
 
-  template <int Vecs>
-  RAPT_DEVICE Partial<float, Vecs> merge(uint32_t row, uint32_t first_vec) const {
-    return merge_partials < Vecs == 1 ? 16 : 4,
-           Vecs > (
-                      splits, [&](uint32_t split) { return ptx::load_relaxed(state(split, row)); },
-                      [&](uint32_t split, int n) {
-                        return ptx::load_relaxed(vec(split, row, first_vec + n * kVecStride));
-                      });
+  // The whole warp calls this. It calls see(a, b) with each two floats that it loads.
+  template <uint32_t AtOnce, int Vecs, class See>
+  RAPT_DEVICE Partial<float, Vecs> merge(uint32_t row, uint32_t first_vec, See see) const {
+    const auto state_of = [&](uint32_t split) {
+      const float2 pair = ptx::load_relaxed(state(split, row));
+      see(pair.x, pair.y);
+      return pair;
+    };
+    return merge_partials<AtOnce, Vecs>(splits, state_of, [&](uint32_t split, int n) {
+      const float4 four = ptx::load_relaxed(vec(split, row, first_vec + n * kVecStride));
+      see(four.x, four.y), see(four.z, four.w);
+      return four;
+    });
   }
 };
 

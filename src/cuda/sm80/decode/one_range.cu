@@ -1,42 +1,45 @@
 // The one-range decode's kernels.
 #include "cuda/sm80/decode/launch.cuh"
+#include "cuda/sm80/decode/mainloop_bytes.cuh"
+#include "cuda/sm80/decode/mainloop_direct.cuh"
 #include "cuda/sm80/decode/one_range.cuh"
+#include "cuda/sm80/decode/one_range_call.hpp"
 
 namespace rapt::cuda::decode {
 namespace {
 
-template <class V>
-struct OneRangeCall {
-  PreparedJob prepared;
-  OneRangeGrid grid;
+template <class Mainloop>
+void launch_with(const OneRangePlan& plan, const core::Launch& launch) {
+  constexpr int kCtaWarps = Mainloop::kKeys / 16;
+  constexpr int kBytes =
+      core::greater(Mainloop::kStageBytes, kReductionBytes<Mainloop::V::kVDim, kCtaWarps>);
+  launch_kernel<sm80_decode_one_range<Mainloop>>({plan.grid.ctas(), 32 * kCtaWarps, kBytes},
+                                                 OneRangeJob{plan.prepared.job, plan.grid}, launch);
+}
 
-  OneRangeCall(const core::Problem& problem, const core::Device& device, void* workspace)
-      : prepared(problem, make_one_range_tiling(problem, 1), workspace),
-        grid(choose_one_range_grid(problem, device.multiprocessors)) {
-    prepared.job.tiling.keys *= grid.warps;
-    if (!grid.may_split()) return;
-    prepared.reserve_partials(grid.ctas() * prepared.job.tiling.rows());
-    prepared.reserve_counters(static_cast<int>(grid.ctas()));
-  }
+void launch_one_range(const core::Problem& problem, const core::Launch& launch) {
+  const DeviceGuard guard(launch.device.index);
+  const OneRangePlan plan(problem, launch.device, launch.workspace);
+  const int warps = plan.grid.warps;
+  if (plan.is_plain()) return launch_plain(plan, launch);
+  if (core::has_quantized_input(problem))
+    return with_byte_variant<128>(problem, [&]<int Dim, bool BlockScaled> {
+      warps == 4 ? launch_with<ByteMainloop<Dim, BlockScaled, 4>>(plan, launch)
+                 : launch_with<ByteMainloop<Dim, BlockScaled, 8>>(plan, launch);
+    });
+  DirectVariants::with(problem, [&]<class V>(V) {
+    if (warps == 1) return launch_with<DirectMainloop<V, 1>>(plan, launch);
+    warps == 4 ? launch_with<DirectMainloop<V, 4>>(plan, launch)
+               : launch_with<DirectMainloop<V, 8>>(plan, launch);
+  });
+}
 
-  template <int Warps, bool Plain = false>
-  static void run_with(const OneRangeJob& decode, const core::Launch& launch) {
-    launch_kernel<sm80_decode_one_range<V, Warps, Plain>>(
-        {decode.grid.ctas(), 32 * Warps, kReductionBytes<V::kVDim, Warps>}, decode, launch);
-  }
-
-  void run(const core::Launch& launch) const {
-    const OneRangeJob decode{prepared.job, grid};
-    if (grid.warps == 1) return run_with<1>(decode, launch);
-    if (is_plain(decode))
-      return grid.warps == 4 ? run_with<4, true>(decode, launch)
-                             : run_with<8, true>(decode, launch);
-    grid.warps == 4 ? run_with<4>(decode, launch) : run_with<8>(decode, launch);
-  }
-};
+size_t workspace_bytes(const core::Problem& problem, const core::Device& device) {
+  return OneRangePlan(problem, device, nullptr).prepared.arena.used();
+}
 
 }  // namespace
 
-const Launcher one_range = kLauncher<OneRangeCall, DirectHalfVariants>;
+const Launcher one_range{workspace_bytes, launch_one_range};
 
 }  // namespace rapt::cuda::decode

@@ -8,7 +8,8 @@
 
 namespace rapt::cuda::decode {
 
-// A warp has 16 of these. They take the place of the main loop's stages in shared memory.
+// A warp has 16 slots of these, or 8. They take the place of the main loop's stages in shared
+// memory.
 template <int VDim>
 struct SharedRow {
   float4 vecs[kVecs<VDim>];
@@ -19,12 +20,12 @@ struct SharedRow {
 template <int VDim, int Warps = kWarps>
 inline constexpr int kReductionBytes = 16 * Warps * sizeof(SharedRow<VDim>);
 
-template <class Mainloop, int VDim>
+template <int Slots = 16, class Mainloop, int VDim>
 RAPT_DEVICE void write_rows(int rows, const Mainloop& mainloop, SharedRow<VDim>* of_warps) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (8 * r >= rows) break;
-    SharedRow<VDim>& row = of_warps[Fragment::tile_row(threadIdx.x / 32 * 16, r)];
+    SharedRow<VDim>& row = of_warps[Fragment::tile_row(threadIdx.x / 32 * Slots, r)];
     const core::SoftmaxState<float> state = mainloop.state(r);
     row.state = {state.row_max, state.row_sum};
     mainloop.write_o_accum(r, &row.vecs[0].x);
@@ -61,28 +62,33 @@ RAPT_DEVICE void reduce_and_store(const DecodeJob& decode, const core::WorkTile&
   };
   if (groups.cluster_bits == 0) {
     constexpr int kOwn = kWideVecs<VDim>;
-    for_each_vec<VDim, kOwn>(job, rows, [&](int row, int vec, bool exists) {
+    for_each_vec<VDim, kOwn>(vecs_in_row(job), rows, [&](int row, int vec, bool exists) {
       const auto total = over_warps.template operator()<kOwn>(row, vec);
-      if (exists) store_row_part<float, kOwn, true>(job, work, row, vec, total);
+      if (exists)
+        store_row_part<float, kOwn, true>(job, work, row, VDim > 128 ? hint::no_hoist(vec) : vec,
+                                          total);
     });
     return;
   }
 
   // A cluster has so few rows that the CTA's results fit behind the first warp's.
   Row* of_cta = of_warps + kMostClusterRows;
-  for_each_vec<VDim, 1>(job, rows, [&](int row, int vec, bool exists) {
+  for_each_vec<VDim, 1>(vecs_in_row(job), rows, [&](int row, int vec, bool exists) {
     const Partial<float> total = over_warps.template operator()<1>(row, vec);
     if (exists && vec == 0) of_cta[row].state = {total.state.row_max, total.state.row_sum};
     if (exists) of_cta[row].vecs[vec] = reinterpret_cast<const float4&>(total.values);
   });
   __syncwarp();
   ptx::cluster_sync();
-  for_each_vec<VDim, 1>(job, rows_of_cta(decode, work), [&](int row, int vec, bool exists) {
-    const Partial<float> total = merge_copies<1 << kMostClusterBits, 1>(
-        groups.cluster_size(), vec,
-        [&](uint32_t rank) -> const Row& { return ptx::in_cta(of_cta[row], rank); });
-    if (exists) store_row_part<float, 1, true>(job, work, row, vec, total);
-  });
+  for_each_vec<VDim, 1>(
+      vecs_in_row(job), rows_of_cta(decode, work), [&](int row, int vec, bool exists) {
+        const Partial<float> total = merge_copies<1 << kMostClusterBits, 1>(
+            groups.cluster_size(), vec,
+            [&](uint32_t rank) -> const Row& { return ptx::in_cta(of_cta[row], rank); });
+        if (exists)
+          store_row_part<float, 1, true>(job, work, row, VDim > 128 ? hint::no_hoist(vec) : vec,
+                                         total);
+      });
   __syncwarp();
   ptx::cluster_arrive();
 }

@@ -26,37 +26,45 @@ def percent_off(got: Any, want: Any) -> float:
     return float(100 * (got.double() - want).norm() / want.norm())
 
 
-def errors(layer: list[Any], format: str, options: Any, v_options: Any) -> list[float]:
-    """Of q, k and v themselves; of the output with 8-bit k and v; and with all three."""
-    q, k, v = (x.double() for x in layer)
-    want = torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=True, enable_gqa=True
+def attend_exactly(*inputs: Any) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(
+        *(x.double() for x in inputs), is_causal=True, enable_gqa=True
     )
+
+
+def errors(layer: list[Any], format: str, options: Any, v_options: Any, kernel: Any) -> list[float]:
+    """Of q, k and v; of the output with 8-bit k and v, and with all three; and the kernel's own."""
+    q, k, v = (x.double() for x in layer)
+    want = attend_exactly(q, k, v)
     narrow = [rapt.quantize(x, format, **options) for x in (q, k)]
     narrow.append(rapt.quantize(v, format, **options, **v_options))
     outs = [
-        rapt.attention(queries, *narrow[1:], causal=True, out_dtype="float32")
+        rapt.attention(queries, *narrow[1:], causal=True, out_dtype="float32", kernel=kernel)
         for queries in (layer[0], narrow[0])
     ]
-    got = [each.dequantize() for each in narrow] + outs
-    return list(map(percent_off, got, (q, k, v, want, want)))
+    stored = [each.dequantize() for each in narrow]
+    wants = q, k, v, want, want, attend_exactly(*stored)
+    return list(map(percent_off, [*stored, *outs, outs[1]], wants))
 
 
 def span(values: tuple[float, ...]) -> str:
-    low, high = f"{min(values):.1f}", f"{max(values):.1f}"
+    digits = 1 if max(values) >= 1 else 2
+    low, high = f"{min(values):.{digits}f}", f"{max(values):.{digits}f}"
     return low if low == high else f"{low} to {high}"
 
 
-def main(path: str) -> None:
-    layers = torch.load(path).values()
-    print("| Format | Q | K | V | Output, 8-bit K and V | Output, all 8-bit |")
-    print("|---" * 6 + "|")
+def main(path: str, device: str, kernel: str | None) -> None:
+    layers = torch.load(path, map_location=device).values()
+    print("| Format | Q | K | V | Output, 8-bit K and V | Output, all 8-bit | The kernel's own |")
+    print("|---" * 7 + "|")
     for name, form in FORMATS.items():
-        columns = zip(*(errors(layer, *form) for layer in layers), strict=True)
+        columns = zip(*(errors(layer, *form, kernel) for layer in layers), strict=True)
         print(f"| {name} |", " | ".join(map(span, columns)), "|")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path")
-    main(parser.parse_args().path)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--kernel", help="in place of the default")
+    main(**vars(parser.parse_args()))

@@ -69,6 +69,9 @@ EIGHT_BITS = (
     {"format": "fp8", "storage": "paged"},
     {"format": "fp8", "dtype": "float16", "element": "e5m2", "storage": "packed"},
     {"format": "fp8", "quantized_q": True},
+    # Scores too large for Hopper's FP8 matmul, with Q in registers and in shared memory.
+    {"format": "fp8", "quantized_q": True, "q_deviation": 30, "storage": "packed"},
+    {"format": "fp8", "quantized_q": True, "q_deviation": 30, "dim": 256, "v_dim": 256},
     {"format": "mxfp8", "storage": "paged", "page_size": 128},
     {"format": "mxfp8", "dtype": "float16"},
     MXFP8 | {"dim": 192, "storage": "padded"},

@@ -42,6 +42,7 @@ class Case:
     block: int | None = None  # of "fp8", in place of a scale for each head
     element: str = "e4m3"
     quantized_q: bool = False
+    q_deviation: float = 1.0
     v_blocked_along_tokens: bool = False
     unquantized_k: bool = False
     qv: bool = False

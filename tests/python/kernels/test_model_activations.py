@@ -8,6 +8,9 @@ import torch
 from harness.checks import check
 from harness.inputs import integers
 from harness.kernels import HALVES, on_kernels
+from harness.quantized import check_quantized, values_of
+
+import rapt
 
 ROOT = Path(__file__).parents[3]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,3 +61,11 @@ def test_prefill_and_decode(kernel, layer, activations):
         for queries in (1, 4):
             last = torch.cat([q[:, :, end - queries : end] for end in ends])
             check(kernel, last, *caches, kv_lens=integers(ends, kernel.device), causal=True)
+
+
+@on_kernels("cuda", tensor_cores=True, eight_bits=True)
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+def test_8_bit_inputs(kernel, layer, format, activations):
+    inputs = [rapt.quantize(x.to(kernel.device), format) for x in activations[layer]]
+    check_quantized(kernel, inputs, [values_of(each) for each in inputs], causal=True)

@@ -7,9 +7,6 @@
 
 namespace rapt::cuda::sm90 {
 
-// Why a launch with an FP8 QK may have to be done again. See fp8_guard.cuh.
-enum class Failure : uint32_t { large_products, large_scores };
-
 struct Arguments {
   CUtensorMap q{}, k{}, v{}, mask{}, out{};
   Job job;
@@ -26,9 +23,6 @@ struct Arguments {
   // Where k and v have been requantised, k's scale for each sequence and KV head. See
   // requantized.cuh.
   float* key_scales = nullptr;
-  // A word for each kind of Failure and each CTA.
-  uint32_t* failure_flags = nullptr;
-  int32_t fallback_flags = 0;  // above 0, the launch runs only if one of so many flags is set
 };
 
 // The bytes in a row of each input's boxes.

@@ -25,6 +25,7 @@ struct KernelTraits {
   bool stages_out = false;  // there is room for the staged epilogue
   InputPath path = InputPath::native;
   bool head_scales = false;  // it applies the inputs' per-head scales
+  int early_scores = 0;      // after an FP8 QK, a lane turns so many into P before PV has ended
   int byte_stages = 0;       // for 8-bit tiles that wait to be dequantised
   int producer_registers = 40;
   int converters = 0;  // warpgroups; of two, the first has K and the second V
@@ -34,6 +35,10 @@ struct KernelTraits {
   RAPT_SHARED constexpr bool fp8_qk() const { return path == InputPath::fp8_qk; }
   // Where the softmax is the bound, waiting for the other consumer only lengthens it.
   RAPT_SHARED constexpr bool ping_pong() const { return path != InputPath::fp8_qk; }
+  // The type of output that the staged epilogue stores. An 8-bit q gets bfloat16 by default.
+  RAPT_SHARED constexpr core::Element staged_element(core::Element of_matmuls) const {
+    return fp8_qk() ? core::Element::bf16 : of_matmuls;
+  }
   RAPT_SHARED constexpr int rows() const { return kConsumerRows * consumers; }
   RAPT_SHARED constexpr int warpgroups() const { return consumers + 1 + converters; }
   RAPT_SHARED constexpr int threads() const { return 128 * warpgroups(); }
@@ -101,8 +106,16 @@ constexpr KernelTraits traits_for_8_bits(int qk_dim, int v_dim, core::Element el
   }
   traits.keys = v_dim > 128 ? 64 : 128;
   traits.key_stages = 4;
-  traits.queries_in_registers = traits.cross_tile_overlap =
-      path == InputPath::fp8_qk && qk_dim <= 128;
+  traits.early_scores = v_dim <= 64 ? 8 : 16;
+  if (v_dim <= 128) {
+    traits.queries_in_registers = traits.cross_tile_overlap = true;
+    traits.converter_registers = 32;
+  } else {
+    traits.query_stages = 2;  // Q's is kept to the end of a work tile's last step
+  }
+  if (v_dim <= 64) traits.value_stages = 4;
+  traits.tuned_for_steps = true;
+  traits.stages_out = qk_dim <= 128;
   return traits;
 }
 
@@ -113,9 +126,6 @@ struct Config : V {
   static constexpr KernelTraits kTraits =
       V::kDequantizes ? traits_for_8_bits(V::kQkDim, V::kVDim, V::kElement, V::kInputPath)
                       : traits_for_16_bits(V::kQkDim, V::kVDim, V::kHasModifiers);
-  // What does the call again where QK in FP8 turns out not to be accurate enough.
-  using Fallback =
-      Config<Variant<V::kElement, V::kHasModifiers, V::kQkDim, V::kVDim, InputPath::dequantized>>;
 };
 
 // For repacked FP8 inputs. Without score modifiers, their scales take registers that others need.

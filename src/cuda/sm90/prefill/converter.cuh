@@ -43,6 +43,49 @@ struct DequantizeStep {
   }
 };
 
+// The dequantiser of V beside an FP8 QK, where its every instruction delays a softmax. A thread has
+// the same chunk of rows that share their swizzle, so all its addresses are constants apart.
+template <int Rows, int Dim>
+struct ValueWidener {
+  static constexpr int kChunks = Dim / 16;
+  static constexpr int kRowsAtOnce = 128 / kChunks;
+  static_assert(kRowsAtOnce % 8 == 0);
+
+  RAPT_DEVICE void begin(const core::Problem&, const core::WorkTile&) {}
+  RAPT_DEVICE void fetch(const core::Problem&, const core::WorkTile&, int) {}
+  RAPT_DEVICE void await_scales() {}
+
+  RAPT_DEVICE void dequantize(const core::Problem& problem, const core::WorkTile&, int,
+                              SharedTile<Rows, Dim, 1> from, SharedTile<Rows, Dim> to) const {
+    if (problem.v.element == kCommonFp8)
+      widen<kCommonFp8>(from, to);
+    else
+      widen<kRareFp8>(from, to);
+  }
+
+  template <core::Element Fp8, class From, class To>
+  static RAPT_DEVICE void widen(From from, To to) {
+    const uint32_t thread = threadIdx.x % 128;
+    const uint32_t chunk = thread / 8 % kChunks;
+    const int row = static_cast<int>(thread % 8 + thread / (8 * kChunks) * 8);
+    const uint32_t source = from.address + From{0}.chunk(row, chunk);
+    const uint32_t low = To{0}.chunk(row, 2 * chunk);
+    uint4 next = ptx::load_shared(source);
+#pragma unroll
+    for (int rows = 0; rows < Rows; rows += kRowsAtOnce) {
+      const uint4 now = next;
+      if (rows + kRowsAtOnce < Rows)
+        next = ptx::load_shared(source + (rows + kRowsAtOnce) * From::kSpan);
+      const auto store = [&](uint32_t place, uint32_t first, uint32_t second) {
+        ptx::store_shared(to.address + place + rows * To::kSpan,
+                          detail::dequantize_eight<core::Element::f16, Fp8>(first, second, {}));
+      };
+      store(low, now.x, now.y);
+      store(low ^ 16, now.z, now.w);
+    }
+  }
+};
+
 template <core::Element E, KernelTraits Traits>
 class Converter {
  public:
@@ -83,7 +126,9 @@ class Converter {
                                      values<ColumnDequantizer<Traits.keys, Traits.v_dim>>());
         }
       }
-      convert_tiles(work, at_, values<RowDequantizer<E, false, Traits.keys, Traits.v_dim>>());
+      using Dequantizer = std::conditional_t<Traits.fp8_qk(), ValueWidener<Traits.keys, Traits.v_dim>,
+                                             RowDequantizer<E, false, Traits.keys, Traits.v_dim>>;
+      convert_tiles(work, at_, values<Dequantizer>());
     });
   }
 

@@ -10,10 +10,8 @@ InputPath path_for(const core::Problem& problem) {
   if (problem.q.element != Element::e4m3 || problem.k.element != Element::e4m3 ||
       problem.q.scaling != core::Scaling::per_head || problem.k.scaling != core::Scaling::per_head)
     return InputPath::dequantized;
-  // One sequence's values can make the whole batch fall back.
+  // With an FP8 QK, a row's neighbours have a say in its arithmetic.
   if (problem.batch_invariant) return InputPath::dequantized;
-  // Behind a step's decodes there is most likely nothing to do, and this takes fewer launches.
-  if (problem.served.least > likely_queries(problem)) return InputPath::dequantized;
   return problem.v.scaling == core::Scaling::per_head && has_float32_scales(problem)
              ? InputPath::fp8_qk
              : InputPath::dequantized;

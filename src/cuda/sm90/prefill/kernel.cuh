@@ -3,18 +3,10 @@
 #pragma once
 
 #include "cuda/sm90/prefill/converter.cuh"
-#include "cuda/sm90/prefill/mainloop.cuh"
+#include "cuda/sm90/prefill/fp8_mainloop.cuh"
 #include "cuda/sm90/prefill/producer.cuh"
 
 namespace rapt::cuda::sm90 {
-
-RAPT_DEVICE bool any_cta_failed(const Arguments& arguments) {
-  ptx::pdl_trigger_and_wait();
-  bool failed = false;
-  for (int block = threadIdx.x; block < arguments.fallback_flags; block += blockDim.x)
-    failed |= arguments.failure_flags[block] != 0;
-  return __syncthreads_or(failed);
-}
 
 template <class Config>
 __global__ __launch_bounds__(Config::kTraits.threads(),
@@ -26,9 +18,8 @@ __global__ __launch_bounds__(Config::kTraits.threads(),
   auto& shared = *reinterpret_cast<SharedStorage<Traits>*>(dynamic_memory);
   static_assert(sizeof(shared) <= 227 * 1024, "all that Hopper gives a CTA");
   const int warp = warp_id();
-  // A fallback launch ends at once unless the launch before it failed.
+  // The launch for marked heads ends at once if there are none.
   if constexpr (Traits.path == InputPath::dequantized) {
-    if (arguments.fallback_flags > 0 && !any_cta_failed(arguments)) return;
     if (arguments.key_scales != nullptr && !is_any_head_marked(arguments)) return;
   }
   ptx::pdl_trigger();

@@ -18,7 +18,7 @@ Arguments arguments_for(const Job& job, const PlanSettings* own_plan) {
   const bool masks_leave_room = !Storage::kOutInMasks || !arguments.stages_mask ||
                                 job.problem.mask.element == core::Element::boolean;
   if (Config::kTraits.stages_out && masks_leave_room)
-    map_out(arguments, Config::kElement, Config::kVDim);
+    map_out(arguments, Config::kTraits.staged_element(Config::kElement), Config::kVDim);
   arguments.plans = own_plan != nullptr;
   if (arguments.plans) {
     arguments.plan = *own_plan;
@@ -31,26 +31,15 @@ Arguments arguments_for(const Job& job, const PlanSettings* own_plan) {
 }
 
 template <class Config>
-void launch_config(int64_t ctas, const Arguments& arguments, const core::Launch& launch) {
-  launch_kernel<sm90_prefill<Config>>(
-      {ctas, Config::kTraits.threads(), sizeof(SharedStorage<Config::kTraits>)}, arguments, launch);
-}
-
-// With an FP8 QK, a call is two launches: the attention, and the fallback.
-template <class Config>
 struct Call {
   static constexpr KernelTraits kTraits = Config::kTraits;
-  static constexpr bool kMayFail = kTraits.fp8_qk();
-  static constexpr int kFailureWords = 2;  // for each CTA
   PreparedJob prepared;
-  uint32_t* failure_flags = nullptr;
   core::Run* own_runs = nullptr;
 
   Call(const core::Problem& problem, const core::Device& device, void* workspace)
       : Call(problem, device, workspace, shape_for(problem, device)) {}
 
   static LaunchShape shape_for(const core::Problem& problem, const core::Device& device) {
-    if (kTraits.converts()) return {kTraits.rows(), problem.num_splits};
     return SmallLaunch(problem, kTraits.rows(), kTraits.keys, device.multiprocessors).choose();
   }
 
@@ -63,38 +52,20 @@ struct Call {
     prepared.schedule(device, device.multiprocessors, own);
     if (prepared.own_plan() != nullptr)
       own_runs = prepared.arena.take<core::Run>(int64_t{problem.batch} * device.multiprocessors);
-    if (kMayFail)
-      failure_flags = prepared.arena.take<uint32_t>(kFailureWords * device.multiprocessors);
     if (!core::kEqualLengths.serves(problem) || prepared.most_work_tiles() > device.multiprocessors)
-      prepared.reserve_counters(1 + kMayFail);
+      prepared.reserve_counters(1);
   }
 
   void run(const core::Launch& launch, float* key_scales = nullptr) const {
     const auto ctas =
         core::lesser<int64_t>(prepared.most_work_tiles(), launch.device.multiprocessors);
     Arguments arguments = arguments_for<Config>(prepared.job, prepared.own_plan());
-    arguments.failure_flags = failure_flags;
     arguments.own_runs = own_runs;
     arguments.key_scales = key_scales;
     prepared.run(launch, [&] {
-      launch_config<Config>(ctas, arguments, launch);
-      if constexpr (kMayFail) {
-        if (key_scales == nullptr) launch_fallback<typename Config::Fallback>(ctas, launch);
-      }
+      launch_kernel<sm90_prefill<Config>>(
+          {ctas, kTraits.threads(), sizeof(SharedStorage<kTraits>)}, arguments, launch);
     });
-  }
-
-  // The schedule holds for any number of keys in a tile.
-  template <class Fallback>
-  void launch_fallback(int64_t ctas, const core::Launch& launch) const {
-    static_assert(Fallback::kTraits.rows() == kTraits.rows());
-    Job job = prepared.job;
-    job.tiling.keys = Fallback::kTraits.keys;
-    if (job.counters.words != nullptr) ++job.counters.words;
-    Arguments arguments = arguments_for<Fallback>(job, nullptr);
-    arguments.failure_flags = failure_flags;
-    arguments.fallback_flags = static_cast<int32_t>(kFailureWords * ctas);
-    launch_config<Fallback>(ctas, arguments, launch);
   }
 };
 

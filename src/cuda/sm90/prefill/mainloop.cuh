@@ -5,6 +5,7 @@
 #include "cuda/collective/speculative_softmax.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/prefill/fp8_guard.cuh"
+#include "cuda/sm90/prefill/fp8_softmax.cuh"
 #include "cuda/sm90/prefill/staged_e4m3.cuh"
 
 namespace rapt::cuda::sm90 {
@@ -84,21 +85,22 @@ class Consumer {
     // Prologue: the first key tile, which has no PV to overlap with.
     take_queries();
     wait_for_keys();
-    issue_qk();
+    issue_qk<true>();
     ptx::wgmma_wait<0>();
     prepare_scores<true>();
     compute_p();
-    softmax_.commit_row_sum();
-    if (!flags_.last()) wait_for_keys();
+    end_step<true>();
+    if (!Traits.fp8_qk() && !flags_.last()) wait_for_keys();
     for (;;) {
       // The main loop.
 #pragma unroll 1
       while (!flags_.last()) {
-        const bool needs_rescale = step<false>();
-        const bool overflowed = softmax_.overflowed();
-        if (needs_rescale | overflowed) [[unlikely]]
-          rescale_or_recompute(needs_rescale, overflowed);
-        softmax_.commit_row_sum();
+        const uint32_t first_at = key_at_;
+        bool needs_rescale = false;
+#pragma unroll 1
+        do needs_rescale = step<false>(key_at_ != first_at);
+        while (next_ends_step(needs_rescale));
+        end_step<false>(needs_rescale);
       }
 
       // Cross-tile overlap: the next work tile's first QK is issued with this one's last PV.
@@ -110,7 +112,7 @@ class Consumer {
       take_queries();
       wait_for_keys();
       step<true>();
-      softmax_.commit_row_sum();
+      end_step<true>();
       epilogue(ended, ended_at);
       clear(o_accum_);
     }
@@ -128,7 +130,7 @@ class Consumer {
 #pragma unroll 1
     for (;;) {
       wait_for_keys();
-      flags_ = {warp_uniform(next_flags_.bits)};
+      take_flags();
       shared_.keys.consumer_release(key_at_++);
       if (Traits.mask_stages > 0 && stages_mask_ && flags_.needs().mask) {
         shared_.masks.consumer_wait(mask_at_);
@@ -146,34 +148,56 @@ class Consumer {
   // consumer then has the tensor cores while this one takes the softmax. Returns what
   // prepare_scores() does.
   template <bool First>
-  RAPT_DEVICE bool step() {
+  RAPT_DEVICE bool step(bool ends_last_step = false) {
     ping_pong_wait();
-    issue_qk();
+    issue_qk<First>(ends_last_step);
     issue_pv();
     ping_pong_arrive();
     ptx::wgmma_wait<1>();  // QK is done
     const bool needs_rescale = prepare_scores<First>();
-    if (!flags_.last()) wait_for_keys();
+    if (!Traits.fp8_qk() && !flags_.last()) wait_for_keys();
     ptx::wgmma_wait<0>();  // PV is done, so P's registers are free
     end_pv();
     compute_p();
     return needs_rescale;
   }
 
-  // The rare end of a step: a row max has moved, a flush is due, or the speculation failed.
-  RAPT_DEVICE void rescale_or_recompute(bool needs_rescale, bool overflowed) {
-    if (needs_rescale) {
-      softmax_.rescale(o_accum_);
-      outer_accum_.exchange(flags_.flush(), o_accum_, softmax_);
-    }
-    if (overflowed) {
-      softmax_.raise_overflowed(scores_, scales(), shared_.work_slot(work_at_).work.sequence);
-      softmax_.rescale(o_accum_);
-      compute_p();
-    }
+  // After an FP8 QK, a step that has no rare end leaves the usual one to the next step.
+  RAPT_DEVICE bool next_ends_step(bool needs_rescale) const {
+    if constexpr (Traits.fp8_qk()) return !softmax_.overflowed_or(needs_rescale | flags_.last());
+    return false;
   }
 
-  RAPT_DEVICE void compute_p() { softmax_.compute_p(p_, scores_, scales(), o_accum_[0]); }
+  // Rarely, a row max has moved, a flush is due, or the speculation has failed.
+  template <bool First>
+  RAPT_DEVICE void end_step(bool needs_rescale = false) {
+    if constexpr (Traits.fp8_qk()) {
+      end_fp8_step<First>(needs_rescale);
+    } else if constexpr (!First) {
+      const bool overflowed = softmax_.overflowed();
+      if (needs_rescale | overflowed) [[unlikely]] {
+        if (needs_rescale) rescale_and_flush();
+        if (overflowed) {
+          softmax_.raise_overflowed(scores_, scales(), work().sequence);
+          softmax_.rescale(o_accum_);
+          compute_p();
+        }
+      }
+    }
+    softmax_.commit_row_sum();
+  }
+
+  RAPT_DEVICE void rescale_and_flush() {
+    softmax_.rescale(o_accum_);
+    outer_accum_.exchange(flags_.flush(), o_accum_, softmax_);
+  }
+
+  RAPT_DEVICE void compute_p() {
+    if constexpr (Traits.fp8_qk())
+      softmax_.template finish_p<Traits.early_scores>(p_, scores_);
+    else
+      softmax_.compute_p(p_, scores_, scales(), o_accum_[0]);
+  }
 
   RAPT_DEVICE RowScales scales() const {
     const float scale = Softmax<HasModifiers>::scale_for(job_);
@@ -197,16 +221,22 @@ class Consumer {
 
   RAPT_DEVICE WorkKind wait_for_work(uint32_t at) { return shared_.wait_for_work(at, consumer_); }
 
+  RAPT_DEVICE const core::WorkTile& work() const { return shared_.work_slot(work_at_).work; }
+
   RAPT_DEVICE void wait_for_queries() { shared_.queries.consumer_wait(query_at_); }
 
+  // A barrier does not wait for loads, so only a finished QK shows that Q has been read.
+  template <bool First>
+  RAPT_DEVICE void release_queries() {
+    if (Traits.queries_in_registers ? First : flags_.last())
+      shared_.queries.consumer_release(query_at_++);
+  }
+
   RAPT_DEVICE void take_queries() {
-    if constexpr (Traits.head_scales) take_head_scales();
+    if constexpr (Traits.head_scales && !Traits.fp8_qk()) take_head_scales();
     wait_for_queries();
-    if constexpr (Traits.fp8_qk()) {
-      if (arguments_.key_scales != nullptr)
-        take_row_scales(scales_, shared_, shared_.work_slot(work_at_).work, first_row_, query_at_);
-      find_odd_scales();
-    }
+    if (Traits.fp8_qk() && arguments_.key_scales != nullptr)
+      shared_.requantized_queries.consumer_wait(query_at_);
     if constexpr (Traits.queries_in_registers) {
       const QueryTile tile = shared_.queries.tile(query_at_);
 #pragma unroll
@@ -217,12 +247,8 @@ class Consumer {
 
   RAPT_DEVICE void take_head_scales() {
     scales_ = with_head_scales<Traits.fp8_qk()>(HasModifiers ? job_.scale : job_.scale_log2, job_,
-                                                shared_.work_slot(work_at_).work,
-                                                hint::no_hoist(first_row_));
-    if constexpr (!HasModifiers && !Traits.fp8_qk()) find_odd_scales();
-  }
-
-  RAPT_DEVICE void find_odd_scales() {
+                                                work(), hint::no_hoist(first_row_));
+    if constexpr (HasModifiers || Traits.fp8_qk()) return;
     odd_scales_ = __ballot_sync(
         kWholeWarp, !core::folds_into_exp2(scales_.of[0]) | !core::folds_into_exp2(scales_.of[1]));
   }
@@ -230,10 +256,15 @@ class Consumer {
   RAPT_DEVICE void wait_for_keys() {
     shared_.keys.consumer_wait(key_at_);
     // If all lanes loaded it, ptxas would wait for the load here.
-    if (lane_id() == 0) next_flags_ = shared_.metadata(key_at_).flags;
+    if (!Traits.fp8_qk() && lane_id() == 0) next_flags_ = shared_.metadata(key_at_).flags;
   }
 
-  RAPT_DEVICE void issue_qk() {
+  RAPT_DEVICE void take_flags() {
+    flags_ = {warp_uniform((Traits.fp8_qk() ? shared_.metadata(key_at_).flags : next_flags_).bits)};
+  }
+
+  template <bool First>
+  RAPT_DEVICE void issue_qk(bool ends_last_step = false) {
     using Descriptor = ptx::Descriptor<KeyTile::kSpan>;
     const Descriptor queries(
         shared_.queries.tile(query_at_).from_row(kConsumerRows * consumer_).address, 16);
@@ -249,20 +280,19 @@ class Consumer {
         ptx::wgmma<kScoreElement>(scores_, queries.at(QueryTile::step_offset(step)), b, step > 0);
     }
     ptx::wgmma_commit();
-    flags_ = {warp_uniform(next_flags_.bits)};
+    take_flags();
+    if constexpr (Traits.fp8_qk()) while_fp8_qk_runs<First>(ends_last_step);
   }
 
   // Readies this tile's dot products for compute_p(). An interior tile takes one branch past it
   // all. Returns whether the O accumulator must be rescaled or flushed.
   template <bool First>
-  RAPT_DEVICE bool prepare_scores() {
+  RAPT_DEVICE bool prepare_scores() requires(!Traits.fp8_qk()) {
     hint::fence_operand(scores_);
     const core::WorkTile& work = shared_.work_slot(work_at_).work;
     const PreparedTile tile{*this, work, key_at_};
     shared_.keys.consumer_release(key_at_++);
-    // A barrier does not wait for loads, so only a finished QK shows that Q has been read.
-    if (Traits.queries_in_registers ? First : flags_.last())
-      shared_.queries.consumer_release(query_at_++);
+    release_queries<First>();
     if (!HasModifiers && !First && softmax_.has_row_max() & (flags_.extras() | odd_scales_) == 0)
       return false;
     if (odd_scales_ != 0) {
@@ -276,6 +306,20 @@ class Consumer {
     softmax_.find_row_max(scores_, scales(), work.sequence);
     return true;
   }
+
+  template <bool First>
+  RAPT_DEVICE bool prepare_scores() requires(Traits.fp8_qk()) {
+    return prepare_fp8_scores<First>();
+  }
+
+  // These are in fp8_mainloop.cuh.
+  template <bool First>
+  RAPT_DEVICE void while_fp8_qk_runs(bool ends_last_step);
+  template <bool First>
+  RAPT_DEVICE bool prepare_fp8_scores();
+  template <bool First>
+  RAPT_DEVICE void end_fp8_step(bool needs_rescale);
+  RAPT_DEVICE void hide_unseen_keys();
 
   RAPT_DEVICE void apply_mask(const core::WorkTile& work, int first_row) {
     if constexpr (Traits.mask_stages > 0) {
@@ -328,7 +372,8 @@ class Consumer {
       if (finishes_rows(work)) return store_e4m3_rows(o_accum_, softmax, job_, work, first_row_);
     } else if constexpr (Traits.stages_out) {
       if (warp_uniform(stages) &&
-          store_staged_rows<E>(o_accum_, softmax, arguments_, work, shared_.out_tile(), first_row_))
+          store_staged_rows<Traits.staged_element(E)>(o_accum_, softmax, arguments_, work,
+                                                      shared_.out_tile(), first_row_))
         return;
     }
     store_rows<E, Traits.converts()>(o_accum_, softmax, job_, work, first_row_);
@@ -339,7 +384,6 @@ class Consumer {
     if constexpr (Traits.head_scales)
       apply_value_scale<Traits.path == InputPath::fp8_qk>(o_accum_, job_, work);
     store(softmax, work, shared_.work_slot(at).stages_rows);
-    if constexpr (Traits.fp8_qk()) check_row_max(arguments_, work, softmax);
     shared_.release_work(at);
   }
 
@@ -357,9 +401,7 @@ class Consumer {
   uint32_t mask_at_ = 0;
   StageFlags flags_;
   StageFlags next_flags_{};
-  // 8-bit inputs need less of a faint tail, and a step that is done again costs them more.
-  SpeculativeSoftmax<E, HasModifiers, Traits.fp8_qk() ? 4 : 8, Traits.path == InputPath::fp8_qk>
-      softmax_;
+  std::conditional_t<Traits.fp8_qk(), Fp8Softmax, SpeculativeSoftmax<E, HasModifiers, 8>> softmax_;
   RowScales scales_;
   uint32_t odd_scales_ = 0;  // the lanes whose head scales cannot fold into exp2
   uint32_t queries_[4 * QueryTile::kSteps];

@@ -329,7 +329,6 @@ RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shar
   if (warp == 0) {
     schedule_work<H>(arguments, shared);
   } else if (warp == 1) {
-    if constexpr (Traits.fp8_qk()) failure_flag(arguments, Failure::large_scores) = 0;
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends)
         load_keys_or_values<true, H>(arguments, shared, at, work);
@@ -341,7 +340,7 @@ RAPT_DEVICE void produce(const Arguments& arguments, SharedStorage<Traits>& shar
       if (attends) load_keys_or_values<false, H>(arguments, shared, at, work);
     });
   } else if constexpr (Traits.fp8_qk()) {
-    sample_products(arguments, shared);
+    guard_work_tiles(arguments, shared);
   } else if (Traits.mask_stages > 0 && arguments.stages_mask) {
     shared.for_each_work_tile([&](const core::WorkTile& work, bool attends) {
       if (attends) load_mask<H>(arguments, shared, at, work);

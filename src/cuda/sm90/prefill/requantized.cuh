@@ -90,11 +90,10 @@ RAPT_DEVICE void requantize_queries(const Arguments& arguments, SharedStorage<Tr
   shared.requantized_queries.producer_commit(at);
 }
 
-// By a consumer. Waits for the requantised Q, and multiplies its rows' scales in.
+// By a consumer that has waited for the requantised Q. Multiplies its rows' scales in.
 template <KernelTraits Traits>
 RAPT_DEVICE void take_row_scales(RowScales& scales, SharedStorage<Traits>& shared,
-                                 const core::WorkTile& work, int first_row, uint32_t at) {
-  shared.requantized_queries.consumer_wait(at);
+                                 const core::WorkTile& work, int first_row) {
 #pragma unroll
   for (int r = 0; r < 2; ++r)
     scales.of[r] *=

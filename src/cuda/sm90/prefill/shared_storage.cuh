@@ -48,6 +48,7 @@ struct WorkSlot {
   WorkKind kinds[3];    // for each consumer; the first is never idle
   bool stages_rows;
   bool reads_keys_once;
+  bool has_large_products;  // as the FP8 guard finds
 };
 
 RAPT_DEVICE const WorkSlot& slot_of(const core::WorkTile& work) {
@@ -110,6 +111,7 @@ struct SharedStorage {
   KeyBytes key_bytes;
   ValueBytes value_bytes;
   Pipeline<Traits.query_stages> requantized_queries;  // in the tiles of `queries`
+  Pipeline<Traits.fp8_qk() ? kWorkSlots : 1> verdicts;  // the FP8 guard's, in the work slots
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
   ptx::Barrier planned;
@@ -135,6 +137,7 @@ struct SharedStorage {
     if (kDequantizesKeys) key_bytes.init(32 * kConverters, kLandingLanes);
     if (Traits.converts()) value_bytes.init(32 * kConverters, kLandingLanes);
     if (Traits.fp8_qk()) requantized_queries.init(kConsumers, kConverters);
+    if (Traits.fp8_qk()) verdicts.init(1);
     // Producer warps 1 and 2 read the work tiles, and so does warp 3 if it has a job.
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +
                              (arguments.stages_mask || Traits.fp8_qk() ? 3 : 2)));

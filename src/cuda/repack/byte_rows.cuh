@@ -20,6 +20,14 @@ struct Bytes {
   }
 };
 
+// A warp has registers for only part of its tile, so the rest waits for it in the L2.
+RAPT_DEVICE void prefetch_byte_rows(const Move& move, const Tile& tile) {
+  constexpr int kLineBytes = 128;
+  const char* row = own_row(move, tile);
+#pragma unroll 1
+  for (int byte = 0; byte < move.dim; byte += kLineBytes) ptx::prefetch_to_l2(row + byte);
+}
+
 // Each piece of the copy is convert(Bytes), of Count values. A row has `pieces` of those, and any
 // past the caller's row are zeros.
 template <int Count, bool AlongTokens, class Convert>

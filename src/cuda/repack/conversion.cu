@@ -152,6 +152,7 @@ RAPT_DEVICE bool pack_tile(const Move& move, const Walk& walk, const Tile& tile)
 
 template <core::Element E, bool AlongTokens = false>
 RAPT_DEVICE void widen_tile(const Move& move, const Walk& walk, const Tile& tile) {
+  prefetch_byte_rows(move, tile);
   convert_byte_rows<8, AlongTokens>(move, tile, walk.by_pieces, [&](const auto& bytes) {
     const auto factors = [&](int pair) {
       return ptx::scales_in_bf16(bytes.scales_of(pair) & 0xFF, bytes.scales_of(pair) >> 16);

@@ -187,6 +187,7 @@ __global__ __launch_bounds__(32 * kWarps, kCtasPerMultiprocessor) void requantiz
     uint32_t within = number;
     const Entry entry = find_entry(copy, true, within);
     const Tile tile = find_keys(copy, move, entry, head, within * kTileTokens);
+    prefetch_byte_rows(move, tile);
     const uint32_t common = head_scale(arguments, m, head, entry, number - within);
     const bool is_coarse = walk.along_tokens ? shift_tile<true>(move, walk, tile, common)
                                              : shift_tile<false>(move, walk, tile, common);

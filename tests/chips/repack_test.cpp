@@ -133,6 +133,21 @@ TEST_P(Repacking, HopperRequantizesWideMxfp8Heads) {
   }
 }
 
+TEST_P(Repacking, RequantizingLaunchesWithRoomForNoKey) {
+  const core::Device device = GetParam().device();
+  if (device.architecture != 90) GTEST_SKIP() << "only Hopper requantises";
+  const core::Problem problem = Call{.queries = 300, .keys = 0, .q = kMx}.problem();
+  const core::Kernel& kernel = api::choose_kernel(problem, device, "repack+sm90_prefill");
+  launches().clear();
+  // The attention itself needs the driver's tensor maps, so only the passes are launched.
+  cuda::repack::Goal goal{
+      *cuda::repack::formats_for(problem, device, cuda::repack::Conversion::requantized, false),
+      {}};
+  cuda::repack::Plan(problem, goal, nullptr).pack(0, {device, nullptr, nullptr, {}});
+  EXPECT_EQ(launches().size(), 2U);
+  EXPECT_GT(kernel.workspace_bytes(problem, device), 0U);
+}
+
 TEST_P(Repacking, APreferredKernelReadsInPlace) {
   const api::Preference preference{{&api::kernel_named("cuda_general")}};
   const core::Problem problem = Call{.dim = 100}.problem();

@@ -235,7 +235,8 @@ void Plan::pack(int32_t first_head, const core::Launch& launch) const {
   const core::Problem& problem = copy.problem;
   for (size_t i = 0; i < kInputs.size(); ++i) {
     const auto& [operand, dim, of_keys] = kInputs[i];
-    const bool is_shared = operand == &core::Problem::v && copies_[i].data == copies_[0].data;
+    const bool is_shared =
+        operand == &core::Problem::v && shares_copy(problem_) && copies_[0].data != nullptr;
     if (copies_[i].data == nullptr || is_shared) continue;
     Move& move = copy.moves[copy.move_count++];
     move = {problem.*operand, copies_[i], of_keys ? problem.kv_heads : problem.q_heads,

@@ -87,7 +87,10 @@ RAPT_DEVICE void requantize_queries(const Arguments& arguments, SharedStorage<Tr
                                          shift(halves[n].w)});
   }
   if (is_coarse) key_scale(arguments, work) = INFINITY;
-  shared.requantized_queries.producer_commit(at);
+  // Consumers also read these stores themselves, and racecheck lets no lane speak for the others.
+  ptx::fence_proxy_async();
+  shared.requantized_queries.full(at).arrive();
+  __syncwarp();
 }
 
 // By a consumer that has waited for the requantised Q. Multiplies its rows' scales in.

@@ -110,7 +110,7 @@ struct SharedStorage {
   Masks masks;
   KeyBytes key_bytes;
   ValueBytes value_bytes;
-  Pipeline<Traits.query_stages> requantized_queries;  // in the tiles of `queries`
+  Pipeline<Traits.query_stages> requantized_queries;    // in the tiles of `queries`
   Pipeline<Traits.fp8_qk() ? kWorkSlots : 1> verdicts;  // the FP8 guard's, in the work slots
   Pipeline<kWorkSlots> work_pipeline;
   ptx::Barrier next_work_wanted;
@@ -136,7 +136,7 @@ struct SharedStorage {
     if (Traits.mask_stages > 0) masks.init(32 * kConsumers);
     if (kDequantizesKeys) key_bytes.init(32 * kConverters, kLandingLanes);
     if (Traits.converts()) value_bytes.init(32 * kConverters, kLandingLanes);
-    if (Traits.fp8_qk()) requantized_queries.init(kConsumers, kConverters);
+    if (Traits.fp8_qk()) requantized_queries.init(kConsumers, 32 * kConverters);
     if (Traits.fp8_qk()) verdicts.init(1);
     // Producer warps 1 and 2 read the work tiles, and so does warp 3 if it has a job.
     work_pipeline.init(32 * (kConsumers + kConverters * Traits.converters +

@@ -70,7 +70,9 @@ class Inputs:
         self.layout = "thd" if case.storage == "packed" else "bshd"
         self.dtype = dtype_named(case.dtype)
 
-        self.q = self.draw(self.queries, case.heads, case.dim, case.quantized_q, deviation=case.q_deviation)
+        self.q = self.draw(
+            self.queries, case.heads, case.dim, case.quantized_q, deviation=case.q_deviation
+        )
         self.k = self.draw(
             self.keys, case.kv_heads, case.dim, bool(case.format) and not case.unquantized_k
         )
@@ -92,7 +94,13 @@ class Inputs:
         self.choices = KeyChoices(case, self.queries.shape, self.queries.places, kv_lens, self.rng)
 
     def draw(
-        self, storage: Storage, heads: int, dim: int, quantized: bool, block_axis: int = -1, deviation: float = 1
+        self,
+        storage: Storage,
+        heads: int,
+        dim: int,
+        quantized: bool,
+        block_axis: int = -1,
+        deviation: float = 1,
     ) -> Any:
         values = np.full((*storage.shape, heads, dim), np.nan, np.float32)
         for place in storage.places:

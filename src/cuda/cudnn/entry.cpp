@@ -16,7 +16,8 @@ const core::PerThread<std::string> reasons;
 
 // It loads cuDNN, and compiles the plans for a call that it takes.
 Support can_implement(const core::Problem& problem, const core::Device& device) {
-  for (const Support support : {tensor_cores_can_implement(problem), can_implement_sizes(problem)}) {
+  for (const Support support :
+       {tensor_cores_can_implement(problem), can_implement_sizes(problem)}) {
     if (!support) return support;
   }
   const Batching batching = choose_batching(problem, device);

@@ -126,8 +126,9 @@ class Converter {
                                      values<ColumnDequantizer<Traits.keys, Traits.v_dim>>());
         }
       }
-      using Dequantizer = std::conditional_t<Traits.fp8_qk(), ValueWidener<Traits.keys, Traits.v_dim>,
-                                             RowDequantizer<E, false, Traits.keys, Traits.v_dim>>;
+      using Dequantizer =
+          std::conditional_t<Traits.fp8_qk(), ValueWidener<Traits.keys, Traits.v_dim>,
+                             RowDequantizer<E, false, Traits.keys, Traits.v_dim>>;
       convert_tiles(work, at_, values<Dequantizer>());
     });
   }

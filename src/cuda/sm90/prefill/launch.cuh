@@ -63,8 +63,8 @@ struct Call {
     arguments.own_runs = own_runs;
     arguments.key_scales = key_scales;
     prepared.run(launch, [&] {
-      launch_kernel<sm90_prefill<Config>>(
-          {ctas, kTraits.threads(), sizeof(SharedStorage<kTraits>)}, arguments, launch);
+      launch_kernel<sm90_prefill<Config>>({ctas, kTraits.threads(), sizeof(SharedStorage<kTraits>)},
+                                          arguments, launch);
     });
   }
 };

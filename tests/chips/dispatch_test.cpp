@@ -194,7 +194,7 @@ TEST_P(Dispatch, DecodeAndTheHopperPrefillWriteAnFp8Out) {
     problem.out.scaling = core::Scaling::per_head;
     return bool{kernel.supports(problem, GetParam().device())};
   };
-  EXPECT_EQ(writes({.queries = 1, .paged = true}), chip() >= 89);
+  EXPECT_EQ(writes({.queries = 1, .paged = true}), GetParam().code() >= 89);
   EXPECT_EQ(writes({.queries = 256, .paged = true, .batch = 256, .packed = true}), chip() == 90);
   EXPECT_EQ(writes({.softcap = 30}), chip() == 90);
   EXPECT_EQ(writes({.k = kFp8}), chip() == 90);

@@ -45,6 +45,7 @@ struct OwnPlan {
     const core::PageTable& table = job.problem.pages;
     const bool bad = __any_sync(
         kWholeWarp, finds_bad_page<32, 2>(table, sequence.index, core::pages_holding(table, keys)));
+    __syncwarp();  // a vote does not order the lanes' reads before these writes
     if (lane_id() != 0) return;
     if (bad)
       sequence.poison = NAN;

@@ -22,7 +22,7 @@ class BytePipeline {
  private:
   static constexpr int kBlocks = Dim / core::kScaleBlock;
   static constexpr int kScalesAt = 2 * Tile::kBytes;
-  static constexpr int kScaleSlot = 32;  // a row's scales lie in two aligned chunks at most
+  static constexpr int kScaleSlot = (kBlocks + 6) / 4 * 4;  // the aligned words of a row's scales
   static constexpr int kStageBytes = kScalesAt + (BlockScaled ? 32 * kScaleSlot : 0);
   static constexpr int kFactorSlot = BlockScaled ? 4 * core::greater(kBlocks, 4) : 0;
 
@@ -70,12 +70,16 @@ class BytePipeline {
     }
     if constexpr (BlockScaled) {
       const auto scales = reinterpret_cast<uintptr_t>(first_scales_ + scales_.offset_of(key));
-      const auto* chunk = reinterpret_cast<const char*>(scales / 16 * 16);
-      const int early = scales % 16;
-      ptx::copy_part_async<16>(scale_slot(), chunk, min(early + scale_bytes_, 16));
+      const auto* words = reinterpret_cast<const char*>(scales / 4 * 4);
+      const int early = scales % 4;
+      ptx::copy_part_async<4>(scale_slot(), words, min(early + scale_bytes_, 4));
       // Blocks past the row's end get zeros.
-      if (early + kBlocks > 16)
-        ptx::copy_part_async<16>(scale_slot() + 16, chunk + 16, max(early + scale_bytes_ - 16, 0));
+#pragma unroll
+      for (int at = 4; at < kScaleSlot; at += 4) {
+        const int bytes = core::clamp(early + scale_bytes_ - at, 0, 4);
+        if (at < early + kBlocks)
+          ptx::copy_part_async<4>(scale_slot() + at, words + (bytes > 0 ? at : 0), bytes);
+      }
       early_bytes_ |= early;
     }
   }

@@ -175,7 +175,6 @@ void Call::OwnLaunch::run(core::Launch launch) const {
 void Call::run(const core::Launch& launch) const {
   // A plan that was judged may since have been evicted, and failed to build again.
   if (!refusal().empty()) throw core::Error(core::Fault::device, refusal());
-  decodes_.run(launch);
   launch_setup(pass_, launch);
   if (is_mxfp8(pass_.problem))
     for (const core::ScaleTiles& tiles : exports_) move_tiled_scales(tiles, launch);
@@ -183,6 +182,8 @@ void Call::run(const core::Launch& launch) const {
     if (each->plan != nullptr) each->plan->run(each->buffers, launch.stream);
   launch_finish(pass_, launch);
   left_over_.run(launch);
+  // Last, since their rows lie in the gaps between cuDNN's, which another chip's engine might fill.
+  decodes_.run(launch);
 }
 
 }  // namespace rapt::cuda::cudnn

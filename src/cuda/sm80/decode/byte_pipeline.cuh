@@ -22,7 +22,9 @@ class BytePipeline {
  private:
   static constexpr int kBlocks = Dim / core::kScaleBlock;
   static constexpr int kScalesAt = 2 * Tile::kBytes;
-  static constexpr int kScaleSlot = (kBlocks + 6) / 4 * 4;  // the aligned words of a row's scales
+  // For the aligned words of a row's scales. The widest share their offset's register with the
+  // factors.
+  static constexpr int kScaleSlot = kBlocks > 4 ? 4 * kBlocks : 8;
   static constexpr int kStageBytes = kScalesAt + (BlockScaled ? 32 * kScaleSlot : 0);
   static constexpr int kFactorSlot = BlockScaled ? 4 * core::greater(kBlocks, 4) : 0;
 
@@ -75,7 +77,7 @@ class BytePipeline {
       ptx::copy_part_async<4>(scale_slot(), words, min(early + scale_bytes_, 4));
       // Blocks past the row's end get zeros.
 #pragma unroll
-      for (int at = 4; at < kScaleSlot; at += 4) {
+      for (int at = 4; at < 3 + kBlocks; at += 4) {
         const int bytes = core::clamp(early + scale_bytes_ - at, 0, 4);
         if (at < early + kBlocks)
           ptx::copy_part_async<4>(scale_slot() + at, words + (bytes > 0 ? at : 0), bytes);

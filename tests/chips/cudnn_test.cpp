@@ -94,7 +94,7 @@ TEST_P(Cudnn, AStepsDecodesAndWhatIsLeftOverGoToOurKernels) {
   if (GetParam().architecture != 100) return;
   launch(step(64, 4096));
   auto next = launches().begin();
-  for (const char* name : {"decode", "set_up", "copy_pages", "finish_rows", "prefill"}) {
+  for (const char* name : {"set_up", "copy_pages", "finish_rows", "prefill", "decode"}) {
     next = std::find_if(next, launches().end(), [name](const RecordedLaunch& each) {
       return each.kernel.find(name) != std::string::npos;
     });

@@ -68,11 +68,14 @@ class AttentionMaker {
   void make_cache(int64_t layout, int64_t outer, int64_t tokens) {
     args.k = operand(laid_out(layout, outer, kv_heads_, tokens, dim_), kv_heads_, args.k_scales,
                      trial_.one_in(4));
+    // Decided before a v is made, since every tensor that is made counts as part of the call.
+    if (v_dim_ == dim_ && !far_ && trial_.one_in(4)) {
+      args.v = args.k;
+      args.v_scales = args.k_scales;
+      return;
+    }
     args.v = operand(laid_out(layout, outer, kv_heads_, tokens, v_dim_), kv_heads_, args.v_scales,
                      trial_.one_in(4), layout == RAPT_BHSD ? 1 : 2);
-    if (v_dim_ != dim_ || far_ || !trial_.one_in(4)) return;
-    args.v = args.k;
-    args.v_scales = args.k_scales;
   }
 
   void make_far_lengths() {

@@ -14,6 +14,7 @@ core::Problem with_full_sequences(core::Problem problem) {
     *tokens = {
         core::Storage::dense, core::lesser<int64_t>(tokens->capacity, core::kMaxTokens), {}, {}};
   problem.kv_starts = problem.q_offsets = {};
+  problem.fills_out = problem.fills_lse = false;  // Only a packed batch has rows to fill.
   return problem;
 }
 

@@ -91,6 +91,11 @@ TEST_F(CpuThreads, TheHostsPoolReplacesOurs) {
   EXPECT_EQ(sum, 4950);
 }
 
+TEST_F(CpuThreads, AHostsPoolMayClaimAnyNumberOfThreads) {
+  const auto run = [](void*, void (*)(void*, size_t), void*, size_t) {};
+  EXPECT_EQ(available_threads({run, nullptr, INT32_MAX}), 1024);
+}
+
 TEST_F(CpuThreads, AHostWithNoPoolCanOnlyLowerTheCount) {
   set_num_threads(4);
   EXPECT_EQ(available_threads({nullptr, nullptr, 2}), 2);

@@ -158,7 +158,7 @@ Pool* find_pool() {
 }  // namespace
 
 int available_threads(const core::HostThreads& host) {
-  if (host.run != nullptr) return std::max(host.threads, 1);
+  if (host.run != nullptr) return std::clamp(host.threads, 1, kMaxThreads);
   return host.threads > 0 ? std::min(host.threads, num_threads()) : num_threads();
 }
 

@@ -5,6 +5,9 @@
 
 namespace rapt::cpu {
 
+// Also of a host's pool, which may claim any number: each thread is given scratch memory.
+inline constexpr int kMaxThreads = 1024;
+
 // The most threads that a loop can run on: those of the host's pool, or else num_threads()
 // within any limit of the host's.
 int available_threads(const core::HostThreads& host);

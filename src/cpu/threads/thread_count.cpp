@@ -13,11 +13,10 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/threads/host_limits.hpp"
+#include "cpu/threads/pool.hpp"
 
 namespace rapt::cpu {
 namespace {
-
-constexpr int kMaxThreads = 1024;
 
 std::atomic<int> chosen_count{0};
 

@@ -28,8 +28,6 @@ enum class InputPath : uint8_t {
   two_terms,
   // Q and K go to FP8 matmuls as they are stored. V is dequantised.
   fp8_qk,
-  // The same, after the blocks of each tile of Q and K have been requantised to one scale.
-  requantized_qk,
 };
 
 // HasModifiers compiles in the score modifiers: softcap, ALiBi, masks and any scale. Smaller head

@@ -8,9 +8,8 @@
 
 namespace rapt::cuda {
 
-// Lift is float16's for a sequence of ordinary length. With SumsPairs, a lane adds up a tile's P in
-// float16, two at a time, which suits only inputs that are far coarser than that.
-template <core::Element E, bool HasModifiers, int Lift, bool SumsPairs = false>
+// Lift is float16's for a sequence of ordinary length.
+template <core::Element E, bool HasModifiers, int Lift>
 class SpeculativeSoftmax : public Softmax<HasModifiers> {
   using Base = Softmax<HasModifiers>;
 
@@ -31,7 +30,6 @@ class SpeculativeSoftmax : public Softmax<HasModifiers> {
   RAPT_DEVICE void compute_p(uint32_t (&p)[N / 2], const float (&scores)[N], RowScales scales,
                              float an_accum) {
     float offset[2] = {offset_of(0), offset_of(1)};
-    [[maybe_unused]] uint32_t pair_sums[2];
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
       const int r = Fragment::row(i);
@@ -42,16 +40,7 @@ class SpeculativeSoftmax : public Softmax<HasModifiers> {
       const float low = ptx::exp2(fmaf(scores[i], scales.of[r], -offset[r]));
       const float high = ptx::exp2(fmaf(scores[i + 1], scales.of[r], -offset[r]));
       p[i / 2] = ptx::pack<E>(low, high);
-      if constexpr (SumsPairs)
-        pair_sums[r] = i < 4 ? p[i / 2] : ptx::add_f16_pairs(pair_sums[r], p[i / 2]);
-      else
-        tile_sum_[r] = (i < 4 ? low : tile_sum_[r] + low) + high;
-    }
-    if constexpr (SumsPairs) {
-      static_assert(E == core::Element::f16);
-#pragma unroll
-      for (int r = 0; r < 2; ++r)
-        tile_sum_[r] = ptx::unpack_f16(pair_sums[r]).x + ptx::unpack_f16(pair_sums[r]).y;
+      tile_sum_[r] = (i < 4 ? low : tile_sum_[r] + low) + high;
     }
   }
 

@@ -17,11 +17,6 @@ RAPT_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-RAPT_DEVICE uint32_t add_f16_pairs(uint32_t a, uint32_t b) {
-  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 // Two E8M0 bytes as bfloat16. Byte 0 is a subnormal, and infinity times 0 makes 255 a NaN.
 RAPT_DEVICE uint32_t scales_in_bf16(uint32_t low, uint32_t high) {
   uint32_t pair = low * 0x80 + high * 0x800000;

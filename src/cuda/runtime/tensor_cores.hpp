@@ -43,18 +43,21 @@ struct Dequantization {
 
 Dequantization dequantization_for(const core::Problem& problem);
 
-// Calls visit(Variant<...>{}) with the head sizes that serve the problem.
+// Calls visit(Variant<...>{}) with the head sizes that serve the problem. Without HasWide, it has
+// none over 128.
 template <core::Element E, bool HasModifiers, InputPath I, bool Has96 = I == InputPath::native,
-          class Visit>
+          bool HasWide = true, class Visit>
 auto with_head_size(const core::Problem& problem, Visit visit) {
   const int widest = core::greater(problem.qk_dim, problem.v_dim);
   if (widest <= 64) return visit(Variant<E, HasModifiers, 64, 64, I>{});
   if constexpr (Has96) {
     if (widest <= 96) return visit(Variant<E, HasModifiers, 96, 96, I>{});
   }
-  if (widest <= 128) return visit(Variant<E, HasModifiers, 128, 128, I>{});
-  if (widest <= 192 && problem.v_dim <= 128) return visit(Variant<E, HasModifiers, 192, 128, I>{});
-  return visit(Variant<E, HasModifiers, 256, 256, I>{});
+  if constexpr (HasWide) {
+    if (widest > 192 || problem.v_dim > 128) return visit(Variant<E, HasModifiers, 256, 256, I>{});
+    if (widest > 128) return visit(Variant<E, HasModifiers, 192, 128, I>{});
+  }
+  return visit(Variant<E, HasModifiers, 128, 128, I>{});
 }
 
 // These two do the same with the whole variant, for 16-bit inputs and for 8-bit ones. Each kernel

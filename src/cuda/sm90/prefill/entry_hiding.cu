@@ -15,10 +15,8 @@ struct Configs {
 
   template <Element E, class Visit>
   static auto with_element(const core::Problem& problem, Visit visit) {
-    const int widest = core::greater(problem.qk_dim, problem.v_dim);
-    if (widest <= 64) return visit(HidingConfig<Variant<E, false, 64, 64>>{});
-    if (widest <= 96) return visit(HidingConfig<Variant<E, false, 96, 96>>{});
-    return visit(HidingConfig<Variant<E, false, 128, 128>>{});
+    return with_head_size<E, false, InputPath::native, /*Has96=*/true, /*HasWide=*/false>(
+        problem, [&]<class V>(V) { return visit(HidingConfig<V>{}); });
   }
 };
 

@@ -12,6 +12,8 @@ from harness.reference import reference
 from harness.simple import normal
 from layers import PAGE, PAGES, Runner, each_sequence, visible
 from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import rapt
@@ -113,6 +115,14 @@ def test_a_fused_fp8_output(sequences):
     out = GuardedQuantized(call, "tensor")
     layer.impl.forward(layer.layer, q, k, v, layer.cache, step, out.tensor.data, out.tensor.scale)
     assert_rounded(out, call)
+
+
+@pytest.mark.parametrize(("capability", "fuses"), [((9, 0), True), ((10, 3), False)])
+def test_on_sm100_vllm_quantises_the_output(monkeypatch, capability, fuses):
+    layer = Layer()
+    found = classmethod(lambda *_, **__: DeviceCapability(*capability))
+    monkeypatch.setattr(type(current_platform), "get_device_capability", found)
+    assert layer.impl.fused_output_quant_supported(quant_utils.kFp8StaticTensorSym) == fuses
 
 
 def test_a_fused_fp8_output_of_a_latent_prefill():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
+from vllm.platforms import current_platform
 
 import rapt
 
@@ -32,7 +33,8 @@ def cached_values(pool: Tensor, kv_cache_dtype: str, scale: Tensor) -> Any:
 
 def quantizes_output(key: QuantKey) -> bool:
     """Whether vLLM may leave that quantising of a layer's output to rapt."""
-    return key == kFp8StaticTensorSym
+    # On SM100 that would keep prefills off cuDNN, which has no such output.
+    return key == kFp8StaticTensorSym and not current_platform.is_device_capability_family(100)
 
 
 def scaled_output(out: Tensor | None, output_scale: Tensor | None) -> Any:

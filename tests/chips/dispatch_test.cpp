@@ -60,11 +60,11 @@ const std::vector<Expected> kExpected{
     {"invariant decode", {.queries = 1, .batch_invariant = true}, kDecode, kDecode},
     {"invariant chunk", {.queries = 5, .batch_invariant = true}, kHopper, kPrefill},
     {"decode, head size 100", {.queries = 1, .dim = 100}, kDecode, kDecode},
-    {"FP8 prefill", {.q = kFp8}, kHopper, kPrefill, kCudnn},
-    {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill, kCudnn},
+    {"FP8 prefill", {.q = kFp8}, kHopper, kPrefill},
+    {"FP8 prefill, 192/128", {.q = kFp8, .dim = 192}, kHopper, kPrefill},
     {"FP8 prefill, e5m2", {.q = kFp8E5m2}, kRepackedHopper, kPrefill},
     {"FP8 paged prefill", {.q = kFp8, .paged = true}, kRepackedHopper, kPrefill},
-    {"MXFP8 prefill, 192/128", kMxPrefill, kRepackedHopper, kRepackedPrefill, kCudnn},
+    {"MXFP8 prefill, 192/128", kMxPrefill, kRepackedHopper, kRepackedPrefill},
     {"MXFP8 prefill, v along Dv", {.q = kMx, .dim = 192}, kRepackedHopper, kRepackedPrefill},
     {"MXFP8 split chunk", {.queries = 128, .q = kMx, .num_splits = 8}, kHopper, kPrefill},
     {"prefill over an FP8 cache", {.k = kFp8}, kRepackedHopper, kPrefill},
@@ -166,6 +166,12 @@ TEST_P(Dispatch, WithoutCudnnEachCallGetsOurOwn) {
 TEST_P(Dispatch, CudnnLeadsOnSm100AndOtherwiseComesJustBeforeTheGeneralKernel) {
   const auto order = api::dispatch_order(GetParam().device());
   EXPECT_STREQ((chip() == 100 ? order.front() : order.end()[-2])->name, "cudnn");
+}
+
+TEST_P(Dispatch, APreferredCudnnTakes8BitPrefillsOnSm100) {
+  if (chip() != 100) return;
+  for (const Call& call : {Call{.q = kFp8}, kMxPrefill})
+    EXPECT_EQ(chosen(call, nullptr, {{&api::kernel_named("cudnn")}}), "cudnn");
 }
 
 TEST_P(Dispatch, APreferredKernelTakesWhatItCanImplement) {

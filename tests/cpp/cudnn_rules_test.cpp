@@ -184,6 +184,22 @@ TEST(CudnnRules, TheVersionsThatSplit8BitKeysWronglyAreDeclined) {
   }
 }
 
+TEST(CudnnRules, TheVersionsThatGiveNanForMxfp8AreDeclined) {
+  for (const size_t version : {92200, 92300, 92301, 92302}) {
+    EXPECT_EQ(is_served(in_8_bits(dense(64, 64), true), 100, version),
+              version == 92200 || version == 92302);
+    EXPECT_TRUE(is_served(in_8_bits(dense(64, 64), false), 100, version));
+  }
+}
+
+TEST(CudnnRules, ItTakes8BitInputsOnlyWhenAsked) {
+  for (const bool blocks : {false, true}) {
+    const Problem problem = in_8_bits(dense(8192, 8192), blocks);
+    EXPECT_TRUE(support_of(problem));
+    EXPECT_FALSE(is_default_for(problem, gpu(100)));
+  }
+}
+
 TEST(CudnnRules, Wide8BitHeadsAreDeclinedOnSm100) {
   Problem problem = in_8_bits(dense(64, 64), false);
   problem.qk_dim = 192;

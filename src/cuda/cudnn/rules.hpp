@@ -113,6 +113,8 @@ inline core::Support is_default_for(const core::Problem& problem, const core::De
   constexpr int32_t kLeastPageSize = 8;
   constexpr double kRepaysPasses = 0x1p34;  // 128 queries over 16384 keys, in 32 heads of 128
   constexpr double kRepaysPlan = 0x1p37;    // 4096 over 4096
+  if (core::has_quantized_input(problem))
+    return Support::cannot("with 8-bit inputs it rounds faint keys to 0, so it must be asked for");
   if (const Support support = can_implement_sizes(problem); !support) return support;
   const Batching batching = choose_batching(problem, device);
   if (const Support support = can_implement_options(problem, batching); !support) return support;

@@ -1,5 +1,5 @@
-// What each version of cuDNN lacks, or gets wrong, on each chip. The faults are those that PyTorch
-// and cuDNN's own frontend guard against.
+// What each version of cuDNN lacks, or gets wrong, on each chip. The faults are those that PyTorch,
+// Transformer Engine and cuDNN's own frontend guard against.
 #pragma once
 
 #include "cuda/cudnn/batching.hpp"
@@ -36,6 +36,8 @@ inline core::Support version_serves_8_bits(const core::Problem& problem, const B
   }
   if (version < (is_mxfp8(problem) ? 92100 : 91300))
     return Support::cannot("it runs FP8 from cuDNN 9.13, and MXFP8 from 9.21");
+  if (is_mxfp8(problem) && (version == 92300 || version == 92301))
+    return Support::cannot("cuDNN 9.23.0 and 9.23.1 can give NaN for MXFP8");
   // cuDNN may take wider heads there, and then gives wrong results.
   if (problem.qk_dim > 192 || problem.v_dim > 128)
     return Support::cannot("on this GPU, it needs 8-bit head sizes up to 192 for k and 128 for v");

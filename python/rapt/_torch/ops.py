@@ -60,7 +60,9 @@ def _parts(operand: Any) -> tuple[Any, ...]:
         return operand, None, _UNSCALED, -1
     if operand.block is not None:
         return operand.data, as_tensor(operand.scale, operand.data), _FP8_BLOCKS, operand.block
-    scale = as_tensor(operand.scale, operand.data, torch.float32)
+    scale = as_tensor(
+        operand.scale, operand.data, torch.float32 if operand.format == "fp8" else None
+    )
     format = _CHOSEN_FP8 if operand.format == "fp8" and operand.per else operand.format
     return operand.data, scale, format, operand.block_axis
 
@@ -87,10 +89,18 @@ def _take_apart(operands: tuple[Any, ...]) -> tuple[list[Any], list[Any], str, l
     return data, scales, " ".join(formats), block_axes
 
 
+def _require_writable(**named: Any) -> None:
+    """A graph would write to its own copy of another library's array."""
+    for name, given in named.items():
+        require_tensor(name, given.data if isinstance(given, Scaled) else given)
+        if isinstance(given, Scaled) and (given.format == "mxfp8" or given.block is not None):
+            require_tensor(f"{name}.scale", given.scale)
+
+
 def _out_parts(out: Scaled, layout: str) -> tuple[Any, ...]:
     """An operator's first arguments for such an `out`. It writes the scales of blocks alone."""
     out.check_axes("out", layout, False)
-    require_tensor("out", out.data)
+    _require_writable(out=out)
     data, scale, format, block_axis = _parts(out)
     return data, *((scale, None) if format in _BLOCKED else (None, scale)), format, block_axis
 
@@ -266,8 +276,9 @@ def trace_append(arguments: tuple[Any, ...]) -> None:
     k_cache, v_cache, k, v, kv_lens, layout, cu_seqlens, page_table, slots = arguments
     paged = page_table is not None or slots is not None
     _check_axes(layout, paged, k_cache=k_cache, v_cache=v_cache)
-    caches, scales, formats, block_axes = _take_apart(arguments[: 1 if v_cache is None else 2])
-    require_tensor("v_cache", caches[-1])
+    named = {"k_cache": k_cache} if v_cache is None else {"k_cache": k_cache, "v_cache": v_cache}
+    _require_writable(**named)
+    caches, scales, formats, block_axes = _take_apart(tuple(named.values()))
     k, v = (*_beside(caches[0], k=k), None) if v is None else _beside(caches[0], k=k, v=v)
     by_format = list(zip(formats.split(), scales, strict=True))
     written = [scale for format, scale in by_format if format in _BLOCKED]

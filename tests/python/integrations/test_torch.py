@@ -8,7 +8,7 @@ import torch
 from harness.checks import BOUNDS, assert_right
 from harness.graphs import capture_any
 from harness.memory import poison, same_bits
-from harness.sdpa import assert_as_math, op_info, qkv, upcast
+from harness.sdpa import Wrapped, assert_as_math, op_info, qkv, upcast
 from harness.simple import normal
 from torch.autograd import forward_ad
 
@@ -259,3 +259,23 @@ def test_a_quantized_out_is_traced(device, tracer, format, block):
     got, want = blank_parts(), blank_parts()
     assert same_bits(traced(*operands, *got), Calls()(*operands, *want))
     assert all(map(same_bits, got, want)) and not same_bits(got[0], blank_parts()[0])
+
+
+@pytest.mark.parametrize(("format", "block"), [("fp8", 24), ("mxfp8", None)])
+def test_a_graph_reads_numpy_block_scales_and_refuses_to_write_them(format, block):
+    q, k, v = qkv("cpu")
+
+    def with_numpy_scales(values):
+        made = rapt.quantize(values, format, block=block)
+        return rapt.Quantized(made.data, made.scale.numpy(), format, block=block)
+
+    def export(function):
+        return torch.export.export(Wrapped(function), (q, k, v)).module()
+
+    q8, k8 = with_numpy_scales(q), with_numpy_scales(k)
+    reads = export(lambda q, _k, v: rapt.attention(q, k8, v))
+    assert same_bits(reads(q, k, v), rapt.attention(q, k8, v))
+    with pytest.raises(TypeError, match=r"out\.scale is a ndarray; it needs a PyTorch tensor"):
+        export(lambda q, k, _v: rapt.attention(q, k, k, out=q8).data)
+    with pytest.raises(TypeError, match=r"k_cache\.scale is a ndarray"):
+        export(lambda _q, k, _v: rapt.append(k8, None, k, None, kv_lens=[0] * len(k)))

@@ -276,6 +276,8 @@ Support can_share(const Problem& problem) {
   // `out` holds the result over a row's other keys, which may be far larger than the whole.
   if (problem.out.element == Element::f16 && problem.v.element != Element::f16)
     return Support::cannot("a float16 out might not hold v's values");
+  if (problem.out.element != Element::f64 && problem.v.element == Element::f64)
+    return Support::cannot("an out narrower than float64 might not hold v's values");
   const int64_t room =
       kMostCopiedBytes - part_bytes(problem) * (core::is_quantized(problem.out) ? 2 : 1);
   if (room / int64_t{sizeof(int32_t)} < problem.batch * table_width(problem))

@@ -99,6 +99,7 @@ def test_a_chunk_beside_decodes_shares(device):
         ({"window": (20, 0)}, "too little"),
         ({"batch_invariant": True}, "batch_invariant"),
         ({"dtype": torch.bfloat16, "out_dtype": torch.float16}, "float16 out"),
+        ({"dtype": torch.float64, "out_dtype": torch.float32}, "narrower than float64"),
         ({"alibi": "head"}, "alibi_slopes"),
         ({"mask": "bool", "mask_axes": "bk"}, "mask"),
     ],

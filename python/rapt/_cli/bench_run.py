@@ -32,7 +32,9 @@ def choose_rows(arguments: argparse.Namespace, shapes: list[Row]) -> list[Row]:
         raise ValueError("--family needs --sweep")
     family = arguments.family or "general"
     rows += sweep.sample_rows(arguments.device, arguments.sweep, arguments.seed, family)
-    if arguments.kernel and arguments.kernel not in (known := rapt.kernels()):
+    known = list(rapt.kernels())
+    repacked = [f"repack+{name}" for name in known if not name.startswith("cpu_")]
+    if arguments.kernel and arguments.kernel not in known + repacked:
         raise ValueError(f"--kernel is {arguments.kernel!r}; it needs one of {', '.join(known)}")
     forced = {"kernel": arguments.kernel} if arguments.kernel else {}
     return [dataclasses.replace(row, options=row.options | forced) for row in rows]
@@ -44,9 +46,9 @@ def choose_peers(arguments: argparse.Namespace) -> list[str]:
         return [UNQUANTIZED]
     if arguments.peers is None:
         return [] if arguments.quick else known
-    names = [name for name in parse_list(arguments.peers) if name != "none"]
-    if names == ["all"]:
-        return known
+    groups: dict[str, list[str]] = {"all": known, "none": []}
+    words = parse_list(arguments.peers)
+    names = list(dict.fromkeys(name for word in words for name in groups.get(word, [word])))
     known.append(UNQUANTIZED)
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"no peer {unknown[0]} on {arguments.device}; there are {known}")

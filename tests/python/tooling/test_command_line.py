@@ -1,4 +1,4 @@
-"""`rapt info` and `rapt selftest`."""
+"""`rapt info`, `rapt selftest`, and the names that `rapt bench` takes."""
 
 import faulthandler
 
@@ -11,7 +11,7 @@ from harness.kernels import ALL_KERNELS, KERNELS, marks_of
 from harness.reference import reference
 
 import rapt
-from rapt._cli import main
+from rapt._cli import bench_run, main, make_parser
 from rapt._selftest import cases, check, inputs
 
 FASTEST_ON_CPU = next(each.name for each in KERNELS if each.takes(dtype=torch.float32))
@@ -129,3 +129,20 @@ def test_bad_words_are_refused_with_the_cause(capsys, words, message):
     with pytest.raises(SystemExit, match="2"):
         main(words)
     assert message in capsys.readouterr().err
+
+
+def test_bench_takes_all_peers_beside_one_that_must_be_named():
+    arguments = make_parser().parse_args(
+        ["bench", "--device", "cpu", "--peers", "all,unquantized,torch"]
+    )
+    assert bench_run.choose_peers(arguments) == [*bench_run.PEERS["cpu"], "unquantized"]
+
+
+def test_bench_forces_a_gpu_kernel_after_repacking(monkeypatch):
+    monkeypatch.setattr(rapt, "kernels", lambda: ["sm90_prefill", "cpu_portable_prefill"])
+    arguments = make_parser().parse_args(["bench", "--rows", "P1", "--device", "cuda"])
+    arguments.sweep, arguments.kernel = 0, "repack+sm90_prefill"
+    assert bench_run.choose_rows(arguments, [])[0].options["kernel"] == arguments.kernel
+    arguments.kernel = "repack+cpu_portable_prefill"
+    with pytest.raises(ValueError, match="--kernel is 'repack"):
+        bench_run.choose_rows(arguments, [])

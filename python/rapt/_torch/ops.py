@@ -9,6 +9,7 @@ import torch
 
 from rapt import _native
 from rapt._core.scaled import Scaled
+from rapt._torch.aliased_writes import set_apart
 from rapt._torch.inference_only import refuse_gradients
 from rapt._torch.library import define, library
 from rapt._torch.options import operator_options
@@ -102,7 +103,8 @@ def _out_parts(out: Scaled, layout: str) -> tuple[Any, ...]:
     out.check_axes("out", layout, False)
     _require_writable(out=out)
     data, scale, format, block_axis = _parts(out)
-    return data, *((scale, None) if format in _BLOCKED else (None, scale)), format, block_axis
+    tensors = (*set_apart([data, scale]), None) if format in _BLOCKED else (data, None, scale)
+    return *tensors, format, block_axis
 
 
 def _whole_out(data: torch.Tensor, written: Any, read: Any, format: str, block_axis: int) -> Any:
@@ -281,11 +283,12 @@ def trace_append(arguments: tuple[Any, ...]) -> None:
     caches, scales, formats, block_axes = _take_apart(tuple(named.values()))
     k, v = (*_beside(caches[0], k=k), None) if v is None else _beside(caches[0], k=k, v=v)
     by_format = list(zip(formats.split(), scales, strict=True))
-    written = [scale for format, scale in by_format if format in _BLOCKED]
+    written = set_apart(caches + [scale for format, scale in by_format if format in _BLOCKED])
     read = [None if format in _BLOCKED else scale for format, scale in by_format]
     _append(
-        caches, written, read, formats, block_axes, k, v, as_tensor(kv_lens, k), layout,
-        as_tensor(cu_seqlens, k), as_tensor(page_table, k), as_tensor(slots, k),
+        written[: len(caches)], written[len(caches) :], read, formats, block_axes, k, v,
+        as_tensor(kv_lens, k), layout, as_tensor(cu_seqlens, k), as_tensor(page_table, k),
+        as_tensor(slots, k),
     )  # fmt: skip
 
 

@@ -279,3 +279,26 @@ def test_a_graph_reads_numpy_block_scales_and_refuses_to_write_them(format, bloc
         export(lambda q, k, _v: rapt.attention(q, k, k, out=q8).data)
     with pytest.raises(TypeError, match=r"k_cache\.scale is a ndarray"):
         export(lambda _q, k, _v: rapt.append(k8, None, k, None, kv_lens=[0] * len(k)))
+
+
+@pytest.mark.parametrize("writer", ["append", "attention"])
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+def test_a_graph_writes_both_fields_of_a_record(writer, tracer):
+    def write(k, v, pool):
+        data, scale = pool.split([64, 2], -1)
+        records = rapt.Quantized(data.view(torch.float8_e4m3fn), scale, "mxfp8")
+        if writer == "append":
+            rapt.append(records, None, k, None, kv_lens=[0])
+        else:
+            rapt.attention(k, k, v, out=records)
+        return pool + 0
+
+    k, v = (normal("cpu", 1, 2, 5, 64, dtype=torch.float32, seed=seed) for seed in range(2))
+    want, got, example = (torch.zeros(1, 2, 5, 66, dtype=torch.uint8) for _ in range(3))
+    write(k, v, want)
+    if tracer == "compile":
+        graph = torch.compile(write, fullgraph=True, backend="aot_eager")
+    else:
+        graph = torch.export.export(Wrapped(write), (k, v, example)).run_decompositions().module()
+    assert torch.equal(graph(k, v, got), want)
+    assert torch.equal(got, want)

@@ -83,7 +83,9 @@ Tensor::Tensor(Name name, const rapt_tensor& raw) : name_(name), raw_(&raw) {
 void Tensor::measure() {
   int64_t count = 1;  // leaving out extents of 0, so that the others are bounded as well
   int64_t below = 0;
-  int64_t above = element_bytes();
+  // A type of under 8 bits is refused later, and its strides must be bounded until then.
+  const int64_t bytes = core::greater<int64_t>(element_bytes(), 1);
+  int64_t above = bytes;
   bool has_elements = true;
   for (int32_t axis = rank() - 1; axis >= 0; --axis) {
     const int64_t size = extent(axis);
@@ -92,7 +94,7 @@ void Tensor::measure() {
     if (size <= 1) continue;
     strides_[axis] = raw_->strides != nullptr ? raw_->strides[axis] : count;
     count = capped_product(count, size);
-    const int64_t reach = capped_product(capped_product(strides_[axis], size - 1), element_bytes());
+    const int64_t reach = capped_product(capped_product(strides_[axis], size - 1), bytes);
     (reach < 0 ? below : above) += reach;
   }
   if (count > kMaxSpan || above - below > kMaxSpan)
